@@ -1,0 +1,3 @@
+from tidegate_cli.main import main
+
+main()

@@ -1,0 +1,24 @@
+"""Gives client commands their API client."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tidegate_cli import discovery
+
+if TYPE_CHECKING:
+    from tidegate.client import Client
+
+
+def client(project: Path | None = None) -> "Client":
+    from tidegate.client import Client
+
+    url, token = os.environ.get("TIDEGATE_URL"), os.environ.get("TIDEGATE_ADMIN_TOKEN")
+    if not url:
+        running = discovery.find(project)
+        return Client(running.url, running.token)
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    token = token or next((r.token for r in discovery.all_running() if r.url == url), None)
+    if not token:
+        raise discovery.NotFound("TIDEGATE_URL is set, so TIDEGATE_ADMIN_TOKEN must be too")
+    return Client(url, token.strip())

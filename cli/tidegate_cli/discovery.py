@@ -1,0 +1,84 @@
+"""How client commands find a running `tidegate up` on this machine."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tidegate import project_file
+from tidegate.settings import write_private
+from tidegate_cli import data_lock
+from tidegate_cli.nats_binary import cache_folder
+
+
+class NotFound(Exception):
+    pass
+
+
+class Running(Struct):
+    url: str
+    token: str
+    project: str
+
+
+def _pointers() -> Path:
+    return cache_folder() / "running"
+
+
+@contextlib.contextmanager
+def announce(data: Path, running: Running) -> Iterator[None]:
+    """The token stays in the data folder. The cache only points there."""
+    write_private(data / "up.json", msgspec.json.encode(running).decode())
+    pointer = _pointers() / hashlib.sha256(os.fsencode(data)).hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        pointer.write_bytes(os.fsencode(data))
+    try:
+        yield
+    finally:
+        for path in (pointer, data / "up.json"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _in(data: Path) -> Running | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if data_lock.is_held(data):
+            return msgspec.json.decode((data / "up.json").read_bytes(), type=Running)
+    return None
+
+
+def all_running() -> list[Running]:
+    found = []
+    for pointer in _pointers().glob("*"):
+        with contextlib.suppress(OSError):
+            found.append(_in(Path(os.fsdecode(pointer.read_bytes()))))
+    return list(filter(None, found))
+
+
+def find(project: Path | None) -> Running:
+    """The `up` of the given project, or of the one around here, or else the only one."""
+    if data := os.environ.get("TIDEGATE_DATA"):
+        if running := _in(Path(data)):
+            return running
+        raise NotFound(f"no `tidegate up` is running with TIDEGATE_DATA={data}")
+    here = Path.cwd()
+    around = (folder for folder in (here, *here.parents) if (folder / project_file.NAME).exists())
+    project = project.resolve() if project else next(around, None)
+    if project and (running := _in(project / ".tidegate")):
+        return running
+    # Never another project's: a command meant for this one would change it.
+    candidates = [r for r in all_running() if project is None or r.project == str(project)]
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        listing = ", ".join(f"{r.project} at {r.url}" for r in candidates)
+        raise NotFound(f"several are running ({listing}); go to one's folder or set TIDEGATE_DATA")
+    raise NotFound(
+        f"no `tidegate up` is running{f' for {project}' if project else ''}; start one, or set "
+        "TIDEGATE_URL and TIDEGATE_ADMIN_TOKEN"
+    )

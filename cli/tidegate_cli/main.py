@@ -1,0 +1,47 @@
+"""Puts the commands together, and turns expected failures into one clear message."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tidegate.changes import NeedsConsent
+from tidegate.faults import Invalid
+from tidegate.replies import ApiError
+from tidegate.settings import CannotStart
+from tidegate_cli import project_commands, server_commands, show, status_commands
+from tidegate_cli.discovery import NotFound
+
+# A traceback with local variables could show a secret.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for module in (server_commands, project_commands, status_commands):
+    app.add_typer(module.commands)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        show.say(f"tidegate {version('tidegate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Starts flows from webhooks, in order, and never loses one that it accepted."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tidegate")
+    except (Invalid, NeedsConsent, CannotStart, NotFound, ApiError) as error:
+        messages = list(map(str, error.faults if isinstance(error, Invalid) else [error]))
+        if "--json" in sys.argv:
+            show.as_json({"ok": False, "errors": messages})
+        for message in messages:
+            show.complain(f"Error: {message}")
+        sys.exit(1)

@@ -1,0 +1,60 @@
+"""Flags that several commands share. Each has a `TIDEGATE_*` variable."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tidegate import units
+
+
+def flag(name: str, text: str, **more: Any) -> Any:
+    variable = f"TIDEGATE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=text, **more)
+
+
+def _size(text: str) -> int:
+    try:
+        size = units.size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if size < units.MIB:
+        raise typer.BadParameter("must be at least 1MiB")
+    return size
+
+
+Folder = Annotated[
+    Path,
+    typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder."),
+]
+Host = Annotated[str, flag("host", "The address to listen on.")]
+Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
+Data = Annotated[Path | None, flag("data", "The data folder.", show_default="DIR/.tidegate")]
+Nats = Annotated[str, flag("nats", "A broker's URL, or several with commas.", show_default=False)]
+NatsMonitor = Annotated[
+    str | None, flag("nats-monitor", "That broker's monitoring URL, if not on port 8222.")
+]
+AcceptUnsynced = Annotated[
+    bool, flag("accept-unsynced", "Accept a broker that can lose triggers in a power cut.")
+]
+PublicUrl = Annotated[str | None, flag("public-url", "The gateway's address as senders see it.")]
+Workers = Annotated[int, flag("workers", "How many runs a runner does at once.", min=1)]
+MaxStore = Annotated[
+    int | None,
+    flag(
+        "max-store", "Disk space for triggers and bodies, as 20GiB.", parser=_size, metavar="SIZE"
+    ),
+]
+HealthPort = Annotated[
+    int | None, flag("health-port", "Serve /healthz and /readyz here.", min=1, max=65535)
+]
+Force = Annotated[bool, flag("force", "Let the file win over edits made through the API.")]
+DiscardWaiting = Annotated[
+    bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")
+]
+Json = Annotated[bool, flag("json", "Print JSON.")]
+
+
+def project_folder(given: Path) -> Path:
+    """People also name the file itself."""
+    return (given.parent if given.is_file() else given).resolve()

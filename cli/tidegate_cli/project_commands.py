@@ -1,0 +1,79 @@
+"""Commands about the project file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidegate import project_file
+from tidegate.definitions import Project
+from tidegate.faults import Invalid
+from tidegate.secrets import Secrets, why_empty
+from tidegate_cli import connect, options, show, starter, step_code
+
+commands = typer.Typer()
+_SIGNS = {"added": "+", "changed": "~", "removed": "-"}
+
+
+def _load(folder: Path) -> Project:
+    project = project_file.load(folder)
+    if faults := list(step_code.check(project, folder)):
+        raise Invalid(faults)
+    return project
+
+
+@commands.command()
+def init(folder: options.Folder = Path(), json: options.Json = False) -> None:
+    """Write a small project to start from."""
+    files = [str(path) for path in starter.write(folder)]
+    if json:
+        return show.as_json({"files": files})
+    return show.say(f"Wrote {' and '.join(files)}. Run it with: tidegate up {folder}")
+
+
+@commands.command()
+def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
+    """Check the project file, offline and without running any of its code."""
+    folder = options.project_folder(folder)
+    project, secrets = _load(folder), Secrets(folder)
+    tables = (project.variables, *(flow.variables for flow in project.flows.values()))
+    # Only warnings: the machine that checks need not be the one that has the secrets.
+    warnings = [
+        f'the secret "{name}" has no value here: {why_empty(variable)}'
+        for table in tables
+        for name, variable in table.items()
+        if variable.type == "secret" and secrets.value(variable) is None
+    ]
+    counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
+    if json:
+        return show.as_json({"ok": True, **counts, "warnings": warnings})
+    for warning in warnings:
+        show.complain(f"Warning: {warning}")
+    summary = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+    return show.say(f"{folder / project_file.NAME} is valid ({summary})")
+
+
+@commands.command()
+def apply(
+    folder: options.Folder = Path(),
+    force: options.Force = False,
+    discard_waiting: options.DiscardWaiting = False,
+    dry_run: Annotated[bool, options.flag("dry-run", "Only show what would change.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Put the project file into force, all or nothing, and reload Python code."""
+    folder = options.project_folder(folder)
+    project = _load(folder)
+    applied = connect.client(folder).apply(
+        project, force=force, discard_waiting=discard_waiting, dry_run=dry_run
+    )
+    if json:
+        return show.as_json(applied)
+    for change in applied.changes:
+        fields = f" ({', '.join(change.fields)})" if change.fields else ""
+        show.say(f"{_SIGNS[change.action]} {change.key}{fields}")
+    for name, url in applied.urls.items():
+        show.say(f"{name} is at {url}")
+    if dry_run:
+        return show.say("Nothing was applied.")
+    return show.say(f"{'Applied' if applied.changes else 'No changes'}. Python code is reloaded.")

@@ -1,0 +1,76 @@
+"""Commands that run Tidegate."""
+
+import importlib
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidegate.settings import CannotStart, Settings
+from tidegate_cli import options
+
+commands = typer.Typer()
+
+
+class ServiceName(StrEnum):
+    GATEWAY = "gateway"
+    RUNNER = "runner"
+    QUEUE = "queue"
+
+
+def _settings(context: typer.Context) -> Settings:
+    """Both commands name their parameters after the settings."""
+    given = context.params
+    project = options.project_folder(Path(given["folder"]))
+    data = Path(given["data"] or project / ".tidegate").resolve()
+    named = {name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
+    named.update(project=project, data=data)
+    return Settings(**named)
+
+
+@commands.command()
+def up(
+    context: typer.Context,
+    folder: options.Folder = Path(),
+    host: options.Host = Settings.host,
+    port: options.Port = Settings.port,
+    data: options.Data = None,
+    nats: options.Nats = "",
+    nats_monitor: options.NatsMonitor = None,
+    accept_unsynced: options.AcceptUnsynced = False,
+    public_url: options.PublicUrl = None,
+    workers: options.Workers = Settings.workers,
+    max_store: options.MaxStore = None,
+    force: options.Force = False,
+    discard_waiting: options.DiscardWaiting = False,
+) -> None:
+    """Run a project: start a broker, apply the file, and keep every service running."""
+    from tidegate_cli.up import up
+
+    up(_settings(context), force=force, discard_waiting=discard_waiting)
+
+
+@commands.command()
+def serve(
+    context: typer.Context,
+    service: Annotated[ServiceName, typer.Argument(help="The service to run.")],
+    folder: options.Folder = Path(),
+    host: options.Host = Settings.host,
+    port: options.Port = Settings.port,
+    data: options.Data = None,
+    nats: options.Nats = "",
+    nats_monitor: options.NatsMonitor = None,
+    accept_unsynced: options.AcceptUnsynced = False,
+    public_url: options.PublicUrl = None,
+    workers: options.Workers = Settings.workers,
+    max_store: options.MaxStore = None,
+    health_port: options.HealthPort = None,
+) -> None:
+    """Run one service against a broker."""
+    if not nats:
+        raise CannotStart("name the broker with --nats or TIDEGATE_NATS")
+    # Imported late, so that each process holds only its own service in memory.
+    from tidegate.service import serve
+
+    serve(service, _settings(context), importlib.import_module(f"tidegate_{service}.main").work)

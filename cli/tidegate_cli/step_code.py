@@ -1,0 +1,74 @@
+"""Checks that the code which steps name is there, without running any of it."""
+
+import ast
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from tidegate.definitions import Project
+from tidegate.faults import Fault, suggest
+
+
+def check(project: Project, folder: Path) -> Iterator[Fault]:
+    function = cache(lambda target: _function(target, folder))
+    for name, flow in project.flows.items():
+        for index, step in enumerate(flow.steps):
+            path = f"flows.{name}.steps[{index}]"
+            if step.python and (message := function(step.python)):
+                yield Fault(f"{path}.python", message)
+            if step.command and (message := _program(step.command[0], folder)):
+                yield Fault(f"{path}.command", message)
+
+
+def _function(target: str, folder: Path) -> str | None:
+    module, _, name = target.partition(":")
+    top = module.partition(".")[0]
+    if PathFinder.find_spec(top, [str(folder)]) is None:
+        if top in sys.modules or find_spec(top):
+            return None
+        beside = [path.stem for path in folder.glob("*.py")]
+        return f'there is no module "{module}" in {folder}{suggest(module, beside)}'
+    if top in sys.stdlib_module_names:
+        return f'"{top}" is also a module of Python itself; rename your file'
+    base = folder.joinpath(*module.split("."))
+    source = next(filter(Path.is_file, (base / "__init__.py", base.with_suffix(".py"))), None)
+    if source is None:
+        return f'there is no module "{module}" in {folder}'
+    try:
+        names = set(_names(ast.parse(source.read_bytes(), source.name)))
+    except (SyntaxError, ValueError, OSError) as error:
+        return f"{source.name} cannot be loaded: {error}"
+    if names & {name, "*", "__getattr__", "globals"}:
+        return None
+    return f'{source.name} has no function "{name}"{suggest(name, names)}'
+
+
+def _names(tree: ast.AST) -> Iterator[str]:
+    """Every name that the module may define, generously."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.Name) and (
+            isinstance(node.ctx, ast.Store) or node.id == "globals"
+        ):
+            yield node.id
+
+
+def _program(program: str, folder: Path) -> str | None:
+    # Programs elsewhere may exist only where the runner is.
+    if "${" in program or os.path.isabs(program):  # noqa: PTH117
+        return None
+    path = folder / program
+    if "/" not in program:
+        misplaced = path.is_file() and not shutil.which(program)
+        return f'write "./{program}" for a program beside the file' if misplaced else None
+    if not path.is_file():
+        return f"there is no {program} in {folder}"
+    return None if os.access(path, os.X_OK) else f"{program} is not executable; chmod +x it"

@@ -1,0 +1,1 @@
+"""The gateway: takes triggers over HTTP, projects their status and serves the API."""

@@ -1,0 +1,107 @@
+"""The Litestar application: routes, health, and every error as problem details."""
+
+import sqlite3
+from importlib.metadata import version
+
+import structlog
+from litestar import Litestar, Response, Router, get
+from litestar.di import Provide
+from litestar.exceptions import HTTPException, ValidationException
+from litestar.openapi import OpenAPIConfig, ResponseSpec
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+
+from tidegate import streams
+from tidegate.changes import NeedsConsent
+from tidegate.faults import Invalid
+from tidegate.log import Unavailable
+from tidegate.objects import Gone
+from tidegate.replies import Problem
+from tidegate.units import KIB, MIB
+from tidegate_gateway import problems
+from tidegate_gateway.api import flows, project, runs, triggers, webhooks
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection.reader import Behind
+
+logger = structlog.get_logger()
+
+OPEN_PATHS = ("/healthz", "/readyz")
+MAX_REQUEST = 64 * MIB
+_ROOM_FOR_A_TRIGGER = 128 * KIB
+_PROBLEM = ResponseSpec(Problem, media_type=problems.MEDIA_TYPE, generate_examples=False)
+
+
+@get("/healthz", summary="The process is alive", tags=["health"])
+async def healthz() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@get("/readyz", summary="Triggers can be stored and the definitions are loaded", tags=["health"])
+async def readyz(gateway: Backend) -> dict[str, str]:
+    service = gateway.service
+    if service.stopping.is_set() or not service.catalog.loaded.is_set():
+        raise Refuse(503, "the gateway is starting or stopping")
+    info = await service.log.info(streams.TRIGGERS)
+    if 0 < info.config.max_bytes < info.state.bytes + _ROOM_FOR_A_TRIGGER:
+        raise Refuse(503, "the store is full")
+    return {"status": "ok"}
+
+
+def _as_refusal(error: Exception) -> Refuse:
+    match error:
+        case Refuse():
+            return error
+        case Invalid():
+            return Refuse(400, str(error), [str(fault) for fault in error.faults])
+        case NeedsConsent():
+            return Refuse(409, str(error))
+        case Gone():
+            return Refuse(410, str(error))
+        case Unavailable() | Behind() | sqlite3.DatabaseError():
+            return Refuse(503, str(error))
+        case ValidationException(extra=list(faults)):
+            # Litestar's own detail repeats the query, which may hold a token.
+            return Refuse(400, "; ".join(f"{f.get('key')}: {f.get('message')}" for f in faults))
+        case HTTPException(status_code=status) if status < 500:
+            refusal = Refuse(status, error.detail)
+            refusal.headers = error.headers or {}
+            return refusal
+    logger.error("request_failed", exc_info=error)
+    return Refuse(500, "the gateway failed; its process log has the cause")
+
+
+def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
+    refusal = _as_refusal(error)
+    return Response(
+        refusal.body,
+        status_code=refusal.status,
+        media_type=problems.MEDIA_TYPE,
+        headers=refusal.headers,
+    )
+
+
+def create(gateway: Gateway) -> Litestar:
+    parts = (flows, webhooks, triggers, runs, project)
+    api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
+    app = Litestar(
+        [api, healthz, readyz],
+        dependencies={"gateway": Provide(lambda: gateway, sync_to_thread=False)},
+        exception_handlers={Exception: _problem},
+        logging_config=None,
+        request_max_body_size=MAX_REQUEST,
+        response_headers={"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"},
+        openapi_config=OpenAPIConfig(
+            title="Tidegate",
+            version=version("tidegate"),
+            path="/api",
+            render_plugins=[JsonRenderPlugin(path="/openapi.json")],
+            components=Components(
+                security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")}
+            ),
+        ),
+    )
+    for route in app.routes:
+        for handler in getattr(route, "route_handlers", ()):
+            handler.responses = dict.fromkeys((400, 401, 404, 409, 410, 503), _PROBLEM)
+    return app

@@ -1,0 +1,84 @@
+"""What the routes work with, and the parameters that they share."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from litestar import Request
+from litestar.di import NamedDependency
+from litestar.openapi.spec import OpenAPIMediaType, Operation, Reference, RequestBody
+from litestar.params import QueryParameter, SkipValidation
+
+from tidegate.apply import Applier
+from tidegate.faults import suggest
+from tidegate.replies import Page
+from tidegate.service import Service
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection.reader import Projection
+from tidegate_gateway.projection.snapshot import END
+from tidegate_gateway.refusals import Refusals
+
+T = TypeVar("T")
+R = TypeVar("R")
+AnyRequest = Request[Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Gateway:
+    service: Service
+    projection: Projection
+    applier: Applier
+    refusals: Refusals
+
+    def base_url(self, request: AnyRequest) -> str:
+        return (self.service.settings.public_url or str(request.base_url)).rstrip("/")
+
+
+Backend = NamedDependency[SkipValidation[Gateway]]
+Limit = Annotated[int, QueryParameter(ge=1, le=1000)]
+Cursor = Annotated[str | None, QueryParameter(description="`next` of the page before")]
+DiscardWaiting = Annotated[bool, QueryParameter(name="discardWaiting")]
+
+
+def before(cursor: str | None) -> int:
+    if not cursor:
+        return END
+    if not (cursor.isascii() and cursor.isdecimal() and len(cursor) <= 18):
+        raise Refuse(400, "cursor: must be the `next` of an earlier page")
+    return int(cursor)
+
+
+def page_by_name(
+    table: Mapping[str, T], cursor: str | None, limit: int, view: Callable[[T], R]
+) -> Page[R]:
+    names = sorted(table)
+    rest = names[bisect_right(names, cursor or "") :]
+    following = rest[limit - 1] if len(rest) > limit else None
+    return Page([view(table[name]) for name in rest[:limit]], following)
+
+
+def named(table: Mapping[str, T], kind: str, name: str) -> T:
+    if name not in table:
+        raise Refuse(404, f'there is no {kind} "{name}"{suggest(name, table)}')
+    return table[name]
+
+
+async def json_body(request: AnyRequest) -> object:
+    try:
+        return msgspec.json.decode((await request.body()).decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise Refuse(400, f"the body is not valid JSON: {error}") from None
+
+
+def takes(schema: str) -> type[Operation]:
+    """Documents a body that the route decodes itself, to name every fault in it."""
+
+    @dataclass
+    class WithBody(Operation):
+        def __post_init__(self) -> None:
+            body = OpenAPIMediaType(schema=Reference(ref=f"#/components/schemas/{schema}"))
+            self.request_body = RequestBody({"application/json": body}, required=True)
+
+    return WithBody

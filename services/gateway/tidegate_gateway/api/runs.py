@@ -1,0 +1,67 @@
+"""Routes for runs."""
+
+import asyncio
+import contextlib
+
+from litestar import Router, get, post
+from litestar.params import FromPath, FromQuery
+
+from tidegate import subjects
+from tidegate.events import CancelRequested
+from tidegate.replies import Page, RunDetail, RunStatus
+from tidegate.statuses import Status
+from tidegate_gateway.api.backend import Backend, Cursor, Gateway, Limit, before
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection import runs
+
+_CANCEL_WAIT = 5
+
+
+async def _status(gateway: Gateway, run_id: str) -> RunStatus:
+    run = await gateway.projection.find(lambda view: runs.status(view, run_id))
+    if run is None:
+        raise Refuse(404, "there is no such run")
+    return run
+
+
+async def _detail(gateway: Gateway, run_id: str) -> RunDetail:
+    run = await _status(gateway, run_id)
+    return await gateway.projection.search(lambda view: runs.detail(view, run))
+
+
+@get(summary="Search runs, newest first")
+async def list_runs(
+    gateway: Backend,
+    flow: FromQuery[str | None] = None,
+    status: FromQuery[Status | None] = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> Page[RunStatus]:
+    return await gateway.projection.search(
+        lambda view: runs.search(view, flow, status, before(cursor), limit)
+    )
+
+
+@get("/{run_id:str}", summary="One run, with its cycles and log")
+async def get_run(gateway: Backend, run_id: FromPath[str]) -> RunDetail:
+    return await _detail(gateway, run_id)
+
+
+@post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")
+async def cancel(gateway: Backend, run_id: FromPath[str]) -> RunDetail:
+    projection = gateway.projection
+    await projection.catch_up()
+    run = await _status(gateway, run_id)
+    if run.status.final:
+        raise Refuse(409, f"the run has already ended {run.status}")
+    await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id))
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CANCEL_WAIT):
+            while not run.status.final:
+                seen = projection.positions()
+                if not (run := await _status(gateway, run_id)).status.final:
+                    await projection.changed(seen)
+    return await _detail(gateway, run_id)
+
+
+router = Router("/runs", route_handlers=[list_runs, get_run, cancel], tags=["runs"])

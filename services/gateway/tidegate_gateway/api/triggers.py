@@ -1,0 +1,109 @@
+"""Routes for triggers."""
+
+import asyncio
+import contextlib
+from datetime import UTC, datetime
+from typing import Annotated
+
+from litestar import Response, Router, get
+from litestar.params import FromPath, FromQuery, QueryParameter
+from litestar.response import Stream
+
+from tidegate import streams
+from tidegate.events import TriggerReceived
+from tidegate.objects import Gone, Objects
+from tidegate.replies import Page, TriggerDetail, TriggerStatus
+from tidegate.statuses import Status
+from tidegate_gateway.api.backend import Backend, Cursor, Gateway, Limit, before
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection import search, triggers
+
+MAX_WAIT = 60
+_BYTES = "application/octet-stream"
+_UNKNOWN = "there is no such trigger"
+Time = Annotated[str | None, QueryParameter(description="ISO 8601; UTC if it has no offset")]
+
+
+def _time(name: str, text: str | None) -> datetime | None:
+    if not text:
+        return None
+    try:
+        # An unescaped "+" before the offset arrives as a space.
+        time = datetime.fromisoformat(text[:11] + text[11:].replace(" ", "+"))
+    except ValueError:
+        raise Refuse(400, f"{name}: must be a time such as 2026-03-01T12:00:00Z") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+@get(summary="Search triggers, newest first")
+async def list_triggers(
+    gateway: Backend,
+    flow: FromQuery[str | None] = None,
+    webhook: FromQuery[str | None] = None,
+    status: FromQuery[Status | None] = None,
+    since: Time = None,
+    until: Time = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> Page[TriggerStatus]:
+    wanted = search.Filter(flow, webhook, status, _time("since", since), _time("until", until))
+    return await gateway.projection.search(
+        lambda view: search.search(view, wanted, before(cursor), limit)
+    )
+
+
+async def _detail(gateway: Gateway, trigger_id: str) -> TriggerDetail:
+    trigger = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id))
+    if trigger is None:
+        raise Refuse(404, _UNKNOWN)
+    return trigger
+
+
+@get("/{trigger_id:str}", summary="One trigger, with its log")
+async def get_trigger(
+    gateway: Backend,
+    trigger_id: FromPath[str],
+    wait: Annotated[
+        float,
+        QueryParameter(ge=0, description="Seconds to hold until it is final or its flow stops"),
+    ] = 0,
+) -> TriggerDetail:
+    projection = gateway.projection
+    trigger = await _detail(gateway, trigger_id)
+    if not wait or trigger.status.final:
+        return trigger
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(min(wait, MAX_WAIT)):
+            while not gateway.service.stopping.is_set():
+                seen = projection.positions()
+                if (trigger := await _detail(gateway, trigger_id)).at_rest:
+                    break
+                await projection.changed(seen)
+    if trigger.status.final:
+        return trigger
+    # The catalog can know of a stop before the projection knows its error.
+    await projection.catch_up()
+    return await _detail(gateway, trigger_id)
+
+
+@get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)
+async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[bytes]:
+    row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
+    if row is None:
+        raise Refuse(404, _UNKNOWN)
+    entry = await gateway.service.log.at(streams.TRIGGERS, row["seq"])
+    if entry is None:
+        raise Gone
+    event = entry.expect(TriggerReceived)
+    # Never under the sender's own content type, which a browser might render.
+    headers = {"Content-Disposition": f'attachment; filename="{event.trigger_id}"'}
+    if event.object is None:
+        return Response(event.body, media_type=_BYTES, headers=headers)
+    chunks = await Objects(gateway.service.log).open(event.object)
+    headers["Content-Length"] = str(event.size)
+    return Stream(chunks, media_type=_BYTES, headers=headers)  # type: ignore[return-value]
+
+
+router = Router(
+    "/triggers", route_handlers=[list_triggers, get_trigger, get_payload], tags=["triggers"]
+)

@@ -1,0 +1,106 @@
+"""Stores triggers in groups: while one write is in flight, the next one collects."""
+
+import asyncio
+import time
+from collections import deque
+from typing import NamedTuple
+
+from tidegate import subjects
+from tidegate.log import Log, Refused, Unavailable
+from tidegate.units import MIB
+
+# Senders such as Slack give up after 3 s, and should hear the 503 first.
+ANSWER_SECONDS = 2.5
+# An atomic batch costs about six syncs, whatever its size, and a single message one.
+_SMALLEST_BATCH = 8
+_LARGEST_BATCH = 500
+_BATCH_BYTES = 4 * MIB
+_MAX_WAITING_BYTES = 64 * MIB
+
+
+class _Write(NamedTuple):
+    subject: str
+    data: bytes
+    deadline: float
+    stored: asyncio.Future[None]
+
+
+class GroupCommit:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._waiting: deque[_Write] = deque()
+        self._bytes = 0
+        self._writer: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def store(self, subject: str, data: bytes) -> asyncio.Future[None]:
+        """Resolves once the event is on disk. Never for guarded appends."""
+        if self._bytes > _MAX_WAITING_BYTES:
+            raise Refused("more triggers arrive than the broker can store")
+        stored = self._loop.create_future()
+        self._waiting.append(_Write(subject, data, time.monotonic() + ANSWER_SECONDS, stored))
+        self._bytes += len(data)
+        if self._writer is None:
+            self._writer = self._loop.create_task(self._write_all())
+        return stored
+
+    async def _write_all(self) -> None:
+        try:
+            while self._waiting:
+                group = self._next_group()
+                await self._write(group)
+                queues = " ".join({write.subject for write in group})
+                await self._log.signal(subjects.WAKE, queues.encode())
+        finally:
+            self._writer = None
+
+    def _next_group(self) -> list[_Write]:
+        group: list[_Write] = []
+        size = 0
+        while self._waiting and len(group) < _LARGEST_BATCH and size < _BATCH_BYTES:
+            group.append(self._waiting.popleft())
+            size += len(group[-1].data)
+        self._bytes -= size
+        return group
+
+    async def _write(self, group: list[_Write]) -> None:
+        if len(group) >= _SMALLEST_BATCH:
+            try:
+                messages = [(write.subject, write.data) for write in group]
+                await self._log.store_batch(messages, _time_left(group[0]))
+                return _settle(group, None)
+            except Refused:
+                # Nothing of it was stored, and most of it may fit singly.
+                pass
+            except Exception as error:
+                return _settle(group, error)
+        if len(group) == 1:
+            return await self._write_one(group[0])
+        await asyncio.gather(*map(self._write_one, group))
+        return None
+
+    async def _write_one(self, write: _Write) -> None:
+        try:
+            await self._log.store(write.subject, write.data, timeout=_time_left(write))
+        except Exception as error:
+            _settle([write], error)
+        else:
+            _settle([write], None)
+
+
+def _time_left(write: _Write) -> float:
+    left = write.deadline - time.monotonic()
+    if left <= 0:
+        raise Refused("the broker is too slow")
+    return left
+
+
+def _settle(group: list[_Write], error: Exception | None) -> None:
+    for write in group:
+        if write.stored.done():
+            continue
+        if error is None:
+            write.stored.set_result(None)
+        else:
+            kind = Refused if isinstance(error, Refused) else Unavailable
+            write.stored.set_exception(kind(str(error)))

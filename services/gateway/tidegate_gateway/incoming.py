@@ -1,0 +1,112 @@
+"""A sender's request: its tokens, and what may be stored of its headers and query."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from string import punctuation
+from urllib.parse import quote, unquote_plus, unquote_to_bytes
+
+from tidegate.units import KIB
+from tidegate_gateway import bodies
+from tidegate_gateway.asgi import Receive, Scope
+from tidegate_gateway.problems import Refuse
+
+MAX_HEADERS = 64 * KIB
+MAX_QUERY = 32 * KIB
+
+_SECRET_HEADER = re.compile(
+    r"^(x-)?token$|(^|[-_])(authorization|cookie|secret|password|api[-_]?key"
+    r"|(auth|api|access|bearer|gitlab|private|security|session|webhook)[-_]?token)($|[-_])"
+)
+_PREVIEWER = re.compile(
+    r"Slackbot-LinkExpanding|Slack-ImgProxy|facebookexternalhit|Facebot|Twitterbot|Discordbot"
+    r"|TelegramBot|WhatsApp/|LinkedInBot|SkypeUriPreview|MicrosoftPreview|BingPreview|Applebot"
+    r"|Mattermost-Bot|Iframely|Embedly|redditbot|Pinterestbot|Mastodon/|Snap URL Preview"
+    r"|Google-PageRenderer|GoogleImageProxy|Googlebot|bingbot|Microsoft Office Existence",
+    re.IGNORECASE,
+)
+_PURPOSE_HEADERS = ("sec-purpose", "purpose", "x-purpose", "x-moz")
+# A shorter secret could occur in an innocent value by chance, so it must stand alone there.
+_DISTINCTIVE = 8
+
+
+class Incoming:
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self.method: str = scope["method"]
+        self._receive = receive
+        self._body_read = False
+        # Latin-1 loses no byte, whatever the sender meant.
+        self._headers = [(n.decode("latin-1"), v.decode("latin-1")) for n, v in scope["headers"]]
+        self.headers = dict(self._headers)
+        self._query: list[str] = []
+        self.tokens: list[bytes] = []
+        if query := scope["query_string"]:
+            self._split(query)
+        scheme, _, credential = self.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            self.tokens.append(credential.strip().encode("latin-1"))
+
+    def _split(self, query: bytes) -> None:
+        for pair in quote(query, safe=punctuation).split("&"):
+            name, _, value = pair.partition("=")
+            if unquote_plus(name) != "t":
+                self._query.append(pair)
+                continue
+            # People paste tokens with a "+" unescaped, and libraries write a space as "+".
+            self.tokens += {unquote_to_bytes(value), unquote_to_bytes(value.replace("+", " "))}
+
+    @property
+    def only_looks(self) -> bool:
+        """A probe, a browser's prefetch or a chat's link preview, none of which means to start."""
+        if self.method != "GET":
+            return self.method in ("HEAD", "OPTIONS")
+        purpose = " ".join(self.headers.get(name, "") for name in _PURPOSE_HEADERS).lower()
+        if "prefetch" in purpose or "preview" in purpose:
+            return True
+        return bool(_PREVIEWER.search(self.headers.get("user-agent", "")))
+
+    def storable(self, secrets: Sequence[str]) -> tuple[list[tuple[str, str]], str]:
+        """The headers and query without anything that carries a secret or this caller's token."""
+        headers = [header for header in self._headers if not _is_secret_header(header[0])]
+        values = "\n".join([f"{name}:{value}" for name, value in headers])
+        query = "&".join(self._query)
+        if len(values) > MAX_HEADERS:
+            raise Refuse(431, "the headers are larger than 64 KiB")
+        if len(query) > MAX_QUERY:
+            raise Refuse(414, "the query is longer than 32 KiB")
+        # A proxy may repeat the address, token included, in a header such as X-Original-URI.
+        known = [*secrets, *(token.decode("latin-1") for token in self.tokens if token)]
+        everything = _plain(f"{values}\n{query}")
+        if found := [secret for secret in known if secret in everything]:
+            headers = [h for h in headers if h[0] == "content-type" or not _carries(h[1], found)]
+            query = "&".join(p for p in self._query if not _carries(p.partition("=")[2], found))
+        return headers, query
+
+    async def read(self, body: bodies.Body) -> None:
+        length, encoding = self.headers.get("content-length"), self.headers.get("content-encoding")
+        await body.read(self._receive, length, encoding or "")
+        self._body_read = True
+
+    async def skip_body(self) -> None:
+        if not self._body_read and "expect" not in self.headers:
+            await bodies.skip(self._receive)
+
+
+@lru_cache(maxsize=512)
+def _is_secret_header(name: str) -> bool:
+    return bool(_SECRET_HEADER.search(name))
+
+
+def _plain(text: str) -> str:
+    """The text, followed by its percent-decoded form if it has one."""
+    return f"{text}\n{unquote_to_bytes(text).decode('latin-1')}" if "%" in text else text
+
+
+def _carries(value: str, secrets: list[str]) -> bool:
+    value = _plain(value)
+    return any(
+        secret in value
+        if len(secret) >= _DISTINCTIVE
+        else re.search(rf"(?m)(^|[=/ ]){re.escape(secret)}($|[&; ])", value)
+        for secret in secrets
+    )

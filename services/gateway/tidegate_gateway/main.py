@@ -1,0 +1,67 @@
+"""Puts the gateway together and serves it with granian."""
+
+import asyncio
+import logging
+import resource
+
+from granian.constants import Interfaces
+from granian.server.embed import Server
+
+from tidegate import ports
+from tidegate.apply import Applier
+from tidegate.secrets import Secrets
+from tidegate.service import Service
+from tidegate_gateway.api import app
+from tidegate_gateway.api.backend import Gateway
+from tidegate_gateway.front import Front
+from tidegate_gateway.group_commit import ANSWER_SECONDS
+from tidegate_gateway.hooks import Hooks
+from tidegate_gateway.intake import Intake
+from tidegate_gateway.projection.reader import Projection
+from tidegate_gateway.refusals import Refusals
+
+MAX_CONNECTIONS = 10_000
+
+
+def _front(service: Service) -> Front:
+    admin_token = service.settings.admin_token()
+    secrets, refusals = Secrets(service.settings.project), Refusals()
+    projection = Projection(service)
+    service.when_ready(projection.keep_writing)
+    gateway = Gateway(service, projection, Applier(service.log, service.catalog, secrets), refusals)
+    hooks = Hooks(service.catalog, Intake(service, secrets, admin_token), refusals)
+    return Front(hooks, app.create(gateway), admin_token)
+
+
+def _connections() -> int:
+    """As many as the limit on open files allows, with a spooled body for each."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_CONNECTIONS + 256
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    return (allowed - 256) // 2
+
+
+async def work(service: Service) -> None:
+    settings = service.settings
+    # granian shares its port, so it would split the traffic with whoever has it already.
+    address = ports.check_free(settings.host, settings.port)
+    # Embedded, so that one process is the whole service and a kill leaves no worker on the port.
+    server = Server(
+        _front(service),
+        address=address,
+        port=settings.port,
+        interface=Interfaces.ASGINL,
+        websockets=False,
+        backlog=4096,
+        backpressure=_connections(),
+        log_enabled=False,
+    )
+    logging.getLogger("_granian").setLevel(logging.ERROR)
+    serving = asyncio.create_task(server.serve())
+    stopping = asyncio.create_task(service.stopping.wait())
+    await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+    if not service.stopping.is_set():
+        raise RuntimeError("the HTTP server stopped") from serving.exception()
+    server.stop()  # type: ignore[no-untyped-call]
+    await asyncio.wait([serving], timeout=ANSWER_SECONDS + 0.5)

@@ -1,0 +1,1 @@
+"""Status, projected from the log into SQLite. No decision rests on it."""

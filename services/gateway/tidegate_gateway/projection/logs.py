@@ -1,0 +1,36 @@
+"""The log of a trigger or run: what its steps wrote, among lines about its life cycle."""
+
+import sqlite3
+from operator import attrgetter
+
+from tidegate.events import Level
+from tidegate.replies import LogLine
+from tidegate_gateway.projection.snapshot import Snapshot, moment
+
+# A reply holds the last lines. Each cycle keeps up to 10,000 of its own.
+MAX_LINES = 20_000
+_LEVELS: dict[str, Level] = {"ERROR": "ERROR", "WARNING": "WARNING", "CANCELLED": "WARNING"}
+
+
+def cycle_lines(cycle: sqlite3.Row, trigger_id: str) -> list[LogLine]:
+    flow, status, error = cycle["flow"], cycle["status"], cycle["error"]
+    started = "Cycle started" + (f", attempt {cycle['attempt']}" if cycle["attempt"] > 1 else "")
+    ended = f"Cycle failed: {error}" if error else f"Cycle ended {status}"
+    level = _LEVELS.get("ERROR" if error else status, "INFO")
+    return [
+        LogLine(moment(cycle["started_at"]), "INFO", started, flow, trigger_id),
+        LogLine(moment(cycle["finished_at"]), level, ended, flow, trigger_id),
+    ]
+
+
+def output(view: Snapshot, condition: str, value: object) -> list[LogLine]:
+    rows = view.db.execute(
+        "SELECT time, level, message, flow, triggers.id, step FROM lines"
+        f" LEFT JOIN triggers USING (seq) WHERE {condition} ORDER BY lines.rowid DESC LIMIT ?",
+        (value, MAX_LINES),
+    ).fetchall()
+    return [LogLine(moment(row[0]), *row[1:]) for row in reversed(rows)]
+
+
+def in_order(lines: list[LogLine]) -> list[LogLine]:
+    return sorted(lines, key=attrgetter("time"))

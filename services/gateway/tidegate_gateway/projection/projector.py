@@ -1,0 +1,88 @@
+"""The process that writes the projection. Its gateway starts it, and it ends with its gateway."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import sqlite3
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import nats
+import structlog
+import uvloop
+
+from tidegate import process_log, streams
+from tidegate.connection import Connection
+from tidegate.log import Entry, Log
+from tidegate.settings import Settings
+from tidegate_gateway.projection import schema, writer
+
+logger = structlog.get_logger()
+
+_BATCH = 1000
+# Under load, many events share a transaction.
+_PAUSE = 0.02
+
+
+async def _follow(log: Log, stream: str, after: int, add: Callable[[list[Entry]], None]) -> None:
+    async for entries in log.follow(stream, after, _BATCH):
+        add(entries)
+        await asyncio.sleep(_PAUSE if len(entries) < _BATCH // 2 else 0)
+
+
+async def _until_deleted(path: Path) -> None:
+    opened = schema.identity(path)
+    while schema.identity(path) == opened:
+        await asyncio.sleep(0.5)
+    logger.warning("projection_deleted")
+
+
+async def _project(settings: Settings) -> None:
+    # Several gateways may share a data folder. One of their projectors writes, the others wait.
+    lock = os.open(settings.folder() / "projector.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    connection = Connection("gateway", settings)
+    await connection.open(lambda: nats.connect(**connection.options, name="tidegate-projector"))
+    log, path = connection.log, schema.database(settings.folder("projection"))
+    ends = (await log.end(streams.TRIGGERS), await log.end(streams.RUNS))
+    try:
+        tables = writer.Writer(path, connection.log_id, ends)
+        jobs = (
+            _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
+            _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
+            connection.watch(),
+            _until_deleted(path),
+        )
+        done, _ = await asyncio.wait(
+            map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED
+        )
+        done.pop().result()
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            writer.remove(path)
+        raise
+
+
+def _end_with_gateway() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+async def _main() -> None:
+    try:
+        data = Path(sys.argv[1])
+        # The gateway has checked the broker already.
+        await _project(Settings(os.environ["TIDEGATE_NATS"], data, data, accept_unsynced=True))
+    except Exception as error:
+        logger.error("projector_failed", error=repr(error))
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    process_log.configure("projector")
+    threading.Thread(target=_end_with_gateway, daemon=True).start()
+    uvloop.run(_main())

@@ -1,0 +1,77 @@
+"""The status of runs."""
+
+import sqlite3
+
+from msgspec.structs import asdict
+
+from tidegate.replies import CycleStatus, LogLine, Page, RunDetail, RunStatus
+from tidegate.statuses import Status
+from tidegate_gateway.projection import logs
+from tidegate_gateway.projection.snapshot import Snapshot, moment
+
+
+def status_condition(status: Status) -> str:
+    """Spelt so that SQLite uses the partial index, which leaves out the common case."""
+    rare = "" if status is Status.SUCCESS else " AND status != 'SUCCESS'"
+    return f"status = '{status}'{rare}"
+
+
+def search(
+    view: Snapshot, flow: str | None, status: Status | None, before: int, limit: int
+) -> Page[RunStatus]:
+    conditions = ["seq < :before"]
+    conditions += ["flow = :flow"] if flow is not None else []
+    conditions += [status_condition(status)] if status else []
+    rows = view.db.execute(
+        f"SELECT * FROM runs WHERE {' AND '.join(conditions)} ORDER BY seq DESC LIMIT :limit",
+        {"before": before, "flow": flow, "limit": limit + 1},
+    ).fetchall()
+    cursor = str(rows[limit - 1]["seq"]) if len(rows) > limit else None
+    return Page([_status(row) for row in rows[:limit]], cursor)
+
+
+def status(view: Snapshot, run_id: str) -> RunStatus | None:
+    row = view.db.execute("SELECT * FROM runs WHERE id = ?", (run_id,)).fetchone()
+    return _status(row) if row else None
+
+
+def detail(view: Snapshot, known: RunStatus) -> RunDetail:
+    run_id = known.id
+    run = status(view, run_id) or known
+    cycles = view.db.execute(
+        "SELECT cycles.*, triggers.id FROM cycles JOIN triggers USING (seq)"
+        " WHERE run = (SELECT seq FROM runs WHERE id = ?) ORDER BY seq",
+        (run_id,),
+    ).fetchall()
+    lines = [LogLine(run.started_at, "INFO", "Run started", run.flow)]
+    lines += (line for cycle in cycles for line in logs.cycle_lines(cycle, cycle["id"]))
+    lines += logs.output(view, "run_id = ?", run_id)
+    if run.finished_at:
+        ended = f"Run ended {run.status}" + (f": {run.reason}" if run.reason else "")
+        lines.append(LogLine(run.finished_at, "INFO", ended, run.flow))
+    return RunDetail(**asdict(run), triggers=list(map(_cycle, cycles)), log=logs.in_order(lines))
+
+
+def _status(row: sqlite3.Row) -> RunStatus:
+    return RunStatus(
+        id=row["id"],
+        flow=row["flow"],
+        status=Status(row["status"]),
+        kind=row["kind"],
+        cycles=row["cycles"],
+        started_at=moment(row["started_at"]),
+        finished_at=row["finished_at"] and moment(row["finished_at"]),
+        error=row["error"],
+        reason=row["reason"],
+    )
+
+
+def _cycle(row: sqlite3.Row) -> CycleStatus:
+    return CycleStatus(
+        id=row["id"],
+        status=Status(row["status"]),
+        attempt=row["attempt"],
+        started_at=moment(row["started_at"]),
+        finished_at=moment(row["finished_at"]),
+        error=row["error"],
+    )

@@ -1,0 +1,123 @@
+"""The status of one trigger, from its cycles and from where its flows stand."""
+
+import sqlite3
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from tidegate import subjects
+from tidegate.events import AppliedFlow
+from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
+from tidegate.statuses import Status, worst
+from tidegate_gateway.projection import logs
+from tidegate_gateway.projection.snapshot import END, Snapshot, Span, moment
+
+_TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
+
+
+def row_of(view: Snapshot, trigger_id: str) -> sqlite3.Row | None:
+    query = f"{_TRIGGER} WHERE triggers.id = ?"
+    row: sqlite3.Row | None = view.db.execute(query, (trigger_id,)).fetchone()
+    return row
+
+
+def at(view: Snapshot, seq: int) -> TriggerStatus | None:
+    row = view.db.execute(f"{_TRIGGER} WHERE seq = ?", (seq,)).fetchone()
+    return _status(view, row, _cycles(view, seq)) if row else None
+
+
+def detail(view: Snapshot, trigger_id: str) -> TriggerDetail | None:
+    row = row_of(view, trigger_id)
+    if row is None:
+        return None
+    cycles = _cycles(view, row["seq"])
+    status = _status(view, row, cycles)
+    lines = [LogLine(status.received_at, "INFO", "Received")]
+    lines += (line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id))
+    lines += logs.output(view, "lines.seq = ?", row["seq"])
+    return TriggerDetail(**asdict(status), log=logs.in_order(lines))
+
+
+def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
+    return view.db.execute(
+        "SELECT cycles.*, runs.id AS run_id, flow_id FROM cycles JOIN runs ON run = runs.seq"
+        " WHERE cycles.seq = ? ORDER BY run",
+        (seq,),
+    ).fetchall()
+
+
+def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus:
+    queue, seq = row["subject"], row["seq"]
+    runs = list(_runs(view, queue, seq, cycles))
+    if runs:
+        status = worst(run.status for run in runs)
+        waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
+    elif any(d.queue == queue and seq > d.after for d in view.catalog.discards if not d.flow):
+        status, waiting_for = Status.SKIPPED, None
+    else:
+        status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
+    webhook = view.catalog.webhooks_by_id.get(subjects.queue_owner(queue))
+    return TriggerStatus(
+        id=row["id"],
+        status=status,
+        kind=row["kind"],
+        webhook=webhook.name if webhook else row["webhook"],
+        received_at=moment(row["received_at"]),
+        content_type=row["content_type"] or None,
+        size=row["size"],
+        last_error=next((run.last_error for run in runs if run.last_error), None),
+        waiting_for=waiting_for,
+        runs=runs,
+    )
+
+
+def _runs(view: Snapshot, queue: str, seq: int, cycles: list[sqlite3.Row]) -> Iterator[TriggerRun]:
+    """One entry for each flow that has finished it, has yet to, or has had it discarded."""
+    last = {cycle["flow_id"]: cycle for cycle in cycles}
+    done = {flow_id for flow_id, cycle in last.items() if Status(cycle["status"]).final}
+    for flow_id, final in last.items():
+        if flow_id in done:
+            yield _entry(final["flow"], Status(final["status"]), final)
+    for discard in view.catalog.discards:
+        covered = discard.queue == queue and discard.after < seq <= (discard.until or END)
+        if covered and discard.flow and discard.flow_id and discard.flow_id not in done:
+            cycle = last.get(discard.flow_id)
+            running = _running(view, discard.flow, discard.flow_id, seq, cycle)
+            yield running or _entry(discard.flow, Status.SKIPPED, cycle)
+    for flow, _ in view.catalog.readers(queue):
+        if flow.id not in done and seq > flow.places.get(queue, 0):
+            cycle = last.get(flow.id)
+            running = _running(view, flow.name, flow.id, seq, cycle)
+            yield running or _queued(view, flow, queue, seq, cycle)
+
+
+def _entry(flow: str, status: Status, cycle: sqlite3.Row | None) -> TriggerRun:
+    if cycle is None:
+        return TriggerRun(flow, status, None, 0, None, None, False)
+    return TriggerRun(flow, status, cycle["run_id"], cycle["attempt"], cycle["error"], None, False)
+
+
+def _running(
+    view: Snapshot, flow: str, flow_id: str, seq: int, cycle: sqlite3.Row | None
+) -> TriggerRun | None:
+    for lane in view.lanes(flow_id).values():
+        if lane.current == seq:
+            entry = _entry(flow, Status.RUNNING, cycle)
+            entry.run_id, entry.attempts = lane.run_id, entry.attempts + 1
+            return entry
+    return None
+
+
+def _queued(
+    view: Snapshot, flow: AppliedFlow, queue: str, seq: int, cycle: sqlite3.Row | None
+) -> TriggerRun:
+    entry = _entry(flow.name, Status.QUEUED, cycle)
+    if reason := view.why_inactive(flow):
+        entry.waiting_for, entry.stopped = f'flow "{flow.name}" to be activated ({reason})', True
+        return entry
+    after = next(span.after for span in view.waiting(flow) if span.queue == queue)
+    ahead = view.count(Span(queue, after, seq - 1))
+    ahead += any(lane.current and lane.queue == queue for lane in view.lanes(flow.id).values())
+    plural = "s" if ahead > 1 else ""
+    entry.waiting_for = f"{ahead} earlier trigger{plural}" if ahead > 0 else "a runner"
+    return entry

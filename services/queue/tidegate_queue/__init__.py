@@ -1,0 +1,1 @@
+"""The queue service: applies the policies that deactivate flows."""

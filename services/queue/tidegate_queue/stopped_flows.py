@@ -1,0 +1,73 @@
+"""Records that a flow is deactivated once a failure has stopped one of its lanes.
+
+The runner holds the lane back by itself, so nothing runs while this service is away.
+"""
+
+import asyncio
+import contextlib
+
+import structlog
+
+from tidegate import lanes, streams, subjects
+from tidegate.catalog import Catalog, stop_reason
+from tidegate.events import FlowDeactivated, LaneState
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.subjects import Lane
+
+logger = structlog.get_logger()
+
+_PAUSE = 0.05
+
+
+def decide(catalog: Catalog, lane: Lane, state: LaneState) -> FlowDeactivated | None:
+    flow = catalog.flow_of(lane)
+    if flow is None or catalog.switch(flow).off_because:
+        return None
+    stop = catalog.stop(flow, state)
+    if stop is None:
+        return None
+    return FlowDeactivated(flow.name, flow.id, stop_reason(stop), stop.run_id, stop.trigger_id)
+
+
+class StoppedFlows:
+    def __init__(self, log: Log, catalog: LiveCatalog) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._position: int | None = None
+
+    async def run_forever(self) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                await self.run_once()
+                await asyncio.sleep(_PAUSE)
+                await self._log.wait(streams.RUNS, self._position or 0)
+                continue
+            await asyncio.sleep(RETRY_PAUSE)
+
+    async def run_once(self) -> None:
+        """Looks at every lane the first time, and after that at those with a new stop."""
+        if self._position is None:
+            position = await self._log.end(streams.RUNS)
+            suspects = set(await self._log.counts(streams.RUNS, subjects.ALL_LANES))
+        else:
+            position, suspects = self._position, set()
+            for entry in await self._log.read(streams.RUNS, ">", position, 1000):
+                position = entry.seq
+                # Only a hint that saves decoding every outcome; the lane's head decides.
+                if b'"stop":' in entry.data and entry.subject.startswith("tidegate.runs."):
+                    suspects.add(entry.subject)
+        for subject in suspects:
+            await self._record(Lane.of(subject))
+        self._position = position
+
+    async def _record(self, lane: Lane) -> None:
+        state = (await lanes.load(self._log, lane)).state
+
+        async def deactivate(catalog: Catalog) -> FlowDeactivated | None:
+            if event := decide(catalog, lane, state):
+                logger.warning("flow_deactivated", flow=event.flow, reason=event.reason)
+            return event
+
+        if state.stop:
+            await self._catalog.change(deactivate)

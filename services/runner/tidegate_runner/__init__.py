@@ -1,0 +1,1 @@
+"""The runner: takes triggers from their queues in order and runs the steps."""

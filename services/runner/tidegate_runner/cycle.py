@@ -1,0 +1,102 @@
+"""One cycle: the steps applied to one trigger, then commit or rollback."""
+
+import traceback
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tidegate.context import Context, Trigger
+from tidegate.definitions import Step
+from tidegate.events import TriggerReceived
+from tidegate.units import KIB
+from tidegate_runner import command_step, python_step, values
+from tidegate_runner.interruption import Interrupted, interruptible
+from tidegate_runner.messages import Ended, Job, clean
+from tidegate_runner.output import Output
+from tidegate_runner.values import Scope, StepFailed
+
+_MAX_ERROR = 64 * KIB
+_OWN_FOLDER = str(Path(__file__).parent)
+
+
+def run(job: Job, event: TriggerReceived, body: bytes, attempt: int, output: Output) -> Ended:
+    started_at = datetime.now(UTC)
+    context = Context(
+        trigger=Trigger(event, body),
+        flow=job.name,
+        run_id=job.run_id,
+        attempt=attempt,
+        variables={},
+        actual_runtime=job.started_at,
+        last_runtime=job.last_runtime,
+        write=output.write,
+    )
+    output.begin_cycle()
+    error, interrupted = None, False
+    try:
+        _steps(job, context, output)
+    except Interrupted:
+        interrupted = True
+        _roll_back(context, output)
+    except BaseException as failure:
+        error = clean(f"{_where(job, output.step)}{_report(failure, output)}"[:_MAX_ERROR])
+        _roll_back(context, output)
+    output.end_cycle()
+    context.trigger.close()
+    return Ended(started_at, datetime.now(UTC), context.warned, error, interrupted)
+
+
+def _steps(job: Job, context: Context, output: Output) -> None:
+    context.variables = values.typed(job.values)
+    scope = Scope(context, job.values)
+    for number, step in enumerate(job.flow.steps, 1):
+        output.step = number
+        with interruptible:
+            context.results.append(python_step.settle(_call(step, number, context, scope)))
+        if job.flow.auto_commit or number == len(job.flow.steps):
+            _commit(context)
+        else:
+            output.flush()
+
+
+def _call(step: Step, number: int, context: Context, scope: Scope) -> Any:
+    if step.python:
+        return python_step.load(step.python)(context)
+    if step.http:
+        # httpx is slow to import and large, and most workers never need it.
+        from tidegate_runner import http_step
+
+        return http_step.run(step.http, number, context, scope)
+    return command_step.run(step.command or [], context, scope)
+
+
+def _commit(context: Context) -> None:
+    """Not interruptible: a commit that has begun gets its chance to end."""
+    while context.commits:
+        python_step.settle(context.commits.pop(0)())
+    context.rollbacks.clear()
+
+
+def _roll_back(context: Context, output: Output) -> None:
+    while context.rollbacks:
+        try:
+            python_step.settle(context.rollbacks.pop()())
+        except BaseException as failure:
+            output.write("ERROR", f"A rollback callback failed: {_report(failure, output)}")
+
+
+def _where(job: Job, number: int | None) -> str:
+    return f"step {number} ({job.flow.steps[number - 1].label}): " if number else ""
+
+
+def _report(failure: BaseException, output: Output) -> str:
+    """Logs the traceback from the user's own code on, and gives the error's summary."""
+    if isinstance(failure, StepFailed):
+        return str(failure)
+    frames = failure.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        frames = frames.tb_next
+    output.write("ERROR", "".join(traceback.format_exception(None, failure, frames)).rstrip())
+    if isinstance(failure, SyntaxError):
+        return f"{type(failure).__name__}: {failure}"
+    return traceback.format_exception_only(failure)[0].strip()

@@ -1,0 +1,132 @@
+"""Finds the lanes that may have work. A lane that nothing points to costs nothing."""
+
+import asyncio
+import contextlib
+import time
+
+from tidegate import streams, subjects
+from tidegate.catalog import Catalog
+from tidegate.log import RETRY_PAUSE, Unavailable
+from tidegate.service import Service
+from tidegate.subjects import Lane
+from tidegate_runner.decisions import Cause
+from tidegate_runner.lane_driver import LaneDriver
+from tidegate_runner.pool import Pool
+from tidegate_runner.presence import Presence
+from tidegate_runner.run import ROLLBACK_SECONDS
+
+_SWEEP_SECONDS = 2.0
+SHUTDOWN_SECONDS = 5.0
+
+
+class Dispatcher:
+    def __init__(self, service: Service, presence: Presence, pool: Pool) -> None:
+        self._service = service
+        self._log = service.log
+        self._presence = presence
+        self._pool = pool
+        self._driver = LaneDriver(service, presence, pool)
+        self._driving: set[Lane] = set()
+        self._poked: set[Lane] = set()
+        self._owned_by_others: dict[Lane, str] = {}
+        self._swept_to = -1
+        self._counts: dict[str, int] = {}
+
+    def on_wake(self, _subject: str, queues: bytes) -> None:
+        for queue in queues.decode().split():
+            self._wake(queue)
+
+    def on_cancel(self, subject: str, _body: bytes) -> None:
+        for run in self._driver.runs.values():
+            if subject.endswith(run.id):
+                run.interrupt(Cause.CANCELLED)
+
+    def on_catalog(self, before: Catalog, after: Catalog) -> None:
+        self._pool.refresh()
+        for lane, run in self._driver.runs.items():
+            flow = after.flow_of(lane)
+            if not flow or after.why_inactive(flow) or after.code_revision != before.code_revision:
+                run.halt()
+        # The first load is left to the sweep, which skips flows that have no triggers.
+        for flow in after.flows.values() if self._swept_to >= 0 else ():
+            if before.flows.get(flow.name) is not flow or before.switch(flow) != after.switch(flow):
+                for lane in after.lanes(flow):
+                    self._poke(lane)
+
+    def on_beat(self) -> None:
+        for lane, runner in list(self._owned_by_others.items()):
+            if self._presence.silence.is_gone(runner):
+                self._poke(lane)
+
+    def on_lapse(self) -> None:
+        for run in self._driver.runs.values():
+            run.interrupt(Cause.LEASE_LOST)
+
+    async def sweep_forever(self) -> None:
+        """Makes up for every signal that was lost, or that went to a runner that then died."""
+        while True:
+            try:
+                await self._sweep()
+                await asyncio.sleep(_SWEEP_SECONDS)
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+
+    async def wind_down(self) -> None:
+        """Gives cycles in progress a few seconds. Those cut off run again, with no error."""
+        for run in self._driver.runs.values():
+            run.halt()
+        await self._runs_ended(SHUTDOWN_SECONDS)
+        for run in self._driver.runs.values():
+            run.interrupt(Cause.SHUTDOWN)
+        await self._runs_ended(ROLLBACK_SECONDS + 1)
+
+    async def _runs_ended(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._driver.runs:
+                    await asyncio.sleep(0.02)
+
+    async def _sweep(self) -> None:
+        if self._swept_to < 0:
+            # Also the lanes of removed flows, whose last run may be open.
+            for subject in await self._log.counts(streams.RUNS, subjects.ALL_LANES):
+                self._poke(Lane.of(subject))
+        end = await self._log.end(streams.TRIGGERS)
+        if end != self._swept_to:
+            counts = await self._log.counts(streams.TRIGGERS, subjects.ALL_QUEUES)
+            await self._service.catalog.catch_up()
+            for queue, count in counts.items():
+                if count != self._counts.get(queue):
+                    self._wake(queue)
+            self._swept_to, self._counts = end, counts
+        for lane in list(self._owned_by_others):
+            self._poke(lane)
+        for run in list(self._driver.runs.values()):
+            overdue = time.monotonic() - run.began > _SWEEP_SECONDS
+            if overdue and await self._log.last(streams.RUNS, subjects.cancel(run.id)):
+                run.interrupt(Cause.CANCELLED)
+
+    def _wake(self, queue: str) -> None:
+        for _, lane in self._service.catalog.current.readers(queue):
+            self._poke(lane)
+
+    def _poke(self, lane: Lane) -> None:
+        self._poked.add(lane)
+        if lane not in self._driving:
+            self._driving.add(lane)
+            self._service.spawn(self._drive(lane))
+
+    async def _drive(self, lane: Lane) -> None:
+        while lane in self._poked:
+            self._poked.discard(lane)
+            try:
+                owner = await self._driver.drive(lane)
+            except Unavailable:
+                self._poked.add(lane)
+                await asyncio.sleep(RETRY_PAUSE)
+                continue
+            if owner:
+                self._owned_by_others[lane] = owner
+            else:
+                self._owned_by_others.pop(lane, None)
+        self._driving.discard(lane)

@@ -1,0 +1,118 @@
+"""What a runner and its workers say to each other, as length-prefixed MessagePack."""
+
+from datetime import datetime
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tidegate.definitions import Flow, VariableType
+from tidegate.events import Level, TriggerReceived
+
+T = TypeVar("T")
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Value(Struct):
+    """A variable's stored value, as text."""
+
+    type: VariableType
+    text: str | None
+    required: bool = False
+    public: bool = False
+    # It is a secret or has one filled in.
+    secret: bool = False
+    why_empty: str = ""
+
+
+class Job(Message):
+    run_id: str
+    name: str
+    flow: Flow
+    values: dict[str, Value]
+    started_at: datetime
+    last_runtime: datetime | None
+    # On the monotonic clock: no cycle but the first starts later.
+    start_by: float
+    # Of the first trigger. Only the head of a queue can have failed before.
+    attempt: int
+    triggers: list[TriggerReceived]
+
+
+class Recorded(Message):
+    """This many of the run's outcomes are in the log."""
+
+    count: int
+
+
+class Halt(Message):
+    """Start no further cycle."""
+
+
+class Payload(Message):
+    """None if the object is gone."""
+
+    body: bytes | None
+
+
+class Ready(Message):
+    """The worker has started, or has ended its job."""
+
+
+class PayloadWanted(Message):
+    name: str
+
+
+class Printed(Message):
+    time: datetime
+    level: Level
+    text: str
+    step: int | None
+    cut: bool
+
+
+class Ended(Message):
+    """The cycle in progress has committed or rolled back."""
+
+    started_at: datetime
+    finished_at: datetime
+    warned: bool = False
+    error: str | None = None
+    interrupted: bool = False
+
+
+ToWorker = Job | Recorded | Halt | Payload
+ToRunner = Ready | PayloadWanted | Printed | Ended
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: Message) -> bytearray:
+    buffer = bytearray(4)
+    _encoder.encode_into(message, buffer, 4)
+    buffer[:4] = (len(buffer) - 4).to_bytes(4)
+    return buffer
+
+
+class Frames(Generic[T]):
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[T]") -> None:
+        self._decode = decoder.decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        buffer, messages, start = self._buffer, [], 0
+        buffer += data
+        with memoryview(buffer) as view:
+            while (end := start + 4 + int.from_bytes(view[start : start + 4])) <= len(view):
+                messages.append(self._decode(view[start + 4 : end]))
+                start = end
+        del buffer[:start]
+        return messages
+
+
+def clean(text: str) -> str:
+    """Lone surrogates, which JSON can smuggle into a step's text, cannot be encoded."""
+    return text.encode(errors="backslashreplace").decode()

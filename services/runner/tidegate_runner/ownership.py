@@ -1,0 +1,48 @@
+"""Guarded appends to a lane. Whoever appended last owns it, and everyone else is fenced off."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from tidegate import streams
+from tidegate.events import Outcome, RunEvent, RunProgressed
+from tidegate.lanes import Head
+from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate_runner import decisions
+from tidegate_runner.decisions import Cause
+
+
+async def append(log: Log, head: Head, event: RunEvent) -> Head:
+    """Tries until the event is stored, or raises Conflict if another one was."""
+    unsure = False
+    while True:
+        try:
+            try:
+                return Head(await log.append(event.lane.subject, event, after=head.seq), event)
+            except Conflict:
+                if unsure and (stored := await _find(log, head, event)):
+                    return stored
+                raise
+        except Unavailable:
+            unsure = True
+            await asyncio.sleep(RETRY_PAUSE)
+
+
+async def _find(log: Log, head: Head, event: RunEvent) -> Head | None:
+    """An append that timed out may have been stored, and then conflicts with itself."""
+    entry = await log.next(streams.RUNS, event.lane.subject, head.seq)
+    if entry is None:
+        # A cluster also refuses while that first try is still being replicated.
+        raise Unavailable
+    return Head(entry.seq, event) if entry.decode() == event else None
+
+
+async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
+    """Ends a run whose runner is gone. Its cycle in progress stays at the head of the queue."""
+    outcomes: list[Outcome] = []
+    if isinstance(run, RunProgressed):
+        async for entry in log.read_all(streams.RUNS, run.lane.subject, run.opened):
+            if entry.seq <= head.seq:
+                outcomes += entry.expect(RunProgressed).triggers
+    now = datetime.now(UTC)
+    event = decisions.finished(run, outcomes, len(outcomes), Cause.RUNNER_DIED, 0, now)
+    return await append(log, head, event)

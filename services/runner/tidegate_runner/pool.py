@@ -1,0 +1,116 @@
+"""Lends workers to runs, first come first served, and starts more only when runs keep waiting."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from pathlib import Path
+
+import structlog
+
+from tidegate.catalog import Catalog
+from tidegate.live_catalog import LiveCatalog
+from tidegate.warden import Warden
+from tidegate_runner.worker_process import WorkerProcess
+
+logger = structlog.get_logger()
+
+# Starting a worker takes longer than most runs, so a run first waits this long for one to be free.
+_PATIENCE = 0.02
+_IDLE_SECONDS = 60
+
+
+def step_environment(catalog: Catalog) -> dict[str, str]:
+    """The runner's environment without Tidegate's own settings and without any secret."""
+    hidden = {secret.env for secret in catalog.secrets}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in hidden and not name.startswith("TIDEGATE_")
+    }
+
+
+class Pool:
+    def __init__(
+        self, project: Path, size: int, catalog: LiveCatalog, warden: Warden, lock: int
+    ) -> None:
+        self._project = project
+        self._size = size
+        self._catalog = catalog
+        self._warden = warden
+        self._lock = lock
+        self._idle: list[tuple[WorkerProcess, float]] = []
+        self._lent: set[WorkerProcess] = set()
+        self._waiting: deque[asyncio.Future[WorkerProcess]] = deque()
+        self._last_return = 0.0
+        self._changed = asyncio.Event()
+
+    async def acquire(self) -> WorkerProcess:
+        turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        self._hand_out()
+        return await turn
+
+    def release(self, worker: WorkerProcess) -> None:
+        self._lent.discard(worker)
+        self._last_return = time.monotonic()
+        self._idle.append((worker, self._last_return))
+        self._hand_out()
+
+    def is_fresh(self, worker: WorkerProcess) -> bool:
+        return worker.alive and worker.code_revision == self._catalog.current.code_revision
+
+    def refresh(self) -> None:
+        self._changed.set()
+
+    async def maintain(self) -> None:
+        """Keeps one worker ready, so that a trigger need not wait for one to start."""
+        while True:
+            self._changed.clear()
+            self._retire()
+            if self._idle or len(self._lent) >= self._size:
+                await self._pause(_IDLE_SECONDS)
+            elif self._lent and time.monotonic() - self._last_return < _PATIENCE:
+                await asyncio.sleep(_PATIENCE)
+            else:
+                await self._add()
+
+    async def _pause(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
+        await self._changed.wait()
+        timer.cancel()
+
+    async def _add(self) -> None:
+        catalog = self._catalog.current
+        environment = step_environment(catalog)
+        try:
+            worker = await WorkerProcess.start(
+                self._project, environment, catalog.code_revision, self._warden, self._lock
+            )
+        except OSError as error:
+            logger.error("worker_not_started", error=str(error))
+            await asyncio.sleep(1)
+            return
+        self._idle.append((worker, time.monotonic()))
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        self._retire()
+        while self._idle and self._waiting:
+            turn = self._waiting.popleft()
+            if not turn.cancelled():
+                # The one used last, which most likely has the flow's code loaded.
+                worker, _ = self._idle.pop()
+                self._lent.add(worker)
+                turn.set_result(worker)
+        if not self._idle:
+            self._changed.set()
+
+    def _retire(self) -> None:
+        kept: list[tuple[WorkerProcess, float]] = []
+        for worker, since in reversed(self._idle):
+            if self.is_fresh(worker) and (not kept or time.monotonic() - since < _IDLE_SECONDS):
+                kept.insert(0, (worker, since))
+            else:
+                worker.kill()
+        self._idle = kept

@@ -1,0 +1,195 @@
+"""One run: hands its triggers to a worker and records what comes back."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from tidegate import units
+from tidegate.events import Outcome, RunEvent
+from tidegate.lanes import Head
+from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.objects import Gone, Objects
+from tidegate.secrets import Mask
+from tidegate_runner import decisions, ownership
+from tidegate_runner.command_step import describe_exit
+from tidegate_runner.decisions import Cause, Waiting
+from tidegate_runner.messages import (
+    Ended,
+    Halt,
+    Job,
+    Payload,
+    PayloadWanted,
+    Printed,
+    Ready,
+    Recorded,
+    ToRunner,
+)
+from tidegate_runner.run_log import RunLog
+from tidegate_runner.worker_process import Died, WorkerProcess
+
+# Fast cycles share an append. This leaves most of the worker's 100 ms for the append itself.
+_SHARING_SECONDS = 0.025
+ROLLBACK_SECONDS = 2.0
+_SIGNAL_SPREAD = 0.2
+
+
+class Run:
+    def __init__(
+        self,
+        log: Log,
+        started: RunEvent,
+        job: Job,
+        waiting: list[Waiting],
+        worker: WorkerProcess,
+        mask: Mask,
+        activation: int,
+        trouble: Callable[[], Cause | None],
+    ) -> None:
+        """`trouble` tells whether the runner itself is going down or has lost its lease."""
+        self.id = started.run_id
+        self.began = time.monotonic()
+        self._log = log
+        self._last = started
+        self._job = job
+        self._waiting = waiting
+        self._worker = worker
+        self._activation = activation
+        self._trouble = trouble
+        self._output = RunLog(log, started.lane, self.id, mask)
+        self._outcomes: list[Outcome] = []
+        self._reported = 0
+        self._cycle_began = started.started_at
+        self._cause: Cause | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+        self._halted = self._sent = self._over = self._counting_over = False
+
+    def halt(self) -> None:
+        """Lets the cycle in progress end, and leaves the rest to the next run."""
+        if self._sent and not (self._halted or self._over):
+            self._worker.send(Halt())
+        self._halted = True
+
+    def interrupt(self, cause: Cause) -> None:
+        """Breaks into the step, gives rollback a moment, then kills the worker and its children."""
+        if self._cause or self._over:
+            return
+        self._cause = cause
+        self.halt()
+        self._worker.interrupt()
+        self._after(0 if cause is Cause.LEASE_LOST else ROLLBACK_SECONDS, self._worker.kill)
+
+    async def execute(self, head: Head) -> Head:
+        """Raises Conflict if another runner has the lane, now or by the next append."""
+        self._head = await ownership.append(self._log, head, self._last)
+        self._opened = self._head.seq
+        try:
+            self._begin()
+            await self._follow()
+        finally:
+            for timer in self._timers:
+                timer.cancel()
+            # Before RunFinished, so that nothing of this run overlaps the next.
+            if self._cause or not self._over:
+                self._worker.kill()
+        await self._output.write()
+        now = datetime.now(UTC)
+        finished = decisions.finished(
+            self._last, self._outcomes, self._reported, self._cause, self._activation, now
+        )
+        return await ownership.append(self._log, self._head, finished)
+
+    def _begin(self) -> None:
+        self._cause = self._cause or self._trouble()
+        if self._cause or self._halted or not self._worker.alive:
+            self._over = True
+            return
+        limit = units.seconds(self._job.flow.max_runtime)
+        self._after(limit, lambda: self.interrupt(Cause.OVERTIME))
+        # A long backlog of healthy cycles must not add up to max_runtime.
+        self._job.start_by = time.monotonic() + limit / 2
+        self._worker.send(self._job)
+        self._sent = True
+
+    def _after(self, seconds: float, act: Callable[[], None]) -> None:
+        self._timers.append(asyncio.get_running_loop().call_later(seconds, act))
+
+    async def _follow(self) -> None:
+        due: float | None = None
+        while not self._over:
+            timeout = None if due is None else max(due - time.monotonic(), 0)
+            for message in await self._worker.receive(timeout):
+                await self._take(message)
+            if due is None:
+                if self._output.unwritten or len(self._outcomes) > self._reported:
+                    due = time.monotonic() + _SHARING_SECONDS
+            elif time.monotonic() >= due and not self._over:
+                await self._record()
+                due = None
+
+    async def _take(self, message: ToRunner | Died) -> None:
+        match message:
+            case _ if self._over:
+                pass
+            case Ended():
+                self._count(message)
+            case Printed():
+                self._output.add(message, self._waiting[len(self._outcomes)].seq)
+            case Ready():
+                self._over = True
+            case PayloadWanted():
+                await self._record()
+                await self._deliver(message.name)
+            case Died():
+                await self._died(message)
+
+    @property
+    def _current(self) -> Waiting | None:
+        count = len(self._outcomes)
+        return None if self._counting_over or count == len(self._waiting) else self._waiting[count]
+
+    def _count(self, ended: Ended) -> None:
+        index = len(self._outcomes)
+        if ended.error or ended.interrupted:
+            self._counting_over = True
+            self._cause = self._cause or self._trouble()
+            ended = replace(ended, error=ended.error and self._output.error(ended.error))
+        attempt = 1 if index else self._job.attempt
+        if outcome := decisions.outcome(self._waiting[index], ended, attempt, self._cause):
+            self._outcomes.append(outcome)
+        self._cycle_began = ended.finished_at
+
+    async def _died(self, died: Died) -> None:
+        self._over = True
+        if died.code in (-signal.SIGTERM, -signal.SIGHUP):
+            # A service manager signals all processes, and the runner's turn may be a moment later.
+            await asyncio.sleep(_SIGNAL_SPREAD)
+        if current := self._current:
+            self._output.add_last_words(died.output, current.seq)
+            error = f"the step's process {describe_exit(died.code)}"
+            self._count(Ended(self._cycle_began, datetime.now(UTC), error=error))
+
+    async def _record(self) -> None:
+        # Output first, so that a final status comes with its whole log.
+        await self._output.write()
+        if fresh := self._outcomes[self._reported :]:
+            current = self._current
+            event = decisions.progressed(
+                self._last, self._opened, fresh, current.seq if current else None, self._activation
+            )
+            self._head = await ownership.append(self._log, self._head, event)
+            self._last, self._reported = event, self._reported + len(fresh)
+            self._worker.send(Recorded(self._reported))
+
+    async def _deliver(self, name: str) -> None:
+        while not self._halted:
+            try:
+                return self._worker.send(Payload(await Objects(self._log).get(name)))
+            except Gone:
+                return self._worker.send(Payload(None))
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+        return None

@@ -1,0 +1,102 @@
+"""The process that runs steps, one run at a time. It never talks to the broker."""
+
+import faulthandler
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tidegate.events import TriggerReceived
+from tidegate_runner import cycle, interruption
+from tidegate_runner.channel import Channel
+from tidegate_runner.messages import Ended, Halt, Job, Payload, PayloadWanted, Ready, Recorded
+from tidegate_runner.output import Output
+
+# Bounds how much finished work a crash can make run again.
+MAX_UNRECORDED_SECONDS = 0.1
+
+
+class Worker:
+    def __init__(self, channel: Channel, output: Output) -> None:
+        self._channel = channel
+        self._output = output
+        self._job: Job | None = None
+        self._payload: Payload | None = None
+        self._recorded = 0
+        self._halted = False
+
+    def serve(self) -> None:
+        while True:
+            self._job = None
+            self._channel.send(Ready())
+            self._run(self._next_job())
+
+    def _next_job(self) -> Job:
+        while self._job is None:
+            self._listen(block=True)
+        return self._job
+
+    def _run(self, job: Job) -> None:
+        ended_at: list[float] = []
+        for index, trigger in enumerate(job.triggers):
+            body = self._body(trigger)
+            if not self._may_start(ended_at) or (index and time.monotonic() > job.start_by):
+                return
+            if body is None:
+                now = datetime.now(UTC)
+                ended = Ended(now, now, error="Failed to read file from storage")
+            else:
+                ended = cycle.run(job, trigger, body, 1 if index else job.attempt, self._output)
+            self._channel.send(ended)
+            ended_at.append(time.monotonic())
+            if ended.error or ended.interrupted:
+                return
+
+    def _may_start(self, ended_at: list[float]) -> bool:
+        self._listen(block=False)
+        while not (self._halted or interruption.requested()):
+            oldest = self._recorded
+            if (
+                oldest == len(ended_at)
+                or time.monotonic() - ended_at[oldest] < MAX_UNRECORDED_SECONDS
+            ):
+                return True
+            self._listen(block=True)
+        return False
+
+    def _body(self, trigger: TriggerReceived) -> bytes | None:
+        if trigger.object is None:
+            return trigger.body
+        self._channel.send(PayloadWanted(trigger.object))
+        while self._payload is None and not self._halted:
+            self._listen(block=True)
+        payload, self._payload = self._payload, None
+        return payload.body if payload else None
+
+    def _listen(self, *, block: bool) -> None:
+        for message in self._channel.receive(block=block):
+            match message:
+                case Recorded():
+                    self._recorded = message.count
+                case Job():
+                    self._job, self._payload, self._recorded, self._halted = message, None, 0, False
+                case Halt():
+                    self._halted = True
+                case Payload():
+                    self._payload = message
+
+
+def main() -> None:
+    channel = Channel()
+    faulthandler.enable(2)
+    interruption.install()
+    output = Output(channel, int(sys.argv.pop()))
+    output.install()
+    # A cached module is checked by size and whole second, which misses a quick fix.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(Path.cwd()))
+    Worker(channel, output).serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Writes a project file or an edit to the log, as one guarded event."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec.structs import replace
+
+from tidegate import changes, checks, lanes, streams, templates
+from tidegate.catalog import Catalog, place
+from tidegate.changes import Backlog, Change
+from tidegate.definitions import Flow, Project
+from tidegate.events import AppliedFlow, DefinitionsChanged, Places
+from tidegate.faults import Fault, Invalid
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Log
+from tidegate.secrets import Secrets, why_empty
+
+Wanted = tuple[Project, dict[str, str | None]]
+_READS_AT_ONCE = 64
+
+
+class Applier:
+    def __init__(self, log: Log, catalog: LiveCatalog, secrets: Secrets) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._secrets = secrets
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def apply_file(
+        self, file: Project, *, force: bool, discard_waiting: bool, dry_run: bool = False
+    ) -> list[Change]:
+        """Appends even if nothing changed, because the event also reloads Python code."""
+        await asyncio.to_thread(checks.check, file)
+        if faults := missing_tokens(file, self._secrets):
+            raise Invalid(faults)
+        return await self._write(
+            lambda catalog: changes.merge(catalog, file, force), "file", discard_waiting, dry_run
+        )
+
+    async def edit_flow(self, name: str, flow: Flow | None, *, discard_waiting: bool) -> None:
+        def edited(catalog: Catalog) -> Wanted:
+            project = catalog.project
+            flows = {n: f for n, f in {**project.flows, name: flow}.items() if f is not None}
+            return replace(project, flows=flows), {}
+
+        await self._write(edited, "api", discard_waiting, dry_run=False)
+
+    async def _write(
+        self,
+        want: Callable[[Catalog], Wanted],
+        by: Literal["file", "api"],
+        discard_waiting: bool,
+        dry_run: bool,
+    ) -> list[Change]:
+        made: list[Change] = []
+
+        async def decide(catalog: Catalog) -> DefinitionsChanged | None:
+            # In threads, so that a project of thousands of flows holds up no sender.
+            wanted, filed = await asyncio.to_thread(want, catalog)
+            backlog = await self._backlog(catalog, wanted)
+            event = await asyncio.to_thread(
+                changes.decide, catalog, wanted, backlog, discard_waiting=discard_waiting
+            )
+            made[:] = changes.compare(catalog.project, wanted)
+            return None if dry_run else replace(event, by=by, filed=filed)
+
+        await self._catalog.change(decide)
+        return made
+
+    async def _backlog(self, catalog: Catalog, wanted: Project) -> Backlog:
+        flows = changes.leaving(catalog, wanted)
+        places = await asyncio.gather(*(self._places(catalog, flow) for flow in flows))
+        removed = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+        queues = list({q for w in removed for q in catalog.webhook_queues(w)}.union(*places))
+        last = await asyncio.gather(*map(self._last, queues))
+        return Backlog(
+            end=await self._log.end(streams.TRIGGERS),
+            last=dict(zip(queues, last, strict=True)),
+            places={flow.name: found for flow, found in zip(flows, places, strict=True)},
+        )
+
+    async def _places(self, catalog: Catalog, flow: AppliedFlow) -> Places:
+        places: Places = {}
+        for lane in catalog.lanes(flow):
+            async with self._reads:
+                state = (await lanes.load(self._log, lane)).state
+            places |= {queue: place(flow, state, queue) for queue in catalog.queues(flow, lane)}
+        return places
+
+    async def _last(self, queue: str) -> int:
+        async with self._reads:
+            entry = await self._log.last(streams.TRIGGERS, queue)
+        return entry.seq if entry else 0
+
+
+def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:
+    """Tokens whose secret has no value here. Their addresses could accept nothing."""
+    faults = []
+    for name, webhook in project.webhooks.items():
+        secret = templates.sole_name(webhook.token or "") or ""
+        variable = project.variables.get(secret)
+        if variable and secrets.value(variable) is None:
+            message = f'the secret "{secret}" has no value: {why_empty(variable)}'
+            faults.append(Fault(f"webhooks.{name}.token", message))
+    return faults

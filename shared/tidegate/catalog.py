@@ -1,0 +1,149 @@
+"""The catalog: all definitions and which flows are active, folded from the definitions stream."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from tidegate import subjects
+from tidegate.definitions import Project, Variable
+from tidegate.events import (
+    AppliedFlow,
+    AppliedWebhook,
+    DefinitionsChanged,
+    Discard,
+    Event,
+    FlowActivated,
+    FlowDeactivated,
+    LaneState,
+    Stop,
+)
+from tidegate.subjects import Lane
+
+T = TypeVar("T")
+
+
+class Switch(NamedTuple):
+    """`activation` is the revision at which the flow was last activated."""
+
+    activation: int = 0
+    off_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Catalog:
+    revision: int = 0
+    # Workers that loaded Python code before this revision are replaced.
+    code_revision: int = 0
+    timezone: str = "UTC"
+    variables: Mapping[str, Variable] = field(default_factory=dict)
+    webhooks: Mapping[str, AppliedWebhook] = field(default_factory=dict)
+    flows: Mapping[str, AppliedFlow] = field(default_factory=dict)
+    switches: Mapping[str, Switch] = field(default_factory=dict)
+    filed: Mapping[str, str] = field(default_factory=dict)
+    discards: tuple[Discard, ...] = ()
+
+    @property
+    def project(self) -> Project:
+        return Project(
+            timezone=self.timezone,
+            variables=dict(self.variables),
+            webhooks={name: webhook.definition for name, webhook in self.webhooks.items()},
+            flows={name: flow.definition for name, flow in self.flows.items()},
+        )
+
+    @cached_property
+    def webhooks_by_path(self) -> dict[str, AppliedWebhook]:
+        return {webhook.path: webhook for webhook in self.webhooks.values()}
+
+    @cached_property
+    def webhooks_by_id(self) -> dict[str, AppliedWebhook]:
+        return {webhook.id: webhook for webhook in self.webhooks.values()}
+
+    @cached_property
+    def secrets(self) -> frozenset[Variable]:
+        tables = (self.variables, *(flow.definition.variables for flow in self.flows.values()))
+        return frozenset(v for table in tables for v in table.values() if v.type == "secret")
+
+    @cached_property
+    def _attached(self) -> dict[str | None, list[AppliedFlow]]:
+        attached: dict[str | None, list[AppliedFlow]] = {}
+        for flow in self.flows.values():
+            attached.setdefault(flow.definition.webhook, []).append(flow)
+        return attached
+
+    def attached(self, webhook: AppliedWebhook) -> list[AppliedFlow]:
+        return self._attached.get(webhook.name, [])
+
+    def switch(self, flow: AppliedFlow) -> Switch:
+        return self.switches.get(flow.id, Switch())
+
+    def flow_of(self, lane: Lane) -> AppliedFlow | None:
+        """None once the flow is removed, even if another has taken its name."""
+        flow = self.flows.get(lane.flow)
+        return flow if flow and flow.id == lane.flow_id else None
+
+    def lanes(self, flow: AppliedFlow) -> list[Lane]:
+        return [Lane(flow.name, flow.id)]
+
+    def webhook_queues(self, webhook: AppliedWebhook) -> list[str]:
+        return [subjects.webhook_queue(webhook.id)]
+
+    def queues(self, flow: AppliedFlow, lane: Lane) -> list[str]:
+        """The queues that feed one lane of a flow."""
+        webhook = self.webhooks.get(flow.definition.webhook or "")
+        return [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
+
+    def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
+        """The lanes that one queue feeds."""
+        webhook = self.webhooks_by_id.get(subjects.queue_owner(queue))
+        flows = self.attached(webhook) if webhook else []
+        return [(flow, Lane(flow.name, flow.id)) for flow in flows]
+
+    def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
+        """The failure that holds a lane back, unless the flow was activated since."""
+        stop = state.stop
+        return stop if stop and stop.activation >= self.switch(flow).activation else None
+
+    def why_inactive(self, flow: AppliedFlow, *states: LaneState) -> str | None:
+        """A lane's failure counts at once, before the queue service has recorded it."""
+        stops = filter(None, (self.stop(flow, state) for state in states))
+        return self.switch(flow).off_because or next(map(stop_reason, stops), None)
+
+
+def stop_reason(stop: Stop) -> str:
+    return f"trigger {stop.trigger_id} failed: {stop.error}"
+
+
+def place(flow: AppliedFlow, state: LaneState, queue: str) -> int:
+    """The sequence after which a flow's waiting triggers begin."""
+    return max(flow.places.get(queue, 0), state.places.get(queue, 0))
+
+
+def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
+    catalog = replace(catalog, revision=revision)
+    match event:
+        case DefinitionsChanged():
+            return replace(
+                catalog,
+                code_revision=revision,
+                timezone=event.timezone or catalog.timezone,
+                variables=_merged(catalog.variables, event.variables),
+                webhooks=_merged(catalog.webhooks, event.webhooks),
+                flows=_merged(catalog.flows, event.flows),
+                filed=_merged(catalog.filed, event.filed),
+                discards=(*catalog.discards, *event.discards),
+            )
+        case FlowActivated():
+            switches = {**catalog.switches, event.flow_id: Switch(revision)}
+            return replace(catalog, code_revision=revision, switches=switches)
+        case FlowDeactivated():
+            off = catalog.switches.get(event.flow_id, Switch())._replace(off_because=event.reason)
+            return replace(catalog, switches={**catalog.switches, event.flow_id: off})
+    return catalog
+
+
+def _merged(table: Mapping[str, T], changes: Mapping[str, T | None]) -> Mapping[str, T]:
+    if not changes:
+        return table
+    return {key: value for key, value in {**table, **changes}.items() if value is not None}

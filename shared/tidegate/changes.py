@@ -1,0 +1,195 @@
+"""Decides what an apply or an edit changes. Pure: `apply` supplies the queues' state."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from tidegate import checks
+from tidegate.catalog import Catalog
+from tidegate.definitions import Project, Record, digest
+from tidegate.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
+from tidegate.faults import Fault, Invalid
+from tidegate.ids import short_id
+
+_TABLES = ("variables", "webhooks", "flows")
+
+
+class NeedsConsent(Exception):
+    """The change is valid, but would overwrite or drop something."""
+
+
+class Change(Record, frozen=True):
+    key: str
+    action: Literal["added", "changed", "removed"]
+    fields: list[str] = []
+
+
+class Backlog(NamedTuple):
+    """The state of the queues that a change detaches flows from."""
+
+    # The trigger stream's last sequence.
+    end: int
+    # For each queue, the sequence of its last trigger.
+    last: Mapping[str, int]
+    # For each flow that leaves its webhook, its places there.
+    places: Mapping[str, Places]
+
+
+def _items(project: Project) -> dict[str, Any]:
+    tables = ((table, getattr(project, table)) for table in _TABLES)
+    items = {f"{table}.{name}": item for table, named in tables for name, item in named.items()}
+    return {"timezone": project.timezone, **items}
+
+
+def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[str, str | None]]:
+    """The live project plus what changed in the file since it was last applied."""
+    live, wanted = _items(catalog.project), _items(file)
+    filed: dict[str, str | None] = {}
+    clashes = []
+    for key in {**catalog.filed, **wanted}:
+        before, now = catalog.filed.get(key), digest(wanted.get(key))
+        if now == before:
+            continue
+        if key != "timezone" and digest(live.get(key)) not in (before, now):
+            clashes.append(key)
+        filed[key], live[key] = now, wanted.get(key)
+    if clashes and not force:
+        raise NeedsConsent(
+            f"{', '.join(clashes)} changed both in the file and through the API; "
+            "--force lets the file win"
+        )
+    tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
+    for key, item in live.items():
+        table, _, name = key.partition(".")
+        if name and item is not None:
+            tables[table][name] = item
+    return Project(timezone=live["timezone"], **tables), filed
+
+
+def compare(before: Project, after: Project) -> list[Change]:
+    old, new = _items(before), _items(after)
+    changes = [Change(key, "removed") for key in old if key not in new]
+    for key, item in new.items():
+        if key not in old:
+            changes.append(Change(key, "added"))
+        elif item != old[key]:
+            fields = getattr(item, "__struct_fields__", ())
+            differing = [f for f in fields if getattr(item, f) != getattr(old[key], f)]
+            changes.append(Change(key, "changed", differing))
+    return changes
+
+
+def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
+    """The flows that the change removes or takes off their webhook."""
+    return [
+        flow
+        for name, flow in catalog.flows.items()
+        if name not in wanted.flows or wanted.flows[name].webhook != flow.definition.webhook
+    ]
+
+
+def decide(
+    catalog: Catalog, wanted: Project, backlog: Backlog, *, discard_waiting: bool
+) -> DefinitionsChanged:
+    checks.check(wanted)
+    gone = {flow.name for flow in leaving(catalog, wanted)}
+    webhooks = _webhooks(catalog, wanted, backlog, gone)
+    discards = _discards(catalog, wanted, backlog, gone)
+    stranded = [_who(catalog, d) for d in discards if backlog.last.get(d.queue, 0) > d.after]
+    if stranded and not discard_waiting:
+        raise NeedsConsent(
+            f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
+            "drop them with --discard-waiting"
+        )
+    flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
+    return DefinitionsChanged(
+        by="api",
+        timezone=wanted.timezone if wanted.timezone != catalog.timezone else None,
+        variables=_difference(catalog.variables, wanted.variables),
+        webhooks=_difference(catalog.webhooks, webhooks),
+        flows=_difference(catalog.flows, flows),
+        discards=discards,
+    )
+
+
+def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    removed = dict.fromkeys(before.keys() - after.keys())
+    return removed | {name: item for name, item in after.items() if before.get(name) != item}
+
+
+def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> bool:
+    return any(flow.name not in gone for flow in catalog.attached(webhook))
+
+
+def _unread(catalog: Catalog, webhook: AppliedWebhook, backlog: Backlog) -> Places:
+    """Where a webhook's queues stand once all its flows have left."""
+    flows = catalog.attached(webhook)
+    places = [backlog.places[flow.name] for flow in flows] or [webhook.places]
+    return {q: min(p.get(q, 0) for p in places) for q in catalog.webhook_queues(webhook)}
+
+
+def _webhooks(
+    catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]
+) -> dict[str, AppliedWebhook]:
+    webhooks = {}
+    for name, definition in wanted.webhooks.items():
+        old = catalog.webhooks.get(name)
+        generated = old.path if old and old.definition.path is None else secrets.token_hex(20)
+        path = definition.path or generated
+        if old is None:
+            webhooks[name] = AppliedWebhook(short_id(), name, path, definition)
+            continue
+        webhooks[name] = replace(old, path=path, definition=definition)
+        if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
+            webhooks[name] = replace(webhooks[name], places=_unread(catalog, old, backlog))
+    if len({webhook.path for webhook in webhooks.values()}) < len(webhooks):
+        raise Invalid([Fault("webhooks", "a chosen path is another webhook's generated path")])
+    return webhooks
+
+
+def _flow(
+    catalog: Catalog,
+    name: str,
+    wanted: Project,
+    webhooks: Mapping[str, AppliedWebhook],
+    backlog: Backlog,
+    gone: set[str],
+) -> AppliedFlow:
+    old, definition = catalog.flows.get(name), wanted.flows[name]
+    if old and name not in gone:
+        return replace(old, definition=definition)
+    places: Places = {}
+    if webhook := webhooks.get(definition.webhook or ""):
+        # Beside other flows it starts from now; on a webhook that had none it gets what waited.
+        shared = _keeps_a_flow(catalog, webhook, gone)
+        queues = catalog.webhook_queues(webhook)
+        places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
+    return AppliedFlow(old.id if old else short_id(), name, definition, places)
+
+
+def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]) -> list[Discard]:
+    """What no flow will take. Triggers stay in a webhook that merely loses its last flow."""
+    discards = []
+    for webhook in catalog.webhooks.values():
+        removed = webhook.name not in wanted.webhooks
+        flows = [flow for flow in catalog.attached(webhook) if flow.name in gone]
+        for queue in catalog.webhook_queues(webhook):
+            if removed and not flows:
+                discards.append(Discard(queue, webhook.places.get(queue, 0)))
+            elif removed or _keeps_a_flow(catalog, webhook, gone):
+                until = None if removed else backlog.end
+                for flow in flows:
+                    after = backlog.places[flow.name].get(queue, 0)
+                    discards.append(Discard(queue, after, until, flow.name, flow.id))
+    return discards
+
+
+def _who(catalog: Catalog, discard: Discard) -> str:
+    if discard.flow:
+        return f'flow "{discard.flow}"'
+    names = (
+        w.name for w in catalog.webhooks.values() if discard.queue in catalog.webhook_queues(w)
+    )
+    return f'webhook "{next(names)}"'

@@ -1,0 +1,125 @@
+"""A typed client for the admin API."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from tidegate.definitions import Project
+from tidegate.replies import (
+    ApiError,
+    Applied,
+    FlowStatus,
+    Page,
+    Problem,
+    RunDetail,
+    RunStatus,
+    TriggerDetail,
+    TriggerStatus,
+    WebhookStatus,
+)
+
+__all__ = ["ApiError", "Client"]
+
+T = TypeVar("T")
+
+_TIMEOUT = 90
+
+
+class Client:
+    def __init__(self, url: str, token: str) -> None:
+        self.url = url.rstrip("/")
+        # A proxy from the environment must not see the token on its way to this machine.
+        local = httpx.URL(self.url).host in ("localhost", "127.0.0.1", "::1")
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={b"Authorization": f"Bearer {token}".encode()},
+            timeout=_TIMEOUT,
+            trust_env=not local,
+        )
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def apply(
+        self,
+        project: Project,
+        *,
+        force: bool = False,
+        discard_waiting: bool = False,
+        dry_run: bool = False,
+    ) -> Applied:
+        flags = {"force": force, "discardWaiting": discard_waiting, "dryRun": dry_run}
+        body = msgspec.json.encode(project)
+        return _decode(self._send("POST", "apply", params=flags, content=body), Applied)
+
+    def flows(self) -> Iterator[FlowStatus]:
+        return self._pages("flows", Page[FlowStatus])
+
+    def flow(self, name: str) -> FlowStatus:
+        return _decode(self._send("GET", "flows", name), FlowStatus)
+
+    def activate(self, name: str) -> FlowStatus:
+        return _decode(self._send("POST", "flows", name, "activate"), FlowStatus)
+
+    def deactivate(self, name: str) -> FlowStatus:
+        return _decode(self._send("POST", "flows", name, "deactivate"), FlowStatus)
+
+    def webhooks(self) -> Iterator[WebhookStatus]:
+        return self._pages("webhooks", Page[WebhookStatus])
+
+    def triggers(self, **filters: str | None) -> Iterator[TriggerStatus]:
+        """Newest first. The filters are flow, webhook, status, since and until."""
+        return self._pages("triggers", Page[TriggerStatus], **filters)
+
+    def trigger(self, trigger_id: str, wait: float = 0) -> TriggerDetail:
+        reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
+        return _decode(reply, TriggerDetail)
+
+    def payload(self, trigger_id: str) -> bytes:
+        return self._send("GET", "triggers", trigger_id, "payload")
+
+    def runs(self, **filters: str | None) -> Iterator[RunStatus]:
+        """Newest first. The filters are flow and status."""
+        return self._pages("runs", Page[RunStatus], **filters)
+
+    def run(self, run_id: str) -> RunDetail:
+        return _decode(self._send("GET", "runs", run_id), RunDetail)
+
+    def cancel(self, run_id: str) -> RunDetail:
+        return _decode(self._send("POST", "runs", run_id, "cancel"), RunDetail)
+
+    def _pages(self, route: str, kind: type[Page[T]], **filters: str | None) -> Iterator[T]:
+        params = {name: value for name, value in filters.items() if value is not None}
+        while True:
+            page = _decode(self._send("GET", route, params=params), kind)
+            yield from page.items
+            if page.next is None:
+                return
+            params["cursor"] = page.next
+
+    def _send(self, method: str, *route: str, **options: Any) -> bytes:
+        path = "/api/" + "/".join(quote(part, safe="") for part in route)
+        try:
+            reply = self._http.request(method, path, **options)
+        except httpx.HTTPError as error:
+            raise ApiError(0, f"no answer from {self.url}: {error}") from None
+        if reply.is_success:
+            return reply.content
+        try:
+            detail = msgspec.json.decode(reply.content, type=Problem).detail
+        except msgspec.DecodeError:
+            detail = f"{self.url} answered {reply.status_code}, and not as Tidegate does"
+        raise ApiError(reply.status_code, detail)
+
+
+def _decode(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise ApiError(0, f"the answer is not one of Tidegate's: {error}") from None

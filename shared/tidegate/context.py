@@ -1,0 +1,135 @@
+"""What a Python step is called with."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
+
+from tidegate import forms
+from tidegate.events import Level, TriggerReceived
+
+Callback = Callable[[], object]
+
+
+class Trigger:
+    """One request to do a flow's work. Repeated keys are reached with `getall(name)`."""
+
+    def __init__(self, event: TriggerReceived, body: bytes) -> None:
+        self._event = event
+        self._folder: Path | None = None
+        self.id: str = event.trigger_id
+        self.kind: str = event.kind
+        self.method: str = event.method
+        self.received_at: datetime = event.received_at
+        self.body: bytes = body
+
+    def text(self) -> str:
+        """The body in its declared charset, without a byte-order mark."""
+        encoding = forms.charset(self._event.content_type)
+        return self.body.decode(encoding).removeprefix("\ufeff")
+
+    def json(self, **options: Any) -> Any:
+        """The body as JSON, whatever its content type. Options go to `json.loads`."""
+        return json.loads(self.text(), **options)
+
+    @cached_property
+    def headers(self) -> CIMultiDictProxy[str]:
+        return CIMultiDictProxy(CIMultiDict(self._event.headers))
+
+    @cached_property
+    def query(self) -> MultiDictProxy[str]:
+        return MultiDictProxy(MultiDict(forms.pairs(self._event.query)))
+
+    @cached_property
+    def form(self) -> MultiDictProxy[str]:
+        return MultiDictProxy(
+            MultiDict((p.name, p.value) for p in self._parts if isinstance(p.value, str))
+        )
+
+    @cached_property
+    def files(self) -> MultiDictProxy[Path]:
+        """Uploads under their original names. They are deleted when the cycle ends."""
+        return MultiDictProxy(
+            MultiDict(
+                (part.name, self.save(part.filename, part.value))
+                for part in self._parts
+                if isinstance(part.value, bytes)
+            )
+        )
+
+    @cached_property
+    def _parts(self) -> list[forms.Part]:
+        return list(forms.parts(self._event.content_type, self.body))
+
+    def save(self, name: str, content: bytes) -> Path:
+        """Writes a file that lasts until the cycle ends."""
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tidegate-"))
+        path = Path(tempfile.mkdtemp(dir=self._folder)) / forms.safe_filename(name)
+        path.write_bytes(content)
+        return path
+
+    def close(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class Context:
+    """One cycle of a flow: its trigger and variables, its log, and its commit and rollback."""
+
+    def __init__(
+        self,
+        *,
+        trigger: Trigger,
+        flow: str,
+        run_id: str,
+        attempt: int,
+        variables: dict[str, Any],
+        actual_runtime: datetime,
+        last_runtime: datetime | None,
+        write: Callable[[Level, str], None],
+    ) -> None:
+        self.trigger = trigger
+        self.flow = flow
+        self.run_id = run_id
+        self.attempt = attempt
+        self.variables = variables
+        self.results: list[Any] = []
+        self.warned = False
+        self.commits: list[Callback] = []
+        self.rollbacks: list[Callback] = []
+        self._actual_runtime = actual_runtime
+        self._last_runtime = last_runtime
+        self._write = write
+
+    @property
+    def props(self) -> dict[str, datetime | None]:
+        return {
+            "prop_current_timestamp": datetime.now(UTC),
+            "prop_actualruntime": self._actual_runtime,
+            "prop_actual_runtime": self._actual_runtime,
+            "prop_lastruntime": self._last_runtime,
+        }
+
+    def log(self, text: object) -> None:
+        self._write("INFO", str(text))
+
+    def warn(self, text: object) -> None:
+        """Logs a warning and makes the cycle end WARNING."""
+        self.warned = True
+        self._write("WARNING", str(text))
+
+    def on_commit(self, callback: Callback) -> Callback:
+        """Calls `callback()` once every step has succeeded. It may be async."""
+        self.commits.append(callback)
+        return callback
+
+    def on_rollback(self, callback: Callback) -> Callback:
+        """Calls `callback()` if the cycle fails, latest first. It may be async."""
+        self.rollbacks.append(callback)
+        return callback

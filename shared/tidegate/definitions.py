@@ -1,0 +1,86 @@
+"""What a project defines. The file spells these fields in snake_case, JSON in camelCase."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tidegate import units
+
+Duration = Annotated[
+    str, Meta(description='a duration is written like "90s"', extra={"check": units.seconds})
+]
+VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
+
+
+class Record(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """Stored as JSON. A default is left out, so changing one changes what old events mean."""
+
+
+class Variable(Record, frozen=True):
+    type: VariableType = "text"
+    default: Any = None
+    public: bool = False
+    required: bool = False
+    env: str | None = None
+    file: str | None = None
+    description: str | None = None
+
+
+class Http(Record, frozen=True):
+    url: str
+    method: str = "POST"
+    headers: dict[str, str] = {}
+    body: Any = None
+    timeout: Duration = "30s"
+    allow_private: bool = False
+    allow_hosts: list[str] = []
+
+
+class Step(Record, frozen=True):
+    python: str | None = None
+    command: list[str] | None = None
+    http: Http | None = None
+
+    @property
+    def label(self) -> str:
+        """Names the step in logs and errors, before any value is filled in."""
+        if self.command:
+            return self.command[0]
+        return self.python or "http"
+
+
+STEP_KINDS = ("python", "command", "http")
+
+
+class Flow(Record, frozen=True):
+    steps: list[Step]
+    description: str | None = None
+    webhook: str | None = None
+    variables: dict[str, Variable] = {}
+    secrets: list[str] = []
+    auto_commit: bool = False
+    max_runtime: Duration = "30m"
+
+
+class Webhook(Record, frozen=True):
+    description: str | None = None
+    path: str | None = None
+    token: str | None = None
+    public: bool = False
+    max_body: int | str = "32MiB"
+
+
+class Project(Record, frozen=True):
+    timezone: str = "UTC"
+    variables: dict[str, Variable] = {}
+    webhooks: dict[str, Webhook] = {}
+    flows: dict[str, Flow] = {}
+
+
+def digest(definition: Record | str | None) -> str | None:
+    """Tells whether two definitions are the same without keeping both."""
+    if definition is None:
+        return None
+    return hashlib.sha256(msgspec.json.encode(definition, order="sorted")).hexdigest()[:20]

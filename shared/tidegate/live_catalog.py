@@ -1,0 +1,79 @@
+"""Keeps a catalog in step with the log, and changes it by guarded appends."""
+
+import asyncio
+import io
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from tidegate import streams, subjects
+from tidegate.catalog import Catalog, evolve
+from tidegate.events import DefinitionsChanged, Event, FlowActivated, FlowDeactivated
+from tidegate.ids import new_id
+from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.objects import Objects
+from tidegate.shared_read import SharedRead
+from tidegate.units import KIB
+
+CatalogEvent = DefinitionsChanged | FlowActivated | FlowDeactivated
+_INLINE_LIMIT = 256 * KIB
+
+
+class LiveCatalog:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._objects = Objects(log, streams.DEFINITION_BUCKET)
+        self.current = Catalog()
+        self.loaded = asyncio.Event()
+        self.on_change: Callable[[Catalog, Catalog], None] = lambda before, after: None
+        self.catch_up = SharedRead(self._read)
+
+    async def follow(self) -> None:
+        while True:
+            try:
+                catalog = await self.catch_up()
+                await self._log.wait(streams.DEFINITIONS, catalog.revision)
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+
+    async def at_least(self, revision: int) -> Catalog:
+        return self.current if self.current.revision >= revision else await self.catch_up()
+
+    async def change(self, decide: Callable[[Catalog], Awaitable[CatalogEvent | None]]) -> Catalog:
+        """Loads, decides and appends, again if another change came between."""
+        while True:
+            catalog = await self.catch_up()
+            event = await decide(catalog)
+            if event is None:
+                return catalog
+            try:
+                await self._append(event, catalog.revision)
+            except Conflict:
+                continue
+            return await self.catch_up()
+
+    async def _append(self, event: CatalogEvent, revision: int) -> None:
+        if isinstance(event, DefinitionsChanged):
+            subject = subjects.DEFINITIONS
+            if len(document := msgspec.json.encode(event)) > _INLINE_LIMIT:
+                event = DefinitionsChanged(by=event.by, object=new_id())
+                await self._objects.put(event.object or "", io.BytesIO(document))
+        else:
+            subject = subjects.flow_state(event.flow)
+        await self._log.append(subject, event, revision=revision)
+
+    async def _read(self) -> Catalog:
+        before = catalog = self.current
+        async for entry in self._log.read_all(streams.DEFINITIONS, ">", catalog.revision):
+            catalog = evolve(catalog, await self._whole(entry.decode()), entry.seq)
+        self.current = catalog
+        self.loaded.set()
+        if catalog is not before:
+            self.on_change(before, catalog)
+        return catalog
+
+    async def _whole(self, event: Event | None) -> Event | None:
+        if isinstance(event, DefinitionsChanged) and event.object:
+            document = await self._objects.get(event.object)
+            return msgspec.json.decode(document, type=DefinitionsChanged)
+        return event

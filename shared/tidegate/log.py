@@ -1,0 +1,326 @@
+"""Appends to the event log and reads it.
+
+An append is stored, refused or unknown. Decisions read the stream's leader; direct gets, which a
+follower may answer, only fetch what comes after.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import nats.errors
+from msgspec import Struct
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from tidegate import cloudevents, subjects
+from tidegate.events import Event
+from tidegate.ids import short_id
+from tidegate.units import KIB, MIB
+
+E = TypeVar("E", bound=Event)
+
+TIMEOUT = 2.0
+RETRY_PAUSE = 0.2
+_HEADER_ROOM = KIB
+_READ_BYTES = 2 * MIB
+_SPARSE_BATCH = 8
+_DENSE_GAP = 50
+_IDLE_POLL = 2.0
+_NOT_FOUND = 10037
+_CONFLICTS = (10071, 10164)
+
+
+class Unavailable(Exception):
+    """The broker gave no answer. An append may or may not have been stored."""
+
+
+class Refused(Unavailable):
+    """Nothing was stored."""
+
+
+class Conflict(Exception):
+    """Someone else appended first, or an earlier try of this very append succeeded."""
+
+
+class Entry(NamedTuple):
+    seq: int
+    subject: str
+    data: bytes
+
+    def decode(self) -> Event | None:
+        return cloudevents.decode(self.data)
+
+    def expect(self, kind: type[E]) -> E:
+        event = self.decode()
+        if not isinstance(event, kind):
+            raise TypeError(f"{self.subject} holds no {kind.__name__} at {self.seq}")
+        return event
+
+
+class StreamState(Struct):
+    last_seq: int
+    first_seq: int
+    bytes: int
+    subjects: dict[str, int] = {}
+
+
+class StreamConfig(Struct):
+    max_bytes: int
+    metadata: dict[str, str] = {}
+
+
+class StreamInfo(Struct):
+    config: StreamConfig
+    state: StreamState
+    total: int = 0
+
+
+class _Error(Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class _Message(Struct):
+    seq: int
+    subject: str
+    data: bytes = b""
+
+
+class _Reply(Struct):
+    error: _Error | None = None
+    seq: int = 0
+    message: _Message | None = None
+
+
+_reply = msgspec.json.Decoder(_Reply)
+
+
+class Log:
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._client: Client | None = None
+        self._inbox = ""
+        self._tokens = itertools.count()
+        self._reads: dict[str, tuple[list[Msg], asyncio.Future[None]]] = {}
+
+    async def attach(self, client: Client) -> None:
+        """Until then every call is refused, as it is while the broker is away."""
+        self._inbox = client.new_inbox()
+        await client.subscribe(f"{self._inbox}.*", cb=self._collect)
+        self._client = client
+
+    @property
+    def client(self) -> Client:
+        if self._client is None or not self._client.is_connected:
+            raise Refused("the broker is not connected")
+        return self._client
+
+    def encode(self, event: Event) -> bytes:
+        return cloudevents.encode(event, self._service)
+
+    async def append(
+        self, subject: str, event: Event, *, after: int | None = None, revision: int | None = None
+    ) -> int:
+        """`after` is the expected last sequence of the subject, `revision` that of the stream."""
+        headers = {}
+        if after is not None:
+            headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
+        if revision is not None:
+            headers["Nats-Expected-Last-Sequence"] = str(revision)
+        return await self.store(subject, self.encode(event), headers)
+
+    async def store(
+        self,
+        subject: str,
+        data: bytes,
+        headers: dict[str, str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        self._check_size(data)
+        return (await self._ask(subject, data, headers, timeout)).seq
+
+    async def store_batch(self, messages: Sequence[tuple[str, bytes]], timeout: float) -> int:
+        """Stores all or none, with the syncs of one. Gives the last one's sequence."""
+        for _, data in messages:
+            self._check_size(data)
+        client, batch = self.client, short_id()
+        try:
+            for number, (subject, data) in enumerate(messages[:-1], 1):
+                headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
+                await client.publish(subject, data, headers=headers)
+        except nats.errors.Error as error:
+            raise Refused(str(error)) from error
+        commit = {
+            "Nats-Batch-Id": batch,
+            "Nats-Batch-Sequence": str(len(messages)),
+            "Nats-Batch-Commit": "1",
+        }
+        return (await self._ask(*messages[-1], commit, timeout)).seq
+
+    async def signal(self, subject: str, data: bytes) -> None:
+        """A hint that is not stored. Whoever waits for one also looks for themselves."""
+        with contextlib.suppress(Refused, nats.errors.Error):
+            await self.client.publish(subject, data)
+
+    async def at(self, stream: str, seq: int) -> Entry | None:
+        return await self._get(stream, {"seq": seq})
+
+    async def last(self, stream: str, subject: str) -> Entry | None:
+        return await self._get(stream, {"last_by_subj": subject})
+
+    async def next(self, stream: str, subject: str, after: int) -> Entry | None:
+        return await self._get(stream, {"seq": after + 1, "next_by_subj": subject})
+
+    async def read(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
+        """Empty only if the leader has nothing more. It may end short of `limit` all the same."""
+        first = await self.next(stream, subject, after)
+        if first is None:
+            return []
+        return [first, *await self.prefetch(stream, subject, first.seq, limit - 1)]
+
+    async def read_all(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Entry]:
+        while entries := await self.read(stream, subject, after, 100):
+            for entry in entries:
+                yield entry
+            after = entries[-1].seq
+
+    async def prefetch(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
+        # A large read of a sparse subject stalls every publisher, so it grows only when dense.
+        entries: list[Entry] = []
+        dense = subject == ">"
+        while (room := limit - len(entries)) > 0:
+            batch = room if dense else min(room, _SPARSE_BATCH)
+            found, more = await self._direct(stream, subject, after, batch)
+            entries += found
+            if not (found and more) or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
+                break
+            dense = found[-1].seq - after <= _DENSE_GAP * len(found)
+            after = found[-1].seq
+        return entries
+
+    async def follow(self, stream: str, after: int, limit: int) -> AsyncIterator[list[Entry]]:
+        """Everything after a sequence, for ever, through any outage."""
+        while True:
+            try:
+                entries = await self.read(stream, ">", after, limit)
+                if not entries:
+                    await self.wait(stream, after)
+                    continue
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+                continue
+            after = entries[-1].seq
+            yield entries
+
+    async def wait(self, stream: str, after: int) -> None:
+        """Returns once the stream may have grown past a sequence."""
+        # No consumer: one would have to be noticed lost and rebuilt after each broker restart.
+        try:
+            announced = await self.client.subscribe(subjects.stored(stream))
+            try:
+                await announced.unsubscribe(limit=1)
+                if await self.next(stream, ">", after) is None:
+                    await announced.next_msg(_IDLE_POLL)
+            finally:
+                with contextlib.suppress(nats.errors.Error):
+                    await announced.unsubscribe()
+        except TimeoutError:
+            return
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+
+    async def info(self, stream: str, **options: Any) -> StreamInfo:
+        data = await self._request(f"$JS.API.STREAM.INFO.{stream}", msgspec.json.encode(options))
+        _checked(data)
+        return msgspec.json.decode(data, type=StreamInfo)
+
+    async def end(self, stream: str) -> int:
+        return (await self.info(stream)).state.last_seq
+
+    async def counts(self, stream: str, pattern: str) -> dict[str, int]:
+        """How many messages each matching subject holds."""
+        counts: dict[str, int] = {}
+        while True:
+            page = await self.info(stream, subjects_filter=pattern, offset=len(counts))
+            counts |= page.state.subjects
+            if not page.state.subjects or len(counts) >= page.total:
+                return counts
+
+    def _check_size(self, data: bytes) -> None:
+        # nats-py checks the body alone, and the broker closes for good on an oversized message.
+        if len(data) + _HEADER_ROOM > self.client.max_payload:
+            raise Refused(f"an event of {len(data)} bytes is over the broker's max_payload")
+
+    async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
+        reply = await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", msgspec.json.encode(query))
+        found = reply.message
+        return Entry(found.seq, found.subject, found.data) if found else None
+
+    async def _ask(
+        self,
+        subject: str,
+        data: bytes,
+        headers: dict[str, str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> _Reply:
+        return _checked(await self._request(subject, data, headers, timeout))
+
+    async def _request(
+        self,
+        subject: str,
+        data: bytes,
+        headers: dict[str, str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> bytes:
+        try:
+            return (await self.client.request(subject, data, timeout, headers=headers or None)).data
+        except nats.errors.NoRespondersError as error:
+            raise Refused("the broker's streams are not ready") from error
+        except nats.errors.Error as error:
+            raise Unavailable(f"the broker did not answer ({error})") from error
+
+    async def _direct(
+        self, stream: str, subject: str, after: int, batch: int
+    ) -> tuple[list[Entry], bool]:
+        inbox = f"{self._inbox}.{next(self._tokens)}"
+        messages, ended = self._reads[inbox] = ([], asyncio.get_running_loop().create_future())
+        query = {"seq": after + 1, "next_by_subj": subject, "batch": batch}
+        try:
+            request = msgspec.json.encode(query | {"max_bytes": _READ_BYTES})
+            await self.client.publish(f"$JS.API.DIRECT.GET.{stream}", request, reply=inbox)
+            async with asyncio.timeout(TIMEOUT):
+                await ended
+        except (nats.errors.Error, TimeoutError) as error:
+            raise Unavailable("the broker did not finish a read") from error
+        finally:
+            del self._reads[inbox]
+        entries, previous, more = [], "0", False
+        for message in messages:
+            headers = message.headers or {}
+            # Replies can be dropped on the way. Each names the one before, so a gap shows.
+            if headers["Nats-Last-Sequence"] != previous:
+                break
+            previous, more = headers["Nats-Sequence"], headers["Nats-Num-Pending"] != "0"
+            entries.append(Entry(int(previous), headers["Nats-Subject"], message.data))
+        return entries, more
+
+    async def _collect(self, message: Msg) -> None:
+        if read := self._reads.get(message.subject):
+            messages, ended = read
+            if "Status" not in (message.headers or ()):
+                messages.append(message)
+            elif not ended.done():
+                ended.set_result(None)
+
+
+def _checked(data: bytes) -> _Reply:
+    reply = _reply.decode(data)
+    if reply.error is None or reply.error.err_code == _NOT_FOUND:
+        return reply
+    if reply.error.err_code in _CONFLICTS:
+        raise Conflict(reply.error.description)
+    raise Refused(f"the broker refused: {reply.error.description}")

@@ -1,0 +1,80 @@
+"""Bodies and definitions too large for one event. An object is stored before its event."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import AsyncIterator
+from typing import IO, cast
+
+import nats.errors
+from nats.js.api import ObjectMeta, ObjectMetaOptions
+from nats.js.errors import NotFoundError
+from nats.js.object_store import ObjectStore
+
+from tidegate import streams
+from tidegate.log import TIMEOUT, Log, Unavailable
+from tidegate.units import KIB
+
+_CHUNK = 256 * KIB
+_CHUNKS_PER_READ = 8
+_PROGRESS_CHECK = 0.25
+
+
+class Gone(Exception):
+    def __init__(self) -> None:
+        super().__init__("Failed to read file from storage")
+
+
+class Objects:
+    def __init__(self, log: Log, bucket: str = streams.PAYLOAD_BUCKET) -> None:
+        self._log = log
+        self._bucket = bucket
+        self._stream = streams.bucket_stream(bucket)
+
+    def _store(self) -> ObjectStore:
+        return ObjectStore(self._bucket, self._stream, self._log.client.jetstream(timeout=TIMEOUT))
+
+    async def put(self, name: str, file: IO[bytes]) -> None:
+        file.seek(0)
+        meta = ObjectMeta(name=name, options=ObjectMetaOptions(max_chunk_size=_CHUNK))
+        upload = asyncio.create_task(self._store().put(name, cast(io.BufferedIOBase, file), meta))
+        upload.add_done_callback(lambda task: task.cancelled() or task.exception())
+        # After a timeout nats-py waits as long again to clean up; the sender need not.
+        position, stalled = -1, 0.0
+        while not (await asyncio.wait([upload], timeout=_PROGRESS_CHECK))[0]:
+            stalled = stalled + _PROGRESS_CHECK if file.tell() == position else 0
+            position = file.tell()
+            if stalled >= TIMEOUT:
+                raise Unavailable("the broker did not answer")
+        try:
+            upload.result()
+        except nats.errors.Error as error:
+            raise Unavailable(getattr(error, "description", None) or str(error)) from error
+
+    async def get(self, name: str) -> bytes:
+        return b"".join([chunk async for chunk in await self.open(name)])
+
+    async def open(self, name: str) -> AsyncIterator[bytes]:
+        """Reads the chunks as plain messages: nats-py's get() hangs if they were purged."""
+        try:
+            info = await self._store().get_info(name)
+        except NotFoundError:
+            raise Gone from None
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+        return self._chunks(f"$O.{self._bucket}.C.{info.nuid}", info.chunks or 0)
+
+    async def _chunks(self, subject: str, left: int) -> AsyncIterator[bytes]:
+        after = 0
+        while left:
+            entries = await self._log.read(self._stream, subject, after, _CHUNKS_PER_READ)
+            if not entries:
+                raise Gone
+            for entry in entries:
+                yield entry.data
+            after, left = entries[-1].seq, left - len(entries)
+
+    async def drop(self, name: str) -> None:
+        """Frees an object that no event points to, if the broker answers."""
+        with contextlib.suppress(Unavailable, nats.errors.Error):
+            await self._store().delete(name)

@@ -1,0 +1,44 @@
+"""Reads `tidegate.toml`."""
+
+import tomllib
+from pathlib import Path
+
+from tidegate import checks, shapes, tokens
+from tidegate.definitions import Project
+from tidegate.faults import Fault, Invalid
+from tidegate.units import MIB
+
+NAME = "tidegate.toml"
+MAX_SIZE = 32 * MIB
+
+
+def load(folder: Path) -> Project:
+    """The checked project, with literal tokens already replaced by their hashes."""
+    path = folder / NAME
+    try:
+        if path.stat().st_size > MAX_SIZE:
+            raise _unreadable(f"{path} is larger than 32 MiB")
+        return parse(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        raise _unreadable(f"there is no {path}; `tidegate init` writes one") from None
+    except OSError as error:
+        raise _unreadable(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise _unreadable(f"{path} is not UTF-8 (line {line}); save it as UTF-8") from None
+
+
+def parse(text: str) -> Project:
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise _unreadable(f"{NAME} is nested too deeply") from None
+    except ValueError as error:
+        raise _unreadable(f"{NAME} is not valid TOML: {error}") from None
+    project = tokens.seal_project(shapes.convert(document, Project))
+    checks.check(project)
+    return project
+
+
+def _unreadable(message: str) -> Invalid:
+    return Invalid([Fault("", message)])

@@ -1,0 +1,148 @@
+"""What the HTTP API answers."""
+
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from tidegate.changes import Change
+from tidegate.definitions import Flow
+from tidegate.events import Level
+from tidegate.statuses import Status
+
+T = TypeVar("T")
+
+
+class Reply(Struct, rename="camel"):
+    pass
+
+
+class Page(Reply, Generic[T]):
+    items: list[T]
+    next: str | None
+
+
+class Problem(Reply, omit_defaults=True):
+    """RFC 9457 problem details."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    errors: list[str] = []
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 if the gateway gave no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class LogLine(Reply):
+    time: datetime
+    level: Level
+    message: str
+    flow: str | None = None
+    trigger_id: str | None = None
+    step: int | None = None
+
+
+class FlowStatus(Reply):
+    name: str
+    active: bool
+    reason: str | None
+    webhook: str | None
+    waiting: int
+    next_run: datetime | None
+    last_runtime: datetime | None
+    counts: dict[Status, int]
+    definition: Flow
+
+
+class Refusal(Reply):
+    """`count` refusals in a row for the same reason, the last of them at `time`."""
+
+    time: datetime
+    status: int
+    reason: str
+    count: int = 1
+
+
+class WebhookStatus(Reply):
+    name: str
+    url: str
+    needs_token: bool
+    active: bool
+    flows: list[str]
+    waiting: int
+    refusals: list[Refusal]
+
+
+class TriggerRun(Reply):
+    """What one flow has made of a trigger so far. `run_id` is the latest run that took it."""
+
+    flow: str
+    status: Status
+    run_id: str | None
+    attempts: int
+    last_error: str | None
+    waiting_for: str | None
+    # Nothing more will happen until someone activates the flow.
+    stopped: bool
+
+
+class TriggerStatus(Reply):
+    id: str
+    status: Status
+    kind: str
+    webhook: str | None
+    received_at: datetime
+    content_type: str | None
+    size: int
+    last_error: str | None
+    waiting_for: str | None
+    runs: list[TriggerRun]
+
+    @property
+    def at_rest(self) -> bool:
+        """It is final, or every flow that has yet to finish it has stopped."""
+        moving = any(not (run.status.final or run.stopped) for run in self.runs)
+        return self.status.final or bool(self.runs and not moving)
+
+
+class TriggerDetail(TriggerStatus):
+    log: list[LogLine] = []
+
+
+class RunStatus(Reply):
+    id: str
+    flow: str
+    status: Status
+    kind: str
+    cycles: int
+    started_at: datetime
+    finished_at: datetime | None
+    error: str | None
+    reason: str | None
+
+
+class CycleStatus(Reply):
+    id: str
+    status: Status
+    attempt: int
+    started_at: datetime
+    finished_at: datetime
+    error: str | None
+
+
+class RunDetail(RunStatus):
+    triggers: list[CycleStatus] = []
+    log: list[LogLine] = []
+
+
+class Applied(Reply):
+    changes: list[Change]
+    # The address of each webhook that was added or changed.
+    urls: dict[str, str]

@@ -1,0 +1,76 @@
+"""Secret values. Each service reads them from its own environment and files, never from the log."""
+
+import base64
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+from tidegate.definitions import Variable
+
+MASK = "***"
+_REREAD_SECONDS = 1.0
+_SHORTEST_LINE = 8
+
+
+class Secrets:
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._files: dict[str, tuple[float, str | None]] = {}
+
+    def value(self, variable: Variable) -> str | None:
+        """None if the variable or file is missing or empty. A rotated file shows within 1 s."""
+        if variable.file is None:
+            return os.environ.get(variable.env or "", "").rstrip("\r\n") or None
+        now = time.monotonic()
+        cached = self._files.get(variable.file)
+        if cached is None or now - cached[0] > _REREAD_SECONDS:
+            cached = self._files[variable.file] = (now, self._read(variable.file))
+        return cached[1]
+
+    def values(self, variables: Iterable[Variable]) -> frozenset[str]:
+        return frozenset(filter(None, map(self.value, variables)))
+
+    def _read(self, name: str) -> str | None:
+        try:
+            return (self._project / name).read_text("utf-8-sig").strip() or None
+        except (OSError, ValueError):
+            return None
+
+
+def why_empty(variable: Variable) -> str:
+    if variable.file is None:
+        return f"the environment variable {variable.env} is not set"
+    return f"the file {variable.file} is missing, empty, unreadable or not UTF-8"
+
+
+class Mask:
+    """Hides secrets in text, also where a step has quoted, escaped or split them."""
+
+    def __init__(self, values: frozenset[str]) -> None:
+        self.values = values
+        spellings = sorted({s for value in values for s in _spellings(value)}, key=len)
+        self.longest = len(spellings[-1]) if spellings else 0
+        self._pattern = re.compile("|".join(map(re.escape, reversed(spellings))) or r"(?!)")
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(MASK, text)
+
+
+def _spellings(value: str) -> set[str]:
+    raw = value.encode(errors="surrogateescape")
+    return {
+        value,
+        quote(raw),
+        quote(raw, safe=""),
+        quote_plus(raw),
+        json.dumps(value)[1:-1],
+        json.dumps(value, ensure_ascii=False)[1:-1],
+        repr(value)[1:-1],
+        repr(raw)[2:-1],
+        base64.b64encode(raw).decode().rstrip("="),
+        *(line for line in value.splitlines() if len(line) >= _SHORTEST_LINE),
+    }

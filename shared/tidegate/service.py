@@ -1,0 +1,121 @@
+"""The life cycle that all services share: connect, work, stop on a signal."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn
+
+import structlog
+import uvloop
+from faststream import FastStream
+from faststream.nats import NatsBroker, NatsMessage
+
+from tidegate import process_log
+from tidegate.connection import Connection
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import TIMEOUT
+from tidegate.settings import EXIT_CANNOT_START, CannotStart, Settings
+
+logger = structlog.get_logger()
+
+
+class Service:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.settings = settings
+        self.connection = Connection(name, settings)
+        self.log = self.connection.log
+        self.catalog = LiveCatalog(self.log)
+        self.stopping = asyncio.Event()
+        self._broker = NatsBroker(
+            **self.connection.options, name=f"tidegate-{name}", logger=None, apply_types=False
+        )
+        self._app = FastStream(self._broker, logger=None)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def subscribe(
+        self, subject: str, handle: Callable[[str, bytes], None], queue: str = ""
+    ) -> None:
+        """Calls `handle(subject, body)` for each signal. Call it before the first await."""
+
+        async def as_it_is(message: NatsMessage) -> NatsMessage:
+            return message
+
+        @self._broker.subscriber(subject, queue=queue, decoder=as_it_is, no_reply=True)
+        async def receive(message: NatsMessage) -> None:
+            handle(message.raw_message.subject, message.body)
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        """Runs a job in the background. If it fails, the process ends and is started afresh."""
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def when_ready(self, job: Callable[[], Awaitable[None]]) -> None:
+        async def wait_and_run() -> None:
+            await self.catalog.loaded.wait()
+            await job()
+
+        self.spawn(wait_and_run())
+
+    def cancel_jobs(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not self._failure.done():
+            self._failure.set_exception(error)
+
+    async def _connect(self) -> None:
+        await self.connection.open(self._broker.connect)
+        await self._app.start()
+        self.spawn(self.catalog.follow())
+        await self.connection.watch()
+
+    async def _answer_health(self, reader: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
+        with contextlib.closing(out), contextlib.suppress(OSError, EOFError, ValueError):
+            request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), TIMEOUT)
+            ready = self.catalog.loaded.is_set() and await self._broker.ping(0.1)
+            status = "200 OK" if ready or b" /healthz" in request else "503 Service Unavailable"
+            out.write(f"HTTP/1.0 {status}\r\nContent-Length: 0\r\n\r\n".encode())
+
+    async def run(self, work: Callable[["Service"], Coroutine[Any, Any, None]]) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+        if port := self.settings.health_port:
+            await asyncio.start_server(self._answer_health, self.settings.host, port)
+        working = asyncio.create_task(work(self))
+        self.spawn(self._connect())
+        done, _ = await asyncio.wait([working, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+        self.cancel_jobs()
+        # faststream's stop() raises or hangs while the broker is away.
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._app.stop(), 1)
+
+
+def serve(
+    name: str, settings: Settings, work: Callable[[Service], Coroutine[Any, Any, None]]
+) -> NoReturn:
+    """Runs `work`, which returns once it has wound down after `service.stopping`."""
+
+    async def main() -> NoReturn:
+        code = 0
+        try:
+            await Service(name, settings).run(work)
+        except CannotStart as error:
+            print(f"tidegate {name}: {error}", file=sys.stderr, flush=True)
+            code = EXIT_CANNOT_START
+        except Exception:
+            logger.exception("service_failed")
+            code = 1
+        # nats-py swallows cancellations, so waiting for every task to end could take for ever.
+        os._exit(code)
+
+    process_log.configure(name)
+    uvloop.run(main())

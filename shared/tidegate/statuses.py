@@ -1,0 +1,37 @@
+"""The statuses of triggers and runs, and how several combine into one."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    SCHEDULED = "SCHEDULED"
+    QUEUED = "QUEUED"
+    RUNNING = "RUNNING"
+    SUCCESS = "SUCCESS"
+    WARNING = "WARNING"
+    ERROR = "ERROR"
+    SKIPPED = "SKIPPED"
+    ERROR_SKIP = "ERROR_SKIP"
+    CANCELLED = "CANCELLED"
+
+    @property
+    def final(self) -> bool:
+        return self not in _OPEN
+
+
+_OPEN = (Status.SCHEDULED, Status.QUEUED, Status.RUNNING)
+_WORST_FIRST = (
+    *_OPEN,
+    Status.ERROR,
+    Status.ERROR_SKIP,
+    Status.CANCELLED,
+    Status.WARNING,
+    Status.SUCCESS,
+    Status.SKIPPED,
+)
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    """The least advanced status or, if all are final, the worst."""
+    return min(statuses, key=_WORST_FIRST.index)

@@ -1,0 +1,81 @@
+"""Declares the streams, one for each lifetime. Events never expire by age."""
+
+from dataclasses import replace
+
+from nats.js import JetStreamContext
+from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig
+from nats.js.errors import NotFoundError
+
+from tidegate import subjects
+from tidegate.ids import short_id
+from tidegate.units import GIB
+
+DEFINITIONS = "TIDEGATE_DEFINITIONS"
+TRIGGERS = "TIDEGATE_TRIGGERS"
+RUNS = "TIDEGATE_RUNS"
+HEARTBEATS = "TIDEGATE_HEARTBEATS"
+PAYLOAD_BUCKET = "tidegate-payloads"
+DEFINITION_BUCKET = "tidegate-definitions"
+
+DEFAULT_MAX_STORE = 8 * GIB
+# Tells one log from another, so that nothing read from an earlier one is trusted.
+LOG_ID = "tidegate.log"
+
+
+def bucket_stream(bucket: str) -> str:
+    return f"OBJ_{bucket}"
+
+
+def _stream(name: str, *captured: str) -> StreamConfig:
+    return StreamConfig(
+        name=name,
+        subjects=list(captured),
+        storage=StorageType.FILE,
+        discard=DiscardPolicy.NEW,
+        allow_direct=True,
+    )
+
+
+def _events(name: str, *captured: str) -> StreamConfig:
+    announce = RePublish(src=">", dest=subjects.stored(name), headers_only=True)
+    return replace(_stream(name, *captured), republish=announce, allow_atomic=True)
+
+
+def _bucket(bucket: str) -> StreamConfig:
+    stream = _stream(bucket_stream(bucket), f"$O.{bucket}.C.>", f"$O.{bucket}.M.>")
+    return replace(stream, allow_rollup_hdrs=True)
+
+
+def _configs(max_store: int) -> list[StreamConfig]:
+    # Only what senders fill is capped, so outcomes can be written when new work is refused.
+    return [
+        replace(
+            _events(DEFINITIONS, subjects.DEFINITIONS, "tidegate.flows.>", "tidegate.webhooks.>"),
+            metadata={LOG_ID: short_id()},
+        ),
+        replace(_events(TRIGGERS, subjects.ALL_QUEUES), max_bytes=max_store // 2),
+        _events(RUNS, subjects.ALL_LANES, "tidegate.output.>", subjects.cancel("*")),
+        replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
+        _bucket(DEFINITION_BUCKET),
+        replace(
+            _stream(HEARTBEATS, subjects.heartbeat("*")),
+            discard=DiscardPolicy.OLD,
+            max_msgs_per_subject=1,
+            max_age=3600,
+        ),
+    ]
+
+
+async def declare(js: JetStreamContext, max_store: int | None) -> None:
+    """Creates what is missing. An existing stream changes only its cap, and only if asked."""
+    for config in _configs(max_store or DEFAULT_MAX_STORE):
+        try:
+            existing = await js.stream_info(config.name or "")
+        except NotFoundError:
+            await js.add_stream(config)
+            continue
+        if max_store and config.max_bytes:
+            # A cap below the stream's size would make the broker delete its oldest events.
+            cap = max(config.max_bytes, existing.state.bytes)
+            if cap != existing.config.max_bytes:
+                await js.update_stream(replace(existing.config, max_bytes=cap))

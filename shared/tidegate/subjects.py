@@ -1,0 +1,57 @@
+"""Every NATS subject. Only checked names and generated ids stand in them."""
+
+from typing import NamedTuple
+
+DEFINITIONS = "tidegate.definitions"
+ALL_QUEUES = "tidegate.triggers.>"
+ALL_LANES = "tidegate.runs.>"
+
+# Signals stay outside `tidegate.>`, so that everything under it is an event.
+WAKE = "_TIDEGATE.wake"
+
+
+class Lane(NamedTuple):
+    """A flow's part of the run stream. Its subject is guarded, so it has one owner at a time."""
+
+    flow: str
+    flow_id: str
+    number: int = 0
+
+    @property
+    def subject(self) -> str:
+        return f"tidegate.runs.{self.flow}.{self.flow_id}.{self.number}"
+
+    @property
+    def output(self) -> str:
+        return f"tidegate.output.{self.flow}.{self.flow_id}"
+
+    @classmethod
+    def of(cls, subject: str) -> "Lane":
+        flow, flow_id, number = subject.split(".")[2:]
+        return cls(flow, flow_id, int(number))
+
+
+def webhook_queue(webhook_id: str, lane: int = 0) -> str:
+    return f"tidegate.triggers.webhook.{webhook_id}.{lane}"
+
+
+def queue_owner(queue: str) -> str:
+    """The id of the webhook or flow that a queue belongs to."""
+    return queue.split(".")[3]
+
+
+def flow_state(flow: str) -> str:
+    return f"tidegate.flows.{flow}"
+
+
+def cancel(run_id: str) -> str:
+    return f"tidegate.cancels.{run_id}"
+
+
+def heartbeat(runner: str) -> str:
+    return f"_TIDEGATE.heartbeats.{runner}"
+
+
+def stored(stream: str, subject: str = ">") -> str:
+    """Where the broker announces a message once it has stored it."""
+    return f"_TIDEGATE.stored.{stream}.{subject}"

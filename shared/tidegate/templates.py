@@ -1,0 +1,62 @@
+"""`${name}` in definitions. `$${` stands for a literal `${`."""
+
+import re
+from collections.abc import Callable, Iterator
+
+_PLACE = re.compile(r"\$\$\{|\$\{([^{}]*)(\}?)")
+# Stands for an earlier value when a later one asks what kind of place it is in.
+HOLE = "\0"
+
+
+def places(template: str) -> Iterator[tuple[str, str]]:
+    """Each name, with the text before it."""
+    found: list[tuple[str, str]] = []
+
+    def note(name: str, before: str) -> str:
+        found.append((name, before))
+        return ""
+
+    fill(template, note)
+    return iter(found)
+
+
+def names(template: object) -> set[str]:
+    """The names in a text, or in all texts within a list or table."""
+    if isinstance(template, str):
+        return {name for name, _ in places(template)}
+    if isinstance(template, dict):
+        return names(list(template.values()))
+    if isinstance(template, list):
+        return {name for item in template for name in names(item)}
+    return set()
+
+
+def sole_name(template: str) -> str | None:
+    """The name, if the template is one placeholder and nothing else."""
+    match = _PLACE.fullmatch(template)
+    return match[1] if match and match[2] else None
+
+
+def fill(template: str, render: Callable[[str, str], str]) -> str:
+    """Replaces each name once by `render(name, text before it)`. Values are never rescanned."""
+    before, end = "", 0
+
+    def replace(match: re.Match[str]) -> str:
+        nonlocal before, end
+        before += template[end : match.start()]
+        end = match.end()
+        if match[1] is None:
+            before += "${"
+            return "${"
+        if not match[2]:
+            raise ValueError('"${" is not closed; write "$${" for the characters themselves')
+        text = render(match[1], before)
+        before += HOLE
+        return text
+
+    return _PLACE.sub(replace, template)
+
+
+def chooses_host(before: str) -> bool:
+    """Whether a value that follows this start of a URL can change its scheme, host or port."""
+    return not re.search(r"[/?#]", before.split("://", 1)[-1])
