@@ -100,6 +100,10 @@ class Catalog:
         flows = self.attached(webhook) if webhook else []
         return [(flow, Lane(flow.name, flow.id)) for flow in flows]
 
+    def active_lanes(self, queue: str) -> list[Lane]:
+        """The lanes that a new trigger in this queue gives work to."""
+        return [lane for flow, lane in self.readers(queue) if not self.switch(flow).off_because]
+
     def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
         """The failure that holds a lane back, unless the flow was activated since."""
         stop = state.stop

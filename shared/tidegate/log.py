@@ -109,6 +109,8 @@ class Log:
 
     async def attach(self, client: Client) -> None:
         """Until then every call is refused, as it is while the broker is away."""
+        # nats-py's own parser is a quarter of the cost of reading a message.
+        vars(client)["_parse_header_lines"] = parse_headers
         self._inbox = client.new_inbox()
         await client.subscribe(f"{self._inbox}.*", cb=self._collect)
         self._client = client
@@ -315,6 +317,11 @@ class Log:
                 messages.append(message)
             elif not ended.done():
                 ended.set_result(None)
+
+
+def parse_headers(raw: bytes) -> dict[str, str]:
+    lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n") if line]
+    return {name: value.strip() for name, _, value in lines}
 
 
 def _checked(data: bytes) -> _Reply:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -118,4 +119,7 @@ def serve(
         os._exit(code)
 
     process_log.configure(name)
+    # What is imported lives for ever, and most of the rest dies by reference count.
+    gc.freeze()
+    gc.set_threshold(10_000)
     uvloop.run(main())

@@ -11,23 +11,24 @@ from typing import IO
 from tidegate.units import KIB, MIB
 from tidegate_gateway.asgi import Receive
 from tidegate_gateway.problems import Refuse
+from tidegate_gateway.stalls import Stalls
 
 # Larger bodies go to the object store, so that a run of 100 triggers is a small read.
 INLINE_LIMIT = 64 * KIB
-STALL_SECONDS = 30
 # Unpacks gzip and zlib alike.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
 _PACKED = ("gzip", "x-gzip", "deflate")
 
 
 class Body:
-    def __init__(self, spool: Path, limit: int) -> None:
+    def __init__(self, spool: Path, limit: int, stalls: Stalls) -> None:
         self.size = 0
         self.unpacked = False
         self.inline = b""
         self.file: IO[bytes] | None = None
         self._spool = spool
         self._limit = limit
+        self._stalls = stalls
 
     async def read(self, receive: Receive, length: str | None, encoding: str) -> None:
         declared = int(length) if length and length.isdecimal() else None
@@ -36,11 +37,7 @@ class Body:
         unpacker = _Unpacker() if self.unpacked else None
         received, more = 0, True
         while more:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    message = await receive()
-            except TimeoutError:
-                raise Refuse(408, f"the body stalled for {STALL_SECONDS} s") from None
+            message = await self._stalls.guard(receive)
             if message["type"] != "http.request":
                 raise Refuse(400, "the connection closed before the end of the body")
             chunk, more = message.get("body", b""), message.get("more_body", False)

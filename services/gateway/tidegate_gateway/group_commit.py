@@ -6,6 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from tidegate import subjects
+from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log, Refused, Unavailable
 from tidegate.units import MIB
 
@@ -26,8 +27,9 @@ class _Write(NamedTuple):
 
 
 class GroupCommit:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, catalog: LiveCatalog) -> None:
         self._log = log
+        self._catalog = catalog
         self._waiting: deque[_Write] = deque()
         self._bytes = 0
         self._writer: asyncio.Task[None] | None = None
@@ -49,10 +51,13 @@ class GroupCommit:
             while self._waiting:
                 group = self._next_group()
                 await self._write(group)
-                queues = " ".join({write.subject for write in group})
-                await self._log.signal(subjects.WAKE, queues.encode())
+                await self._wake_runners({write.subject for write in group})
         finally:
             self._writer = None
+
+    async def _wake_runners(self, queues: set[str]) -> None:
+        if awaited := " ".join(filter(self._catalog.current.active_lanes, queues)):
+            await self._log.signal(subjects.WAKE, awaited.encode())
 
     def _next_group(self) -> list[_Write]:
         group: list[_Write] = []

@@ -18,6 +18,7 @@ from tidegate_gateway.bodies import Body
 from tidegate_gateway.group_commit import GroupCommit
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
+from tidegate_gateway.stalls import Stalls
 
 # For each address, so that one sender's uploads crowd out no one else's.
 MAX_LARGE_UPLOADS = 256
@@ -27,12 +28,14 @@ class Intake:
     def __init__(self, service: Service, secrets: Secrets, admin_token: str) -> None:
         self._log = service.log
         self._objects = Objects(service.log)
-        self._commit = GroupCommit(service.log)
+        self._commit = GroupCommit(service.log, service.catalog)
         self._spool = service.settings.folder("spool")
         self._secrets = secrets
         self._admin_token = admin_token
         self._known: list[str] = []
         self._known_at = (-1, 0)
+        self._stalls = Stalls()
+        service.spawn(self._stalls.watch())
         self._uploads: Counter[str] = Counter()
 
     def admits(self, catalog: Catalog, token: str | None, request: Incoming) -> bool:
@@ -54,7 +57,7 @@ class Intake:
         return self._known
 
     def new_body(self, limit: int) -> Body:
-        return Body(self._spool, limit)
+        return Body(self._spool, limit, self._stalls)
 
     async def store(self, queue: str, event: TriggerReceived, body: Body) -> None:
         if body.file and event.object:

@@ -107,7 +107,7 @@ class Dispatcher:
                 run.interrupt(Cause.CANCELLED)
 
     def _wake(self, queue: str) -> None:
-        for _, lane in self._service.catalog.current.readers(queue):
+        for lane in self._service.catalog.current.active_lanes(queue):
             self._poke(lane)
 
     def _poke(self, lane: Lane) -> None:

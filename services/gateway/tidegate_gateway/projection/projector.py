@@ -23,8 +23,8 @@ from tidegate_gateway.projection import schema, writer
 logger = structlog.get_logger()
 
 _BATCH = 1000
-# Under load, many events share a transaction.
-_PAUSE = 0.02
+# Under load, many events share a transaction. The first after a quiet spell does not wait.
+_PAUSE = 0.04
 
 
 async def _follow(log: Log, stream: str, after: int, add: Callable[[list[Entry]], None]) -> None:

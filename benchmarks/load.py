@@ -1,0 +1,51 @@
+"""Load from wrk, to loopback and for a fixed time."""
+
+import json
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+_SCRIPT = """
+{setup}
+done = function(summary, latency)
+  local e = summary.errors
+  io.write(string.format("RESULT %d %d %d %d\\n", summary.requests, summary.duration,
+    e.status + e.connect + e.read + e.write + e.timeout, latency:percentile(99)))
+end
+"""
+
+
+class Load(NamedTuple):
+    requests: int
+    seconds: float
+    p99_ms: float
+
+    @property
+    def rate(self):
+        return self.requests / self.seconds
+
+
+def json_body(size=1024):
+    empty = json.dumps({"order": 1001, "note": ""})
+    return json.dumps({"order": 1001, "note": "x" * (size - len(empty))})
+
+
+def posting(body):
+    return (
+        f'wrk.method = "POST"\nwrk.body = [==[{body}]==]\n'
+        'wrk.headers["Content-Type"] = "application/json"'
+    )
+
+
+def wrk(port, path, seconds, setup, connections=64):
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
+        script.write(_SCRIPT.format(setup=setup))
+        script.flush()
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s"]
+        said = subprocess.check_output(
+            [*command, "-s", script.name, f"http://127.0.0.1:{port}{path}"], text=True
+        )
+    requests, microseconds, errors, p99 = map(int, re.search(r"RESULT (.*)", said)[1].split())
+    assert errors == 0, said
+    return Load(requests, microseconds / 1e6, p99 / 1e3)

@@ -1,0 +1,23 @@
+"""Litestar and taskiq on Redis streams, with stored results."""
+
+import os
+
+from litestar import Litestar, Request, post
+from taskiq_redis import RedisAsyncResultBackend, RedisStreamBroker
+
+url = os.environ["BENCH_REDIS"]
+broker = RedisStreamBroker(url).with_result_backend(RedisAsyncResultBackend(url))
+
+
+@broker.task(task_name="nothing")
+async def nothing(body: str) -> None:
+    pass
+
+
+@post("/hooks/bench", status_code=200)
+async def hook(request: Request) -> dict[str, str]:
+    task = await nothing.kiq((await request.body()).decode())
+    return {"id": task.task_id}
+
+
+app = Litestar([hook], on_startup=[broker.startup], on_shutdown=[broker.shutdown])

@@ -1,0 +1,39 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.harness.brokers import new_broker
+from tests.harness.stack import Stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _projects(folders):
+    with contextlib.ExitStack() as cleanup:
+
+        def project(toml="", env=None):
+            stack = Stack(folders.mktemp("project"), toml, env)
+            cleanup.callback(lambda: print(stack.output()))
+            cleanup.callback(stack.close)
+            return stack
+
+        yield project
+
+
+@pytest.fixture
+def project(tmp_path_factory):
+    """Makes project folders, and kills what was started in them."""
+    yield from _projects(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    yield from _projects(tmp_path_factory)
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with contextlib.closing(new_broker(tmp_path / "broker")) as started:
+        yield started

@@ -1,0 +1,108 @@
+"""An outside broker: a local process, or a container with TIDEGATE_TEST_BROKER=docker."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+
+import nats
+
+from tests.harness.waiting import free_port, listening, until
+from tidegate_cli import nats_binary
+
+IMAGE = f"nats:{nats_binary.RELEASE.removeprefix('v')}-alpine"
+
+
+def _config(folder, listen, monitor, store, synced):
+    folder.mkdir(parents=True, exist_ok=True)
+    sync = "sync_interval: always" if synced else ""
+    http = f'http: "{monitor}"' if monitor else ""
+    (folder / "nats.conf").write_text(
+        f'listen: "{listen}"\n{http}\n'
+        f'jetstream {{ store_dir: "{store}", max_file_store: 1TB\n {sync} }}\n'
+        "authorization { user: test, password: broker-password }\n"
+    )
+    return folder / "nats.conf"
+
+
+class LocalBroker:
+    def __init__(self, folder, synced=True, monitored=True):
+        self.port, monitor = free_port(), f"127.0.0.1:{free_port()}"
+        self.url = f"nats://test:broker-password@127.0.0.1:{self.port}"
+        self.monitor = f"http://{monitor}"
+        self.store = folder / "store"
+        listen = f"127.0.0.1:{self.port}"
+        self.config = _config(folder, listen, monitored and monitor, self.store, synced)
+        self.start()
+
+    def start(self):
+        command = [nats_binary.find(), "--config", self.config]
+        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        until(lambda: listening(self.port))
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    close = kill
+
+
+class DockerBroker:
+    def __init__(self, folder, synced=True, monitored=True):
+        from testcontainers.community.nats import NatsContainer
+
+        config = _config(folder, "0.0.0.0:4222", monitored and "0.0.0.0:8222", "/data", synced)
+        self.port, monitor = free_port(), free_port()
+        self._container = NatsContainer(IMAGE).with_command("--config /etc/tidegate.conf")
+        self._container.with_volume_mapping(str(config), "/etc/tidegate.conf")
+        # Fixed, so that the broker is found again after a restart.
+        self._container.with_bind_ports(4222, self.port).with_bind_ports(8222, monitor)
+        self._docker = self._container.start().get_wrapped_container()
+        self.url = f"nats://test:broker-password@127.0.0.1:{self.port}"
+        self.monitor = f"http://127.0.0.1:{monitor}"
+
+    def start(self):
+        self._docker.start()
+        until(lambda: listening(self.port))
+
+    def kill(self):
+        self._docker.kill()
+
+    def freeze(self):
+        self._docker.pause()
+
+    def thaw(self):
+        self._docker.unpause()
+
+    def close(self):
+        self._container.stop()
+
+
+def new_broker(folder, **options):
+    docker = os.environ.get("TIDEGATE_TEST_BROKER") == "docker"
+    return (DockerBroker if docker else LocalBroker)(folder, **options)
+
+
+def stored_events(url, stream, kind=None):
+    """CloudEvents as any NATS client reads them, each with its subject added."""
+
+    async def read():
+        client = await nats.connect(url)
+        js, documents = client.jetstream(), []
+        total = (await js.stream_info(stream)).state.messages
+        subscription = await js.pull_subscribe("", stream=stream)
+        while len(documents) < total:
+            for message in await subscription.fetch(min(total - len(documents), 200), timeout=10):
+                await message.ack()
+                documents.append(json.loads(message.data) | {"natsSubject": message.subject})
+        await client.close()
+        return documents
+
+    return [event for event in asyncio.run(read()) if kind in (None, event["type"])]

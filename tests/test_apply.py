@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from tests.harness.brokers import stored_events
+from tests.harness.stack import Api, flow
+from tests.harness.waiting import free_port, until
+
+HOOK = '[webhooks.in]\npath = "in"\npublic = true\n'
+STEP = {"python": "scripted:step"}
+
+
+def attached(name, more=""):
+    return f'[flows.{name}]\nwebhook = "in"\nsteps = [{{ python = "scripted:step" }}]\n{more}\n'
+
+
+@pytest.fixture(scope="module")
+def running(module_project):
+    return module_project().up()
+
+
+@pytest.fixture
+def stack(running):
+    yield running
+    running.apply("", "--force", "--discard-waiting")
+
+
+def test_apply_shows_its_changes_and_the_addresses_answer_at_once(stack):
+    said = stack.apply("[webhooks.random]\n" + flow("orders"))
+    assert "+ webhooks.orders\n+ flows.orders" in said
+    assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
+    url = stack.get("webhooks/random")["url"]
+    assert url in said
+
+    changed = '[webhooks.random]\nmax_body = "1MB"\n' + flow("orders", "auto_commit = true")
+    assert "~ flows.orders (auto_commit)" in stack.apply(changed, "--dry-run")
+    assert len(json.loads(stack.cli("apply", "--json"))["changes"]) == 2
+    assert "No changes" in stack.cli("apply")
+    assert stack.get("webhooks/random")["url"] == url
+
+
+def test_a_broken_file_changes_nothing(stack):
+    before = stored_events(stack.nats, "TIDEGATE_DEFINITIONS")
+    assert "flows.bad.max_runtime" in stack.apply(
+        flow("good") + flow("bad", "max_runtime = 1"), ok=False
+    )
+    unset = '[variables.t]\ntype = "secret"\nenv = "UNSET"\n[webhooks.a]\ntoken = "${t}"'
+    assert "UNSET is not set" in stack.apply(unset, ok=False)
+    assert stored_events(stack.nats, "TIDEGATE_DEFINITIONS") == before
+
+
+def test_an_edit_stands_until_the_file_changes_that_flow_and_then_needs_force(stack):
+    stack.apply(HOOK + attached("a") + attached("b"))
+    edited = {"webhook": "in", "steps": [STEP], "maxRuntime": "5m"}
+    assert stack.admin("PUT", "flows/a", json=edited).json()["definition"] == edited
+    stack.apply(HOOK + attached("a") + attached("b", "auto_commit = true"))
+    assert stack.get("flows/a")["definition"] == edited
+
+    refused = stack.apply(HOOK + attached("a", "auto_commit = true") + attached("b"), ok=False)
+    assert "flows.a changed both" in refused
+    assert stack.get("flows/b")["definition"]["autoCommit"]
+    stack.cli("apply", "--force")
+    assert "maxRuntime" not in stack.get("flows/a")["definition"]
+
+
+def test_a_flow_deleted_through_the_api_stays_deleted(stack):
+    stack.apply(HOOK + attached("a"))
+    assert stack.admin("DELETE", "flows/a").status_code == 204
+    stack.cli("apply")
+    assert stack.admin("GET", "flows/a").status_code == 404
+
+
+def test_a_flow_attached_later_gets_what_waited_and_not_what_was_done(stack):
+    stack.apply(HOOK + attached("old"))
+    done = stack.send("in")
+    stack.settled(done)
+    stack.post("flows/old/deactivate")
+    waiting = [stack.send("in")]
+    stack.apply(HOOK)
+    waiting.append(stack.send("in"))
+    assert stack.get("webhooks/in")["waiting"] == 2
+    stack.apply(HOOK + attached("new"))
+    stack.settled(waiting[-1])
+    assert [start["id"] for start in stack.journal("start", flow="new")] == waiting
+    assert [run["flow"] for run in stack.settled(done)["runs"]] == ["old"]
+
+
+def test_each_attached_flow_has_its_own_place(stack):
+    stack.apply(HOOK + attached("one"))
+    stack.post("flows/one/deactivate")
+    early = stack.send("in")
+    stack.apply(HOOK + attached("one") + attached("two"))
+    trigger = stack.settled(stack.send("in"))
+    assert trigger["status"] == "QUEUED"
+    assert {r["flow"]: r["status"] for r in trigger["runs"]} == {"one": "QUEUED", "two": "SUCCESS"}
+
+    assert 'wait for flow "one"' in stack.apply(HOOK + attached("two"), ok=False)
+    stack.cli("apply", "--discard-waiting")
+    assert [stack.settled(i)["status"] for i in (early, trigger["id"])] == ["SKIPPED", "SUCCESS"]
+
+
+def test_removing_a_webhook_that_holds_triggers_needs_consent(stack):
+    stack.apply(HOOK)
+    trigger = stack.send("in", content=b"kept")
+    assert "--discard-waiting" in stack.apply("", ok=False)
+    stack.cli("apply", "--discard-waiting")
+    assert stack.http.post("/hooks/in").status_code == 404
+    assert trigger in [t["id"] for t in stack.get("triggers", status="SKIPPED")["items"]]
+    assert stack.admin("GET", f"triggers/{trigger}/payload").content == b"kept"
+    stack.apply(HOOK)
+    assert stack.get("webhooks/in")["waiting"] == 0
+
+
+def test_a_project_too_large_for_one_event_is_applied_whole(stack):
+    stack.apply("".join(flow(f"f{n}", f'description = "{"x" * 1000}"') for n in range(1200)))
+    assert stack.settled(stack.send("f1199"))["status"] == "SUCCESS"
+    assert len(json.loads(stack.cli("flows", "--json"))["items"]) == 1200
+
+
+def test_a_second_gateway_knows_new_addresses_and_triggers_at_once(stack):
+    other = Api(free_port())
+    stack.start("serve", "gateway", "--port", other.port, "--nats", stack.nats, "--data", "other")
+    until(other.ready)
+    stack.apply(flow("shared"))
+    for _ in range(10):
+        assert stack.get(f"triggers/{other.send('shared')}")["webhook"] == "shared"
+        assert other.settled(stack.send("shared"))["status"] == "SUCCESS"

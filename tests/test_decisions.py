@@ -1,0 +1,102 @@
+"""The runner's and the queue service's rules, with a given clock."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.harness.contexts import NOON, received
+from tidegate import cloudevents
+from tidegate.catalog import Catalog, evolve
+from tidegate.definitions import Flow
+from tidegate.events import AppliedFlow, FlowActivated, LaneState, RunStarted
+from tidegate.statuses import Status, worst
+from tidegate_queue.stopped_flows import decide
+from tidegate_runner import decisions
+from tidegate_runner.decisions import Cause, Waiting
+from tidegate_runner.messages import Ended
+from tidegate_runner.presence import Silence
+
+STARTED = RunStarted(
+    run_id="r1",
+    flow="orders",
+    flow_id="f1",
+    runner="a",
+    kind="webhook",
+    queue="q",
+    started_at=NOON,
+    state=LaneState(places={"q": 5}),
+    current=10,
+)
+
+
+def outcome(seq, cause=None, **ended):
+    return decisions.outcome(
+        Waiting(seq, received(f"t{seq}")), Ended(NOON, NOON, **ended), 1, cause
+    )
+
+
+def finish(*outcomes, cause=None):
+    return decisions.finished(STARTED, list(outcomes), 0, cause, 3, NOON)
+
+
+def test_a_failure_leaves_the_place_before_it_and_stops_the_lane():
+    run = finish(outcome(10), outcome(11, error="boom"))
+    assert (run.status, run.state.places, run.state.attempts) == ("ERROR", {"q": 10}, {"q": 1})
+    assert (run.state.stop.trigger_id, run.triggers[1].status) == ("t11", "QUEUED")
+
+
+def test_a_cancelled_cycle_is_final_and_stops_nothing():
+    run = finish(outcome(10, Cause.CANCELLED, interrupted=True), cause=Cause.CANCELLED)
+    assert (run.status, run.state) == ("CANCELLED", LaneState(places={"q": 10}))
+
+
+def test_tidegates_own_trouble_is_no_outcome_unless_the_cycle_committed():
+    for cause in (Cause.SHUTDOWN, Cause.LEASE_LOST):
+        assert outcome(10, cause, error="killed") is None
+        assert outcome(10, cause).status == "SUCCESS"
+        assert finish(cause=cause).state == STARTED.state
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=20), st.booleans(), st.data())
+def test_reporting_progress_on_the_way_changes_nothing_at_the_end(warnings, fails, data):
+    outcomes = [outcome(10 + n, warned=warned) for n, warned in enumerate(warnings)]
+    outcomes += [outcome(50, error="boom")] * fails
+    split = data.draw(st.integers(1, len(outcomes)))
+    progress = decisions.progressed(STARTED, 1, outcomes[:split], None, 3)
+    stored = cloudevents.decode(cloudevents.encode(progress, "runner"))
+    run = decisions.finished(stored, outcomes, split, None, 3, NOON)
+    assert (run.state, run.status) == (finish(*outcomes).state, finish(*outcomes).status)
+
+
+def test_a_stop_deactivates_once_and_not_after_a_later_activation():
+    run = finish(outcome(10, error="boom"))
+    catalog = Catalog(flows={"orders": AppliedFlow("f1", "orders", Flow([]))})
+    catalog = evolve(catalog, FlowActivated("orders", "f1"), 3)
+    event = decide(catalog, run.lane, run.state)
+    assert event.reason == "trigger t10 failed: boom"
+    assert decide(evolve(catalog, event, 4), run.lane, run.state) is None
+    assert decide(evolve(catalog, FlowActivated("orders", "f1"), 4), run.lane, run.state) is None
+
+
+def test_silence_counts_only_while_the_broker_answers():
+    silence = Silence()
+    silence.answered(0)
+    silence.heard("other")
+    for now in range(1, 7):
+        silence.answered(now)
+    silence.unanswered()
+    for now in range(100, 106):
+        silence.answered(now)
+    assert not silence.is_gone("other")
+    silence.answered(106)
+    assert silence.is_gone("other")
+
+
+def test_several_statuses_give_the_least_advanced_or_worst():
+    assert worst([Status.ERROR, Status.QUEUED, Status.RUNNING]) == "QUEUED"
+    assert worst([Status.SUCCESS, Status.WARNING, Status.SKIPPED]) == "WARNING"
+
+
+def test_unknown_types_and_fields_are_ignored():
+    document = cloudevents.encode(STARTED, "runner")
+    assert cloudevents.decode(document.replace(b'"data":{', b'"data":{"new":1,')) == STARTED
+    assert cloudevents.decode(document.replace(b"RunStarted", b"RunInvented")) is None

@@ -1,0 +1,104 @@
+"""What users install and copy: the wheel, the broker's download, the README and Compose files."""
+
+import functools
+import hashlib
+import http.server
+import io
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness.brokers import IMAGE
+from tidegate import project_file
+from tidegate_cli import nats_binary, step_code
+from tidegate_cli.up import SERVICES
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.timeout(400)
+def test_the_readmes_quickstart_works_from_a_wheel_outside_the_checkout(project, tmp_path):
+    run = functools.partial(subprocess.run, check=True, cwd=tmp_path)
+    run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT])
+    run([sys.executable, "-m", "venv", "venv"])
+    wheel = next(tmp_path.glob("*.whl"))
+    run(
+        [
+            "venv/bin/pip",
+            "install",
+            "--quiet",
+            "--no-compile",
+            "-c",
+            ROOT / "constraints.txt",
+            wheel,
+        ]
+    )
+
+    stack = project()
+    ignore = shutil.ignore_patterns(".tidegate", "*.sqlite")
+    shutil.copytree(ROOT / "examples/shop", stack.folder, dirs_exist_ok=True, ignore=ignore)
+    stack.up(command=[tmp_path / "venv/bin/tidegate"])
+    curl = re.search(r"^curl .*", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
+    said = subprocess.check_output(curl.replace(":8080", f":{stack.port}"), shell=True, text=True)
+    trigger = re.search(r'"triggerId":"(\w+)"', said)[1]
+    assert stack.settled(trigger)["status"] == "SUCCESS"
+    assert "Booked order 1001" in stack.messages(trigger)
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "examples").iterdir()), ids=lambda f: f.name)
+def test_every_example_passes_check(folder):
+    assert list(step_code.check(project_file.load(folder), folder)) == []
+
+
+def test_every_project_file_in_the_docs_is_valid():
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    blocks = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        project_file.parse(block)
+
+
+def test_compose_runs_each_service_with_a_health_check_and_a_synced_broker():
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    for name in SERVICES:
+        assert services[name]["command"][:2] == ["serve", name]
+        assert "/readyz" in " ".join(services[name]["healthcheck"]["test"])
+    assert services["nats"]["image"] == IMAGE
+    config = ROOT / "deploy/nats.conf"
+    assert "sync_interval: always" in config.read_text()
+    check = [nats_binary.find(), "-t", "--config", config]
+    subprocess.run(check, check=True, env={"NATS_PASSWORD": '"0123abc"'})
+
+
+@pytest.mark.parametrize("tampered", [False, True])
+def test_a_release_is_checked_against_its_published_checksum(tmp_path, tampered):
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    name = f"nats-server-{nats_binary.RELEASE}-{platform.system().lower()}-{machine}"
+    archive = tmp_path / nats_binary.RELEASE / f"{name}.tar.gz"
+    archive.parent.mkdir()
+    with tarfile.open(archive, "w:gz") as tar:
+        member = tarfile.TarInfo(f"{name}/nats-server")
+        member.size = 6
+        tar.addfile(member, io.BytesIO(b"binary"))
+    digest = hashlib.sha256(archive.read_bytes() + b"!" * tampered).hexdigest()
+    archive.with_name("SHA256SUMS").write_text(f"{digest}  {archive.name}\n")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fetch = functools.partial(
+            nats_binary.from_release, tmp_path, f"http://127.0.0.1:{server.server_port}"
+        )
+        if tampered:
+            with pytest.raises(nats_binary.FetchFailed, match="checksum"):
+                fetch()
+        else:
+            assert fetch().read_bytes() == b"binary"
+        server.shutdown()

@@ -1,0 +1,143 @@
+"""The log, and each workaround for its libraries, on a real broker."""
+
+import asyncio
+import io
+import os
+from datetime import UTC, datetime
+
+import nats
+import pytest
+from msgspec.structs import replace
+
+from tests.test_decisions import STARTED
+from tidegate import broker as brokers
+from tidegate import streams, subjects
+from tidegate.connection import Connection
+from tidegate.lanes import Head
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Conflict, Refused, Unavailable, parse_headers
+from tidegate.objects import Gone, Objects
+from tidegate.settings import CannotStart, Settings
+from tidegate_gateway.group_commit import GroupCommit
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.stalls import STALL_SECONDS, Stalls
+from tidegate_runner import ownership
+
+A, B = subjects.webhook_queue("a"), subjects.webhook_queue("b")
+
+
+@pytest.fixture
+async def log(broker, tmp_path):
+    settings = Settings(broker.url, tmp_path, tmp_path, nats_monitor=broker.monitor)
+    connection = Connection("test", settings)
+    await connection.open(lambda: nats.connect(**connection.options))
+    client = connection.log.client
+    yield connection.log
+    await client.close()
+
+
+async def stored(log, subject=">"):
+    return [entry.data async for entry in log.read_all(streams.TRIGGERS, subject)]
+
+
+async def test_reads_give_one_subject_in_order_whether_dense_or_sparse(log):
+    messages = [(B if n % 97 else A, b"%d" % n) for n in range(2000)]
+    for start in range(0, 2000, 500):
+        await log.store_batch(messages[start : start + 500], 5)
+    for subject in (A, B):
+        assert await stored(log, subject) == [data for s, data in messages if s == subject]
+
+
+async def test_an_oversized_event_is_refused_and_the_connection_survives(log):
+    with pytest.raises(Refused, match="max_payload"):
+        await log.store(A, b"x" * (log.client.max_payload - 5), {"Some-Header": "x" * 50})
+    assert await log.store(A, b"next") == 1
+
+
+async def test_one_of_two_guarded_appends_wins(log):
+    rivals = [ownership.append(log, Head(), replace(STARTED, run_id=run)) for run in "ab"]
+    results = await asyncio.gather(*rivals, return_exceptions=True)
+    assert sorted(type(result).__name__ for result in results) == ["Conflict", "Head"]
+
+
+async def test_an_append_whose_answer_was_lost_finds_itself(log, monkeypatch):
+    real = log.append
+
+    async def stored_but_unanswered(*arguments, **guard):
+        monkeypatch.undo()
+        await real(*arguments, **guard)
+        raise Unavailable
+
+    monkeypatch.setattr(log, "append", stored_but_unanswered)
+    event = replace(STARTED, started_at=datetime.now(UTC))
+    assert await ownership.append(log, Head(), event) == Head(1, event)
+    with pytest.raises(Conflict):
+        await ownership.append(log, Head(), event)
+
+
+async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
+    commit, bodies = GroupCommit(log, LiveCatalog(log)), [b"%d" % n for n in range(100)]
+    await asyncio.gather(*(commit.store(A, body) for body in bodies[:50]))
+    # Abandoned batches make the broker refuse new ones.
+    for n in range(60):
+        headers = {"Nats-Batch-Id": f"open{n}", "Nats-Batch-Sequence": "1"}
+        await log.client.publish(B, b"never", headers=headers)
+    with pytest.raises(Refused):
+        await log.store_batch([(B, b"refused")] * 2, 2)
+    await asyncio.gather(*(commit.store(A, body) for body in bodies[50:]))
+    assert await stored(log) == bodies
+
+
+async def test_following_survives_a_broker_restart(log, broker):
+    following = log.follow(streams.TRIGGERS, 0, 10)
+    waiting = asyncio.ensure_future(anext(following))
+    await log.store(A, b"before")
+    assert [entry.data for entry in await waiting] == [b"before"]
+    waiting, client = asyncio.ensure_future(anext(following)), log.client
+    broker.kill()
+    broker.start()
+    while not (client.is_connected and client.stats["reconnects"]):
+        await asyncio.sleep(0.02)
+    await log.store(A, b"after")
+    assert [entry.data for entry in await waiting] == [b"after"]
+
+
+async def test_an_object_without_its_chunks_is_gone_and_does_not_hang(log):
+    objects, body = Objects(log), os.urandom(3_000_000)
+    await objects.put("large", io.BytesIO(body))
+    assert await objects.get("large") == body
+    bucket = streams.PAYLOAD_BUCKET
+    await log.client.jetstream().purge_stream(f"OBJ_{bucket}", subject=f"$O.{bucket}.C.>")
+    for name in ("large", "unknown"):
+        with pytest.raises(Gone):
+            await objects.get(name)
+
+
+async def test_a_lower_cap_deletes_nothing(log):
+    await log.store_batch([(A, b"x" * 50_000)] * 40, 5)
+    await streams.declare(log.client.jetstream(), 2**20)
+    assert len(await stored(log)) == 40
+    with pytest.raises(Refused, match="maximum bytes"):
+        await log.store(A, b"x" * 1000)
+
+
+def test_the_faster_header_parser_agrees_with_the_one_it_replaces():
+    raw = b"Nats-Sequence: 7\r\nNats-Time-Stamp: 2026-01-01T10:00:00Z\r\nEmpty:\r\n\r\n"
+    assert parse_headers(raw) == nats.NATS._parse_header_lines(raw)
+
+
+def test_an_old_broker_is_refused():
+    brokers.check_version(brokers.parse_version("nats-server: v2.12.1"))
+    with pytest.raises(CannotStart, match=r"2\.10\.27 is too old"):
+        brokers.check_version(brokers.parse_version("nats-server: v2.10.27"))
+
+
+async def test_a_body_that_stalls_is_refused():
+    stalls = Stalls()
+    reading = asyncio.ensure_future(stalls.guard(asyncio.Event().wait))
+    for _ in range(STALL_SECONDS + 1):
+        await asyncio.sleep(0)
+        assert not reading.done()
+        stalls.tick()
+    with pytest.raises(Refuse, match="stalled"):
+        await reading

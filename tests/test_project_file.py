@@ -1,0 +1,150 @@
+import hashlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tidegate import checks, project_file, shapes
+from tidegate.definitions import Project
+from tidegate.faults import Invalid
+from tidegate_cli import step_code
+
+FLOW = '[flows.a]\nsteps = [{ python = "shop:go" }]\n'
+SECRET = '[variables]\nkey = { type = "secret", env = "KEY" }\n'
+
+
+def step(text):
+    return f"[flows.a]\nsteps = [{text}]\n"
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("[flows.a", "not valid TOML"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        ("[flow.a]", 'flow: unknown key; did you mean "flows"?'),
+        (
+            FLOW + 'max_runtme = "1m"',
+            'flows.a.max_runtme: unknown key; did you mean "max_runtime"?',
+        ),
+        (FLOW + "max_runtime = 30", 'not a number; a duration is written like "90s"'),
+        (FLOW + 'max_runtime = "30"', 'flows.a.max_runtime: "30" is not a duration'),
+        (FLOW + 'max_runtime = "0s"', "more than zero"),
+        (FLOW + 'auto_commit = "yes"', "flows.a.auto_commit: must be true or false, not text"),
+        (FLOW + 'webhook = "ordres"\n[webhooks.orders]', 'did you mean "orders"?'),
+        (FLOW + 'secrets = ["nope"]', 'flows.a.secrets: there is no project variable "nope"'),
+        ("[flows.a]", "flows.a.steps: is missing"),
+        (step(""), "flows.a.steps: a flow has 1 to"),
+        (step("{}"), "flows.a.steps[0]: a step has exactly one of"),
+        (
+            step('{ pyhton = "a:b" }'),
+            'flows.a.steps[0].pyhton: unknown key; did you mean "python"?',
+        ),
+        (step('{ python = "shop.go" }'), '"module:function"'),
+        (step('{ command = "ls -l" }'), "command: must be a list, not text"),
+        (step("{ command = [] }"), "needs the program"),
+        (step('{ command = ["echo", "${HOME}"] }'), 'no variable "HOME"; write "$${"'),
+        (step('{ command = ["echo", "${open"] }'), "is not closed"),
+        (SECRET + step('{ http = { url = "https://x/${kye}" } }'), 'did you mean "key"?'),
+        (step('{ http = { url = "example.com" } }'), "http.url: must start with https://"),
+        (step('{ http = { url = "https://x", method = "PSOT" } }'), 'did you mean "POST"?'),
+        (step('{ http = { url = "https://x", body = { a = nan } } }'), "body.a: nan is not"),
+        (
+            SECRET
+            + "host = { public = true }\n"
+            + step('{ http = { url = "https://${host}/${key}" } }'),
+            "allow_hosts: is needed",
+        ),
+        (FLOW.replace("flows.a", 'flows."a.>"'), "a name is up to 64"),
+        ('timezone = "Europe/Berlim"', 'did you mean "Europe/Berlin"?'),
+        ('timezone = "../x"', "is not a time zone"),
+        ('[webhooks.a]\npath = "a"', "webhooks.a.path: anyone can guess"),
+        ('[webhooks.a]\npath = "a b"\npublic = true', "webhooks.a.path: must be like"),
+        ('[webhooks]\na = {path="x", public=true}\nb = {path="x", public=true}', "already taken"),
+        ('[webhooks.a]\ntoken = ""', "token: is empty"),
+        ('[webhooks.a]\ntoken = "${plain}"\n[variables.plain]', "no secret project variable"),
+        (SECRET + '[webhooks.a]\ntoken = "x${key}"', "a literal or one secret"),
+        ('[webhooks.a]\nmax_body = "lots"', "is not a size"),
+        (
+            '[variables]\na = "x"',
+            "variables.a: must be a table, not text; its keys are type, default",
+        ),
+        ('[variables.a]\ntype = "secrte"', 'did you mean "secret"?'),
+        ('[variables.a]\ntype = "secret"', "needs either env or file"),
+        ('[variables.a]\ntype = "secret"\nenv = "A"\npublic = true', "cannot be public"),
+        ('[variables.a]\ntype = "secret"\ndefault = "x"', "has no default"),
+        ('[variables.a]\ntype = "number"\ndefault = "1"', 'does not fit type = "number"'),
+        ("[variables]\nid = {}\nID = {}", "already taken"),
+        (SECRET + FLOW + 'variables.b = { default = "${key}", public = true }', "holds a secret"),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_a_fault_is_named_with_its_path(toml, message):
+    with pytest.raises(Invalid) as refused:
+        project_file.parse(toml)
+    assert message in str(refused.value)
+
+
+def test_all_faults_are_reported_at_once_and_no_token_is_repeated():
+    with pytest.raises(Invalid) as refused:
+        project_file.parse('[webhooks.a]\ntoken = 987654321\npth = "a"')
+    assert [fault.path for fault in refused.value.faults] == ["webhooks.a.token", "webhooks.a.pth"]
+    assert "987654321" not in str(refused.value)
+
+
+def test_a_literal_token_is_kept_only_as_a_hash():
+    token = project_file.parse('[webhooks.a]\ntoken = "hunter2"').webhooks["a"].token
+    assert token == "sha256:" + hashlib.sha256(b"hunter2").hexdigest()
+
+
+def test_a_file_saved_on_windows_means_the_same(tmp_path):
+    toml = FLOW + 'description = """Größen\nund mehr"""\n'
+    (tmp_path / "tidegate.toml").write_bytes(toml.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert project_file.load(tmp_path) == project_file.parse(toml)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
+    (tmp_path / "tidegate.toml").write_text(FLOW + "# Größen", encoding)
+    with pytest.raises(Invalid, match="save it as UTF-8"):
+        project_file.load(tmp_path)
+
+
+KEYS = st.sampled_from(
+    ["flows", "webhooks", "variables", "a", "steps", "http", "url", "command", "python", "type", "default", "token", "path", "body"]
+)
+TEXTS = st.sampled_from(["${a}", "${", "secret", "json", "a:b", "https://${a}/"]) | st.text()
+DOCUMENTS = st.recursive(
+    TEXTS | st.integers() | st.booleans() | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@given(DOCUMENTS, st.sampled_from(["flows", "webhooks", "variables", "steps"]))
+def test_any_document_is_accepted_or_refused_but_never_crashes(inner, place):
+    document = {"flows": {"a": {"steps": [inner]}}} if place == "steps" else {place: {"a": inner}}
+    try:
+        checks.check(shapes.convert(document, Project, camel=True))
+    except Invalid as refused:
+        assert all(fault.path for fault in refused.faults)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{ python = "shop:go" }, { python = "json:dumps" }, { command = ["ls"] }', None),
+        ('{ python = "shpo:go" }', 'did you mean "shop"?'),
+        ('{ python = "shop:goo" }', 'did you mean "go"?'),
+        ('{ python = "broken:go" }', "line 1"),
+        ('{ python = "email:go" }', "rename your file"),
+        ('{ command = ["./absent.sh"] }', "there is no ./absent.sh"),
+        ('{ command = ["./shop.py"] }', "chmod +x"),
+        ('{ command = ["shop.py"] }', 'write "./shop.py"'),
+    ],
+)
+def test_step_code_is_checked_without_running_it(tmp_path, text, message):
+    for name in ("shop", "email"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit\ndef go(ctx): ...")
+    (tmp_path / "broken.py").write_text("def go(")
+    faults = [fault.message for fault in step_code.check(project_file.parse(step(text)), tmp_path)]
+    assert [message in fault for fault in faults] == ([True] if message else [])

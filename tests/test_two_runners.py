@@ -1,0 +1,56 @@
+"""Runners with separate data folders, which know of each other only through heartbeats."""
+
+import signal
+import time
+
+import psutil
+
+from tests.harness.senders import Senders, check_promises
+from tests.harness.stack import alive, flow
+from tests.harness.waiting import until
+
+
+def two_runners(stack, broker):
+    stack.serve_all(broker, services=("gateway", "queue"))
+    runners = [stack.serve("runner", broker, "--data", stack.folder / name) for name in "ab"]
+    return {runner.pid: runner for runner in runners}
+
+
+def test_competing_runners_keep_the_order_and_one_takes_over_from_the_other(project, broker):
+    stack = project(flow("orders"))
+    runners = two_runners(stack, broker)
+    with Senders(stack.url, "orders") as senders:
+        until(lambda: len({psutil.Process(s["pid"]).ppid() for s in stack.journal("start")}) == 2)
+        slow = stack.send("orders", {"sleep": 2})
+        worker = until(lambda: stack.journal("start", id=slow))[0]["pid"]
+    runners[psutil.Process(worker).ppid()].kill()
+    killed = time.time()
+
+    assert stack.settled(slow)["status"] == "SUCCESS"
+    assert 10 < stack.journal("start", id=slow)[1]["time"] - killed < 15
+    finished = check_promises(stack, broker.url, "orders", senders)
+    assert len({run["runner"] for run in finished}) == 2
+
+
+def test_a_frozen_runner_is_fenced_off_and_its_step_dies_before_the_takeover(project, broker):
+    stack = project(flow("orders"))
+    runners = two_runners(stack, broker)
+    (stack.folder / "hold").touch()
+    trigger = stack.send("orders", {"do": "hang", "while": "hold"})
+    worker = until(lambda: stack.journal("start"))[0]["pid"]
+    frozen = runners.pop(psutil.Process(worker).ppid())
+    frozen.send_signal(signal.SIGSTOP)
+
+    until(lambda: not alive(worker))
+    assert len(stack.journal("start")) == 1
+    until(lambda: len(stack.journal("start")) == 2)
+    frozen.send_signal(signal.SIGCONT)
+    (stack.folder / "hold").unlink()
+    assert stack.settled(trigger)["status"] == "SUCCESS"
+
+    other = runners.popitem()[1]
+    other.terminate()
+    assert other.wait(15) == 0
+    assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
+    statuses = [run["status"] for run in stack.get("runs")["items"]]
+    assert statuses == ["SUCCESS", "SUCCESS", "CANCELLED"]
