@@ -110,9 +110,8 @@ def test_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
         project_file.load(tmp_path)
 
 
-KEYS = st.sampled_from(
-    ["flows", "webhooks", "variables", "a", "steps", "http", "url", "command", "python", "type", "default", "token", "path", "body"]
-)
+WORDS = "flows webhooks variables a steps http url command python type default token path body"
+KEYS = st.sampled_from(WORDS.split())
 TEXTS = st.sampled_from(["${a}", "${", "secret", "json", "a:b", "https://${a}/"]) | st.text()
 DOCUMENTS = st.recursive(
     TEXTS | st.integers() | st.booleans() | st.none(),

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import stat
 from urllib.parse import urlsplit
 
@@ -69,7 +70,7 @@ def test_up_names_what_is_in_its_way(project):
     assert stack.ready()
 
 
-async def test_the_embedded_broker_is_private_and_the_token_is_generated(project, tmp_path):
+def test_the_embedded_broker_is_private_and_the_token_is_generated(project, tmp_path):
     stack = project(flow("orders"), {"XDG_CACHE_HOME": str(tmp_path)})
     del stack.env["TIDEGATE_ADMIN_TOKEN"]
     stack.env["TIDEGATE_NATS_SERVER"] = str(nats_binary.find())
@@ -78,8 +79,9 @@ async def test_the_embedded_broker_is_private_and_the_token_is_generated(project
 
     sockets = psutil.Process(stack.pid("nats-server")).net_connections()
     assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
-    with pytest.raises(nats.errors.Error, match="Authorization"):
-        await nats.connect(f"127.0.0.1:{urlsplit(stack.nats).port}", allow_reconnect=False)
+    with socket.create_connection(("127.0.0.1", urlsplit(stack.nats).port), 10) as stranger:
+        stranger.sendall(b"CONNECT {}\r\nPING\r\n")
+        assert b"Authorization Violation" in stranger.makefile("rb").read()
     for name in ("admin-token", "up.json", "broker/url", "broker/nats.conf", "."):
         assert stat.S_IMODE((stack.data / name).stat().st_mode) & 0o077 == 0
     token = (stack.data / "admin-token").read_text().strip()

@@ -94,8 +94,9 @@ def create(gateway: Gateway) -> Litestar:
         openapi_config=OpenAPIConfig(
             title="Tidegate",
             version=version("tidegate"),
-            path="/api",
-            render_plugins=[JsonRenderPlugin(path="/openapi.json")],
+            # Litestar's own router answers every unknown path below it with an HTML page.
+            path="/api/openapi.json",
+            render_plugins=[JsonRenderPlugin(path="/")],
             components=Components(
                 security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")}
             ),
