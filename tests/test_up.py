@@ -6,9 +6,7 @@ import stat
 from urllib.parse import urlsplit
 
 import httpx
-import nats
 import psutil
-import pytest
 
 from tests.harness.brokers import stored_events
 from tests.harness.stack import alive, flow
