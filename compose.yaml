@@ -1,5 +1,4 @@
 # docs/operations.md explains the settings. `just compose` writes .env and starts this.
-name: tidegate
 
 x-environment: &environment
   TIDEGATE_NATS: nats://tidegate:${NATS_PASSWORD:?set it in .env}@nats:4222
@@ -51,6 +50,10 @@ services:
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
+
+  scheduler:
+    <<: *service
+    command: [serve, scheduler]
 
   runner:
     <<: *service

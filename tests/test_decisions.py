@@ -11,10 +11,11 @@ from tidegate.events import AppliedFlow, FlowActivated, LaneState, RunStarted
 from tidegate.statuses import Status, worst
 from tidegate_queue.stopped_flows import decide
 from tidegate_runner import decisions
-from tidegate_runner.decisions import Cause, Waiting
+from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
 from tidegate_runner.presence import Silence
 
+RULES = Rules(activation=3)
 STARTED = RunStarted(
     run_id="r1",
     flow="orders",
@@ -30,12 +31,12 @@ STARTED = RunStarted(
 
 def outcome(seq, cause=None, **ended):
     return decisions.outcome(
-        Waiting(seq, received(f"t{seq}")), Ended(NOON, NOON, **ended), 1, cause
+        Waiting(seq, received(f"t{seq}")), Ended(NOON, NOON, **ended), 1, cause, RULES
     )
 
 
 def finish(*outcomes, cause=None):
-    return decisions.finished(STARTED, list(outcomes), 0, cause, 3, NOON)
+    return decisions.finished(STARTED, list(outcomes), 0, cause, RULES, NOON)
 
 
 def test_a_failure_leaves_the_place_before_it_and_stops_the_lane():
@@ -61,9 +62,9 @@ def test_reporting_progress_on_the_way_changes_nothing_at_the_end(warnings, fail
     outcomes = [outcome(10 + n, warned=warned) for n, warned in enumerate(warnings)]
     outcomes += [outcome(50, error="boom")] * fails
     split = data.draw(st.integers(1, len(outcomes)))
-    progress = decisions.progressed(STARTED, 1, outcomes[:split], None, 3)
+    progress = decisions.progressed(STARTED, 1, outcomes[:split], None, RULES)
     stored = cloudevents.decode(cloudevents.encode(progress, "runner"))
-    run = decisions.finished(stored, outcomes, split, None, 3, NOON)
+    run = decisions.finished(stored, outcomes, split, None, RULES, NOON)
     assert (run.state, run.status) == (finish(*outcomes).state, finish(*outcomes).status)
 
 

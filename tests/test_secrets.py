@@ -111,7 +111,7 @@ def test_an_http_step_forwards_the_body_with_a_key_that_survives_a_retry(stack, 
 
 def test_a_missing_value_is_named(stack):
     assert "NOT_SET_ANYWHERE is not set" in stack.settled(stack.send("unset"))["lastError"]
-    assert '"shop" has no value' in stack.settled(stack.send("required"))["lastError"]
+    assert "shop: is required" in stack.settled(stack.send("required"))["lastError"]
 
 
 def test_no_secret_is_in_the_log_the_projection_the_output_or_a_reply(stack):

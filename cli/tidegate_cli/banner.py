@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Iterator
 
 from tidegate import broker
 from tidegate.catalog import Catalog
@@ -20,18 +21,27 @@ def text(settings: Settings, url: str, catalog: Catalog, changed: int) -> str:
             "TIDEGATE_ADMIN_TOKEN" if from_environment else settings.data / "admin-token",
         ),
     ]
-    webhooks = list(catalog.webhooks.values())
-    rows += [(f"webhook {webhook.name}", webhook.url(url)) for webhook in webhooks[:_LISTED]]
-    if len(webhooks) > _LISTED:
-        rows.append(("more webhooks", "tidegate webhooks"))
+    addresses = list(_addresses(catalog, url))
+    rows += [(label, address) for label, address, _ in addresses[:_LISTED]]
+    if len(addresses) > _LISTED:
+        rows.append(("more addresses", "tidegate webhooks, tidegate flows"))
     for flow in catalog.flows.values():
         if (reason := catalog.switch(flow).off_because) and len(rows) < 3 * _LISTED:
             rows.append((f"inactive flow {flow.name}", repr(reason[:200])))
     width = max(len(label) for label, _ in rows)
     lines = [f"Tidegate is ready at {url}", ""]
     lines += [f"  {label:<{width}}  {value}" for label, value in rows]
-    if webhooks:
-        address = webhooks[0].url(url) + ("?t=TOKEN" if webhooks[0].definition.token else "")
+    if addresses:
+        _, address, token = addresses[0]
+        address += ("&t=TOKEN" if "?" in address else "?t=TOKEN") if token else ""
         body = "-H 'Content-Type: application/json' -d '{\"order\": 1001}'"
         lines += ["", "Try it:", f"  curl {shlex.quote(address)} {body}", "  tidegate runs"]
     return "\n".join([*lines, "", "Ctrl-C stops it."])
+
+
+def _addresses(catalog: Catalog, url: str) -> Iterator[tuple[str, str, str | None]]:
+    for webhook in catalog.webhooks.values():
+        yield f"webhook {webhook.name}", webhook.url(url), webhook.definition.token
+    for flow in catalog.flows.values():
+        if (address := flow.url(url)) and (trigger := flow.definition.url_trigger):
+            yield f"URL trigger {flow.name}", address, trigger.token

@@ -27,6 +27,7 @@ Folder = Annotated[
     Path,
     typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder."),
 ]
+FlowName = Annotated[str, typer.Argument(metavar="FLOW")]
 Host = Annotated[str, flag("host", "The address to listen on.")]
 Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
 Data = Annotated[Path | None, flag("data", "The data folder.", show_default="DIR/.tidegate")]

@@ -15,6 +15,7 @@ commands = typer.Typer()
 
 class ServiceName(StrEnum):
     GATEWAY = "gateway"
+    SCHEDULER = "scheduler"
     RUNNER = "runner"
     QUEUE = "queue"
 

@@ -72,11 +72,11 @@ def flows(items: list[FlowStatus]) -> None:
     rows = [
         (
             *(flow.name, "active" if flow.active else "inactive", flow.webhook, flow.next_run),
-            *(flow.waiting, *(flow.counts[status] for status in counted)),
+            *(flow.waiting, *(flow.counts[status] for status in counted), flow.url),
         )
         for flow in items
     ]
-    table(("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted), rows, "No flows.")
+    table(("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted, "URL"), rows, "No flows.")
     for flow in items:
         if flow.reason:
             say(f"\n{flow.name}: {flow.reason}\nResume it with: tidegate activate {flow.name}")

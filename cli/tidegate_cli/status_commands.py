@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-FlowName = Annotated[str, typer.Argument(metavar="FLOW")]
 FlowFilter = Annotated[str | None, options.flag("flow", "Only this flow's.")]
 StatusFilter = Annotated[
     Status | None, options.flag("status", "Only with this status.", case_sensitive=False)
@@ -78,14 +77,14 @@ def status(
 
 
 @commands.command()
-def activate(flow: FlowName, json: options.Json = False) -> None:
+def activate(flow: options.FlowName, json: options.Json = False) -> None:
     """Reload Python code and resume a flow at the head of its queue."""
     result = connect.client().activate(flow)
     return show.as_json(result) if json else show.flows([result])
 
 
 @commands.command()
-def deactivate(flow: FlowName, json: options.Json = False) -> None:
+def deactivate(flow: options.FlowName, json: options.Json = False) -> None:
     """Stop a flow after its current cycle. Its webhook keeps accepting."""
     result = connect.client().deactivate(flow)
     return show.as_json(result) if json else show.flows([result])

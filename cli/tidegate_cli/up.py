@@ -23,7 +23,7 @@ from tidegate_cli import banner, data_lock, discovery, embedded_broker, nats_bin
 from tidegate_cli.embedded_broker import EmbeddedBroker
 from tidegate_cli.supervisor import Supervisor
 
-SERVICES = ("gateway", "runner", "queue")
+SERVICES = ("gateway", "scheduler", "runner", "queue")
 _BROKER_PATIENCE = 15
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tidegate import changes, checks, lanes, streams, templates
+from tidegate import changes, checks, lanes, streams, subjects, templates, tokens
 from tidegate.catalog import Catalog, place
 from tidegate.changes import Backlog, Change
 from tidegate.definitions import Flow, Project
@@ -39,12 +39,16 @@ class Applier:
         )
 
     async def edit_flow(self, name: str, flow: Flow | None, *, discard_waiting: bool) -> None:
-        def edited(catalog: Catalog) -> Wanted:
+        def want(catalog: Catalog) -> Wanted:
             project = catalog.project
             flows = {n: f for n, f in {**project.flows, name: flow}.items() if f is not None}
-            return replace(project, flows=flows), {}
+            edited = tokens.seal_project(replace(project, flows=flows))
+            only = replace(edited, webhooks={}, flows={name: flow} if flow else {})
+            if faults := missing_tokens(only, self._secrets):
+                raise Invalid(faults)
+            return edited, {}
 
-        await self._write(edited, "api", discard_waiting, dry_run=False)
+        await self._write(want, "api", discard_waiting, dry_run=False)
 
     async def _write(
         self,
@@ -74,9 +78,12 @@ class Applier:
         removed = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
         queues = list({q for w in removed for q in catalog.webhook_queues(w)}.union(*places))
         last = await asyncio.gather(*map(self._last, queues))
+        # A delayed trigger has a subject of its own, which gets a second event once it is due.
+        delayed = await self._log.counts(streams.TRIGGERS, subjects.ALL_DELAYED) if flows else {}
+        pending = (subject.rpartition(".")[0] for subject, count in delayed.items() if count == 1)
         return Backlog(
             end=await self._log.end(streams.TRIGGERS),
-            last=dict(zip(queues, last, strict=True)),
+            last=dict(zip(queues, last, strict=True)) | dict.fromkeys(pending, 1),
             places={flow.name: found for flow, found in zip(flows, places, strict=True)},
         )
 
@@ -97,10 +104,10 @@ class Applier:
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:
     """Tokens whose secret has no value here. Their addresses could accept nothing."""
     faults = []
-    for name, webhook in project.webhooks.items():
-        secret = templates.sole_name(webhook.token or "") or ""
+    for path, token in tokens.of(project).items():
+        secret = templates.sole_name(token or "") or ""
         variable = project.variables.get(secret)
         if variable and secrets.value(variable) is None:
             message = f'the secret "{secret}" has no value: {why_empty(variable)}'
-            faults.append(Fault(f"webhooks.{name}.token", message))
+            faults.append(Fault(path, message))
     return faults

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from tidegate import subjects
+from tidegate import subjects, times
 from tidegate.definitions import Project, Variable
 from tidegate.events import (
     AppliedFlow,
@@ -61,6 +62,14 @@ class Catalog:
         return {webhook.id: webhook for webhook in self.webhooks.values()}
 
     @cached_property
+    def flows_by_id(self) -> dict[str, AppliedFlow]:
+        return {flow.id: flow for flow in self.flows.values()}
+
+    @cached_property
+    def flows_by_url_id(self) -> dict[str, AppliedFlow]:
+        return {flow.url_id: flow for flow in self.flows.values() if flow.url_id}
+
+    @cached_property
     def secrets(self) -> frozenset[Variable]:
         tables = (self.variables, *(flow.definition.variables for flow in self.flows.values()))
         return frozenset(v for table in tables for v in table.values() if v.type == "secret")
@@ -92,17 +101,28 @@ class Catalog:
     def queues(self, flow: AppliedFlow, lane: Lane) -> list[str]:
         """The queues that feed one lane of a flow."""
         webhook = self.webhooks.get(flow.definition.webhook or "")
-        return [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
+        fed = [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
+        return fed + own_queues(flow)
 
     def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
         """The lanes that one queue feeds."""
-        webhook = self.webhooks_by_id.get(subjects.queue_owner(queue))
-        flows = self.attached(webhook) if webhook else []
-        return [(flow, Lane(flow.name, flow.id)) for flow in flows]
+        owner = subjects.queue_owner(queue)
+        if webhook := self.webhooks_by_id.get(owner):
+            return [(flow, Lane(flow.name, flow.id)) for flow in self.attached(webhook)]
+        flow = self.flows_by_id.get(owner)
+        return [(flow, Lane(flow.name, flow.id))] if flow and queue in own_queues(flow) else []
 
     def active_lanes(self, queue: str) -> list[Lane]:
         """The lanes that a new trigger in this queue gives work to."""
-        return [lane for flow, lane in self.readers(queue) if not self.switch(flow).off_because]
+        return [
+            lane
+            for flow, lane in self.readers(queue)
+            if not self.switch(flow).off_because or ignores_switch(queue)
+        ]
+
+    def last_runtime(self, flow: AppliedFlow, state: LaneState) -> datetime | None:
+        initial = flow.definition.initial_last_runtime
+        return state.last_runtime or (times.parse(initial, self.timezone) if initial else None)
 
     def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
         """The failure that holds a lane back, unless the flow was activated since."""
@@ -113,6 +133,14 @@ class Catalog:
         """A lane's failure counts at once, before the queue service has recorded it."""
         stops = filter(None, (self.stop(flow, state) for state in states))
         return self.switch(flow).off_because or next(map(stop_reason, stops), None)
+
+
+def own_queues(flow: AppliedFlow) -> list[str]:
+    return [subjects.manual_queue(flow.id), subjects.call_queue(flow.id)]
+
+
+def ignores_switch(queue: str) -> bool:
+    return subjects.queue_kind(queue) == "manual"
 
 
 def stop_reason(stop: Stop) -> str:

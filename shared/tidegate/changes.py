@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from tidegate import checks
-from tidegate.catalog import Catalog
-from tidegate.definitions import Project, Record, digest
+from tidegate import checks, subjects
+from tidegate.catalog import Catalog, own_queues
+from tidegate.definitions import Flow, Project, Record, digest
 from tidegate.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
 from tidegate.faults import Fault, Invalid
 from tidegate.ids import short_id
@@ -104,6 +104,9 @@ def decide(
             "drop them with --discard-waiting"
         )
     flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
+    url_ids = [flow.url_id for flow in flows.values() if flow.url_id]
+    if len(set(url_ids)) < len(url_ids):
+        raise Invalid([Fault("flows", "a chosen id is another URL trigger's generated id")])
     return DefinitionsChanged(
         by="api",
         timezone=wanted.timezone if wanted.timezone != catalog.timezone else None,
@@ -158,15 +161,24 @@ def _flow(
     gone: set[str],
 ) -> AppliedFlow:
     old, definition = catalog.flows.get(name), wanted.flows[name]
+    url_id = _url_id(old, definition)
     if old and name not in gone:
-        return replace(old, definition=definition)
+        return replace(old, definition=definition, url_id=url_id)
     places: Places = {}
     if webhook := webhooks.get(definition.webhook or ""):
         # Beside other flows it starts from now; on a webhook that had none it gets what waited.
         shared = _keeps_a_flow(catalog, webhook, gone)
         queues = catalog.webhook_queues(webhook)
         places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
-    return AppliedFlow(old.id if old else short_id(), name, definition, places)
+    return AppliedFlow(old.id if old else short_id(), name, definition, places, url_id)
+
+
+def _url_id(old: AppliedFlow | None, definition: Flow) -> str | None:
+    if definition.url_trigger is None:
+        return None
+    generated = old and old.definition.url_trigger and not old.definition.url_trigger.id
+    kept = old.url_id if old and generated else None
+    return definition.url_trigger.id or kept or secrets.token_hex(20)
 
 
 def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]) -> list[Discard]:
@@ -183,6 +195,11 @@ def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str
                 for flow in flows:
                     after = backlog.places[flow.name].get(queue, 0)
                     discards.append(Discard(queue, after, until, flow.name, flow.id))
+    for flow in catalog.flows.values():
+        if flow.name not in wanted.flows:
+            for queue in (*own_queues(flow), subjects.delayed(flow.id)):
+                after = backlog.places[flow.name].get(queue, 0)
+                discards.append(Discard(queue, after, None, flow.name, flow.id))
     return discards
 
 

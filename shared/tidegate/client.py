@@ -1,12 +1,14 @@
 """A typed client for the admin API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
+from tidegate import forms, overrides
 from tidegate.definitions import Project
 from tidegate.replies import (
     ApiError,
@@ -16,6 +18,7 @@ from tidegate.replies import (
     Problem,
     RunDetail,
     RunStatus,
+    Started,
     TriggerDetail,
     TriggerStatus,
     WebhookStatus,
@@ -69,6 +72,27 @@ class Client:
 
     def deactivate(self, name: str) -> FlowStatus:
         return _decode(self._send("POST", "flows", name, "deactivate"), FlowStatus)
+
+    def start(
+        self,
+        flow: str,
+        variables: Mapping[str, str | Path] | None = None,
+        *,
+        at: str | None = None,
+        set_last_runtime: bool = False,
+    ) -> str:
+        """Gives the trigger's id. Values are text, read as each variable's type, or files."""
+        fields: list[forms.Part] = [("at", at or ""), ("setLastRuntime", str(set_last_runtime))]
+        for name, value in (variables or {}).items():
+            part = (
+                forms.Upload(value.name, value.read_bytes()) if isinstance(value, Path) else value
+            )
+            fields.append((overrides.PREFIX + name, part))
+        content_type, body = forms.encode(fields)
+        reply = self._send(
+            "POST", "flows", flow, "runs", content=body, headers={"Content-Type": content_type}
+        )
+        return _decode(reply, Started).trigger_id
 
     def webhooks(self) -> Iterator[WebhookStatus]:
         return self._pages("webhooks", Page[WebhookStatus])

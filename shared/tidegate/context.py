@@ -1,5 +1,6 @@
 """What a Python step is called with."""
 
+import io
 import json
 import shutil
 import tempfile
@@ -12,7 +13,7 @@ from typing import Any
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
 from tidegate import forms
-from tidegate.events import Level, TriggerReceived
+from tidegate.events import Level, TriggerEvent
 
 Callback = Callable[[], object]
 
@@ -20,13 +21,14 @@ Callback = Callable[[], object]
 class Trigger:
     """One request to do a flow's work. Repeated keys are reached with `getall(name)`."""
 
-    def __init__(self, event: TriggerReceived, body: bytes) -> None:
+    def __init__(self, event: TriggerEvent, body: bytes) -> None:
         self._event = event
         self._folder: Path | None = None
         self.id: str = event.trigger_id
         self.kind: str = event.kind
         self.method: str = event.method
         self.received_at: datetime = event.received_at
+        self.due_at: datetime | None = event.due_at
         self.body: bytes = body
 
     def text(self) -> str:
@@ -44,12 +46,14 @@ class Trigger:
 
     @cached_property
     def query(self) -> MultiDictProxy[str]:
-        return MultiDictProxy(MultiDict(forms.pairs(self._event.query)))
+        return MultiDictProxy(
+            MultiDict((n, forms.readable(v)) for n, v in forms.pairs(self._event.query))
+        )
 
     @cached_property
     def form(self) -> MultiDictProxy[str]:
         return MultiDictProxy(
-            MultiDict((p.name, p.value) for p in self._parts if isinstance(p.value, str))
+            MultiDict((n, forms.readable(v)) for n, v in self._parts if isinstance(v, str))
         )
 
     @cached_property
@@ -57,15 +61,15 @@ class Trigger:
         """Uploads under their original names. They are deleted when the cycle ends."""
         return MultiDictProxy(
             MultiDict(
-                (part.name, self.save(part.filename, part.value))
-                for part in self._parts
-                if isinstance(part.value, bytes)
+                (name, self.save(*value))
+                for name, value in self._parts
+                if isinstance(value, forms.Upload)
             )
         )
 
     @cached_property
     def _parts(self) -> list[forms.Part]:
-        return list(forms.parts(self._event.content_type, self.body))
+        return forms.parts(self._event.content_type, io.BytesIO(self.body))
 
     def save(self, name: str, content: bytes) -> Path:
         """Writes a file that lasts until the cycle ends."""

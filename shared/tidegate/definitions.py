@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tidegate import units
+from tidegate import times, units
 
 Duration = Annotated[
     str, Meta(description='a duration is written like "90s"', extra={"check": units.seconds})
 ]
+Time = Annotated[str, Meta(extra={"check": times.parse})]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
 
@@ -42,16 +43,39 @@ class Step(Record, frozen=True):
     python: str | None = None
     command: list[str] | None = None
     http: Http | None = None
+    flow: str | None = None
+    # These two go with `flow`.
+    variables: dict[str, Any] = {}
+    wait: bool = False
 
     @property
     def label(self) -> str:
         """Names the step in logs and errors, before any value is filled in."""
         if self.command:
             return self.command[0]
-        return self.python or "http"
+        return self.python or (f"flow {self.flow}" if self.flow else "http")
 
 
-STEP_KINDS = ("python", "command", "http")
+STEP_KINDS = ("python", "command", "http", "flow")
+
+
+class UrlTrigger(Record, frozen=True):
+    id: str | None = None
+    token: str | None = None
+    public: bool = False
+    mode: Literal["json", "redirect", "off"] = "json"
+    success_url: str | None = None
+    error_url: str | None = None
+    mapping: dict[str, str] | None = None
+    when_busy: Literal["reject", "queue"] | None = None
+    # Empty means GET and POST.
+    methods: list[str] = []
+    max_body: int | str = "32MiB"
+
+    @property
+    def queues_when_busy(self) -> bool:
+        # A browser's user cannot be told to try again later.
+        return self.when_busy == "queue" if self.when_busy else self.mode == "redirect"
 
 
 class Flow(Record, frozen=True):
@@ -62,6 +86,9 @@ class Flow(Record, frozen=True):
     secrets: list[str] = []
     auto_commit: bool = False
     max_runtime: Duration = "30m"
+    mapping: dict[str, str] = {}
+    url_trigger: UrlTrigger | None = None
+    initial_last_runtime: Time | None = None
 
 
 class Webhook(Record, frozen=True):

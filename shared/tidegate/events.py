@@ -9,6 +9,7 @@ from tidegate.subjects import Lane
 
 # For each queue's subject, the sequence of the last trigger that is dealt with.
 Places = dict[str, int]
+Kind = Literal["webhook", "url", "manual", "flow"]
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
@@ -37,6 +38,12 @@ class AppliedFlow(Record, frozen=True):
     definition: Flow
     # Where it started when it was attached to its webhook.
     places: Places = {}
+    url_id: str | None = None
+
+    def url(self, base_url: str) -> str | None:
+        trigger = self.definition.url_trigger
+        on = trigger and trigger.mode != "off"
+        return f"{base_url}/api/flow/v1?id={self.url_id}" if on else None
 
 
 class Discard(Record, frozen=True):
@@ -80,13 +87,14 @@ class FlowDeactivated(Event, frozen=True):
 # The trigger stream
 
 
-class TriggerReceived(Event, frozen=True):
+class TriggerEvent(Event, frozen=True):
     trigger_id: str
-    kind: Literal["webhook"]
+    kind: Kind
     received_at: datetime
     # The definitions that the gateway knew. No runner uses older ones for this trigger.
     revision: int
     webhook: str | None = None
+    flow: str | None = None
     method: str = "POST"
     headers: list[tuple[str, str]] = []
     query: str = ""
@@ -94,10 +102,29 @@ class TriggerReceived(Event, frozen=True):
     body: bytes = b""
     # A large body stands in this object instead.
     object: str | None = None
+    due_at: datetime | None = None
+    actual_runtime: datetime | None = None
+    sets_last_runtime: bool = False
+    # Of a start by another flow: the variables that hold what that flow's caller sent.
+    from_caller: list[str] = []
 
     @property
     def content_type(self) -> str:
         return next((value for name, value in self.headers if name == "content-type"), "")
+
+
+class TriggerReceived(TriggerEvent, frozen=True):
+    pass
+
+
+class RunDue(TriggerEvent, frozen=True):
+    """A delayed trigger whose time has come, whole, so that its queue needs nothing else."""
+
+
+class DelayEnded(Event, frozen=True):
+    """Stored in one batch with RunDue. Its guard lets only one scheduler release a trigger."""
+
+    trigger_id: str
 
 
 # The run stream
@@ -119,6 +146,7 @@ class LaneState(Record, frozen=True):
     # Failed attempts of the trigger at the head of each queue.
     attempts: dict[str, int] = {}
     stop: Stop | None = None
+    last_runtime: datetime | None = None
 
 
 class Outcome(Record, frozen=True):

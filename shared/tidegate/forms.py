@@ -1,78 +1,118 @@
-"""Query strings and form bodies, with repeated keys and empty values kept."""
+"""Query strings and form bodies, with repeated keys and empty values kept.
+
+Bytes that do not fit the charset become lone surrogates, so that a reader can tell.
+"""
 
 import codecs
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
 from urllib.parse import parse_qsl
 
 import multipart
 
+from tidegate.ids import new_id
+from tidegate.units import KIB
+
 MAX_FIELDS = 10_000
+URLENCODED, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _LONGEST_FILE_NAME = 255
+# Python's codecs that are not charsets.
+_NO_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined")
 
 
 class BadForm(ValueError):
     pass
 
 
-class Part(NamedTuple):
-    name: str
-    # Text for a field, bytes for a file.
-    value: str | bytes
-    filename: str = ""
-    content_type: str = ""
+class Upload(NamedTuple):
+    filename: str
+    content: bytes
 
 
-def charset(content_type: str) -> str:
-    """The declared charset, or UTF-8 if none that Python knows is declared."""
-    declared = multipart.parse_options_header(content_type)[1].get("charset", "utf-8")
+Part = tuple[str, str | Upload]
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def charset(content_type: str, default: str = "utf-8") -> str:
+    """The declared charset, if it is one that Python knows."""
+    declared = multipart.parse_options_header(content_type)[1].get("charset", default)
     try:
         b"a".decode(declared, "replace")
     except (LookupError, ValueError):
-        return "utf-8"
-    return codecs.lookup(declared).name
+        return default
+    name = codecs.lookup(declared).name
+    return default if name in _NO_CHARSETS else name
+
+
+def decode(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding, "surrogateescape")
+    except UnicodeError:
+        raise BadForm(f"the body is not valid {encoding}") from None
+
+
+def readable(text: str) -> str:
+    """With U+FFFD for each byte that did not fit."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def pairs(text: str, encoding: str = "utf-8") -> list[tuple[str, str]]:
+    if text.count("&") >= MAX_FIELDS:
+        raise BadForm(f"the form has more than {MAX_FIELDS} fields")
     try:
-        return parse_qsl(text, keep_blank_values=True, encoding=encoding, max_num_fields=MAX_FIELDS)
-    except ValueError:
-        raise BadForm(f"the form has more than {MAX_FIELDS} fields") from None
+        return parse_qsl(text, True, encoding=encoding, errors="surrogateescape")
+    except UnicodeError:
+        raise BadForm(f"the form is not valid {encoding}") from None
 
 
-def parts(content_type: str, body: bytes) -> Iterator[Part]:
-    """The fields and files of a form. Any other body has none."""
-    kind, options = multipart.parse_options_header(content_type)
-    encoding = charset(content_type)
-    if kind == "application/x-www-form-urlencoded":
-        for name, value in pairs(body.decode(encoding, "replace"), encoding):
-            yield Part(name, value)
-    elif kind == "multipart/form-data":
-        try:
-            yield from _multipart(options.get("boundary", ""), body, encoding)
-        except multipart.MultipartError as error:
-            raise BadForm(f"the multipart body is broken: {error}") from None
+def parts(content_type: str, body: IO[bytes], *, contents: bool = True) -> list[Part]:
+    """A form's fields and files; other bodies have none. Without `contents`, files are empty."""
+    body.seek(0)
+    kind, encoding = media_type(content_type), charset(content_type)
+    if kind == URLENCODED:
+        # A form that was typed into a file ends with a line break.
+        return list(pairs(decode(body.read(), encoding).rstrip("\r\n"), encoding))
+    if kind != MULTIPART:
+        return []
+    boundary = multipart.parse_options_header(content_type)[1].get("boundary", "")
+    try:
+        return list(_multipart(boundary, body, encoding, contents))
+    except multipart.MultipartError as error:
+        raise BadForm(f"the multipart body is broken: {error}") from None
 
 
-def _multipart(boundary: str, body: bytes, encoding: str) -> Iterator[Part]:
-    with multipart.PushMultipartParser(boundary, max_segment_count=MAX_FIELDS) as parser:
-        chunks: list[bytes] = []
-        for event in parser.parse(body):
-            if isinstance(event, multipart.MultipartSegment):
-                segment, chunks = event, []
-            elif event is not None:
+def _multipart(boundary: str, body: IO[bytes], encoding: str, contents: bool) -> Iterator[Part]:
+    parser = multipart.PushMultipartParser(boundary, max_segment_count=MAX_FIELDS)
+    chunks: list[bytes] = []
+    for event in parser.parse_blocking(body.read, 256 * KIB):
+        if isinstance(event, multipart.MultipartSegment):
+            segment, chunks = event, []
+        elif event is not None:
+            if contents or segment.filename is None:
                 chunks.append(bytes(event))
-            elif segment.filename is None:
-                declared = segment.header("Content-Type", "") or ""
-                text = b"".join(chunks).decode(
-                    charset(declared) if segment.charset else encoding, "replace"
-                )
-                yield Part(segment.name or "", text)
-            elif segment.filename or segment.size:
-                # A browser sends a nameless, empty file for an input that was left blank.
-                name = safe_filename(segment.filename)
-                yield Part(segment.name or "", b"".join(chunks), name, segment.content_type or "")
+        elif segment.filename is None:
+            declared = charset(segment.header("Content-Type") or "", encoding)
+            yield segment.name or "", decode(b"".join(chunks), declared)
+        elif segment.filename or segment.size:
+            # A browser sends a nameless, empty file for an input that was left blank.
+            yield segment.name or "", Upload(safe_filename(segment.filename), b"".join(chunks))
+
+
+def encode(fields: Iterable[Part]) -> tuple[str, bytes]:
+    """A multipart body and its content type."""
+    boundary, pieces = new_id(), []
+    for name, value in fields:
+        disposition = f"form-data; name={multipart.content_disposition_quote(name)}"
+        if isinstance(value, Upload):
+            disposition += f"; filename={multipart.content_disposition_quote(value.filename)}"
+        head = f"--{boundary}\r\nContent-Disposition: {disposition}\r\n\r\n"
+        content = value.content if isinstance(value, Upload) else readable(value).encode()
+        pieces += [readable(head).encode(), content, b"\r\n"]
+    return f"{MULTIPART}; boundary={boundary}", b"".join([*pieces, f"--{boundary}--".encode()])
 
 
 def safe_filename(name: str) -> str:

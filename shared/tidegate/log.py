@@ -30,6 +30,7 @@ _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
 _DENSE_GAP = 50
 _IDLE_POLL = 2.0
+_GUARD = "Nats-Expected-Last-Subject-Sequence"
 _NOT_FOUND = 10037
 _CONFLICTS = (10071, 10164)
 
@@ -130,7 +131,7 @@ class Log:
         """`after` is the expected last sequence of the subject, `revision` that of the stream."""
         headers = {}
         if after is not None:
-            headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
+            headers[_GUARD] = str(after)
         if revision is not None:
             headers["Nats-Expected-Last-Sequence"] = str(revision)
         return await self.store(subject, self.encode(event), headers)
@@ -145,22 +146,33 @@ class Log:
         self._check_size(data)
         return (await self._ask(subject, data, headers, timeout)).seq
 
-    async def store_batch(self, messages: Sequence[tuple[str, bytes]], timeout: float) -> int:
+    async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
+        """Each is a subject, an event and its guard. Gives the last one's sequence."""
+        messages = [(subject, self.encode(event)) for subject, event, _ in appends]
+        guards = {n: after for n, (*_, after) in enumerate(appends, 1) if after is not None}
+        return await self.store_batch(messages, TIMEOUT, guards)
+
+    async def store_batch(
+        self,
+        messages: Sequence[tuple[str, bytes]],
+        timeout: float,
+        guards: dict[int, int] | None = None,
+    ) -> int:
         """Stores all or none, with the syncs of one. Gives the last one's sequence."""
         for _, data in messages:
             self._check_size(data)
         client, batch = self.client, short_id()
+
+        def headers(number: int) -> dict[str, str]:
+            place = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
+            return place | {_GUARD: str(guards[number])} if guards and number in guards else place
+
         try:
             for number, (subject, data) in enumerate(messages[:-1], 1):
-                headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
-                await client.publish(subject, data, headers=headers)
+                await client.publish(subject, data, headers=headers(number))
         except nats.errors.Error as error:
             raise Refused(str(error)) from error
-        commit = {
-            "Nats-Batch-Id": batch,
-            "Nats-Batch-Sequence": str(len(messages)),
-            "Nats-Batch-Commit": "1",
-        }
+        commit = headers(len(messages)) | {"Nats-Batch-Commit": "1"}
         return (await self._ask(*messages[-1], commit, timeout)).seq
 
     async def signal(self, subject: str, data: bytes) -> None:
@@ -204,13 +216,15 @@ class Log:
             after = found[-1].seq
         return entries
 
-    async def follow(self, stream: str, after: int, limit: int) -> AsyncIterator[list[Entry]]:
+    async def follow(
+        self, stream: str, after: int, limit: int, subject: str = ">"
+    ) -> AsyncIterator[list[Entry]]:
         """Everything after a sequence, for ever, through any outage."""
         while True:
             try:
-                entries = await self.read(stream, ">", after, limit)
+                entries = await self.read(stream, subject, after, limit)
                 if not entries:
-                    await self.wait(stream, after)
+                    await self.wait(stream, after, subject)
                     continue
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)
@@ -218,14 +232,14 @@ class Log:
             after = entries[-1].seq
             yield entries
 
-    async def wait(self, stream: str, after: int) -> None:
+    async def wait(self, stream: str, after: int, subject: str = ">") -> None:
         """Returns once the stream may have grown past a sequence."""
         # No consumer: one would have to be noticed lost and rebuilt after each broker restart.
         try:
-            announced = await self.client.subscribe(subjects.stored(stream))
+            announced = await self.client.subscribe(subjects.stored(stream, subject))
             try:
                 await announced.unsubscribe(limit=1)
-                if await self.next(stream, ">", after) is None:
+                if await self.next(stream, subject, after) is None:
                     await announced.next_msg(_IDLE_POLL)
             finally:
                 with contextlib.suppress(nats.errors.Error):

@@ -15,6 +15,8 @@ from tidegate import streams
 from tidegate.log import TIMEOUT, Log, Unavailable
 from tidegate.units import KIB
 
+# Larger bodies go to the object store, so that a run of 100 triggers is a small read.
+INLINE_LIMIT = 64 * KIB
 _CHUNK = 256 * KIB
 _CHUNKS_PER_READ = 8
 _PROGRESS_CHECK = 0.25

@@ -54,6 +54,8 @@ class FlowStatus(Reply):
     active: bool
     reason: str | None
     webhook: str | None
+    # Of its URL trigger, without the token.
+    url: str | None
     waiting: int
     next_run: datetime | None
     last_runtime: datetime | None
@@ -99,6 +101,7 @@ class TriggerStatus(Reply):
     kind: str
     webhook: str | None
     received_at: datetime
+    due_at: datetime | None
     content_type: str | None
     size: int
     last_error: str | None
@@ -142,7 +145,11 @@ class RunDetail(RunStatus):
     log: list[LogLine] = []
 
 
+class Started(Reply):
+    trigger_id: str
+
+
 class Applied(Reply):
     changes: list[Change]
-    # The address of each webhook that was added or changed.
+    # The address of each webhook or URL trigger that was added or changed.
     urls: dict[str, str]

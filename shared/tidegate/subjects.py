@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 DEFINITIONS = "tidegate.definitions"
 ALL_QUEUES = "tidegate.triggers.>"
+ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_LANES = "tidegate.runs.>"
 
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
@@ -33,6 +34,27 @@ class Lane(NamedTuple):
 
 def webhook_queue(webhook_id: str, lane: int = 0) -> str:
     return f"tidegate.triggers.webhook.{webhook_id}.{lane}"
+
+
+def manual_queue(flow_id: str) -> str:
+    """Apart from its other triggers, because it is worked even while the flow is inactive."""
+    return f"tidegate.triggers.flow.{flow_id}.manual"
+
+
+def call_queue(flow_id: str) -> str:
+    """URL calls, and starts by other flows."""
+    return f"tidegate.triggers.flow.{flow_id}.calls"
+
+
+def delayed(flow_id: str) -> str:
+    """Each delayed trigger has a subject below this one, named by its id."""
+    return f"tidegate.triggers.delayed.{flow_id}"
+
+
+def queue_kind(queue: str) -> str:
+    """ "webhook", "manual", "calls" or "delayed"."""
+    parts = queue.split(".")
+    return parts[4] if parts[2] == "flow" else parts[2]
 
 
 def queue_owner(queue: str) -> str:

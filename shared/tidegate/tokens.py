@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tidegate.definitions import Project, Webhook
+from tidegate.definitions import Flow, Project, UrlTrigger, Webhook
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
-Guarded = TypeVar("Guarded", bound=Webhook)
+Guarded = TypeVar("Guarded", Webhook, UrlTrigger)
 
 
 def hashed(token: bytes) -> str:
@@ -23,5 +23,22 @@ def seal(address: Guarded) -> Guarded:
     return replace(address, token=hashed(token.encode()))
 
 
+def seal_flow(flow: Flow) -> Flow:
+    return replace(flow, url_trigger=seal(flow.url_trigger)) if flow.url_trigger else flow
+
+
 def seal_project(project: Project) -> Project:
-    return replace(project, webhooks={name: seal(w) for name, w in project.webhooks.items()})
+    return replace(
+        project,
+        webhooks={name: seal(webhook) for name, webhook in project.webhooks.items()},
+        flows={name: seal_flow(flow) for name, flow in project.flows.items()},
+    )
+
+
+def of(project: Project) -> dict[str, str | None]:
+    """Every address's token, by the path of its key."""
+    found = {f"webhooks.{name}.token": hook.token for name, hook in project.webhooks.items()}
+    for name, flow in project.flows.items():
+        if flow.url_trigger and flow.url_trigger.mode != "off":
+            found[f"flows.{name}.url_trigger.token"] = flow.url_trigger.token
+    return found

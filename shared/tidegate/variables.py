@@ -1,5 +1,6 @@
 """Which variables a flow sees, and their typed values."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -24,12 +25,17 @@ _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 def step_names(step: Step) -> set[str]:
     """The variables that are filled into a step."""
     http = step.http
-    return templates.names([step.command, http and [http.url, http.headers, http.body]])
+    return templates.names(
+        [step.command, step.variables, http and [http.url, http.headers, http.body]]
+    )
 
 
 def default_names(variable: Variable) -> set[str]:
     """The project variables that are filled into a flow variable's default."""
-    return templates.names(variable.default) if variable.type == "text" else set()
+    # A malformed default is reported where it stands, not by each step that uses it.
+    with contextlib.suppress(ValueError):
+        return templates.names(variable.default) if variable.type == "text" else set()
+    return set()
 
 
 def visible(project: Mapping[str, Variable], flow: Flow) -> dict[str, Variable]:
@@ -49,6 +55,18 @@ def holds_secret(name: str, project: Mapping[str, Variable], flow: Flow) -> bool
         filled = (project[other] for other in default_names(own) if other in project)
         return any(variable.type == "secret" for variable in (own, *filled))
     return name in project and project[name].type == "secret"
+
+
+def open_to_callers(project: Mapping[str, Variable], flow: Flow) -> set[str]:
+    """The variables that someone without the admin token may be able to set."""
+    public = {
+        name for name, variable in (dict(project) | flow.variables).items() if variable.public
+    }
+    return public | mapped(flow)
+
+
+def mapped(flow: Flow) -> set[str]:
+    return {*flow.mapping, *((flow.url_trigger and flow.url_trigger.mapping) or ())}
 
 
 def parse(kind: VariableType, text: str) -> Any:

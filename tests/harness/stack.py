@@ -122,7 +122,7 @@ class Stack(Api):
         outside = ("--nats", broker.url, "--nats-monitor", broker.monitor)
         return self.start("serve", service, "--port", self.port, *outside, *arguments)
 
-    def serve_all(self, broker, *arguments, services=("gateway", "runner", "queue")):
+    def serve_all(self, broker, *arguments, services=("gateway", "scheduler", "runner", "queue")):
         """Separate services with no supervisor, by name."""
         self.env["TIDEGATE_URL"] = self.url
         processes = {name: self.serve(name, broker, *arguments) for name in services}

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import io
 import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tidegate.units import KIB, MIB
+from tidegate.objects import INLINE_LIMIT
+from tidegate.units import MIB
 from tidegate_gateway.asgi import Receive
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import Stalls
 
-# Larger bodies go to the object store, so that a run of 100 triggers is a small read.
-INLINE_LIMIT = 64 * KIB
 # Unpacks gzip and zlib alike.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
 _PACKED = ("gzip", "x-gzip", "deflate")
@@ -68,6 +68,9 @@ class Body:
             self.file.flush()
         except OSError as error:
             raise Refuse(503, f"cannot buffer the body: {error.strerror}") from None
+
+    def open(self) -> IO[bytes]:
+        return self.file or io.BytesIO(self.inline)
 
     def close(self) -> None:
         if self.file:

@@ -4,14 +4,17 @@ import hmac
 import os
 from typing import Any
 
-from tidegate_gateway import asgi, hooks
+from tidegate_gateway import asgi, hooks, url_triggers
 from tidegate_gateway.api.app import OPEN_PATHS
 from tidegate_gateway.problems import Refuse
 
 
 class Front:
-    def __init__(self, webhooks: hooks.Hooks, api: Any, admin_token: str) -> None:
+    def __init__(
+        self, webhooks: hooks.Hooks, urls: url_triggers.UrlTriggers, api: Any, admin_token: str
+    ) -> None:
         self._hooks = webhooks
+        self._urls = urls
         self._api = api
         self._admin_token = os.fsencode(admin_token)
 
@@ -19,6 +22,8 @@ class Front:
         path = scope["path"]
         if path.startswith(hooks.PREFIX):
             await self._hooks(scope, receive, send)
+        elif path in url_triggers.PATHS:
+            await self._urls(scope, receive, send)
         elif path in OPEN_PATHS or self._is_admin(scope):
             # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
             pairs = scope["query_string"].split(b"&")

@@ -1,14 +1,14 @@
 """`/hooks/<path>`: checks a delivery, stores it, and only then says yes."""
 
-import asyncio
-from datetime import UTC, datetime
+import contextlib
 
-from tidegate import subjects, units
+from msgspec.structs import replace
+
+from tidegate import subjects
 from tidegate.catalog import Catalog
-from tidegate.events import AppliedWebhook, TriggerReceived
-from tidegate.ids import new_id
+from tidegate.events import AppliedWebhook
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import TIMEOUT, Unavailable
+from tidegate.log import Unavailable
 from tidegate_gateway import asgi
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.intake import Intake
@@ -16,6 +16,7 @@ from tidegate_gateway.problems import Refuse
 from tidegate_gateway.refusals import Refusals
 
 PREFIX = "/hooks/"
+_UNKNOWN = "there is no webhook at this address"
 _ALLOW = {"Allow": "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"}
 
 
@@ -29,7 +30,7 @@ class Hooks:
         request = Incoming(scope, receive)
         path = scope["path"][len(PREFIX) :].rstrip("/")
         try:
-            catalog, webhook = await self._admit(path, request)
+            catalog, webhook = await self._intake.find(lambda c: self._find(c, path, request))
             if request.only_looks:
                 return await asgi.reply(send, 200, headers=_ALLOW)
             trigger_id = await self._store(catalog, webhook, request)
@@ -45,56 +46,21 @@ class Hooks:
         await request.skip_body()
         return await asgi.refuse(send, refusal)
 
-    async def _admit(self, path: str, request: Incoming) -> tuple[Catalog, AppliedWebhook]:
-        catalog = self._catalog.current
-        try:
-            return catalog, self._find(catalog, path, request)
-        except Refuse:
-            pass
-        # Another gateway may have just added the address or changed its token.
-        try:
-            catalog = await asyncio.wait_for(self._catalog.catch_up(), TIMEOUT)
-        except (TimeoutError, Unavailable):
-            if path not in catalog.webhooks_by_path:
-                raise Unavailable("the broker does not answer") from None
-        return catalog, self._find(catalog, path, request)
-
     def _find(self, catalog: Catalog, path: str, request: Incoming) -> AppliedWebhook:
         webhook = catalog.webhooks_by_path.get(path)
         if webhook is None:
-            raise Refuse(404, "there is no webhook at this address")
-        if request.only_looks or self._intake.admits(catalog, webhook.definition.token, request):
-            return webhook
-        if request.tokens:
-            raise Refuse(401, "the token is wrong")
-        raise Refuse(401, "the token is missing; send it as ?t= or as Authorization: Bearer")
+            raise Refuse(404, _UNKNOWN)
+        if not request.only_looks:
+            self._intake.check_token(catalog, webhook.definition.token, request)
+        return webhook
 
     async def _store(self, catalog: Catalog, webhook: AppliedWebhook, request: Incoming) -> str:
-        headers, query = request.storable(self._intake.known_secrets(catalog))
-        body = self._intake.new_body(units.size(webhook.definition.max_body))
-        try:
-            await request.read(body)
-            if body.unpacked:
-                headers = [h for h in headers if h[0] not in ("content-encoding", "content-length")]
+        max_body = webhook.definition.max_body
+        event, body = await self._intake.receive(catalog, request, max_body, "webhook")
+        with contextlib.closing(body):
             # A slow upload can outlast its webhook, and would then wait for ever.
-            catalog = self._catalog.current
-            if webhook.id not in catalog.webhooks_by_id:
-                raise Refuse(404, "there is no webhook at this address")
-            trigger_id = new_id()
-            event = TriggerReceived(
-                trigger_id=trigger_id,
-                kind="webhook",
-                received_at=datetime.now(UTC),
-                revision=catalog.revision,
-                webhook=webhook.name,
-                method=request.method,
-                headers=headers,
-                query=query,
-                size=body.size,
-                body=body.inline,
-                object=trigger_id if body.file else None,
-            )
+            if webhook.id not in self._catalog.current.webhooks_by_id:
+                raise Refuse(404, _UNKNOWN)
+            event = replace(event, webhook=webhook.name)
             await self._intake.store(subjects.webhook_queue(webhook.id), event, body)
-        finally:
-            body.close()
-        return trigger_id
+        return event.trigger_id

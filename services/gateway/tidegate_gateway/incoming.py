@@ -1,7 +1,7 @@
 """A sender's request: its tokens, and what may be stored of its headers and query."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from string import punctuation
 from urllib.parse import quote, unquote_plus, unquote_to_bytes
@@ -54,6 +54,19 @@ class Incoming:
                 continue
             # People paste tokens with a "+" unescaped, and libraries write a space as "+".
             self.tokens += {unquote_to_bytes(value), unquote_to_bytes(value.replace("+", " "))}
+
+    def take(self, names: Collection[str]) -> dict[str, str]:
+        """Removes these parameters from the query, and gives the first value of each."""
+        taken: dict[str, str] = {}
+        kept = []
+        for pair in self._query:
+            name, _, value = map(unquote_plus, pair.partition("="))
+            if name in names:
+                taken.setdefault(name, value)
+            else:
+                kept.append(pair)
+        self._query = kept
+        return taken
 
     @property
     def only_looks(self) -> bool:

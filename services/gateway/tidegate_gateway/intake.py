@@ -1,24 +1,31 @@
-"""What every way in shares: checking a token, and storing a body with its trigger."""
+"""What every way in shares: checking a token, reading a request, and storing its trigger."""
 
+import asyncio
 import contextlib
 import hmac
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import TypeVar
 
-from tidegate import templates, tokens
+from tidegate import subjects, templates, tokens, units
 from tidegate.catalog import Catalog
-from tidegate.events import TriggerReceived
-from tidegate.log import Refused
+from tidegate.events import Kind, TriggerReceived
+from tidegate.ids import new_id
+from tidegate.log import TIMEOUT, Conflict, Refused, Unavailable
 from tidegate.objects import Objects
 from tidegate.secrets import Secrets
+from tidegate.selectors import Request
 from tidegate.service import Service
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.group_commit import GroupCommit
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import Stalls
+
+T = TypeVar("T")
 
 # For each address, so that one sender's uploads crowd out no one else's.
 MAX_LARGE_UPLOADS = 256
@@ -27,6 +34,8 @@ MAX_LARGE_UPLOADS = 256
 class Intake:
     def __init__(self, service: Service, secrets: Secrets, admin_token: str) -> None:
         self._log = service.log
+        self._catalog = service.catalog
+        self._inspecting = asyncio.Lock()
         self._objects = Objects(service.log)
         self._commit = GroupCommit(service.log, service.catalog)
         self._spool = service.settings.folder("spool")
@@ -38,15 +47,18 @@ class Intake:
         service.spawn(self._stalls.watch())
         self._uploads: Counter[str] = Counter()
 
-    def admits(self, catalog: Catalog, token: str | None, request: Incoming) -> bool:
+    def check_token(self, catalog: Catalog, token: str | None, request: Incoming) -> None:
         if token is None:
-            return True
+            return
+        if not request.tokens:
+            raise Refuse(401, "the token is missing; send it as ?t= or as Authorization: Bearer")
         if name := templates.sole_name(token):
             value = self._secrets.value(catalog.variables[name])
             if value is None:
                 raise Refuse(503, "the secret that holds this address's token has no value")
             token = tokens.hashed(os.fsencode(value))
-        return any(hmac.compare_digest(token, tokens.hashed(given)) for given in request.tokens)
+        if not any(hmac.compare_digest(token, tokens.hashed(given)) for given in request.tokens):
+            raise Refuse(401, "the token is wrong")
 
     def known_secrets(self, catalog: Catalog) -> list[str]:
         """Spelt as they would stand in a header, and read again each second."""
@@ -56,26 +68,80 @@ class Intake:
             self._known_at = now
         return self._known
 
-    def new_body(self, limit: int) -> Body:
-        return Body(self._spool, limit, self._stalls)
+    async def receive(
+        self, catalog: Catalog, request: Incoming, max_body: int | str, kind: Kind
+    ) -> tuple[TriggerReceived, Body]:
+        """Reads the request into a trigger. The caller closes the body."""
+        headers, query = request.storable(self.known_secrets(catalog))
+        body = Body(self._spool, units.size(max_body), self._stalls)
+        try:
+            await request.read(body)
+        except BaseException:
+            body.close()
+            raise
+        if body.unpacked:
+            headers = [h for h in headers if h[0] not in ("content-encoding", "content-length")]
+        trigger_id = new_id()
+        event = TriggerReceived(
+            trigger_id=trigger_id,
+            kind=kind,
+            received_at=datetime.now(UTC),
+            revision=self._catalog.current.revision,
+            method=request.method,
+            headers=headers,
+            query=query,
+            size=body.size,
+            body=body.inline,
+            object=trigger_id if body.file else None,
+        )
+        return event, body
 
-    async def store(self, queue: str, event: TriggerReceived, body: Body) -> None:
+    async def inspect(self, event: TriggerReceived, body: Body, look: Callable[[Request], T]) -> T:
+        """Large bodies are parsed off the event loop and one at a time, which bounds memory."""
+        request = Request(event.headers, event.query, body.open(), contents=False)
+        if body.file is None:
+            return look(request)
+        async with self._inspecting:
+            return await asyncio.to_thread(look, request)
+
+    async def store(
+        self, queue: str, event: TriggerReceived, body: Body, after: int | None = None
+    ) -> None:
+        """With `after`, only if that is still the queue's last sequence."""
         if body.file and event.object:
-            with self._upload(queue):
+            with self._upload(subjects.queue_owner(queue)):
                 await self._objects.put(event.object, body.file)
         try:
-            await self._commit.store(queue, self._log.encode(event))
-        except Refused:
+            if after is None:
+                await self._commit.store(queue, self._log.encode(event))
+            else:
+                await self._log.append(queue, event, after=after)
+                await self._log.signal(subjects.WAKE, queue.encode())
+        except (Refused, Conflict):
             if event.object:
                 await self._objects.drop(event.object)
             raise
 
     @contextlib.contextmanager
-    def _upload(self, queue: str) -> Iterator[None]:
-        if self._uploads[queue] >= MAX_LARGE_UPLOADS:
+    def _upload(self, address: str) -> Iterator[None]:
+        if self._uploads[address] >= MAX_LARGE_UPLOADS:
             raise Refused("too many large bodies are being stored for this address")
-        self._uploads[queue] += 1
+        self._uploads[address] += 1
         try:
             yield
         finally:
-            self._uploads[queue] -= 1
+            self._uploads[address] -= 1
+
+    async def find(self, look_up: Callable[[Catalog], T]) -> tuple[Catalog, T]:
+        """Before a refusal, catches up: another gateway may just have changed the definitions."""
+        catalog = self._catalog.current
+        try:
+            return catalog, look_up(catalog)
+        except Refuse as refusal:
+            unknown = refusal.status == 404
+        try:
+            catalog = await asyncio.wait_for(self._catalog.catch_up(), TIMEOUT)
+        except (TimeoutError, Unavailable):
+            if unknown:
+                raise Unavailable("the broker does not answer") from None
+        return catalog, look_up(catalog)

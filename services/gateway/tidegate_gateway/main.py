@@ -19,6 +19,7 @@ from tidegate_gateway.hooks import Hooks
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.refusals import Refusals
+from tidegate_gateway.url_triggers import UrlTriggers
 
 MAX_CONNECTIONS = 10_000
 
@@ -28,9 +29,13 @@ def _front(service: Service) -> Front:
     secrets, refusals = Secrets(service.settings.project), Refusals()
     projection = Projection(service)
     service.when_ready(projection.keep_writing)
-    gateway = Gateway(service, projection, Applier(service.log, service.catalog, secrets), refusals)
-    hooks = Hooks(service.catalog, Intake(service, secrets, admin_token), refusals)
-    return Front(hooks, app.create(gateway), admin_token)
+    intake, applier = (
+        Intake(service, secrets, admin_token),
+        Applier(service.log, service.catalog, secrets),
+    )
+    gateway = Gateway(service, projection, applier, refusals, intake)
+    hooks, urls = Hooks(service.catalog, intake, refusals), UrlTriggers(service, intake, projection)
+    return Front(hooks, urls, app.create(gateway), admin_token)
 
 
 def _connections() -> int:

@@ -1,10 +1,12 @@
 """Errors as RFC 9457 problem details."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from http import HTTPStatus
 
 import msgspec
 
+from tidegate import forms
+from tidegate.faults import Invalid
 from tidegate.replies import Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -12,12 +14,18 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
 class Refuse(Exception):
-    def __init__(self, status: int, detail: str, errors: Sequence[str] = ()) -> None:
+    def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(detail)
         self.status = status
-        self.detail = detail.encode(errors="backslashreplace").decode()
-        self.errors = list(errors)
-        self.headers = _HEADERS.get(status, {})
+        self.detail = forms.readable(detail)
+        self.errors = list[str]()
+        self.headers = dict(headers or _HEADERS.get(status, {}))
+
+    @classmethod
+    def invalid(cls, error: Invalid) -> "Refuse":
+        refusal = cls(400, str(error))
+        refusal.errors = [forms.readable(str(fault)) for fault in error.faults]
+        return refusal
 
     @property
     def body(self) -> bytes:

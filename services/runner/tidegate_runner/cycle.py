@@ -5,11 +5,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from tidegate.context import Context, Trigger
 from tidegate.definitions import Step
-from tidegate.events import TriggerReceived
+from tidegate.events import TriggerEvent
 from tidegate.units import KIB
-from tidegate_runner import command_step, python_step, values
+from tidegate_runner import command_step, flow_step, python_step
+from tidegate_runner.flow_step import StartChild
 from tidegate_runner.interruption import Interrupted, interruptible
 from tidegate_runner.messages import Ended, Job, clean
 from tidegate_runner.output import Output
@@ -19,22 +22,33 @@ _MAX_ERROR = 64 * KIB
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
-def run(job: Job, event: TriggerReceived, body: bytes, attempt: int, output: Output) -> Ended:
+def run(
+    job: Job,
+    event: TriggerEvent,
+    body: bytes,
+    attempt: int,
+    output: Output,
+    start_child: StartChild,
+) -> Ended:
     started_at = datetime.now(UTC)
+    # A manual start's request only carries its variables, and is not for steps to forward.
+    bare = event.kind in ("manual", "flow")
     context = Context(
-        trigger=Trigger(event, body),
+        trigger=Trigger(replace(event, headers=[]), b"") if bare else Trigger(event, body),
         flow=job.name,
         run_id=job.run_id,
         attempt=attempt,
         variables={},
-        actual_runtime=job.started_at,
+        actual_runtime=job.actual_runtime,
         last_runtime=job.last_runtime,
         write=output.write,
     )
     output.begin_cycle()
     error, interrupted = None, False
     try:
-        _steps(job, context, output)
+        scope = Scope(context, job.values)
+        scope.assign(job.flow, event, body)
+        _steps(job, context, scope, output, start_child)
     except Interrupted:
         interrupted = True
         _roll_back(context, output)
@@ -46,20 +60,24 @@ def run(job: Job, event: TriggerReceived, body: bytes, attempt: int, output: Out
     return Ended(started_at, datetime.now(UTC), context.warned, error, interrupted)
 
 
-def _steps(job: Job, context: Context, output: Output) -> None:
-    context.variables = values.typed(job.values)
-    scope = Scope(context, job.values)
+def _steps(
+    job: Job, context: Context, scope: Scope, output: Output, start_child: StartChild
+) -> None:
     for number, step in enumerate(job.flow.steps, 1):
         output.step = number
         with interruptible:
-            context.results.append(python_step.settle(_call(step, number, context, scope)))
+            context.results.append(
+                python_step.settle(_call(step, number, context, scope, start_child))
+            )
         if job.flow.auto_commit or number == len(job.flow.steps):
             _commit(context)
         else:
             output.flush()
 
 
-def _call(step: Step, number: int, context: Context, scope: Scope) -> Any:
+def _call(step: Step, number: int, context: Context, scope: Scope, start_child: StartChild) -> Any:
+    if step.flow:
+        return flow_step.run(step, context, scope, start_child)
     if step.python:
         return python_step.load(step.python)(context)
     if step.http:

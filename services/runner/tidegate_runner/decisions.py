@@ -14,7 +14,7 @@ from tidegate.events import (
     RunFinished,
     RunProgressed,
     Stop,
-    TriggerReceived,
+    TriggerEvent,
 )
 from tidegate.statuses import Status, worst
 from tidegate_runner.messages import Ended
@@ -34,20 +34,32 @@ class Cause(Enum):
 
 class Waiting(NamedTuple):
     seq: int
-    trigger: TriggerReceived
+    trigger: TriggerEvent
 
 
-def outcome(waiting: Waiting, ended: Ended, attempt: int, cause: Cause | None) -> Outcome | None:
+class Rules(NamedTuple):
+    """How one run's outcomes bear on its lane."""
+
+    activation: int = 0
+    # A failed trigger goes back into its queue and stops the flow. Otherwise it ends ERROR.
+    stops: bool = True
+    # The last run time to store if the run succeeds.
+    last_runtime: datetime | None = None
+
+
+def outcome(
+    waiting: Waiting, ended: Ended, attempt: int, cause: Cause | None, rules: Rules
+) -> Outcome | None:
     """None if the cycle does not count: Tidegate's own trouble uses up no attempt."""
-    error = ended.error
+    error, failed = ended.error, Status.QUEUED if rules.stops else Status.ERROR
     if not (error or ended.interrupted):
         status = Status.WARNING if ended.warned else Status.SUCCESS
     elif cause is Cause.CANCELLED:
         status, error = Status.CANCELLED, None
     elif cause is Cause.OVERTIME:
-        status, error = Status.QUEUED, cause.value
+        status, error = failed, cause.value
     elif cause is None:
-        status, error = Status.QUEUED, error or "was interrupted by a signal"
+        status, error = failed, error or "was interrupted by a signal"
     else:
         return None
     trigger = waiting.trigger
@@ -64,24 +76,26 @@ def outcome(waiting: Waiting, ended: Ended, attempt: int, cause: Cause | None) -
     )
 
 
-def evolve(run: RunEvent, outcomes: Sequence[Outcome], activation: int) -> LaneState:
+def evolve(run: RunEvent, outcomes: Sequence[Outcome], rules: Rules) -> LaneState:
     """The lane after some more cycles. Only a final outcome moves the flow's place."""
     state, queue = run.state, run.queue
     if passed := [o.seq for o in outcomes if o.status.final]:
         attempts = {q: count for q, count in state.attempts.items() if q != queue}
         state = replace(state, places=state.places | {queue: passed[-1]}, attempts=attempts)
     if outcomes and not (last := outcomes[-1]).status.final:
-        stop = Stop(activation, run.run_id, last.id, last.error or "")
+        stop = Stop(rules.activation, run.run_id, last.id, last.error or "")
         state = replace(state, attempts=state.attempts | {queue: last.attempt}, stop=stop)
+    if rules.last_runtime and outcomes and outcomes[-1].status in (Status.SUCCESS, Status.WARNING):
+        state = replace(state, last_runtime=rules.last_runtime)
     return state
 
 
 def progressed(
-    last: RunEvent, opened: int, outcomes: list[Outcome], current: int | None, activation: int
+    last: RunEvent, opened: int, outcomes: list[Outcome], current: int | None, rules: Rules
 ) -> RunProgressed:
     return RunProgressed(
         **_carried(last),
-        state=evolve(last, outcomes, activation),
+        state=evolve(last, outcomes, rules),
         opened=opened,
         triggers=outcomes,
         current=current,
@@ -93,7 +107,7 @@ def finished(
     outcomes: list[Outcome],
     reported: int,
     cause: Cause | None,
-    activation: int,
+    rules: Rules,
     now: datetime,
 ) -> RunFinished:
     statuses = [Status.ERROR if o.error else o.status for o in outcomes]
@@ -101,7 +115,7 @@ def finished(
         statuses.append(Status.CANCELLED)
     return RunFinished(
         **_carried(last),
-        state=evolve(last, outcomes[reported:], activation),
+        state=evolve(last, outcomes[reported:], rules),
         status=worst(statuses),
         finished_at=now,
         triggers=outcomes,

@@ -1,7 +1,7 @@
 """Builds an HTTP step's request, with each value made to fit its place."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, quote_plus
 from xml.sax.saxutils import escape
 
@@ -41,7 +41,7 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
         body = _text_body(http.body, content_type.lower(), scope).encode()
     elif http.body is not None:
         content_type = "application/json"
-        body = variables.as_json(fill_json(http.body, scope)).encode()
+        body = variables.as_json(scope.fill_json(http.body)).encode()
     elif method not in ("GET", "HEAD"):
         body, content_type = context.trigger.body, context.trigger.headers.get("content-type", "")
     if content_type:
@@ -77,18 +77,6 @@ def _url(template: str, scope: Scope) -> httpx.URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise StepFailed("the URL must start with https:// or http:// and a host")
     return url
-
-
-def fill_json(template: Any, scope: Scope) -> Any:
-    """A text that is one placeholder becomes the typed value."""
-    if isinstance(template, dict):
-        return {key: fill_json(item, scope) for key, item in template.items()}
-    if isinstance(template, list):
-        return [fill_json(item, scope) for item in template]
-    if isinstance(template, str):
-        name = templates.sole_name(template)
-        return scope.value(name) if name else scope.fill(template)
-    return template
 
 
 def _text_body(template: str, content_type: str, scope: Scope) -> str:

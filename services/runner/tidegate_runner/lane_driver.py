@@ -1,5 +1,6 @@
 """Works one lane until it has nothing to do or belongs to another runner."""
 
+import contextlib
 import os
 import time
 from datetime import UTC, datetime
@@ -7,9 +8,9 @@ from datetime import UTC, datetime
 import structlog
 from msgspec.structs import replace
 
-from tidegate import broker, lanes, streams
-from tidegate.catalog import Catalog, place
-from tidegate.events import AppliedFlow, RunStarted, TriggerReceived
+from tidegate import broker, lanes, streams, subjects
+from tidegate.catalog import Catalog, ignores_switch
+from tidegate.events import AppliedFlow, RunStarted, TriggerEvent
 from tidegate.ids import new_id
 from tidegate.lanes import Head
 from tidegate.log import Conflict, Entry
@@ -17,8 +18,9 @@ from tidegate.secrets import Mask, Secrets
 from tidegate.service import Service
 from tidegate.subjects import Lane
 from tidegate_runner import ownership, values
-from tidegate_runner.decisions import MAX_CYCLES, Cause, Waiting
-from tidegate_runner.messages import Job
+from tidegate_runner.children import Children
+from tidegate_runner.decisions import MAX_CYCLES, Cause, Rules, Waiting
+from tidegate_runner.messages import ChildResult, ChildWanted, Job
 from tidegate_runner.pool import Pool
 from tidegate_runner.presence import Presence
 from tidegate_runner.run import Run
@@ -34,6 +36,7 @@ class LaneDriver:
         self._log = service.log
         self._presence = presence
         self._pool = pool
+        self._children = Children(service.log, service.catalog)
         self._secrets = Secrets(service.settings.project)
         own = {*broker.passwords(service.settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
         self._mask = Mask(frozenset(filter(None, own)))
@@ -68,10 +71,9 @@ class LaneDriver:
         # Only now, so that lanes that wait for a worker hold no bodies.
         worker = await self._pool.acquire()
         try:
-            rest = await self._log.prefetch(
-                streams.TRIGGERS, first.subject, first.seq, MAX_CYCLES - 1
-            )
-            waiting = [Waiting(e.seq, e.expect(TriggerReceived)) for e in (first, *rest)]
+            more = MAX_CYCLES - 1 if subjects.queue_kind(first.subject) == "webhook" else 0
+            rest = await self._log.prefetch(streams.TRIGGERS, first.subject, first.seq, more)
+            waiting = [Waiting(e.seq, e.expect(TriggerEvent)) for e in (first, *rest)]
             newest = await self._service.catalog.at_least(max(w.trigger.revision for w in waiting))
             if newest is not catalog or not self._pool.is_fresh(worker):
                 return head
@@ -87,13 +89,10 @@ class LaneDriver:
     async def _first_waiting(
         self, catalog: Catalog, flow: AppliedFlow, lane: Lane, head: Head
     ) -> Entry | None:
+        queues = catalog.queues(flow, lane)
         if catalog.why_inactive(flow, head.state):
-            return None
-        heads = [
-            await self._log.next(streams.TRIGGERS, queue, place(flow, head.state, queue))
-            for queue in catalog.queues(flow, lane)
-        ]
-        return min(filter(None, heads), default=None)
+            queues = list(filter(ignores_switch, queues))
+        return await lanes.first_waiting(self._log, flow, head.state, queues)
 
     def _prepare(
         self,
@@ -105,16 +104,17 @@ class LaneDriver:
         waiting: list[Waiting],
         worker: WorkerProcess,
     ) -> Run:
+        trigger = waiting[0].trigger
         started = RunStarted(
             run_id=new_id(),
             flow=lane.flow,
             flow_id=lane.flow_id,
             lane_number=lane.number,
             runner=self._presence.id,
-            kind=waiting[0].trigger.kind,
+            kind=trigger.kind,
             queue=queue,
             started_at=datetime.now(UTC),
-            state=replace(head.state, stop=None),
+            state=replace(head.state, stop=catalog.stop(flow, head.state)),
             current=waiting[0].seq,
         )
         job = Job(
@@ -122,8 +122,8 @@ class LaneDriver:
             name=flow.name,
             flow=flow.definition,
             values=values.pick(catalog.variables, flow.definition, self._secrets),
-            started_at=started.started_at,
-            last_runtime=None,
+            actual_runtime=trigger.actual_runtime or started.started_at,
+            last_runtime=catalog.last_runtime(flow, head.state),
             start_by=0,
             attempt=head.state.attempts.get(queue, 0) + 1,
             triggers=[w.trigger for w in waiting],
@@ -135,9 +135,17 @@ class LaneDriver:
                 return Cause.LEASE_LOST
             return Cause.SHUTDOWN if self._service.stopping.is_set() else None
 
-        activation = catalog.switch(flow).activation
+        async def start_child(wanted: ChildWanted) -> ChildResult:
+            with self._pool.aside(worker) if wanted.wait else contextlib.nullcontext():
+                return await self._children.start(wanted)
+
+        rules = Rules(
+            activation=catalog.switch(flow).activation,
+            stops=trigger.kind == "webhook",
+            last_runtime=job.actual_runtime if trigger.sets_last_runtime else None,
+        )
         mask = self._current_mask(catalog)
-        return Run(self._log, started, job, waiting, worker, mask, activation, trouble)
+        return Run(self._log, started, job, waiting, worker, mask, rules, trouble, start_child)
 
     def _current_mask(self, catalog: Catalog) -> Mask:
         """Covers every flow's secrets, and keeps values that have since been rotated."""

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from tidegate.definitions import Flow, VariableType
-from tidegate.events import Level, TriggerReceived
+from tidegate.events import Level, TriggerEvent
+from tidegate.statuses import Status
 
 T = TypeVar("T")
 
@@ -33,13 +34,13 @@ class Job(Message):
     name: str
     flow: Flow
     values: dict[str, Value]
-    started_at: datetime
+    actual_runtime: datetime
     last_runtime: datetime | None
     # On the monotonic clock: no cycle but the first starts later.
     start_by: float
     # Of the first trigger. Only the head of a queue can have failed before.
     attempt: int
-    triggers: list[TriggerReceived]
+    triggers: list[TriggerEvent]
 
 
 class Recorded(Message):
@@ -58,12 +59,28 @@ class Payload(Message):
     body: bytes | None
 
 
+class ChildResult(Message):
+    trigger_id: str
+    status: Status
+    error: str | None = None
+
+
 class Ready(Message):
     """The worker has started, or has ended its job."""
 
 
 class PayloadWanted(Message):
     name: str
+
+
+class ChildWanted(Message):
+    """A flow step's request. The body holds the child's variables as a multipart form."""
+
+    flow: str
+    content_type: str
+    body: bytes
+    from_caller: list[str]
+    wait: bool
 
 
 class Printed(Message):
@@ -84,8 +101,8 @@ class Ended(Message):
     interrupted: bool = False
 
 
-ToWorker = Job | Recorded | Halt | Payload
-ToRunner = Ready | PayloadWanted | Printed | Ended
+ToWorker = Job | Recorded | Halt | Payload | ChildResult
+ToRunner = Ready | PayloadWanted | ChildWanted | Printed | Ended
 
 _encoder = msgspec.msgpack.Encoder()
 

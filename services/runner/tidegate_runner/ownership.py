@@ -8,7 +8,7 @@ from tidegate.events import Outcome, RunEvent, RunProgressed
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
 from tidegate_runner import decisions
-from tidegate_runner.decisions import Cause
+from tidegate_runner.decisions import Cause, Rules
 
 
 async def append(log: Log, head: Head, event: RunEvent) -> Head:
@@ -44,5 +44,5 @@ async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
             if entry.seq <= head.seq:
                 outcomes += entry.expect(RunProgressed).triggers
     now = datetime.now(UTC)
-    event = decisions.finished(run, outcomes, len(outcomes), Cause.RUNNER_DIED, 0, now)
+    event = decisions.finished(run, outcomes, len(outcomes), Cause.RUNNER_DIED, Rules(), now)
     return await append(log, head, event)

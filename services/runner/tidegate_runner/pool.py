@@ -1,9 +1,11 @@
 """Lends workers to runs, first come first served, and starts more only when runs keep waiting."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import structlog
@@ -57,6 +59,17 @@ class Pool:
         self._idle.append((worker, self._last_return))
         self._hand_out()
 
+    @contextlib.contextmanager
+    def aside(self, worker: WorkerProcess) -> Iterator[None]:
+        """A run that waits for another flow frees its slot, or a full pool would deadlock."""
+        self._lent.discard(worker)
+        self._hand_out()
+        try:
+            yield
+        finally:
+            if worker.alive:
+                self._lent.add(worker)
+
     def is_fresh(self, worker: WorkerProcess) -> bool:
         return worker.alive and worker.code_revision == self._catalog.current.code_revision
 
@@ -96,7 +109,7 @@ class Pool:
 
     def _hand_out(self) -> None:
         self._retire()
-        while self._idle and self._waiting:
+        while self._idle and self._waiting and len(self._lent) < self._size:
             turn = self._waiting.popleft()
             if not turn.cancelled():
                 # The one used last, which most likely has the flow's code loaded.

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -16,8 +16,10 @@ from tidegate.objects import Gone, Objects
 from tidegate.secrets import Mask
 from tidegate_runner import decisions, ownership
 from tidegate_runner.command_step import describe_exit
-from tidegate_runner.decisions import Cause, Waiting
+from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import (
+    ChildResult,
+    ChildWanted,
     Ended,
     Halt,
     Job,
@@ -46,8 +48,9 @@ class Run:
         waiting: list[Waiting],
         worker: WorkerProcess,
         mask: Mask,
-        activation: int,
+        rules: Rules,
         trouble: Callable[[], Cause | None],
+        start_child: Callable[[ChildWanted], Awaitable[ChildResult]],
     ) -> None:
         """`trouble` tells whether the runner itself is going down or has lost its lease."""
         self.id = started.run_id
@@ -57,14 +60,15 @@ class Run:
         self._job = job
         self._waiting = waiting
         self._worker = worker
-        self._activation = activation
+        self._rules = rules
         self._trouble = trouble
+        self._start_child = start_child
         self._output = RunLog(log, started.lane, self.id, mask)
         self._outcomes: list[Outcome] = []
         self._reported = 0
         self._cycle_began = started.started_at
         self._cause: Cause | None = None
-        self._timers: list[asyncio.TimerHandle] = []
+        self._pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
         self._halted = self._sent = self._over = self._counting_over = False
 
     def halt(self) -> None:
@@ -90,15 +94,15 @@ class Run:
             self._begin()
             await self._follow()
         finally:
-            for timer in self._timers:
-                timer.cancel()
+            for pending in self._pending:
+                pending.cancel()
             # Before RunFinished, so that nothing of this run overlaps the next.
             if self._cause or not self._over:
                 self._worker.kill()
         await self._output.write()
         now = datetime.now(UTC)
         finished = decisions.finished(
-            self._last, self._outcomes, self._reported, self._cause, self._activation, now
+            self._last, self._outcomes, self._reported, self._cause, self._rules, now
         )
         return await ownership.append(self._log, self._head, finished)
 
@@ -115,7 +119,7 @@ class Run:
         self._sent = True
 
     def _after(self, seconds: float, act: Callable[[], None]) -> None:
-        self._timers.append(asyncio.get_running_loop().call_later(seconds, act))
+        self._pending.append(asyncio.get_running_loop().call_later(seconds, act))
 
     async def _follow(self) -> None:
         due: float | None = None
@@ -143,6 +147,8 @@ class Run:
             case PayloadWanted():
                 await self._record()
                 await self._deliver(message.name)
+            case ChildWanted():
+                self._pending.append(asyncio.create_task(self._relay(message)))
             case Died():
                 await self._died(message)
 
@@ -158,7 +164,9 @@ class Run:
             self._cause = self._cause or self._trouble()
             ended = replace(ended, error=ended.error and self._output.error(ended.error))
         attempt = 1 if index else self._job.attempt
-        if outcome := decisions.outcome(self._waiting[index], ended, attempt, self._cause):
+        if outcome := decisions.outcome(
+            self._waiting[index], ended, attempt, self._cause, self._rules
+        ):
             self._outcomes.append(outcome)
         self._cycle_began = ended.finished_at
 
@@ -178,11 +186,14 @@ class Run:
         if fresh := self._outcomes[self._reported :]:
             current = self._current
             event = decisions.progressed(
-                self._last, self._opened, fresh, current.seq if current else None, self._activation
+                self._last, self._opened, fresh, current.seq if current else None, self._rules
             )
             self._head = await ownership.append(self._log, self._head, event)
             self._last, self._reported = event, self._reported + len(fresh)
             self._worker.send(Recorded(self._reported))
+
+    async def _relay(self, wanted: ChildWanted) -> None:
+        self._worker.send(await self._start_child(wanted))
 
     async def _deliver(self, name: str) -> None:
         while not self._halted:

@@ -1,13 +1,19 @@
 """The values of a flow's variables: picked by the runner, typed and filled in by the worker."""
 
+import io
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from tidegate import templates, variables
+from tidegate import overrides, templates, variables
 from tidegate.context import Context
 from tidegate.definitions import Flow, Variable
+from tidegate.events import TriggerEvent
+from tidegate.faults import Invalid
+from tidegate.forms import Upload
+from tidegate.overrides import Override, Slot
 from tidegate.secrets import Secrets, why_empty
+from tidegate.selectors import Request
 from tidegate_runner.messages import Value
 
 
@@ -41,16 +47,6 @@ def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[
     return values
 
 
-def typed(values: Mapping[str, Value]) -> dict[str, Any]:
-    """Fresh for each cycle, so that a step's changes do not reach the next one."""
-    result = {}
-    for name, value in values.items():
-        if value.text is None and value.required:
-            raise StepFailed(_no_value(name, value))
-        result[name] = None if value.text is None else variables.parse(value.type, value.text)
-    return result
-
-
 def _no_value(name: str, value: Value) -> str:
     return f'the variable "{name}" has no value' + (value.why_empty and f": {value.why_empty}")
 
@@ -63,6 +59,34 @@ class Scope:
         self._values = values
         # The variables whose value came from a caller.
         self.from_caller: set[str] = set()
+
+    def assign(self, flow: Flow, event: TriggerEvent, body: bytes) -> None:
+        """Fresh values for each cycle, so that neither overrides nor steps reach the next one."""
+        if not self._values:
+            return
+        table = {
+            name: Slot(v.type, v.public, v.secret, v.required and v.text is None and not v.secret)
+            for name, v in self._values.items()
+        }
+        try:
+            request = Request(event.headers, event.query, io.BytesIO(body))
+            given = overrides.find(event.kind, flow, table, request)
+        except Invalid as error:
+            raise StepFailed("; ".join(map(str, error.faults))) from None
+        for name, value in self._values.items():
+            self._context.variables[name] = self._typed(name, given.get(name, value.text))
+        self.from_caller = set(event.from_caller if event.kind == "flow" else given)
+        if event.kind == "manual":
+            # An operator is trusted, unless standing in for a caller.
+            self.from_caller &= {n for n in given if table[n].public} | variables.mapped(flow)
+
+    def _typed(self, name: str, source: Override | None) -> Any:
+        value = self._values[name]
+        if isinstance(source, Upload):
+            return self._context.trigger.save(*source)
+        if source is None and value.required:
+            raise StepFailed(_no_value(name, value))
+        return None if source is None else variables.parse(value.type, source)
 
     def value(self, name: str) -> Any:
         if name in variables.PROPS:
@@ -84,3 +108,14 @@ class Scope:
 
     def fill(self, template: str) -> str:
         return templates.fill(template, lambda name, _: self.text(name))
+
+    def fill_json(self, template: Any) -> Any:
+        """A text that is one placeholder becomes the typed value."""
+        if isinstance(template, dict):
+            return {key: self.fill_json(item) for key, item in template.items()}
+        if isinstance(template, list):
+            return [self.fill_json(item) for item in template]
+        if isinstance(template, str):
+            name = templates.sole_name(template)
+            return self.value(name) if name else self.fill(template)
+        return template

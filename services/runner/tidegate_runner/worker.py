@@ -6,10 +6,20 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tidegate.events import TriggerReceived
+from tidegate.events import TriggerEvent
 from tidegate_runner import cycle, interruption
 from tidegate_runner.channel import Channel
-from tidegate_runner.messages import Ended, Halt, Job, Payload, PayloadWanted, Ready, Recorded
+from tidegate_runner.messages import (
+    ChildResult,
+    ChildWanted,
+    Ended,
+    Halt,
+    Job,
+    Payload,
+    PayloadWanted,
+    Ready,
+    Recorded,
+)
 from tidegate_runner.output import Output
 
 # Bounds how much finished work a crash can make run again.
@@ -22,6 +32,7 @@ class Worker:
         self._output = output
         self._job: Job | None = None
         self._payload: Payload | None = None
+        self._child: ChildResult | None = None
         self._recorded = 0
         self._halted = False
 
@@ -46,7 +57,9 @@ class Worker:
                 now = datetime.now(UTC)
                 ended = Ended(now, now, error="Failed to read file from storage")
             else:
-                ended = cycle.run(job, trigger, body, 1 if index else job.attempt, self._output)
+                ended = cycle.run(
+                    job, trigger, body, 1 if index else job.attempt, self._output, self._start_child
+                )
             self._channel.send(ended)
             ended_at.append(time.monotonic())
             if ended.error or ended.interrupted:
@@ -64,7 +77,7 @@ class Worker:
             self._listen(block=True)
         return False
 
-    def _body(self, trigger: TriggerReceived) -> bytes | None:
+    def _body(self, trigger: TriggerEvent) -> bytes | None:
         if trigger.object is None:
             return trigger.body
         self._channel.send(PayloadWanted(trigger.object))
@@ -72,6 +85,14 @@ class Worker:
             self._listen(block=True)
         payload, self._payload = self._payload, None
         return payload.body if payload else None
+
+    def _start_child(self, wanted: ChildWanted) -> ChildResult:
+        with interruption.shielded:
+            self._channel.send(wanted)
+        while self._child is None:
+            self._listen(block=True)
+        child, self._child = self._child, None
+        return child
 
     def _listen(self, *, block: bool) -> None:
         for message in self._channel.receive(block=block):
@@ -82,6 +103,8 @@ class Worker:
                     self._job, self._payload, self._recorded, self._halted = message, None, 0, False
                 case Halt():
                     self._halted = True
+                case ChildResult():
+                    self._child = message
                 case Payload():
                     self._payload = message
 

@@ -19,7 +19,7 @@ from tidegate.objects import Gone
 from tidegate.replies import Problem
 from tidegate.units import KIB, MIB
 from tidegate_gateway import problems
-from tidegate_gateway.api import flows, project, runs, triggers, webhooks
+from tidegate_gateway.api import flows, project, runs, starts, triggers, webhooks
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Behind
@@ -53,7 +53,7 @@ def _as_refusal(error: Exception) -> Refuse:
         case Refuse():
             return error
         case Invalid():
-            return Refuse(400, str(error), [str(fault) for fault in error.faults])
+            return Refuse.invalid(error)
         case NeedsConsent():
             return Refuse(409, str(error))
         case Gone():
@@ -64,9 +64,7 @@ def _as_refusal(error: Exception) -> Refuse:
             # Litestar's own detail repeats the query, which may hold a token.
             return Refuse(400, "; ".join(f"{f.get('key')}: {f.get('message')}" for f in faults))
         case HTTPException(status_code=status) if status < 500:
-            refusal = Refuse(status, error.detail)
-            refusal.headers = error.headers or {}
-            return refusal
+            return Refuse(status, error.detail, error.headers)
     logger.error("request_failed", exc_info=error)
     return Refuse(500, "the gateway failed; its process log has the cause")
 
@@ -82,7 +80,7 @@ def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
 
 
 def create(gateway: Gateway) -> Litestar:
-    parts = (flows, webhooks, triggers, runs, project)
+    parts = (flows, starts, webhooks, triggers, runs, project)
     api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
     app = Litestar(
         [api, healthz, readyz],

@@ -15,6 +15,7 @@ from tidegate.apply import Applier
 from tidegate.faults import suggest
 from tidegate.replies import Page
 from tidegate.service import Service
+from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.projection.snapshot import END
@@ -31,6 +32,7 @@ class Gateway:
     projection: Projection
     applier: Applier
     refusals: Refusals
+    intake: Intake
 
     def base_url(self, request: AnyRequest) -> str:
         return (self.service.settings.public_url or str(request.base_url)).rstrip("/")

@@ -23,24 +23,31 @@ from tidegate_gateway.api.backend import (
 from tidegate_gateway.projection.flows import flow_status
 
 
-async def _status(gateway: Gateway, name: str) -> FlowStatus:
+async def _status(gateway: Gateway, request: AnyRequest, name: str) -> FlowStatus:
     return await gateway.projection.search(
-        lambda view: flow_status(view, named(view.catalog.flows, "flow", name))
+        lambda view: flow_status(
+            view, named(view.catalog.flows, "flow", name), gateway.base_url(request)
+        )
     )
 
 
 @get(summary="List flows by name")
 async def list_flows(
-    gateway: Backend, limit: Limit = 100, cursor: Cursor = None
+    gateway: Backend, request: AnyRequest, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[FlowStatus]:
     return await gateway.projection.search(
-        lambda view: page_by_name(view.catalog.flows, cursor, limit, lambda f: flow_status(view, f))
+        lambda view: page_by_name(
+            view.catalog.flows,
+            cursor,
+            limit,
+            lambda f: flow_status(view, f, gateway.base_url(request)),
+        )
     )
 
 
 @get("/{name:str}", summary="One flow, with its definition")
-async def get_flow(gateway: Backend, name: FromPath[str]) -> FlowStatus:
-    return await _status(gateway, name)
+async def get_flow(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
+    return await _status(gateway, request, name)
 
 
 @put("/{name:str}", summary="Create or replace a flow", operation_class=takes("Flow"))
@@ -52,7 +59,7 @@ async def put_flow(
 ) -> FlowStatus:
     flow = shapes.convert(await json_body(request), Flow, path=f"flows.{name}", camel=True)
     await gateway.applier.edit_flow(name, flow, discard_waiting=discard_waiting)
-    return await _status(gateway, name)
+    return await _status(gateway, request, name)
 
 
 @delete("/{name:str}", summary="Remove a flow")
@@ -64,16 +71,16 @@ async def delete_flow(
 
 
 @post("/{name:str}/activate", status_code=200, summary="Reload Python code and resume a flow")
-async def activate(gateway: Backend, name: FromPath[str]) -> FlowStatus:
+async def activate(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
     async def decide(catalog: Catalog) -> FlowActivated:
         return FlowActivated(name, named(catalog.flows, "flow", name).id)
 
     await gateway.service.catalog.change(decide)
-    return await _status(gateway, name)
+    return await _status(gateway, request, name)
 
 
 @post("/{name:str}/deactivate", status_code=200, summary="Stop a flow after its current cycle")
-async def deactivate(gateway: Backend, name: FromPath[str]) -> FlowStatus:
+async def deactivate(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
     async def decide(catalog: Catalog) -> FlowDeactivated | None:
         flow = named(catalog.flows, "flow", name)
         if catalog.switch(flow).off_because:
@@ -81,7 +88,7 @@ async def deactivate(gateway: Backend, name: FromPath[str]) -> FlowStatus:
         return FlowDeactivated(name, flow.id, "deactivated by an operator")
 
     await gateway.service.catalog.change(decide)
-    return await _status(gateway, name)
+    return await _status(gateway, request, name)
 
 
 router = Router(

@@ -35,8 +35,10 @@ async def apply(
         tokens.seal_project(file), force=force, discard_waiting=discard_waiting, dry_run=dry_run
     )
     touched, base_url = {change.key for change in changes}, gateway.base_url(request)
-    webhooks = () if dry_run else gateway.service.catalog.current.webhooks.values()
-    urls = {w.name: w.url(base_url) for w in webhooks if f"webhooks.{w.name}" in touched}
+    catalog = gateway.service.catalog.current
+    every: dict[str, str | None] = {f"flows.{n}": f.url(base_url) for n, f in catalog.flows.items()}
+    every |= {f"webhooks.{name}": hook.url(base_url) for name, hook in catalog.webhooks.items()}
+    urls = {key: url for key, url in every.items() if url and key in touched and not dry_run}
     return Applied(changes, urls)
 
 

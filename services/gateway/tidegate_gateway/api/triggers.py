@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated
 
 from litestar import Response, Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 
-from tidegate import streams
-from tidegate.events import TriggerReceived
+from tidegate import streams, times
+from tidegate.events import TriggerEvent
 from tidegate.objects import Gone, Objects
 from tidegate.replies import Page, TriggerDetail, TriggerStatus
 from tidegate.statuses import Status
@@ -29,10 +29,9 @@ def _time(name: str, text: str | None) -> datetime | None:
         return None
     try:
         # An unescaped "+" before the offset arrives as a space.
-        time = datetime.fromisoformat(text[:11] + text[11:].replace(" ", "+"))
-    except ValueError:
-        raise Refuse(400, f"{name}: must be a time such as 2026-03-01T12:00:00Z") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+        return times.parse(text[:11] + text[11:].replace(" ", "+"))
+    except ValueError as error:
+        raise Refuse(400, f"{name}: {error}") from None
 
 
 @get(summary="Search triggers, newest first")
@@ -94,7 +93,7 @@ async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[b
     entry = await gateway.service.log.at(streams.TRIGGERS, row["seq"])
     if entry is None:
         raise Gone
-    event = entry.expect(TriggerReceived)
+    event = entry.expect(TriggerEvent)
     # Never under the sender's own content type, which a browser might render.
     headers = {"Content-Disposition": f'attachment; filename="{event.trigger_id}"'}
     if event.object is None:

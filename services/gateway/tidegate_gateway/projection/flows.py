@@ -1,17 +1,22 @@
 """The status of flows and webhooks."""
 
+from tidegate import subjects
 from tidegate.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
 from tidegate.statuses import Status
-from tidegate_gateway.projection.snapshot import END, Snapshot, Span
+from tidegate_gateway.projection.snapshot import END, LaneRow, Snapshot, Span
 
 
-def flow_status(view: Snapshot, flow: AppliedFlow) -> FlowStatus:
+def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts = dict.fromkeys(Status, 0)
     rows = view.db.execute("SELECT status, count FROM counts WHERE flow_id = ?", (flow.id,))
     counts |= {Status(status): count for status, count in rows}
     counts[Status.RUNNING] = sum(lane.current is not None for lane in view.lanes(flow.id).values())
     counts[Status.QUEUED] = sum(map(view.count, view.waiting(flow)))
+    counts[Status.SCHEDULED] = view.db.execute(
+        "SELECT count(*) FROM queues JOIN triggers ON queue = queues.id WHERE subject = ?",
+        (subjects.delayed(flow.id),),
+    ).fetchone()[0]
     for discard in view.catalog.discards:
         if discard.flow_id == flow.id:
             span = Span(discard.queue, discard.after, discard.until or END)
@@ -22,9 +27,10 @@ def flow_status(view: Snapshot, flow: AppliedFlow) -> FlowStatus:
         active=reason is None,
         reason=reason,
         webhook=flow.definition.webhook,
+        url=flow.url(base_url),
         waiting=counts[Status.QUEUED],
         next_run=None,
-        last_runtime=None,
+        last_runtime=view.catalog.last_runtime(flow, view.lanes(flow.id).get(0, LaneRow()).state),
         counts=counts,
         definition=flow.definition,
     )

@@ -12,10 +12,12 @@ MAX_LINES = 20_000
 _LEVELS: dict[str, Level] = {"ERROR": "ERROR", "WARNING": "WARNING", "CANCELLED": "WARNING"}
 
 
-def cycle_lines(cycle: sqlite3.Row, trigger_id: str) -> list[LogLine]:
+def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> list[LogLine]:
     flow, status, error = cycle["flow"], cycle["status"], cycle["error"]
     started = "Cycle started" + (f", attempt {cycle['attempt']}" if cycle["attempt"] > 1 else "")
-    ended = f"Cycle failed: {error}" if error else f"Cycle ended {status}"
+    ended = f"Cycle ended {status}"
+    if error:
+        ended = f"Cycle failed: {error}" if errors else "Cycle failed"
     level = _LEVELS.get("ERROR" if error else status, "INFO")
     return [
         LogLine(moment(cycle["started_at"]), "INFO", started, flow, trigger_id),
@@ -23,11 +25,11 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str) -> list[LogLine]:
     ]
 
 
-def output(view: Snapshot, condition: str, value: object) -> list[LogLine]:
+def output(view: Snapshot, condition: str, value: object, limit: int = MAX_LINES) -> list[LogLine]:
     rows = view.db.execute(
         "SELECT time, level, message, flow, triggers.id, step FROM lines"
         f" LEFT JOIN triggers USING (seq) WHERE {condition} ORDER BY lines.rowid DESC LIMIT ?",
-        (value, MAX_LINES),
+        (value, limit),
     ).fetchall()
     return [LogLine(moment(row[0]), *row[1:]) for row in reversed(rows)]
 

@@ -13,7 +13,7 @@ CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER)
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
 CREATE TABLE triggers (
     seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, ordinal INTEGER, kind TEXT,
-    received_at REAL, size INTEGER, content_type TEXT, webhook TEXT
+    received_at REAL, size INTEGER, content_type TEXT, webhook TEXT, due_at REAL
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
 

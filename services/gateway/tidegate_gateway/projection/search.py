@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
 
+from tidegate import subjects
 from tidegate.replies import Page, TriggerStatus
 from tidegate.statuses import Status
 from tidegate_gateway.projection import triggers
@@ -92,6 +93,10 @@ def _spans(view: Snapshot, wanted: Filter) -> Iterator[Span]:
         for discard in catalog.discards:
             if wanted.flow in (None, discard.flow):
                 yield Span(discard.queue, discard.after, discard.until or END)
+    if wanted.status in (None, Status.SCHEDULED):
+        for flow in catalog.flows.values():
+            if wanted.flow in (None, flow.name):
+                yield Span(subjects.delayed(flow.id), 0)
     if wanted.status in (None, Status.QUEUED):
         for flow in catalog.flows.values():
             if wanted.flow in (None, flow.name):

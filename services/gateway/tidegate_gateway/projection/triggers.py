@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from tidegate import subjects
+from tidegate.catalog import ignores_switch
 from tidegate.events import AppliedFlow
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
 from tidegate.statuses import Status, worst
@@ -26,15 +27,23 @@ def at(view: Snapshot, seq: int) -> TriggerStatus | None:
     return _status(view, row, _cycles(view, seq)) if row else None
 
 
-def detail(view: Snapshot, trigger_id: str) -> TriggerDetail | None:
+def detail(
+    view: Snapshot, trigger_id: str, output: int = logs.MAX_LINES, owner: str | None = None
+) -> TriggerDetail | None:
+    """With no `output` lines, the log has no error text either. `owner` is a flow's id."""
     row = row_of(view, trigger_id)
-    if row is None:
+    if row is None or owner not in (None, subjects.queue_owner(row["subject"])):
         return None
     cycles = _cycles(view, row["seq"])
     status = _status(view, row, cycles)
     lines = [LogLine(status.received_at, "INFO", "Received")]
-    lines += (line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id))
-    lines += logs.output(view, "lines.seq = ?", row["seq"])
+    lines += (
+        line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id, errors=output > 0)
+    )
+    if status.status is Status.SKIPPED and not cycles:
+        lines.append(LogLine(status.received_at, "WARNING", "SKIPPED: discarded by an operator"))
+    if output:
+        lines += logs.output(view, "lines.seq = ?", row["seq"], output)
     return TriggerDetail(**asdict(status), log=logs.in_order(lines))
 
 
@@ -48,7 +57,11 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
 
 def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus:
     queue, seq = row["subject"], row["seq"]
-    runs = list(_runs(view, queue, seq, cycles))
+    runs, due_at = list(_runs(view, queue, seq, cycles)), row["due_at"] and moment(row["due_at"])
+    if subjects.queue_kind(queue) == "delayed" and not runs:
+        flow = view.catalog.flows_by_id.get(subjects.queue_owner(queue))
+        runs = [_entry(flow.name if flow else "", Status.SCHEDULED, None)]
+        runs[0].waiting_for = f"its time, {due_at.isoformat(timespec='seconds')}"
     if runs:
         status = worst(run.status for run in runs)
         waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
@@ -63,6 +76,7 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
         kind=row["kind"],
         webhook=webhook.name if webhook else row["webhook"],
         received_at=moment(row["received_at"]),
+        due_at=due_at,
         content_type=row["content_type"] or None,
         size=row["size"],
         last_error=next((run.last_error for run in runs if run.last_error), None),
@@ -112,12 +126,12 @@ def _queued(
     view: Snapshot, flow: AppliedFlow, queue: str, seq: int, cycle: sqlite3.Row | None
 ) -> TriggerRun:
     entry = _entry(flow.name, Status.QUEUED, cycle)
-    if reason := view.why_inactive(flow):
+    if not ignores_switch(queue) and (reason := view.why_inactive(flow)):
         entry.waiting_for, entry.stopped = f'flow "{flow.name}" to be activated ({reason})', True
         return entry
     after = next(span.after for span in view.waiting(flow) if span.queue == queue)
     ahead = view.count(Span(queue, after, seq - 1))
-    ahead += any(lane.current and lane.queue == queue for lane in view.lanes(flow.id).values())
+    ahead += any(lane.current for lane in view.lanes(flow.id).values())
     plural = "s" if ahead > 1 else ""
     entry.waiting_for = f"{ahead} earlier trigger{plural}" if ahead > 0 else "a runner"
     return entry

@@ -13,7 +13,7 @@ from tidegate.events import (
     RunFinished,
     RunProgressed,
     RunStarted,
-    TriggerReceived,
+    TriggerEvent,
 )
 from tidegate.log import Entry
 from tidegate.statuses import Status
@@ -75,8 +75,9 @@ class Writer:
             rows = []
             for entry in entries:
                 event = entry.decode()
-                if isinstance(event, TriggerReceived):
-                    queue = self._queue_id(entry.subject)
+                if isinstance(event, TriggerEvent):
+                    # A flow's delayed triggers share a row. RunDue replaces each by its id.
+                    queue = self._queue_id(entry.subject.removesuffix(f".{event.trigger_id}"))
                     self._totals[queue] += 1
                     rows.append(
                         (
@@ -89,9 +90,12 @@ class Writer:
                             event.size,
                             event.content_type[:200],
                             event.webhook,
+                            event.due_at and event.due_at.timestamp(),
                         )
                     )
-            self._db.executemany("INSERT OR REPLACE INTO triggers VALUES (?,?,?,?,?,?,?,?,?)", rows)
+            self._db.executemany(
+                "INSERT OR REPLACE INTO triggers VALUES (?,?,?,?,?,?,?,?,?,?)", rows
+            )
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
                 [(self._totals[queue], queue) for queue in {row[2] for row in rows}],
@@ -150,7 +154,7 @@ class Writer:
         queue = self._queue_id(event.queue)
         # The trigger stream may be behind, or may have purged these triggers.
         self._db.executemany(
-            "INSERT OR IGNORE INTO triggers VALUES (?,?,?,NULL,?,?,?,NULL,NULL)",
+            "INSERT OR IGNORE INTO triggers VALUES (?,?,?,NULL,?,?,?,NULL,NULL,NULL)",
             [(o.seq, o.id, queue, event.kind, o.received_at.timestamp(), o.size) for o in outcomes],
         )
         self._db.executemany(

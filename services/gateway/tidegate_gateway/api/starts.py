@@ -1,0 +1,77 @@
+"""The route that starts a flow by hand."""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, cast
+
+from litestar import Router, post
+from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
+from litestar.params import FromPath
+from msgspec.structs import replace
+
+from tidegate import overrides, subjects, times, variables
+from tidegate.catalog import Catalog
+from tidegate.events import AppliedFlow
+from tidegate.faults import Fault, Invalid
+from tidegate.replies import Started
+from tidegate.selectors import Request
+from tidegate_gateway.api.backend import AnyRequest, Backend, named
+from tidegate_gateway.incoming import Incoming
+
+MAX_BODY = "256MiB"
+
+
+@dataclass
+class _Documented(Operation):
+    def __post_init__(self) -> None:
+        fields: dict[str, Any] = {
+            "variables": Schema(type=OpenAPIType.OBJECT),
+            "at": Schema(type=OpenAPIType.STRING, description="ISO 8601"),
+            "setLastRuntime": Schema(type=OpenAPIType.BOOLEAN),
+        }
+        body = OpenAPIMediaType(schema=Schema(type=OpenAPIType.OBJECT, properties=fields))
+        self.request_body = RequestBody(
+            {"application/json": body, "multipart/form-data": body},
+            description="In multipart, every other part is a variable of that name.",
+        )
+
+
+def _options(catalog: Catalog, flow: AppliedFlow, request: Request) -> tuple[datetime | None, bool]:
+    """Checks the variables too."""
+    overrides.find(
+        "manual", flow.definition, overrides.slots(catalog.variables, flow.definition), request
+    )
+    given = overrides.start_request(request)[1]
+
+    def option(name: str, parse: Any) -> Any:
+        try:
+            text = overrides.as_text(given.get(name, ""), request)
+            return parse(text) if text else None
+        except ValueError as error:
+            raise Invalid([Fault(name, str(error))]) from None
+
+    at = option("at", lambda text: times.parse(text, catalog.timezone))
+    return at, bool(option("setLastRuntime", lambda text: variables.parse("boolean", text)))
+
+
+@post(
+    "/{name:str}/runs",
+    status_code=202,
+    summary="Start a flow, even an inactive one",
+    operation_class=_Documented,
+)
+async def start(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Started:
+    catalog, intake = await gateway.service.catalog.catch_up(), gateway.intake
+    flow = named(catalog.flows, "flow", name)
+    incoming = Incoming(cast(Any, request.scope), cast(Any, request.receive))
+    event, body = await intake.receive(catalog, incoming, MAX_BODY, "manual")
+    with contextlib.closing(body):
+        event = replace(event, flow=name, headers=[("content-type", event.content_type)], query="")
+        at, sets_last = await intake.inspect(event, body, lambda r: _options(catalog, flow, r))
+        event = replace(event, actual_runtime=at, sets_last_runtime=sets_last)
+        await intake.store(subjects.manual_queue(flow.id), event, body)
+    return Started(event.trigger_id)
+
+
+router = Router("/flows", route_handlers=[start], tags=["flows"])

@@ -1,0 +1,1 @@
+"""The scheduler: publishes RunDue when a delayed trigger's time has come."""

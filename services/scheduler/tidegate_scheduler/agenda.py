@@ -1,0 +1,43 @@
+"""What is due when. It sleeps until then, so what is not due costs nothing."""
+
+import asyncio
+import heapq
+import time
+
+# The wall clock can be set, and a machine can sleep.
+_LONGEST_SLEEP = 1.0
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._times: dict[str, float] = {}
+        self._heap: list[tuple[float, str]] = []
+        self._changed = asyncio.Event()
+
+    def put(self, key: str, timestamp: float) -> None:
+        self._times[key] = timestamp
+        heapq.heappush(self._heap, (timestamp, key))
+        if self._heap[0][1] == key:
+            self._changed.set()
+
+    def drop(self, key: str) -> None:
+        self._times.pop(key, None)
+
+    def take_due(self, now: float) -> str | None:
+        while self._heap and self._heap[0][0] <= now:
+            timestamp, key = heapq.heappop(self._heap)
+            if self._times.get(key) == timestamp:
+                del self._times[key]
+                return key
+        return None
+
+    async def next_due(self) -> str:
+        """Never early: the clock is read again after each sleep."""
+        while (key := self.take_due(time.time())) is None:
+            self._changed.clear()
+            left = self._heap[0][0] - time.time() if self._heap else _LONGEST_SLEEP
+            pause = min(max(left, 0.001), _LONGEST_SLEEP)
+            timer = asyncio.get_running_loop().call_later(pause, self._changed.set)
+            await self._changed.wait()
+            timer.cancel()
+        return key

@@ -1,0 +1,51 @@
+"""Moves each delayed trigger into its flow's queue when it is due."""
+
+import time
+
+from msgspec.structs import asdict
+
+from tidegate import streams, subjects
+from tidegate.events import DelayEnded, RunDue, TriggerReceived
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Conflict, Log, Unavailable
+from tidegate_scheduler.agenda import Agenda
+
+_RETRY_SECONDS = 1.0
+
+
+class Delays:
+    def __init__(self, log: Log, catalog: LiveCatalog) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._agenda = Agenda()
+
+    async def learn(self) -> None:
+        async for entries in self._log.follow(streams.TRIGGERS, 0, 1000, subjects.ALL_DELAYED):
+            for entry in entries:
+                event = entry.decode()
+                if isinstance(event, TriggerReceived) and event.due_at:
+                    self._agenda.put(entry.subject, event.due_at.timestamp())
+                else:
+                    self._agenda.drop(entry.subject)
+
+    async def release_forever(self) -> None:
+        while True:
+            subject = await self._agenda.next_due()
+            try:
+                await self._release(subject)
+            except (Conflict, Unavailable):
+                self._agenda.put(subject, time.time() + _RETRY_SECONDS)
+
+    async def _release(self, subject: str) -> None:
+        entry = await self._log.last(streams.TRIGGERS, subject)
+        trigger = entry and entry.decode()
+        if entry is None or not isinstance(trigger, TriggerReceived):
+            return
+        flow_id = subjects.queue_owner(subject)
+        if flow_id in (await self._catalog.at_least(trigger.revision)).flows_by_id:
+            queue = subjects.call_queue(flow_id)
+            await self._log.append_together(
+                (subject, DelayEnded(trigger.trigger_id), entry.seq),
+                (queue, RunDue(**asdict(trigger)), None),
+            )
+            await self._log.signal(subjects.WAKE, queue.encode())

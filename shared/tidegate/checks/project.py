@@ -1,0 +1,65 @@
+"""The rules that a well-shaped project must also meet."""
+
+from tidegate import variables
+from tidegate.checks.addresses import check_mapping, check_url_trigger, check_webhook
+from tidegate.checks.names import (
+    Faults,
+    check_known,
+    check_name,
+    check_template,
+    check_timezone,
+    check_unique,
+)
+from tidegate.checks.steps import check_loops, check_step
+from tidegate.checks.values import check_variables
+from tidegate.definitions import (
+    Flow,
+    Project,
+)
+from tidegate.faults import Fault, Invalid
+
+MAX_STEPS = 200
+
+
+def check(project: Project) -> None:
+    if faults := list(_project(project)):
+        raise Invalid(faults)
+
+
+def _project(project: Project) -> Faults:
+    yield from check_timezone("timezone", project.timezone)
+    yield from check_variables("variables", project.variables)
+    for name, webhook in project.webhooks.items():
+        yield from check_name(f"webhooks.{name}", name)
+        yield from check_webhook(f"webhooks.{name}", webhook, project)
+    yield from check_unique((f"webhooks.{n}.path", w.path) for n, w in project.webhooks.items())
+    for name, flow in project.flows.items():
+        yield from check_name(f"flows.{name}", name)
+        yield from _flow(f"flows.{name}", flow, project)
+    triggers = ((name, flow.url_trigger) for name, flow in project.flows.items())
+    yield from check_unique((f"flows.{name}.url_trigger.id", t.id) for name, t in triggers if t)
+    yield from check_loops(project)
+
+
+def _flow(path: str, flow: Flow, project: Project) -> Faults:
+    if flow.webhook is not None:
+        yield from check_known(f"{path}.webhook", "webhook", flow.webhook, project.webhooks)
+    elif flow.mapping:
+        yield Fault(f"{path}.mapping", "is for a webhook; a URL trigger has url_trigger.mapping")
+    yield from check_variables(f"{path}.variables", flow.variables)
+    for name, variable in flow.variables.items():
+        here = f"{path}.variables.{name}"
+        if variable.type != "text":
+            continue
+        yield from check_template(f"{here}.default", variable.default, set(project.variables))
+        if variable.public and variables.holds_secret(name, project.variables, flow):
+            yield Fault(f"{here}.public", "a variable that holds a secret cannot be public")
+    yield from check_mapping(f"{path}.mapping", flow.mapping, flow, project)
+    if flow.url_trigger:
+        yield from check_url_trigger(f"{path}.url_trigger", flow.url_trigger, flow, project)
+    for name in flow.secrets:
+        yield from check_known(f"{path}.secrets", "project variable", name, project.variables)
+    if not 0 < len(flow.steps) <= MAX_STEPS:
+        yield Fault(f"{path}.steps", f"a flow has 1 to {MAX_STEPS} steps")
+    for index, step in enumerate(flow.steps):
+        yield from check_step(f"{path}.steps[{index}]", step, flow, project)

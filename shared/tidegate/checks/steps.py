@@ -1,0 +1,103 @@
+"""Checks of steps."""
+
+import graphlib
+import re
+
+from tidegate import overrides, templates, variables
+from tidegate.checks.names import (
+    Faults,
+    check_known,
+    check_template,
+)
+from tidegate.definitions import (
+    STEP_KINDS,
+    Flow,
+    Http,
+    Project,
+    Step,
+)
+from tidegate.faults import Fault
+
+_PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+    if sum(getattr(step, kind) is not None for kind in STEP_KINDS) != 1:
+        yield Fault(path, f"a step has exactly one of {', '.join(STEP_KINDS)}")
+    if step.python is not None and not _PYTHON.fullmatch(step.python):
+        yield Fault(f"{path}.python", 'must be "module:function", such as "shop:import_order"')
+    known = {*project.variables, *flow.variables, *variables.PROPS}
+    if step.command is not None:
+        if not step.command or not step.command[0]:
+            yield Fault(f"{path}.command", "needs the program to run as its first item")
+        yield from check_template(f"{path}.command", step.command, known)
+    if step.flow is not None:
+        faults = list(check_template(f"{path}.variables", step.variables, known))
+        yield from faults or _child(path, step, flow, project)
+    elif step.variables or step.wait:
+        yield Fault(path, "variables and wait go with a flow step")
+    if http := step.http:
+        faults = [
+            fault
+            for key in ("url", "headers", "body")
+            for fault in check_template(f"{path}.http.{key}", getattr(http, key), known)
+        ]
+        yield from faults or _http(f"{path}.http", step, http, flow, project)
+
+
+def _http(path: str, step: Step, http: Http, flow: Flow, project: Project) -> Faults:
+    if not re.match(r"https?://[^/?#]|\$\{", http.url, re.IGNORECASE):
+        yield Fault(f"{path}.url", "must start with https:// or http:// and a host")
+    yield from check_known(f"{path}.method", "HTTP method", http.method.upper(), _METHODS)
+    for name in http.headers:
+        if not _HEADER.fullmatch(name):
+            yield Fault(f"{path}.headers", f'"{name}" is not a valid header name')
+    callers_set = variables.open_to_callers(project.variables, flow)
+    open_hosts = [
+        name
+        for name, before in templates.places(http.url)
+        if templates.chooses_host(before) and name in callers_set
+    ]
+    sends_secret = any(
+        variables.holds_secret(name, project.variables, flow) for name in variables.step_names(step)
+    )
+    if open_hosts and sends_secret and not http.allow_hosts:
+        yield Fault(
+            f"{path}.allow_hosts",
+            f'is needed: callers choose the host through "{open_hosts[0]}", and the step sends '
+            "a secret",
+        )
+
+
+def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+    child = project.flows.get(step.flow or "")
+    if child is None:
+        yield from check_known(f"{path}.flow", "flow", step.flow or "", project.flows)
+        return
+    table = overrides.slots(project.variables, child)
+    for name, template in step.variables.items():
+        here = f"{path}.variables.{name}"
+        yield from check_known(here, f'variable of "{step.flow}" named', name, table)
+        if name in table and table[name].secret:
+            yield Fault(here, "a secret cannot be overridden")
+        if any(
+            variables.holds_secret(n, project.variables, flow) for n in templates.names(template)
+        ):
+            yield Fault(
+                here,
+                "a secret cannot be passed on, which would store it; let that flow refer to it",
+            )
+    for name, slot in table.items():
+        if slot.needed and name not in step.variables:
+            yield Fault(f"{path}.variables.{name}", f'is required by "{step.flow}"')
+
+
+def check_loops(project: Project) -> Faults:
+    starts = {name: [s.flow for s in flow.steps if s.flow] for name, flow in project.flows.items()}
+    try:
+        graphlib.TopologicalSorter(starts).prepare()
+    except graphlib.CycleError as error:
+        loop = error.args[1][::-1]
+        yield Fault(f"flows.{loop[0]}", f"flows start each other in a loop: {' -> '.join(loop)}")
