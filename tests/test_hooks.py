@@ -6,9 +6,8 @@ import socket
 import pytest
 
 from tests.harness.brokers import stored_events
-from tests.harness.stack import flow
+from tests.harness.stack import DESCRIBE, flow
 
-DESCRIBE = '[{ python = "scripted:describe" }]'
 MIB = 2**20
 TOML = f"""
 [variables]
@@ -168,3 +167,7 @@ def test_events_are_cloudevents_that_any_client_can_read(stack):
     assert data["startedAt"] <= data["finishedAt"]
     assert [(t["id"], t["status"]) for t in data["triggers"]] == [(trigger, "SUCCESS")]
     assert "body" not in json.dumps(data)
+
+
+def test_a_t_that_is_no_token_takes_no_other_parameter_along(stack):
+    assert stack.seen(stack.send("any?t=5&quantity=5"))["query"] == [["quantity", "5"]]

@@ -54,3 +54,30 @@ def test_a_frozen_runner_is_fenced_off_and_its_step_dies_before_the_takeover(pro
     assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
     statuses = [run["status"] for run in stack.get("runs")["items"]]
     assert statuses == ["SUCCESS", "SUCCESS", "CANCELLED"]
+
+
+def test_a_runner_that_has_just_started_is_not_taken_for_dead(project, broker):
+    stack = project("".join(flow(f"f{n}") for n in range(4)))
+    stack.serve_all(broker, services=("gateway", "runner"))
+    # Until then the first runner takes no one for dead.
+    stack.settled(stack.send("f0", {"sleep": 12.5}))
+    stack.serve("runner", broker, "--data", stack.folder / "newcomer")
+
+    def both_have_run():
+        ids = [stack.send(f"f{n}", {"sleep": 0.1}) for n in range(4) for _ in range(2)]
+        assert {stack.settled(i)["status"] for i in ids} == {"SUCCESS"}
+        return len({psutil.Process(start["pid"]).ppid() for start in stack.journal("start")}) == 2
+
+    until(both_have_run)
+    assert not stack.get("runs", status="CANCELLED")["items"]
+
+
+def test_a_cancel_holds_although_the_runner_has_died(project, broker):
+    stack = project(flow("orders"))
+    runner = stack.serve_all(broker, services=("gateway", "runner"))["runner"]
+    trigger = stack.send("orders", {"do": "hang"})
+    run = stack.running(trigger)
+    runner.kill()
+    stack.post(f"runs/{run}/cancel")
+    stack.serve("runner", broker)
+    assert stack.settled(trigger)["status"] == "CANCELLED"

@@ -105,7 +105,8 @@ def cancel(
         run_ids = [run.run_id for run in found.runs if run.status is Status.RUNNING and run.run_id]
         if not run_ids:
             raise ApiError(409, f"the trigger is {found.status}, so there is no run to cancel")
-    for run in map(client.cancel, run_ids):
+    for run_id in run_ids:
+        run = client.cancel(run_id, found.id if run_id != found.id else None)
         (show.as_json if json else show.run)(run)
 
 

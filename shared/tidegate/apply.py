@@ -35,7 +35,11 @@ class Applier:
         if faults := missing_tokens(file, self._secrets):
             raise Invalid(faults)
         return await self._write(
-            lambda catalog: changes.merge(catalog, file, force), "file", discard_waiting, dry_run
+            lambda catalog: changes.merge(catalog, file, force),
+            "file",
+            force,
+            discard_waiting,
+            dry_run,
         )
 
     async def edit_flow(self, name: str, flow: Flow | None, *, discard_waiting: bool) -> None:
@@ -48,12 +52,13 @@ class Applier:
                 raise Invalid(faults)
             return edited, {}
 
-        await self._write(want, "api", discard_waiting, dry_run=False)
+        await self._write(want, "api", False, discard_waiting, dry_run=False)
 
     async def _write(
         self,
         want: Callable[[Catalog], Wanted],
         by: Literal["file", "api"],
+        force: bool,
         discard_waiting: bool,
         dry_run: bool,
     ) -> list[Change]:
@@ -64,7 +69,12 @@ class Applier:
             wanted, filed = await asyncio.to_thread(want, catalog)
             backlog = await self._backlog(catalog, wanted)
             event = await asyncio.to_thread(
-                changes.decide, catalog, wanted, backlog, discard_waiting=discard_waiting
+                changes.decide,
+                catalog,
+                wanted,
+                backlog,
+                force=force,
+                discard_waiting=discard_waiting,
             )
             made[:] = changes.compare(catalog.project, wanted)
             return None if dry_run else replace(event, by=by, filed=filed)
@@ -74,7 +84,8 @@ class Applier:
 
     async def _backlog(self, catalog: Catalog, wanted: Project) -> Backlog:
         flows = changes.leaving(catalog, wanted)
-        places = await asyncio.gather(*(self._places(catalog, flow) for flow in flows))
+        running: set[str] = set()
+        places = await asyncio.gather(*(self._places(catalog, flow, running) for flow in flows))
         removed = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
         queues = list({q for w in removed for q in catalog.webhook_queues(w)}.union(*places))
         last = await asyncio.gather(*map(self._last, queues))
@@ -84,15 +95,20 @@ class Applier:
         return Backlog(
             end=await self._log.end(streams.TRIGGERS),
             last=dict(zip(queues, last, strict=True)) | dict.fromkeys(pending, 1),
+            running=running,
             places={flow.name: found for flow, found in zip(flows, places, strict=True)},
         )
 
-    async def _places(self, catalog: Catalog, flow: AppliedFlow) -> Places:
+    async def _places(self, catalog: Catalog, flow: AppliedFlow, running: set[str]) -> Places:
         places: Places = {}
         for lane in catalog.lanes(flow):
             async with self._reads:
-                state = (await lanes.load(self._log, lane)).state
-            places |= {queue: place(flow, state, queue) for queue in catalog.queues(flow, lane)}
+                head = await lanes.load(self._log, lane)
+            if head.open_run and head.open_run.kind == "webhook":
+                running.add(flow.name)
+            places |= {
+                queue: place(flow, head.state, queue) for queue in catalog.queues(flow, lane)
+            }
         return places
 
     async def _last(self, queue: str) -> int:

@@ -1,7 +1,7 @@
 """Decides what an apply or an edit changes. Pure: `apply` supplies the queues' state."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -35,6 +35,8 @@ class Backlog(NamedTuple):
     last: Mapping[str, int]
     # For each flow that leaves its webhook, its places there.
     places: Mapping[str, Places]
+    # Those of them that have a webhook's cycle in progress.
+    running: Collection[str] = ()
 
 
 def _items(project: Project) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
 
 
 def decide(
-    catalog: Catalog, wanted: Project, backlog: Backlog, *, discard_waiting: bool
+    catalog: Catalog, wanted: Project, backlog: Backlog, *, force: bool, discard_waiting: bool
 ) -> DefinitionsChanged:
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
@@ -102,6 +104,11 @@ def decide(
         raise NeedsConsent(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
             "drop them with --discard-waiting"
+        )
+    if backlog.running and not (force or discard_waiting):
+        raise NeedsConsent(
+            f'flow "{min(backlog.running)}" is in a cycle, which the next flow would run '
+            "too; deactivate it and let the cycle end, or pass --force"
         )
     flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
     url_ids = [flow.url_id for flow in flows.values() if flow.url_id]

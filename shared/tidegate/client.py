@@ -115,8 +115,9 @@ class Client:
     def run(self, run_id: str) -> RunDetail:
         return _decode(self._send("GET", "runs", run_id), RunDetail)
 
-    def cancel(self, run_id: str) -> RunDetail:
-        return _decode(self._send("POST", "runs", run_id, "cancel"), RunDetail)
+    def cancel(self, run_id: str, trigger_id: str | None = None) -> RunDetail:
+        only = {"triggerId": trigger_id}
+        return _decode(self._send("POST", "runs", run_id, "cancel", params=only), RunDetail)
 
     def _pages(self, route: str, kind: type[Page[T]], **filters: str | None) -> Iterator[T]:
         params = {name: value for name, value in filters.items() if value is not None}

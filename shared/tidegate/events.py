@@ -220,3 +220,5 @@ class OutputLogged(Event, frozen=True):
 
 class CancelRequested(Event, frozen=True):
     run_id: str
+    # Only while this trigger's cycle is the one in progress.
+    trigger_id: str | None = None

@@ -7,13 +7,14 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
+from tidegate import forms
 from tidegate.definitions import Variable
 
 MASK = "***"
 _REREAD_SECONDS = 1.0
-_SHORTEST_LINE = 8
+_SHORTEST_PART = 8
 
 
 class Secrets:
@@ -24,7 +25,8 @@ class Secrets:
     def value(self, variable: Variable) -> str | None:
         """None if the variable or file is missing or empty. A rotated file shows within 1 s."""
         if variable.file is None:
-            return os.environ.get(variable.env or "", "").rstrip("\r\n") or None
+            value = os.environ.get(variable.env or "", "").rstrip("\r\n")
+            return value if value and forms.readable(value) == value else None
         now = time.monotonic()
         cached = self._files.get(variable.file)
         if cached is None or now - cached[0] > _REREAD_SECONDS:
@@ -43,7 +45,7 @@ class Secrets:
 
 def why_empty(variable: Variable) -> str:
     if variable.file is None:
-        return f"the environment variable {variable.env} is not set"
+        return f"the environment variable {variable.env} is not set, is empty or is not UTF-8"
     return f"the file {variable.file} is missing, empty, unreadable or not UTF-8"
 
 
@@ -64,6 +66,8 @@ def _spellings(value: str) -> set[str]:
     raw = value.encode(errors="surrogateescape")
     return {
         value,
+        value.lower(),
+        *_url_parts(value),
         quote(raw),
         quote(raw, safe=""),
         quote_plus(raw),
@@ -72,5 +76,12 @@ def _spellings(value: str) -> set[str]:
         repr(value)[1:-1],
         repr(raw)[2:-1],
         base64.b64encode(raw).decode().rstrip("="),
-        *(line for line in value.splitlines() if len(line) >= _SHORTEST_LINE),
+        *(line for line in value.splitlines() if len(line) >= _SHORTEST_PART),
     }
+
+
+def _url_parts(value: str) -> set[str]:
+    """HTTP libraries print an address tidied up, or only its path."""
+    match = re.fullmatch(r"\w+://(?:[^/?#]*?:([^/?#]*)@)?[^/?#]*([^?#]*)\??([^#]*).*", value)
+    parts = [part for part in match.groups("") if len(part) >= _SHORTEST_PART] if match else []
+    return {*parts, *map(unquote, parts), *(quote(part, safe="/%:@!$&'()*+,;=?") for part in parts)}

@@ -12,6 +12,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
 
 
 class Warden:
@@ -61,15 +65,22 @@ class Warden:
         )
 
 
-def kill_tree(pid: int) -> None:
+def descendants(pid: int) -> "list[psutil.Process]":
+    import psutil
+
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def kill_tree(pid: int, known: "Sequence[psutil.Process]" = ()) -> None:
     """Kills a process, its group, and descendants that have left the group."""
     import psutil
 
-    descendants = []
-    with contextlib.suppress(psutil.Error):
-        descendants = psutil.Process(pid).children(recursive=True)
+    processes = [*known, *descendants(pid)]
     kill_group(pid)
-    for process in descendants:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 def note(ctx, what, **more):
     entry = {"what": what, "id": ctx.trigger.id, "flow": ctx.flow, "time": time.time(), **more}
-    with Path("journal").open("a") as journal:
+    with Path(__file__).with_name("journal").open("a") as journal:
         journal.write(json.dumps(entry, default=str) + "\n")
 
 
@@ -63,7 +63,21 @@ def _die(ctx, script):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _fork(ctx, script):
+    if child := os.fork():
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+def _make_a_mess(ctx, script):
+    os.chdir("/")
+    os.environ["LEFT_BEHIND"] = "1"
+    asyncio.get_event_loop().close()
+
+
 ACTIONS = {
+    "fork": _fork,
+    "make_a_mess": _make_a_mess,
+    "stray_signal": lambda ctx, script: os.kill(os.getpid(), signal.SIGUSR1),
     "fail": _fail,
     "hang": _hang,
     "hang_with_children": _hang_with_children,
@@ -94,6 +108,7 @@ def describe(ctx):
         ctx,
         "seen",
         sha256=hashlib.sha256(trigger.body).hexdigest(),
+        json=_json(trigger),
         method=trigger.method,
         headers=list(trigger.headers.items()),
         query=list(trigger.query.items()),
@@ -103,6 +118,13 @@ def describe(ctx):
         environment=dict(os.environ),
         cwd=Path.cwd(),
     )
+
+
+def _json(trigger):
+    try:
+        return trigger.json()
+    except ValueError:
+        return None
 
 
 def _shown(value):

@@ -15,6 +15,7 @@ import psutil
 from tests.harness.waiting import free_port, until
 
 ADMIN_TOKEN = "admin-token-for-tests"
+DESCRIBE = '[{ python = "scripted:describe" }]'
 TIDEGATE = [sys.executable, "-m", "tidegate_cli"]
 
 
@@ -23,6 +24,14 @@ def flow(name, *lines, steps='[{ python = "scripted:step" }]', webhook=""):
     return (
         f'[webhooks.{name}]\npath = "{name}"\npublic = true\n{webhook}\n'
         f'[flows.{name}]\nwebhook = "{name}"\nsteps = {steps}\n' + "\n".join(lines) + "\n"
+    )
+
+
+def url_flow(name, *lines, steps='[{ python = "scripted:step" }]', trigger=""):
+    """TOML for a flow with a URL trigger whose id is its name."""
+    keys = ", ".join(filter(None, [f'id = "{name}", public = true', trigger]))
+    return (
+        f"[flows.{name}]\nsteps = {steps}\nurl_trigger = {{ {keys} }}\n" + "\n".join(lines) + "\n"
     )
 
 
@@ -64,6 +73,18 @@ class Api:
         reply = self.http.post(f"/hooks/{hook}", json=script, **options)
         assert reply.status_code == 200, reply.text
         return reply.json()["triggerId"]
+
+    def call(self, url_id, method="POST", **more):
+        """Calls a URL trigger. What is not one of httpx's options is a query parameter."""
+        options = {
+            k: more.pop(k) for k in ("json", "data", "files", "content", "headers") if k in more
+        }
+        return self.http.request(method, "/api/flow/v1", params={"id": url_id, **more}, **options)
+
+    def called(self, url_id, **more):
+        reply = self.call(url_id, **more)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["runId"]
 
     def settled(self, trigger_id):
         """The trigger once it is final or its flow has stopped."""

@@ -40,6 +40,8 @@ class Incoming:
         self.headers = dict(self._headers)
         self._query: list[str] = []
         self.tokens: list[bytes] = []
+        # Those that were right. On an open address `t` may be any value, and is no secret.
+        self.admitted: list[bytes] = []
         if query := scope["query_string"]:
             self._split(query)
         scheme, _, credential = self.headers.get("authorization", "").partition(" ")
@@ -88,7 +90,7 @@ class Incoming:
         if len(query) > MAX_QUERY:
             raise Refuse(414, "the query is longer than 32 KiB")
         # A proxy may repeat the address, token included, in a header such as X-Original-URI.
-        known = [*secrets, *(token.decode("latin-1") for token in self.tokens if token)]
+        known = [*secrets, *(token.decode("latin-1") for token in self.admitted)]
         everything = _plain(f"{values}\n{query}")
         if found := [secret for secret in known if secret in everything]:
             headers = [h for h in headers if h[0] == "content-type" or not _carries(h[1], found)]

@@ -57,7 +57,10 @@ class Intake:
             if value is None:
                 raise Refuse(503, "the secret that holds this address's token has no value")
             token = tokens.hashed(os.fsencode(value))
-        if not any(hmac.compare_digest(token, tokens.hashed(given)) for given in request.tokens):
+        request.admitted = [
+            t for t in request.tokens if hmac.compare_digest(token, tokens.hashed(t))
+        ]
+        if not request.admitted:
             raise Refuse(401, "the token is wrong")
 
     def known_secrets(self, catalog: Catalog) -> list[str]:

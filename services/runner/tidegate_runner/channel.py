@@ -20,9 +20,13 @@ class Channel:
         self._frames: Frames[ToWorker] = Frames(msgspec.msgpack.Decoder(ToWorker))
         self._poll = select.poll()
         self._poll.register(self._in, select.POLLIN)
+        self._worker = os.getpid()
         self._sending = threading.RLock()
 
     def send(self, message: Message) -> None:
+        if os.getpid() != self._worker:
+            # A step's forked child must never speak for the worker.
+            os._exit(1)
         data = frame(message)
         with self._sending:
             while data:

@@ -10,6 +10,8 @@ from tidegate_runner.values import Scope, StepFailed
 
 # Linux refuses one entry over 128 KiB, and the whole environment has a limit too.
 MAX_ENVIRONMENT_VALUE = 64 * KIB
+# As the worker started, without what other flows' Python steps have put there since.
+_INHERITED = dict(os.environ)
 
 
 def run(command: list[str], context: Context, scope: Scope) -> None:
@@ -33,7 +35,7 @@ def describe_exit(code: int) -> str:
 
 
 def _environment(context: Context, scope: Scope) -> dict[str, str]:
-    environment = os.environ | {
+    environment = _INHERITED | {
         "TIDEGATE_TRIGGER_ID": context.trigger.id,
         "TIDEGATE_RUN_ID": context.run_id,
         "TIDEGATE_FLOW": context.flow,

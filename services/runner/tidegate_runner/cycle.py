@@ -1,5 +1,6 @@
 """One cycle: the steps applied to one trigger, then commit or rollback."""
 
+import os
 import traceback
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +20,8 @@ from tidegate_runner.output import Output
 from tidegate_runner.values import Scope, StepFailed
 
 _MAX_ERROR = 64 * KIB
+# Each step starts here, wherever another has gone.
+_PROJECT = str(Path.cwd())
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
@@ -65,10 +68,10 @@ def _steps(
 ) -> None:
     for number, step in enumerate(job.flow.steps, 1):
         output.step = number
+        os.chdir(_PROJECT)
         with interruptible:
-            context.results.append(
-                python_step.settle(_call(step, number, context, scope, start_child))
-            )
+            result = python_step.settle(_call(step, number, context, scope, start_child))
+        context.results.append(result)
         if job.flow.auto_commit or number == len(job.flow.steps):
             _commit(context)
         else:
@@ -79,7 +82,7 @@ def _call(step: Step, number: int, context: Context, scope: Scope, start_child: 
     if step.flow:
         return flow_step.run(step, context, scope, start_child)
     if step.python:
-        return python_step.load(step.python)(context)
+        return python_step.call(python_step.load(step.python), context)
     if step.http:
         # httpx is slow to import and large, and most workers never need it.
         from tidegate_runner import http_step
@@ -91,7 +94,7 @@ def _call(step: Step, number: int, context: Context, scope: Scope, start_child: 
 def _commit(context: Context) -> None:
     """Not interruptible: a commit that has begun gets its chance to end."""
     while context.commits:
-        python_step.settle(context.commits.pop(0)())
+        python_step.settle(python_step.call(context.commits.pop(0)))
     context.rollbacks.clear()
 
 

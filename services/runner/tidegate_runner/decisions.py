@@ -112,7 +112,7 @@ def finished(
 ) -> RunFinished:
     statuses = [Status.ERROR if o.error else o.status for o in outcomes]
     if cause or not outcomes:
-        statuses.append(Status.CANCELLED)
+        statuses.append(Status.ERROR if cause is Cause.OVERTIME else Status.CANCELLED)
     return RunFinished(
         **_carried(last),
         state=evolve(last, outcomes[reported:], rules),

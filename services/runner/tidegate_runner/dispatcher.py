@@ -39,7 +39,7 @@ class Dispatcher:
     def on_cancel(self, subject: str, _body: bytes) -> None:
         for run in self._driver.runs.values():
             if subject.endswith(run.id):
-                run.interrupt(Cause.CANCELLED)
+                self._service.spawn(run.heed_cancel())
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
         self._pool.refresh()
@@ -102,9 +102,8 @@ class Dispatcher:
         for lane in list(self._owned_by_others):
             self._poke(lane)
         for run in list(self._driver.runs.values()):
-            overdue = time.monotonic() - run.began > _SWEEP_SECONDS
-            if overdue and await self._log.last(streams.RUNS, subjects.cancel(run.id)):
-                run.interrupt(Cause.CANCELLED)
+            if time.monotonic() - run.began > _SWEEP_SECONDS:
+                await run.heed_cancel()
 
     def _wake(self, queue: str) -> None:
         for lane in self._service.catalog.current.active_lanes(queue):

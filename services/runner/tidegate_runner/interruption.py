@@ -24,6 +24,11 @@ def install() -> None:
     signal.signal(SIGNAL, handle)
 
 
+def reset() -> None:
+    """The runner kills a worker that it has interrupted, so what is left came from elsewhere."""
+    _State.requested = False
+
+
 def requested() -> bool:
     return _State.requested
 

@@ -5,6 +5,7 @@ import os
 import time
 from datetime import UTC, datetime
 
+import msgspec
 import structlog
 from msgspec.structs import replace
 
@@ -49,7 +50,7 @@ class LaneDriver:
             try:
                 if run := head.open_run:
                     mine = run.runner == self._presence.id
-                    if not mine and not self._presence.silence.is_gone(run.runner):
+                    if not mine and not await self._presence.is_gone(run.runner):
                         return run.runner
                     head = await ownership.close_abandoned(self._log, head, run)
                     logger.warning("run_taken_over", flow=lane.flow, run=run.run_id)
@@ -120,7 +121,7 @@ class LaneDriver:
         job = Job(
             run_id=started.run_id,
             name=flow.name,
-            flow=flow.definition,
+            definition=msgspec.json.encode(flow.definition),
             values=values.pick(catalog.variables, flow.definition, self._secrets),
             actual_runtime=trigger.actual_runtime or started.started_at,
             last_runtime=catalog.last_runtime(flow, head.state),

@@ -1,6 +1,7 @@
 """What a runner and its workers say to each other, as length-prefixed MessagePack."""
 
 from datetime import datetime
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import msgspec
@@ -29,10 +30,11 @@ class Value(Struct):
     why_empty: str = ""
 
 
-class Job(Message):
+class Job(Message, dict=True, gc=True):
     run_id: str
     name: str
-    flow: Flow
+    # As JSON: MessagePack cannot hold every integer that a definition can.
+    definition: bytes
     values: dict[str, Value]
     actual_runtime: datetime
     last_runtime: datetime | None
@@ -41,6 +43,10 @@ class Job(Message):
     # Of the first trigger. Only the head of a queue can have failed before.
     attempt: int
     triggers: list[TriggerEvent]
+
+    @cached_property
+    def flow(self) -> Flow:
+        return msgspec.json.decode(self.definition, type=Flow)
 
 
 class Recorded(Message):

@@ -3,12 +3,20 @@
 import asyncio
 from datetime import UTC, datetime
 
-from tidegate import streams
-from tidegate.events import Outcome, RunEvent, RunProgressed
+from tidegate import streams, subjects
+from tidegate.events import (
+    CancelRequested,
+    Outcome,
+    RunEvent,
+    RunProgressed,
+    RunStarted,
+    TriggerEvent,
+)
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
 from tidegate_runner import decisions
-from tidegate_runner.decisions import Cause, Rules
+from tidegate_runner.decisions import Cause, Rules, Waiting
+from tidegate_runner.messages import Ended
 
 
 async def append(log: Log, head: Head, event: RunEvent) -> Head:
@@ -43,6 +51,21 @@ async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
         async for entry in log.read_all(streams.RUNS, run.lane.subject, run.opened):
             if entry.seq <= head.seq:
                 outcomes += entry.expect(RunProgressed).triggers
-    now = datetime.now(UTC)
-    event = decisions.finished(run, outcomes, len(outcomes), Cause.RUNNER_DIED, Rules(), now)
+    now, reported = datetime.now(UTC), len(outcomes)
+    current = run.current if isinstance(run, RunStarted | RunProgressed) else None
+    if current and (found := await log.at(streams.TRIGGERS, current)):
+        waiting = Waiting(current, found.expect(TriggerEvent))
+        if await is_cancelled(log, run.run_id, waiting.trigger.trigger_id):
+            ended = Ended(
+                outcomes[-1].finished_at if outcomes else run.started_at, now, interrupted=True
+            )
+            outcomes += filter(
+                None, [decisions.outcome(waiting, ended, 1, Cause.CANCELLED, Rules())]
+            )
+    event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now)
     return await append(log, head, event)
+
+
+async def is_cancelled(log: Log, run_id: str, trigger_id: str | None) -> bool:
+    entry = await log.last(streams.RUNS, subjects.cancel(run_id))
+    return entry is not None and entry.expect(CancelRequested).trigger_id in (None, trigger_id)

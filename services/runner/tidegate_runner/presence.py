@@ -80,7 +80,11 @@ class Presence:
                 await self._announce_the_dead()
                 seq = await self._log.store(subjects.heartbeat(self.id), _ALIVE)
                 self._renew(sent, on_lapse)
-                await self._listen(seq)
+                self.silence.answered(time.monotonic())
+                if seq == self._position + 1:
+                    self._position = seq
+                else:
+                    await self._listen()
             except Unavailable:
                 self.silence.unanswered()
                 self._check_lease(on_lapse)
@@ -109,15 +113,18 @@ class Presence:
             self._leased_since = time.monotonic()
             self.leased.set()
 
-    async def _listen(self, own_seq: int) -> None:
-        entries = []
-        if own_seq != self._position + 1:
-            entries = [e async for e in self._log.read_all(streams.HEARTBEATS, ">", self._position)]
-        self._position = entries[-1].seq if entries else own_seq
-        self.silence.answered(time.monotonic())
-        for entry in entries:
-            note = self.silence.left if entry.data == _LEFT else self.silence.heard
-            note(entry.subject.rpartition(".")[2])
+    async def is_gone(self, runner: str) -> bool:
+        """Listens once more first: a runner that has just started has not been heard yet."""
+        if self.silence.is_gone(runner):
+            await self._listen()
+        return self.silence.is_gone(runner)
+
+    async def _listen(self) -> None:
+        async for entry in self._log.read_all(streams.HEARTBEATS, ">", self._position):
+            if entry.seq > self._position:
+                self._position = entry.seq
+                note = self.silence.left if entry.data == _LEFT else self.silence.heard
+                note(entry.subject.rpartition(".")[2])
 
     async def _announce_the_dead(self) -> None:
         """A runner that shared this data folder is known to be dead without any waiting."""

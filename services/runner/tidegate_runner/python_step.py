@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib
+import os
 from collections.abc import Awaitable, Callable
 from functools import cache
 from inspect import isasyncgenfunction, isgeneratorfunction
@@ -26,8 +27,28 @@ def load(target: str) -> Callable[[Context], object]:
     return function
 
 
-@cache
+def call(function: Callable[..., object], *arguments: object) -> object:
+    """A forked child ends where it leaves the function, or it would go on as a second worker."""
+    worker, code = os.getpid(), 1
+    try:
+        result, code = function(*arguments), 0
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+    finally:
+        if os.getpid() != worker:
+            os._exit(code)
+    return result
+
+
 def _loop() -> asyncio.AbstractEventLoop:
+    if _kept_loop().is_closed():
+        _kept_loop.cache_clear()
+    return _kept_loop()
+
+
+@cache
+def _kept_loop() -> asyncio.AbstractEventLoop:
     # One for the worker's whole life, so that steps can keep connections between cycles.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)

@@ -1,6 +1,7 @@
 """One run: hands its triggers to a worker and records what comes back."""
 
 import asyncio
+import contextlib
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -85,6 +86,16 @@ class Run:
         self.halt()
         self._worker.interrupt()
         self._after(0 if cause is Cause.LEASE_LOST else ROLLBACK_SECONDS, self._worker.kill)
+
+    async def heed_cancel(self) -> None:
+        current = self._current
+        with contextlib.suppress(Unavailable):
+            trigger_id = current.trigger.trigger_id if current else None
+            if await ownership.is_cancelled(self._log, self.id, trigger_id):
+                if self._current is current:
+                    return self.interrupt(Cause.CANCELLED)
+                return await self.heed_cancel()
+        return None
 
     async def execute(self, head: Head) -> Head:
         """Raises Conflict if another runner has the lane, now or by the next append."""

@@ -48,6 +48,7 @@ class Worker:
         return self._job
 
     def _run(self, job: Job) -> None:
+        interruption.reset()
         ended_at: list[float] = []
         for index, trigger in enumerate(job.triggers):
             body = self._body(trigger)

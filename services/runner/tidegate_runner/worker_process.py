@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import msgspec
+import psutil
 
 from tidegate.units import MIB
-from tidegate.warden import Warden, kill_group, kill_tree
+from tidegate.warden import Warden, descendants, kill_group, kill_tree
 from tidegate_runner import interruption
 from tidegate_runner.messages import Frames, Message, ToRunner, frame
 
@@ -32,6 +33,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._output = output
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
         self._inbox: list[ToRunner | Died] = []
+        self._children: list[psutil.Process] = []
         self._news = asyncio.Event()
         self._exited = self._drained = self._buried = False
 
@@ -82,12 +84,15 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     def interrupt(self) -> None:
         if self.alive:
+            # Noted first: once the step's own child has gone, its children cannot be traced.
+            self._children = descendants(self._pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, interruption.SIGNAL)
 
     def kill(self) -> None:
-        if not self._exited:
-            kill_tree(self._pid)
+        if self._children or not self._exited:
+            kill_tree(self._pid, self._children)
+        self._children = []
         self.alive = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

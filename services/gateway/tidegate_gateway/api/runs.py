@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+from typing import Annotated
 
 from litestar import Router, get, post
-from litestar.params import FromPath, FromQuery
+from litestar.params import FromPath, FromQuery, QueryParameter
 
 from tidegate import subjects
 from tidegate.events import CancelRequested
@@ -48,13 +49,22 @@ async def get_run(gateway: Backend, run_id: FromPath[str]) -> RunDetail:
 
 
 @post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")
-async def cancel(gateway: Backend, run_id: FromPath[str]) -> RunDetail:
+async def cancel(
+    gateway: Backend,
+    run_id: FromPath[str],
+    trigger_id: Annotated[
+        str | None,
+        QueryParameter(
+            name="triggerId", max_length=64, description="Only during this trigger's cycle"
+        ),
+    ] = None,
+) -> RunDetail:
     projection = gateway.projection
     await projection.catch_up()
     run = await _status(gateway, run_id)
     if run.status.final:
         raise Refuse(409, f"the run has already ended {run.status}")
-    await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id))
+    await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id, trigger_id))
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CANCEL_WAIT):
             while not run.status.final:

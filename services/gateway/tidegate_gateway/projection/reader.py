@@ -18,7 +18,8 @@ from tidegate_gateway.projection.snapshot import Snapshot
 
 T = TypeVar("T")
 
-CATCH_UP_SECONDS = 2.0
+# A list may be a little old, but an id that was accepted has to be found.
+_LIST_SECONDS, _FIND_SECONDS = 2.0, 10.0
 _POLL_SECONDS = 0.01
 
 
@@ -65,16 +66,17 @@ class Projection:
         with contextlib.suppress(Behind):
             if (found := self.read(query)) is not None:
                 return found
-        complete = await self.catch_up()
+        complete = await self.catch_up(_FIND_SECONDS)
         found = self.read(query)
         if found is None and not complete:
             raise Behind
         return found
 
-    async def catch_up(self) -> bool:
+    async def catch_up(self, seconds: float = _LIST_SECONDS) -> bool:
         """Whether the projection now holds all that the log held at the call."""
         try:
-            async with asyncio.timeout(CATCH_UP_SECONDS):
+            starting = self.positions()[0] < 0
+            async with asyncio.timeout(_FIND_SECONDS if starting else seconds):
                 ends = await self._ends()
                 positions = self.positions()
                 while positions[0] < ends[0] or positions[1] < ends[1]:
