@@ -5,9 +5,15 @@ import shutil
 import statistics
 import sys
 
-from benchmarks import footprint, throughput
+from benchmarks import footprint, requests, schedules, throughput
 
-BENCHMARKS = {"spine": throughput.spine, "idle": footprint.idle}
+BENCHMARKS = {
+    "spine": throughput.spine,
+    "idle": footprint.idle,
+    "uploads": requests.uploads,
+    "polling": requests.polling,
+    "schedules": schedules.schedules,
+}
 
 
 def _shown(value):

@@ -9,12 +9,14 @@ from tidegate.catalog import Catalog, evolve
 from tidegate.definitions import Flow
 from tidegate.events import AppliedFlow, FlowActivated, LaneState, RunStarted
 from tidegate.statuses import Status, worst
+from tidegate.subjects import webhook_queue
 from tidegate_queue.stopped_flows import decide
 from tidegate_runner import decisions
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
 from tidegate_runner.presence import Silence
 
+QUEUE = webhook_queue("w1")
 RULES = Rules(activation=3)
 STARTED = RunStarted(
     run_id="r1",
@@ -22,9 +24,9 @@ STARTED = RunStarted(
     flow_id="f1",
     runner="a",
     kind="webhook",
-    queue="q",
+    queue=QUEUE,
     started_at=NOON,
-    state=LaneState(places={"q": 5}),
+    state=LaneState(places={QUEUE: 5}),
     current=10,
 )
 
@@ -41,13 +43,13 @@ def finish(*outcomes, cause=None):
 
 def test_a_failure_leaves_the_place_before_it_and_stops_the_lane():
     run = finish(outcome(10), outcome(11, error="boom"))
-    assert (run.status, run.state.places, run.state.attempts) == ("ERROR", {"q": 10}, {"q": 1})
+    assert (run.status, run.state.places, run.state.attempts) == ("ERROR", {QUEUE: 10}, {QUEUE: 1})
     assert (run.state.stop.trigger_id, run.triggers[1].status) == ("t11", "QUEUED")
 
 
 def test_a_cancelled_cycle_is_final_and_stops_nothing():
     run = finish(outcome(10, Cause.CANCELLED, interrupted=True), cause=Cause.CANCELLED)
-    assert (run.status, run.state) == ("CANCELLED", LaneState(places={"q": 10}))
+    assert (run.status, run.state) == ("CANCELLED", LaneState(places={QUEUE: 10}))
 
 
 def test_tidegates_own_trouble_is_no_outcome_unless_the_cycle_committed():
@@ -71,11 +73,13 @@ def test_reporting_progress_on_the_way_changes_nothing_at_the_end(warnings, fail
 def test_a_stop_deactivates_once_and_not_after_a_later_activation():
     run = finish(outcome(10, error="boom"))
     catalog = Catalog(flows={"orders": AppliedFlow("f1", "orders", Flow([]))})
-    catalog = evolve(catalog, FlowActivated("orders", "f1"), 3)
+    catalog = evolve(catalog, FlowActivated("orders", "f1", NOON), 3)
     event = decide(catalog, run.lane, run.state)
     assert event.reason == "trigger t10 failed: boom"
     assert decide(evolve(catalog, event, 4), run.lane, run.state) is None
-    assert decide(evolve(catalog, FlowActivated("orders", "f1"), 4), run.lane, run.state) is None
+    assert (
+        decide(evolve(catalog, FlowActivated("orders", "f1", NOON), 4), run.lane, run.state) is None
+    )
 
 
 def test_silence_counts_only_while_the_broker_answers():

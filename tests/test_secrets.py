@@ -123,7 +123,7 @@ def test_no_secret_is_in_the_log_the_projection_the_output_or_a_reply(stack):
     for stream in ("TIDEGATE_DEFINITIONS", "TIDEGATE_TRIGGERS", "TIDEGATE_RUNS"):
         replies += stored_events(stack.nats, stream)
     files = [*stack.data.glob("projection/*"), *stack.data.glob("broker/store/**/*.blk")]
-    everything = json.dumps(replies) + stack.output()
+    everything = json.dumps(replies, default=str) + stack.output()
     everything += "".join(path.read_text("latin-1") for path in files)
     password = (stack.data / "broker" / "password").read_text().strip()
     assert len(files) > 3

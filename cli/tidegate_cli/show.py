@@ -118,7 +118,9 @@ def triggers(items: Sequence[TriggerStatus]) -> None:
 
 
 def _note(item: TriggerStatus) -> str:
-    return _brief(item.last_error or (item.waiting_for and f"waits for {item.waiting_for}"))
+    return _brief(
+        item.last_error or item.reason or (item.waiting_for and f"waits for {item.waiting_for}")
+    )
 
 
 def trigger(item: TriggerDetail) -> None:

@@ -15,6 +15,7 @@ logger = structlog.get_logger()
 
 STOP_SECONDS = 12.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_TRIES_AT_START = 3
 _HEALTHY_AFTER = 3.0
 
 
@@ -50,14 +51,14 @@ class Supervisor:
             )
 
         async def keep() -> None:
-            pause = _FIRST_PAUSE
+            pause, failures = _FIRST_PAUSE, 0
             while name not in self._stopped:
                 began = time.monotonic()
                 code = await self._until_exit(name, await launch())
                 if name in self._stopped:
                     return
-                refused = code == EXIT_CANNOT_START or (holds_lock and code > 0)
-                if self.starting and refused:
+                failures += code > 0
+                if self.starting and (code == EXIT_CANNOT_START or failures >= _TRIES_AT_START):
                     return self._give_up(name)
                 healthy = time.monotonic() - began > _HEALTHY_AFTER
                 pause = _FIRST_PAUSE if healthy else min(2 * pause, _LONGEST_PAUSE)

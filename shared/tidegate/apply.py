@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Literal
 
 from msgspec.structs import replace
@@ -73,6 +74,7 @@ class Applier:
                 catalog,
                 wanted,
                 backlog,
+                datetime.now(UTC),
                 force=force,
                 discard_waiting=discard_waiting,
             )

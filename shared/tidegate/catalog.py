@@ -6,8 +6,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import asdict
+
 from tidegate import subjects, times
-from tidegate.definitions import Project, Variable
+from tidegate.definitions import General, Project, Variable
 from tidegate.events import (
     AppliedFlow,
     AppliedWebhook,
@@ -29,6 +31,8 @@ class Switch(NamedTuple):
 
     activation: int = 0
     off_because: str | None = None
+    # When it last went from off to on. It catches up no tick from before.
+    on_since: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Catalog:
     revision: int = 0
     # Workers that loaded Python code before this revision are replaced.
     code_revision: int = 0
-    timezone: str = "UTC"
+    general: General = field(default_factory=General)
     variables: Mapping[str, Variable] = field(default_factory=dict)
     webhooks: Mapping[str, AppliedWebhook] = field(default_factory=dict)
     flows: Mapping[str, AppliedFlow] = field(default_factory=dict)
@@ -45,9 +49,13 @@ class Catalog:
     discards: tuple[Discard, ...] = ()
 
     @property
+    def timezone(self) -> str:
+        return self.general.timezone
+
+    @property
     def project(self) -> Project:
         return Project(
-            timezone=self.timezone,
+            **asdict(self.general),
             variables=dict(self.variables),
             webhooks={name: webhook.definition for name, webhook in self.webhooks.items()},
             flows={name: flow.definition for name, flow in self.flows.items()},
@@ -117,8 +125,16 @@ class Catalog:
         return [
             lane
             for flow, lane in self.readers(queue)
-            if not self.switch(flow).off_because or ignores_switch(queue)
+            if starts_run(flow, queue)
+            and (not self.switch(flow).off_because or ignores_switch(queue))
         ]
+
+    def ticks_count_from(self, flow: AppliedFlow) -> datetime | None:
+        """None while the flow has no schedule or is switched off."""
+        switch = self.switch(flow)
+        if flow.scheduled_at is None or switch.off_because:
+            return None
+        return max(flow.scheduled_at, switch.on_since or flow.scheduled_at)
 
     def last_runtime(self, flow: AppliedFlow, state: LaneState) -> datetime | None:
         initial = flow.definition.initial_last_runtime
@@ -136,7 +152,15 @@ class Catalog:
 
 
 def own_queues(flow: AppliedFlow) -> list[str]:
-    return [subjects.manual_queue(flow.id), subjects.call_queue(flow.id)]
+    return [
+        subjects.manual_queue(flow.id),
+        subjects.call_queue(flow.id),
+        subjects.tick_queue(flow.id),
+    ]
+
+
+def starts_run(flow: AppliedFlow, queue: str) -> bool:
+    return not (flow.definition.schedule and subjects.queue_kind(queue) == "webhook")
 
 
 def ignores_switch(queue: str) -> bool:
@@ -159,7 +183,7 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
             return replace(
                 catalog,
                 code_revision=revision,
-                timezone=event.timezone or catalog.timezone,
+                general=event.general or catalog.general,
                 variables=_merged(catalog.variables, event.variables),
                 webhooks=_merged(catalog.webhooks, event.webhooks),
                 flows=_merged(catalog.flows, event.flows),
@@ -167,7 +191,9 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
                 discards=(*catalog.discards, *event.discards),
             )
         case FlowActivated():
-            switches = {**catalog.switches, event.flow_id: Switch(revision)}
+            before = catalog.switches.get(event.flow_id, Switch())
+            on_since = event.activated_at if before.off_because else before.on_since
+            switches = {**catalog.switches, event.flow_id: Switch(revision, None, on_since)}
             return replace(catalog, code_revision=revision, switches=switches)
         case FlowDeactivated():
             off = catalog.switches.get(event.flow_id, Switch())._replace(off_because=event.reason)

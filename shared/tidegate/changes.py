@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tidegate import checks, subjects
 from tidegate.catalog import Catalog, own_queues
-from tidegate.definitions import Flow, Project, Record, digest
+from tidegate.definitions import Flow, General, Project, Record, digest
 from tidegate.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
 from tidegate.faults import Fault, Invalid
 from tidegate.ids import short_id
@@ -42,7 +43,9 @@ class Backlog(NamedTuple):
 def _items(project: Project) -> dict[str, Any]:
     tables = ((table, getattr(project, table)) for table in _TABLES)
     items = {f"{table}.{name}": item for table, named in tables for name, item in named.items()}
-    return {"timezone": project.timezone, **items}
+    # A setting at its default is one that the file does not mention.
+    general = {k: v for k, v in asdict(project.general).items() if v != getattr(General(), k)}
+    return general | items
 
 
 def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[str, str | None]]:
@@ -54,7 +57,7 @@ def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[s
         before, now = catalog.filed.get(key), digest(wanted.get(key))
         if now == before:
             continue
-        if key != "timezone" and digest(live.get(key)) not in (before, now):
+        if digest(live.get(key)) not in (before, now):
             clashes.append(key)
         filed[key], live[key] = now, wanted.get(key)
     if clashes and not force:
@@ -62,12 +65,12 @@ def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[s
             f"{', '.join(clashes)} changed both in the file and through the API; "
             "--force lets the file win"
         )
-    tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
+    fields: dict[str, Any] = {table: {} for table in _TABLES}
     for key, item in live.items():
         table, _, name = key.partition(".")
-        if name and item is not None:
-            tables[table][name] = item
-    return Project(timezone=live["timezone"], **tables), filed
+        if item is not None:
+            (fields[table] if name else fields)[name or key] = item
+    return Project(**fields), filed
 
 
 def compare(before: Project, after: Project) -> list[Change]:
@@ -93,13 +96,19 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
 
 
 def decide(
-    catalog: Catalog, wanted: Project, backlog: Backlog, *, force: bool, discard_waiting: bool
+    catalog: Catalog,
+    wanted: Project,
+    backlog: Backlog,
+    now: datetime,
+    *,
+    force: bool,
+    discard_waiting: bool,
 ) -> DefinitionsChanged:
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
     webhooks = _webhooks(catalog, wanted, backlog, gone)
     discards = _discards(catalog, wanted, backlog, gone)
-    stranded = [_who(catalog, d) for d in discards if backlog.last.get(d.queue, 0) > d.after]
+    stranded = [_who(catalog, d) for d in discards if _strands(d, backlog)]
     if stranded and not discard_waiting:
         raise NeedsConsent(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
@@ -111,12 +120,13 @@ def decide(
             "too; deactivate it and let the cycle end, or pass --force"
         )
     flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
+    flows = {name: _timed(catalog, flow, wanted.timezone, now) for name, flow in flows.items()}
     url_ids = [flow.url_id for flow in flows.values() if flow.url_id]
     if len(set(url_ids)) < len(url_ids):
         raise Invalid([Fault("flows", "a chosen id is another URL trigger's generated id")])
     return DefinitionsChanged(
         by="api",
-        timezone=wanted.timezone if wanted.timezone != catalog.timezone else None,
+        general=wanted.general if wanted.general != catalog.general else None,
         variables=_difference(catalog.variables, wanted.variables),
         webhooks=_difference(catalog.webhooks, webhooks),
         flows=_difference(catalog.flows, flows),
@@ -180,6 +190,18 @@ def _flow(
     return AppliedFlow(old.id if old else short_id(), name, definition, places, url_id)
 
 
+def _timed(catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime) -> AppliedFlow:
+    """Saving a flow again moves neither its interval nor the time from which ticks count."""
+    old, new = catalog.flows.get(flow.name), flow.definition.schedule
+    if new is None:
+        return replace(flow, anchor=None, scheduled_at=None)
+    was = old.definition.schedule if old else None
+    if old is None or was is None or (was.every, was.next_run) != (new.every, new.next_run):
+        return replace(flow, anchor=now.replace(microsecond=0), scheduled_at=now)
+    same = replace(was, missed=new.missed) == new and (new.timezone or zone == catalog.timezone)
+    return replace(flow, anchor=old.anchor, scheduled_at=old.scheduled_at if same else now)
+
+
 def _url_id(old: AppliedFlow | None, definition: Flow) -> str | None:
     if definition.url_trigger is None:
         return None
@@ -208,6 +230,12 @@ def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str
                 after = backlog.places[flow.name].get(queue, 0)
                 discards.append(Discard(queue, after, None, flow.name, flow.id))
     return discards
+
+
+def _strands(discard: Discard, backlog: Backlog) -> bool:
+    # No one was promised a tick, and a frequent schedule has one waiting most of the time.
+    tick = subjects.queue_kind(discard.queue) == "ticks"
+    return not tick and backlog.last.get(discard.queue, 0) > discard.after
 
 
 def _who(catalog: Catalog, discard: Discard) -> str:

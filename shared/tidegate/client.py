@@ -13,6 +13,7 @@ from tidegate.definitions import Project
 from tidegate.replies import (
     ApiError,
     Applied,
+    Backfilled,
     FlowStatus,
     Page,
     Problem,
@@ -21,6 +22,7 @@ from tidegate.replies import (
     Started,
     TriggerDetail,
     TriggerStatus,
+    Usage,
     WebhookStatus,
 )
 
@@ -93,6 +95,13 @@ class Client:
             "POST", "flows", flow, "runs", content=body, headers={"Content-Type": content_type}
         )
         return _decode(reply, Started).trigger_id
+
+    def backfill(self, flow: str, start: str, end: str) -> Backfilled:
+        reply = self._send("POST", "flows", flow, "backfill", json={"from": start, "to": end})
+        return _decode(reply, Backfilled)
+
+    def usage(self) -> Usage:
+        return _decode(self._send("GET", "usage"), Usage)
 
     def webhooks(self) -> Iterator[WebhookStatus]:
         return self._pages("webhooks", Page[WebhookStatus])

@@ -12,6 +12,8 @@ Duration = Annotated[
     str, Meta(description='a duration is written like "90s"', extra={"check": units.seconds})
 ]
 Time = Annotated[str, Meta(extra={"check": times.parse})]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+Rate = Annotated[int, Meta(ge=1, le=10**6)]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
 
@@ -78,6 +80,17 @@ class UrlTrigger(Record, frozen=True):
         return self.when_busy == "queue" if self.when_busy else self.mode == "redirect"
 
 
+class Schedule(Record, frozen=True):
+    every: Duration | None = None
+    times: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    skip_hours: list[Annotated[int, Meta(ge=0, le=23)]] = []
+    skip_days: list[str] = []
+    next_run: Time | None = None
+    missed: Literal["once", "skip", "all"] = "once"
+
+
 class Flow(Record, frozen=True):
     steps: list[Step]
     description: str | None = None
@@ -85,10 +98,18 @@ class Flow(Record, frozen=True):
     variables: dict[str, Variable] = {}
     secrets: list[str] = []
     auto_commit: bool = False
-    max_runtime: Duration = "30m"
+    max_runtime: Duration | None = None
     mapping: dict[str, str] = {}
     url_trigger: UrlTrigger | None = None
     initial_last_runtime: Time | None = None
+    schedule: Schedule | None = None
+    max_cycles: Annotated[int, Meta(ge=1, le=1000)] = 1
+    max_errors: Annotated[int, Meta(ge=1, le=1000)] = 3
+    plus: bool = False
+
+    @property
+    def drains_on_ticks(self) -> bool:
+        return self.webhook is not None and self.schedule is not None
 
 
 class Webhook(Record, frozen=True):
@@ -99,14 +120,47 @@ class Webhook(Record, frozen=True):
     max_body: int | str = "32MiB"
 
 
-class Project(Record, frozen=True):
+class Plan(Record, frozen=True):
+    """What is left out is not limited."""
+
+    monthly_runs: Count | None = None
+    max_runtime: Duration | None = None
+    min_interval: Duration | None = None
+    advanced_schedules: bool = True
+    url_triggers: bool = True
+    rate_limit: Rate | None = None
+    flow_plus: Count = 0
+    metered: bool = False
+
+
+class General(Record, frozen=True):
+    """What a project says about itself as a whole."""
+
     timezone: str = "UTC"
+    plan: str | None = None
+    plans: dict[str, Plan] = {}
+
+    def plan_for(self, flow: Flow | None = None) -> Plan | None:
+        """The plan in force, unless the flow is a Flow+."""
+        return None if flow and flow.plus else self.plans.get(self.plan or "")
+
+    def max_runtime(self, flow: Flow) -> float:
+        plan = self.plan_for(flow)
+        allowed = plan.max_runtime if plan and not plan.metered else None
+        return units.seconds(flow.max_runtime or allowed or "30m")
+
+
+class Project(General, frozen=True):
     variables: dict[str, Variable] = {}
     webhooks: dict[str, Webhook] = {}
     flows: dict[str, Flow] = {}
 
+    @property
+    def general(self) -> General:
+        return General(**{name: getattr(self, name) for name in General.__struct_fields__})
 
-def digest(definition: Record | str | None) -> str | None:
+
+def digest(definition: object) -> str | None:
     """Tells whether two definitions are the same without keeping both."""
     if definition is None:
         return None

@@ -3,13 +3,13 @@
 from datetime import datetime
 from typing import Literal
 
-from tidegate.definitions import Flow, Record, Variable, Webhook
+from tidegate.definitions import Flow, General, Record, Variable, Webhook
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
 
 # For each queue's subject, the sequence of the last trigger that is dealt with.
 Places = dict[str, int]
-Kind = Literal["webhook", "url", "manual", "flow"]
+Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill"]
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
@@ -39,6 +39,9 @@ class AppliedFlow(Record, frozen=True):
     # Where it started when it was attached to its webhook.
     places: Places = {}
     url_id: str | None = None
+    # Where its interval counts from, and from when its present schedule's ticks count.
+    anchor: datetime | None = None
+    scheduled_at: datetime | None = None
 
     def url(self, base_url: str) -> str | None:
         trigger = self.definition.url_trigger
@@ -60,7 +63,7 @@ class DefinitionsChanged(Event, frozen=True):
     """One apply or one edit through the API. Null removes."""
 
     by: Literal["file", "api"]
-    timezone: str | None = None
+    general: General | None = None
     variables: dict[str, Variable | None] = {}
     webhooks: dict[str, AppliedWebhook | None] = {}
     flows: dict[str, AppliedFlow | None] = {}
@@ -74,6 +77,7 @@ class DefinitionsChanged(Event, frozen=True):
 class FlowActivated(Event, frozen=True):
     flow: str
     flow_id: str
+    activated_at: datetime
 
 
 class FlowDeactivated(Event, frozen=True):
@@ -104,6 +108,7 @@ class TriggerEvent(Event, frozen=True):
     object: str | None = None
     due_at: datetime | None = None
     actual_runtime: datetime | None = None
+    last_runtime: datetime | None = None
     sets_last_runtime: bool = False
     # Of a start by another flow: the variables that hold what that flow's caller sent.
     from_caller: list[str] = []
@@ -118,7 +123,26 @@ class TriggerReceived(TriggerEvent, frozen=True):
 
 
 class RunDue(TriggerEvent, frozen=True):
-    """A delayed trigger whose time has come, whole, so that its queue needs nothing else."""
+    """A tick, or a delayed trigger whose time has come, whole.
+
+    A tick that names a webhook only lets its flow take triggers from that webhook's queue.
+    """
+
+    # How many instants it stands for, after downtime.
+    ticks: int = 1
+    # No instant up to here is still to come, if that is later than `due_at`.
+    through: datetime | None = None
+
+
+class TickSkipped(Event, frozen=True):
+    trigger_id: str
+    flow: str
+    due_at: datetime
+    reason: str
+    ticks: int = 1
+    through: datetime | None = None
+    # The sequence of the last RunDue before it.
+    last_due: int = 0
 
 
 class DelayEnded(Event, frozen=True):
@@ -147,6 +171,11 @@ class LaneState(Record, frozen=True):
     attempts: dict[str, int] = {}
     stop: Stop | None = None
     last_runtime: datetime | None = None
+    failed_runs: int = 0
+    # How many cycles the tick at the head has had, if its run was cut short.
+    tick_cycles: int = 0
+    # The trigger whose run Tidegate cut off. Running it again costs no second run of the plan.
+    prepaid: int | None = None
 
 
 class Outcome(Record, frozen=True):
@@ -161,22 +190,35 @@ class Outcome(Record, frozen=True):
     finished_at: datetime
     attempt: int = 1
     error: str | None = None
+    # Why it was not run.
+    reason: str | None = None
 
 
-class RunEvent(Event, frozen=True, kw_only=True):
-    run_id: str
+class LaneEvent(Event, frozen=True, kw_only=True):
     flow: str
     flow_id: str
     lane_number: int = 0
-    runner: str
     kind: str
     queue: str
-    started_at: datetime
     state: LaneState
 
     @property
     def lane(self) -> Lane:
         return Lane(self.flow, self.flow_id, self.lane_number)
+
+
+class TriggersSkipped(LaneEvent, frozen=True, kw_only=True):
+    """Moves a flow's place without a run."""
+
+    triggers: list[Outcome]
+
+
+class RunEvent(LaneEvent, frozen=True, kw_only=True):
+    run_id: str
+    runner: str
+    started_at: datetime
+    # The sequence of the tick on which a scheduled flow takes from its webhook.
+    tick: int | None = None
 
 
 class RunStarted(RunEvent, frozen=True, kw_only=True):
@@ -198,6 +240,14 @@ class RunFinished(RunEvent, frozen=True, kw_only=True):
     # How many of `triggers` RunProgressed has reported already.
     reported: int = 0
     reason: str | None = None
+
+
+class RunCounted(Event, frozen=True):
+    """Stored in one batch with RunStarted. `runs` is the month's total so far."""
+
+    month: str
+    runs: int
+    run_id: str
 
 
 class Line(Record, frozen=True):

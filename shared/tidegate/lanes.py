@@ -4,9 +4,16 @@ import asyncio
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tidegate import streams
+from tidegate import streams, subjects
 from tidegate.catalog import place
-from tidegate.events import AppliedFlow, LaneState, RunEvent, RunFinished
+from tidegate.events import (
+    AppliedFlow,
+    LaneEvent,
+    LaneState,
+    RunDue,
+    RunProgressed,
+    RunStarted,
+)
 from tidegate.log import Entry, Log
 from tidegate.subjects import Lane
 
@@ -15,25 +22,34 @@ class Head(NamedTuple):
     """A lane's last event, and the sequence that the next append must expect."""
 
     seq: int = 0
-    event: RunEvent | None = None
+    event: LaneEvent | None = None
 
     @property
     def state(self) -> LaneState:
         return self.event.state if self.event else LaneState()
 
     @property
-    def open_run(self) -> RunEvent | None:
-        return None if isinstance(self.event, RunFinished) else self.event
+    def open_run(self) -> RunStarted | RunProgressed | None:
+        return self.event if isinstance(self.event, RunStarted | RunProgressed) else None
 
 
 async def load(log: Log, lane: Lane) -> Head:
     entry = await log.last(streams.RUNS, lane.subject)
-    return Head(entry.seq, entry.expect(RunEvent)) if entry else Head()
+    return Head(entry.seq, entry.expect(LaneEvent)) if entry else Head()
 
 
 async def first_waiting(
     log: Log, flow: AppliedFlow, state: LaneState, queues: Iterable[str]
 ) -> Entry | None:
     """The oldest trigger past the flow's places. One in progress is still among them."""
-    reads = (log.next(streams.TRIGGERS, queue, place(flow, state, queue)) for queue in queues)
+    reads = (_first(log, queue, place(flow, state, queue)) for queue in queues)
     return min(filter(None, await asyncio.gather(*reads)), default=None)
+
+
+async def _first(log: Log, queue: str, after: int) -> Entry | None:
+    if subjects.queue_kind(queue) != "ticks":
+        return await log.next(streams.TRIGGERS, queue, after)
+    async for entry in log.read_all(streams.TRIGGERS, queue, after):
+        if isinstance(entry.decode(), RunDue):
+            return entry
+    return None

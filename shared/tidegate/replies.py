@@ -102,6 +102,10 @@ class TriggerStatus(Reply):
     webhook: str | None
     received_at: datetime
     due_at: datetime | None
+    # How many instants a tick stands for.
+    ticks: int | None
+    # Why it was not run.
+    reason: str | None
     content_type: str | None
     size: int
     last_error: str | None
@@ -147,6 +151,28 @@ class RunDetail(RunStatus):
 
 class Started(Reply):
     trigger_id: str
+
+
+class Backfilled(Reply):
+    trigger_ids: list[str]
+
+
+class Preview(Reply):
+    next: list[str]
+    description: str
+
+
+class Usage(Reply):
+    month: str
+    plan: str | None
+    metered: bool
+    runs: int
+    monthly_runs: int | None
+    remaining_runs: int | None
+    excess_runs: int
+    plus_runs: int
+    runtime_seconds: float
+    excess_runtime_seconds: float
 
 
 class Applied(Reply):

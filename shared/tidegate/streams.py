@@ -54,7 +54,9 @@ def _configs(max_store: int) -> list[StreamConfig]:
             metadata={LOG_ID: short_id()},
         ),
         replace(_events(TRIGGERS, subjects.ALL_QUEUES), max_bytes=max_store // 2),
-        _events(RUNS, subjects.ALL_LANES, "tidegate.output.>", subjects.cancel("*")),
+        _events(
+            RUNS, subjects.ALL_LANES, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*")
+        ),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
         replace(

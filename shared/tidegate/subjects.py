@@ -5,6 +5,7 @@ from typing import NamedTuple
 DEFINITIONS = "tidegate.definitions"
 ALL_QUEUES = "tidegate.triggers.>"
 ALL_DELAYED = "tidegate.triggers.delayed.>"
+ALL_TICKS = "tidegate.triggers.flow.*.ticks"
 ALL_LANES = "tidegate.runs.>"
 
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
@@ -46,13 +47,22 @@ def call_queue(flow_id: str) -> str:
     return f"tidegate.triggers.flow.{flow_id}.calls"
 
 
+def tick_queue(flow_id: str) -> str:
+    """Guarded, so that each instant is stored once."""
+    return f"tidegate.triggers.flow.{flow_id}.ticks"
+
+
+def usage(month: str) -> str:
+    return f"tidegate.usage.{month}"
+
+
 def delayed(flow_id: str) -> str:
     """Each delayed trigger has a subject below this one, named by its id."""
     return f"tidegate.triggers.delayed.{flow_id}"
 
 
 def queue_kind(queue: str) -> str:
-    """ "webhook", "manual", "calls" or "delayed"."""
+    """ "webhook", "manual", "calls", "ticks" or "delayed"."""
     parts = queue.split(".")
     return parts[4] if parts[2] == "flow" else parts[2]
 

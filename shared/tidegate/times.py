@@ -1,7 +1,29 @@
 """Points in time as people write them."""
 
 from datetime import UTC, datetime
-from zoneinfo import ZoneInfo
+from functools import cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from tidegate.faults import suggest
+
+
+def zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        hint = suggest(name, _zone_names())
+        raise ValueError(
+            f'"{name[:50]}" is not a time zone such as "Europe/Berlin"{hint}'
+        ) from None
+
+
+_zone_names = cache(available_timezones)
+
+
+def month(now: datetime, zone: str) -> tuple[str, datetime]:
+    """The calendar month's name, such as 2026-03, and its start."""
+    start = now.astimezone(ZoneInfo(zone)).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    return f"{start:%Y-%m}", start
 
 
 def parse(text: str, zone: str = "UTC") -> datetime:

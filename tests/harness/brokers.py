@@ -91,7 +91,7 @@ def new_broker(folder, **options):
 
 
 def stored_events(url, stream, kind=None):
-    """CloudEvents as any NATS client reads them, each with its subject added."""
+    """CloudEvents as any NATS client reads them, each with its subject and time of storing added."""
 
     async def read():
         client = await nats.connect(url)
@@ -101,7 +101,10 @@ def stored_events(url, stream, kind=None):
         while len(documents) < total:
             for message in await subscription.fetch(min(total - len(documents), 200), timeout=10):
                 await message.ack()
-                documents.append(json.loads(message.data) | {"natsSubject": message.subject})
+                documents.append(
+                    json.loads(message.data)
+                    | {"natsSubject": message.subject, "storedAt": message.metadata.timestamp}
+                )
         await client.close()
         return documents
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from tidegate import subjects
 from tidegate.events import (
     LaneState,
     Outcome,
@@ -41,10 +42,16 @@ class Rules(NamedTuple):
     """How one run's outcomes bear on its lane."""
 
     activation: int = 0
-    # A failed trigger goes back into its queue and stops the flow. Otherwise it ends ERROR.
+    # A failed trigger goes back into its queue. Otherwise it ends ERROR.
     stops: bool = True
+    # The flow stops after this many failed runs in a row.
+    max_errors: int = 1
     # The last run time to store if the run succeeds.
     last_runtime: datetime | None = None
+
+
+_TIDEGATES_OWN = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
+_SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
 def outcome(
@@ -62,32 +69,57 @@ def outcome(
         status, error = failed, error or "was interrupted by a signal"
     else:
         return None
-    trigger = waiting.trigger
-    return Outcome(
-        id=trigger.trigger_id,
-        status=status,
-        seq=waiting.seq,
-        received_at=trigger.received_at,
-        size=trigger.size,
-        started_at=ended.started_at,
+    return replace(
+        unrun(waiting, status, ended.started_at),
         finished_at=ended.finished_at,
         attempt=attempt,
         error=error,
     )
 
 
+def unrun(waiting: Waiting, status: Status, now: datetime, reason: str | None = None) -> Outcome:
+    trigger = waiting.trigger
+    return Outcome(
+        trigger.trigger_id,
+        status,
+        waiting.seq,
+        trigger.received_at,
+        trigger.size,
+        now,
+        now,
+        reason=reason,
+    )
+
+
+def past(state: LaneState, queue: str, seq: int) -> LaneState:
+    attempts = {q: count for q, count in state.attempts.items() if q != queue}
+    cycles = 0 if subjects.queue_kind(queue) == "ticks" else state.tick_cycles
+    return replace(state, places=state.places | {queue: seq}, attempts=attempts, tick_cycles=cycles)
+
+
 def evolve(run: RunEvent, outcomes: Sequence[Outcome], rules: Rules) -> LaneState:
     """The lane after some more cycles. Only a final outcome moves the flow's place."""
     state, queue = run.state, run.queue
     if passed := [o.seq for o in outcomes if o.status.final]:
-        attempts = {q: count for q, count in state.attempts.items() if q != queue}
-        state = replace(state, places=state.places | {queue: passed[-1]}, attempts=attempts)
-    if outcomes and not (last := outcomes[-1]).status.final:
-        stop = Stop(rules.activation, run.run_id, last.id, last.error or "")
-        state = replace(state, attempts=state.attempts | {queue: last.attempt}, stop=stop)
-    if rules.last_runtime and outcomes and outcomes[-1].status in (Status.SUCCESS, Status.WARNING):
+        state = past(state, queue, passed[-1])
+    if not outcomes:
+        return state
+    last = outcomes[-1]
+    if run.tick:
+        state = replace(state, tick_cycles=state.tick_cycles + len(outcomes))
+    elif rules.last_runtime and last.status in _SUCCEEDED:
         state = replace(state, last_runtime=rules.last_runtime)
-    return state
+    if last.status.final:
+        return state
+    failed_runs = state.failed_runs + 1
+    stop = Stop(rules.activation, run.run_id, last.id, last.error or "")
+    state = replace(
+        state,
+        attempts=state.attempts | {queue: last.attempt},
+        failed_runs=failed_runs,
+        stop=stop if failed_runs >= rules.max_errors else None,
+    )
+    return past(state, subjects.tick_queue(run.flow_id), run.tick) if run.tick else state
 
 
 def progressed(
@@ -109,18 +141,29 @@ def finished(
     cause: Cause | None,
     rules: Rules,
     now: datetime,
+    unfinished: int | None = None,
 ) -> RunFinished:
+    """`unfinished` is the sequence of the trigger whose turn it would have been."""
     statuses = [Status.ERROR if o.error else o.status for o in outcomes]
     if cause or not outcomes:
         statuses.append(Status.ERROR if cause is Cause.OVERTIME else Status.CANCELLED)
+    status, state = worst(statuses), evolve(last, outcomes[reported:], rules)
+    if unfinished and (cause in _TIDEGATES_OWN or not outcomes):
+        state = replace(state, prepaid=last.tick or unfinished)
+    elif last.tick and (cause or not unfinished):
+        state = past(state, subjects.tick_queue(last.flow_id), last.tick)
+    if status in _SUCCEEDED and last.kind == "webhook":
+        state = replace(state, failed_runs=0, last_runtime=rules.last_runtime or state.last_runtime)
     return RunFinished(
         **_carried(last),
-        state=evolve(last, outcomes[reported:], rules),
-        status=worst(statuses),
+        state=state,
+        status=status,
         finished_at=now,
         triggers=outcomes,
         reported=reported,
-        reason=cause.value if cause else None,
+        reason=cause.value
+        if cause
+        else next((o.reason for o in outcomes if status is Status.ERROR_SKIP), None),
     )
 
 

@@ -99,7 +99,7 @@ class Dispatcher:
                 if count != self._counts.get(queue):
                     self._wake(queue)
             self._swept_to, self._counts = end, counts
-        for lane in list(self._owned_by_others):
+        for lane in [*self._owned_by_others, *self._driver.held]:
             self._poke(lane)
         for run in list(self._driver.runs.values()):
             if time.monotonic() - run.began > _SWEEP_SECONDS:

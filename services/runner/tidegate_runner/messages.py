@@ -38,6 +38,7 @@ class Job(Message, dict=True, gc=True):
     values: dict[str, Value]
     actual_runtime: datetime
     last_runtime: datetime | None
+    max_runtime: float
     # On the monotonic clock: no cycle but the first starts later.
     start_by: float
     # Of the first trigger. Only the head of a queue can have failed before.

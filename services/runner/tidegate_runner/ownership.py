@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from tidegate import streams, subjects
 from tidegate.events import (
     CancelRequested,
+    Event,
+    LaneEvent,
     Outcome,
-    RunEvent,
     RunProgressed,
     RunStarted,
     TriggerEvent,
@@ -19,15 +20,18 @@ from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
 
 
-async def append(log: Log, head: Head, event: RunEvent) -> Head:
+async def append(log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int]) -> Head:
     """Tries until the event is stored, or raises Conflict if another one was."""
     unsure = False
     while True:
         try:
             try:
-                return Head(await log.append(event.lane.subject, event, after=head.seq), event)
+                subject = event.lane.subject
+                if also:
+                    return Head(await log.append_together(*also, (subject, event, head.seq)), event)
+                return Head(await log.append(subject, event, after=head.seq), event)
             except Conflict:
-                if unsure and (stored := await _find(log, head, event)):
+                if unsure and (stored := await _find(log, head, event, bool(also))):
                     return stored
                 raise
         except Unavailable:
@@ -35,16 +39,18 @@ async def append(log: Log, head: Head, event: RunEvent) -> Head:
             await asyncio.sleep(RETRY_PAUSE)
 
 
-async def _find(log: Log, head: Head, event: RunEvent) -> Head | None:
+async def _find(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> Head | None:
     """An append that timed out may have been stored, and then conflicts with itself."""
     entry = await log.next(streams.RUNS, event.lane.subject, head.seq)
+    if entry is None and other_guards:
+        return None
     if entry is None:
         # A cluster also refuses while that first try is still being replicated.
         raise Unavailable
     return Head(entry.seq, event) if entry.decode() == event else None
 
 
-async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
+async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed) -> Head:
     """Ends a run whose runner is gone. Its cycle in progress stays at the head of the queue."""
     outcomes: list[Outcome] = []
     if isinstance(run, RunProgressed):
@@ -52,7 +58,7 @@ async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
             if entry.seq <= head.seq:
                 outcomes += entry.expect(RunProgressed).triggers
     now, reported = datetime.now(UTC), len(outcomes)
-    current = run.current if isinstance(run, RunStarted | RunProgressed) else None
+    current = run.current
     if current and (found := await log.at(streams.TRIGGERS, current)):
         waiting = Waiting(current, found.expect(TriggerEvent))
         if await is_cancelled(log, run.run_id, waiting.trigger.trigger_id):
@@ -62,7 +68,7 @@ async def close_abandoned(log: Log, head: Head, run: RunEvent) -> Head:
             outcomes += filter(
                 None, [decisions.outcome(waiting, ended, 1, Cause.CANCELLED, Rules())]
             )
-    event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now)
+    event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now, current)
     return await append(log, head, event)
 
 

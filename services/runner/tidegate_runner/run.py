@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from tidegate import units
 from tidegate.events import Outcome, RunEvent
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Log, Unavailable
@@ -98,9 +97,8 @@ class Run:
         return None
 
     async def execute(self, head: Head) -> Head:
-        """Raises Conflict if another runner has the lane, now or by the next append."""
-        self._head = await ownership.append(self._log, head, self._last)
-        self._opened = self._head.seq
+        """`head` is its RunStarted. Raises Conflict if another runner takes the lane over."""
+        self._head, self._opened = head, head.seq
         try:
             self._begin()
             await self._follow()
@@ -111,9 +109,10 @@ class Run:
             if self._cause or not self._over:
                 self._worker.kill()
         await self._output.write()
-        now = datetime.now(UTC)
+        now, left = datetime.now(UTC), self._waiting[len(self._outcomes) :]
+        unfinished = left[0].seq if left else None
         finished = decisions.finished(
-            self._last, self._outcomes, self._reported, self._cause, self._rules, now
+            self._last, self._outcomes, self._reported, self._cause, self._rules, now, unfinished
         )
         return await ownership.append(self._log, self._head, finished)
 
@@ -122,7 +121,7 @@ class Run:
         if self._cause or self._halted or not self._worker.alive:
             self._over = True
             return
-        limit = units.seconds(self._job.flow.max_runtime)
+        limit = self._job.max_runtime
         self._after(limit, lambda: self.interrupt(Cause.OVERTIME))
         # A long backlog of healthy cycles must not add up to max_runtime.
         self._job.start_by = time.monotonic() + limit / 2

@@ -1,1 +1,1 @@
-"""The scheduler: publishes RunDue when a delayed trigger's time has come."""
+"""The scheduler: publishes RunDue for ticks and for delayed triggers."""

@@ -20,6 +20,9 @@ class Agenda:
         if self._heap[0][1] == key:
             self._changed.set()
 
+    def has(self, key: str) -> bool:
+        return key in self._times
+
     def drop(self, key: str) -> None:
         self._times.pop(key, None)
 

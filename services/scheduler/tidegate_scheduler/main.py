@@ -2,10 +2,14 @@
 
 from tidegate.service import Service
 from tidegate_scheduler.delays import Delays
+from tidegate_scheduler.ticks import Ticks
 
 
 async def work(service: Service) -> None:
     delays = Delays(service.log, service.catalog)
+    ticks = Ticks(service.log, service.catalog)
+    service.catalog.on_change = ticks.on_catalog
+    service.when_ready(ticks.run_forever)
     service.when_ready(delays.learn)
     service.when_ready(delays.release_forever)
     await service.stopping.wait()

@@ -1,10 +1,9 @@
 """Checks of names, and of references to them."""
 
 import re
-import zoneinfo
 from collections.abc import Iterable, Iterator
 
-from tidegate import templates
+from tidegate import templates, times
 from tidegate.faults import Fault, suggest
 
 # Names of flows stand in NATS subjects, where a dot, star or space would mean something.
@@ -15,10 +14,9 @@ Faults = Iterator[Fault]
 
 def check_timezone(path: str, name: str) -> Faults:
     try:
-        zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        hint = suggest(name, zoneinfo.available_timezones())
-        yield Fault(path, f'"{name}" is not a time zone such as "Europe/Berlin"{hint}')
+        times.zone(name)
+    except ValueError as error:
+        yield Fault(path, str(error))
 
 
 def check_name(path: str, name: str) -> Faults:

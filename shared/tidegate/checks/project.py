@@ -10,6 +10,7 @@ from tidegate.checks.names import (
     check_timezone,
     check_unique,
 )
+from tidegate.checks.schedules import check_plan, check_schedule
 from tidegate.checks.steps import check_loops, check_step
 from tidegate.checks.values import check_variables
 from tidegate.definitions import (
@@ -39,6 +40,7 @@ def _project(project: Project) -> Faults:
     triggers = ((name, flow.url_trigger) for name, flow in project.flows.items())
     yield from check_unique((f"flows.{name}.url_trigger.id", t.id) for name, t in triggers if t)
     yield from check_loops(project)
+    yield from check_plan(project)
 
 
 def _flow(path: str, flow: Flow, project: Project) -> Faults:
@@ -57,6 +59,7 @@ def _flow(path: str, flow: Flow, project: Project) -> Faults:
     yield from check_mapping(f"{path}.mapping", flow.mapping, flow, project)
     if flow.url_trigger:
         yield from check_url_trigger(f"{path}.url_trigger", flow.url_trigger, flow, project)
+    yield from check_schedule(path, flow, project)
     for name in flow.secrets:
         yield from check_known(f"{path}.secrets", "project variable", name, project.variables)
     if not 0 < len(flow.steps) <= MAX_STEPS:

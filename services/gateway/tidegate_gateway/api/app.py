@@ -19,8 +19,8 @@ from tidegate.objects import Gone
 from tidegate.replies import Problem
 from tidegate.units import KIB, MIB
 from tidegate_gateway import problems
-from tidegate_gateway.api import flows, project, runs, starts, triggers, webhooks
-from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway
+from tidegate_gateway.api import flows, project, runs, schedules, starts, triggers, webhooks
+from tidegate_gateway.api.backend import BODY_SCHEMAS, AnyRequest, Backend, Gateway
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Behind
 
@@ -80,7 +80,7 @@ def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
 
 
 def create(gateway: Gateway) -> Litestar:
-    parts = (flows, starts, webhooks, triggers, runs, project)
+    parts = (flows, starts, schedules, webhooks, triggers, runs, project)
     api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
     app = Litestar(
         [api, healthz, readyz],
@@ -96,11 +96,13 @@ def create(gateway: Gateway) -> Litestar:
             path="/api/openapi.json",
             render_plugins=[JsonRenderPlugin(path="/")],
             components=Components(
-                security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")}
+                security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")},
             ),
         ),
     )
     for route in app.routes:
         for handler in getattr(route, "route_handlers", ()):
             handler.responses = dict.fromkeys((400, 401, 404, 409, 410, 503), _PROBLEM)
+    components = app.openapi_schema.components
+    components.schemas = BODY_SCHEMAS | components.schemas
     return app

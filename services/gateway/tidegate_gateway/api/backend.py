@@ -10,6 +10,7 @@ from litestar import Request
 from litestar.di import NamedDependency
 from litestar.openapi.spec import OpenAPIMediaType, Operation, Reference, RequestBody
 from litestar.params import QueryParameter, SkipValidation
+from msgspec import Struct
 
 from tidegate.apply import Applier
 from tidegate.faults import suggest
@@ -23,6 +24,7 @@ from tidegate_gateway.refusals import Refusals
 
 T = TypeVar("T")
 R = TypeVar("R")
+BODY_SCHEMAS: dict[str, Any] = {}
 AnyRequest = Request[Any, Any, Any]
 
 
@@ -74,13 +76,17 @@ async def json_body(request: AnyRequest) -> object:
         raise Refuse(400, f"the body is not valid JSON: {error}") from None
 
 
-def takes(schema: str) -> type[Operation]:
+def takes(kind: type[Struct]) -> type[Operation]:
     """Documents a body that the route decodes itself, to name every fault in it."""
+    (reference,), schemas = msgspec.json.schema_components(
+        [kind], ref_template="#/components/schemas/{name}"
+    )
+    BODY_SCHEMAS.update(schemas)
 
     @dataclass
     class WithBody(Operation):
         def __post_init__(self) -> None:
-            body = OpenAPIMediaType(schema=Reference(ref=f"#/components/schemas/{schema}"))
+            body = OpenAPIMediaType(schema=Reference(ref=reference["$ref"]))
             self.request_body = RequestBody({"application/json": body}, required=True)
 
     return WithBody

@@ -1,5 +1,7 @@
 """Routes for flows."""
 
+from datetime import UTC, datetime
+
 from litestar import Router, delete, get, post, put
 from litestar.params import FromPath
 
@@ -50,7 +52,7 @@ async def get_flow(gateway: Backend, request: AnyRequest, name: FromPath[str]) -
     return await _status(gateway, request, name)
 
 
-@put("/{name:str}", summary="Create or replace a flow", operation_class=takes("Flow"))
+@put("/{name:str}", summary="Create or replace a flow", operation_class=takes(Flow))
 async def put_flow(
     gateway: Backend,
     request: AnyRequest,
@@ -73,7 +75,7 @@ async def delete_flow(
 @post("/{name:str}/activate", status_code=200, summary="Reload Python code and resume a flow")
 async def activate(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
     async def decide(catalog: Catalog) -> FlowActivated:
-        return FlowActivated(name, named(catalog.flows, "flow", name).id)
+        return FlowActivated(name, named(catalog.flows, "flow", name).id, datetime.now(UTC))
 
     await gateway.service.catalog.change(decide)
     return await _status(gateway, request, name)

@@ -21,7 +21,7 @@ async def get_project(gateway: Backend) -> Project:
     "/apply",
     status_code=200,
     summary="Apply a project file, all or nothing",
-    operation_class=takes("Project"),
+    operation_class=takes(Project),
 )
 async def apply(
     gateway: Backend,

@@ -1,9 +1,13 @@
 """The status of flows and webhooks."""
 
+from datetime import UTC, datetime
+
 from tidegate import subjects
 from tidegate.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
+from tidegate.schedules import timetable
 from tidegate.statuses import Status
+from tidegate_gateway.projection import schema
 from tidegate_gateway.projection.snapshot import END, LaneRow, Snapshot, Span
 
 
@@ -21,6 +25,9 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         if discard.flow_id == flow.id:
             span = Span(discard.queue, discard.after, discard.until or END)
             counts[Status.SKIPPED] += view.count(span)
+    counts[Status.SKIPPED] += view.count(
+        Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
+    )
     reason = view.why_inactive(flow)
     return FlowStatus(
         name=flow.name,
@@ -29,11 +36,17 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         webhook=flow.definition.webhook,
         url=flow.url(base_url),
         waiting=counts[Status.QUEUED],
-        next_run=None,
+        next_run=None if reason else _next_run(view, flow),
         last_runtime=view.catalog.last_runtime(flow, view.lanes(flow.id).get(0, LaneRow()).state),
         counts=counts,
         definition=flow.definition,
     )
+
+
+def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
+    table = timetable.of(flow, view.catalog.timezone)
+    instant = table.next(datetime.now(UTC)) if table else None
+    return instant.astimezone(table.zone) if table and instant else None
 
 
 def webhook_spans(view: Snapshot, webhook: AppliedWebhook) -> list[Span]:

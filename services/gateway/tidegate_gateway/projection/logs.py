@@ -18,6 +18,16 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     ended = f"Cycle ended {status}"
     if error:
         ended = f"Cycle failed: {error}" if errors else "Cycle failed"
+    if cycle["reason"]:
+        return [
+            LogLine(
+                moment(cycle["finished_at"]),
+                "WARNING",
+                f"{status}: {cycle['reason']}",
+                flow,
+                trigger_id,
+            )
+        ]
     level = _LEVELS.get("ERROR" if error else status, "INFO")
     return [
         LogLine(moment(cycle["started_at"]), "INFO", started, flow, trigger_id),

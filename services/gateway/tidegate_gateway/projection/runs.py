@@ -19,7 +19,7 @@ def status_condition(status: Status) -> str:
 def search(
     view: Snapshot, flow: str | None, status: Status | None, before: int, limit: int
 ) -> Page[RunStatus]:
-    conditions = ["seq < :before"]
+    conditions = ["seq < :before", "+id IS NOT NULL"]
     conditions += ["flow = :flow"] if flow is not None else []
     conditions += [status_condition(status)] if status else []
     rows = view.db.execute(

@@ -13,7 +13,8 @@ CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER)
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
 CREATE TABLE triggers (
     seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, ordinal INTEGER, kind TEXT,
-    received_at REAL, size INTEGER, content_type TEXT, webhook TEXT, due_at REAL
+    received_at REAL, size INTEGER, content_type TEXT, webhook TEXT, due_at REAL, ticks INTEGER,
+    reason TEXT
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
 
@@ -22,6 +23,7 @@ CREATE TABLE lanes (
     PRIMARY KEY (flow_id, number)
 ) WITHOUT ROWID;
 
+-- A row without an id stands for triggers that were skipped without a run.
 CREATE TABLE runs (
     seq INTEGER PRIMARY KEY, id TEXT UNIQUE, flow TEXT, flow_id TEXT, status TEXT, kind TEXT,
     cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT
@@ -31,7 +33,7 @@ CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 
 CREATE TABLE cycles (
     seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER,
-    started_at REAL, finished_at REAL, error TEXT,
+    started_at REAL, finished_at REAL, error TEXT, reason TEXT,
     PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);
@@ -48,6 +50,11 @@ CREATE TABLE lines (
 );
 CREATE INDEX lines_by_trigger ON lines (seq);
 """
+
+
+def skipped_ticks(tick_queue: str) -> str:
+    """A queue of the projection's own, so that ticks that were skipped never count as waiting."""
+    return f"{tick_queue.rpartition('.')[0]}.skipped"
 
 
 def database(folder: Path) -> Path:

@@ -7,9 +7,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tidegate import subjects
+from tidegate.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
 from tidegate.statuses import Status
-from tidegate_gateway.projection import triggers
+from tidegate_gateway.projection import schema, triggers
 from tidegate_gateway.projection.flows import webhook_spans
 from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import END, Snapshot, Span
@@ -90,17 +91,20 @@ def _spans(view: Snapshot, wanted: Filter) -> Iterator[Span]:
             yield from (Span(queue, 0) for queue in catalog.webhook_queues(webhook))
         return
     if wanted.status in (None, Status.SKIPPED):
+        for flow in _flows(view, wanted):
+            if flow.definition.schedule or wanted.flow:
+                yield Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
         for discard in catalog.discards:
             if wanted.flow in (None, discard.flow):
                 yield Span(discard.queue, discard.after, discard.until or END)
     if wanted.status in (None, Status.SCHEDULED):
-        for flow in catalog.flows.values():
-            if wanted.flow in (None, flow.name):
-                yield Span(subjects.delayed(flow.id), 0)
+        yield from (Span(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):
-        for flow in catalog.flows.values():
-            if wanted.flow in (None, flow.name):
-                yield from view.waiting(flow)
+        yield from (span for flow in _flows(view, wanted) for span in view.waiting(flow))
         for webhook in catalog.webhooks.values() if wanted.flow is None else ():
             if not catalog.attached(webhook):
                 yield from webhook_spans(view, webhook)
+
+
+def _flows(view: Snapshot, wanted: Filter) -> Iterator[AppliedFlow]:
+    return (flow for flow in view.catalog.flows.values() if wanted.flow in (None, flow.name))

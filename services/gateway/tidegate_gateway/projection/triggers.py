@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from tidegate import subjects
-from tidegate.catalog import ignores_switch
+from tidegate.catalog import ignores_switch, starts_run
 from tidegate.events import AppliedFlow
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
 from tidegate.statuses import Status, worst
@@ -36,15 +36,22 @@ def detail(
         return None
     cycles = _cycles(view, row["seq"])
     status = _status(view, row, cycles)
-    lines = [LogLine(status.received_at, "INFO", "Received")]
+    lines = [LogLine(status.received_at, "INFO", _arrival(status))]
     lines += (
         line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id, errors=output > 0)
     )
     if status.status is Status.SKIPPED and not cycles:
-        lines.append(LogLine(status.received_at, "WARNING", "SKIPPED: discarded by an operator"))
+        lines.append(LogLine(status.received_at, "WARNING", f"SKIPPED: {status.reason}"))
     if output:
         lines += logs.output(view, "lines.seq = ?", row["seq"], output)
     return TriggerDetail(**asdict(status), log=logs.in_order(lines))
+
+
+def _arrival(trigger: TriggerStatus) -> str:
+    if trigger.kind != "schedule" or trigger.due_at is None:
+        return "Received"
+    stands_for = f", standing for {trigger.ticks} ticks" if (trigger.ticks or 1) > 1 else ""
+    return f"Due at {trigger.due_at.isoformat()}{stands_for}"
 
 
 def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
@@ -58,9 +65,11 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
 def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus:
     queue, seq = row["subject"], row["seq"]
     runs, due_at = list(_runs(view, queue, seq, cycles)), row["due_at"] and moment(row["due_at"])
-    if subjects.queue_kind(queue) == "delayed" and not runs:
-        flow = view.catalog.flows_by_id.get(subjects.queue_owner(queue))
-        runs = [_entry(flow.name if flow else "", Status.SCHEDULED, None)]
+    owner = view.catalog.flows_by_id.get(subjects.queue_owner(queue))
+    if row["reason"]:
+        runs = [_entry(owner.name if owner else "", Status.SKIPPED, None)]
+    elif subjects.queue_kind(queue) == "delayed" and not runs:
+        runs = [_entry(owner.name if owner else "", Status.SCHEDULED, None)]
         runs[0].waiting_for = f"its time, {due_at.isoformat(timespec='seconds')}"
     if runs:
         status = worst(run.status for run in runs)
@@ -69,6 +78,10 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
         status, waiting_for = Status.SKIPPED, None
     else:
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
+    reason = None
+    if status in (Status.SKIPPED, Status.ERROR_SKIP):
+        given = (cycle["reason"] for cycle in reversed(cycles))
+        reason = row["reason"] or next(given, None) or "discarded by an operator"
     webhook = view.catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     return TriggerStatus(
         id=row["id"],
@@ -77,6 +90,8 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
         webhook=webhook.name if webhook else row["webhook"],
         received_at=moment(row["received_at"]),
         due_at=due_at,
+        ticks=row["ticks"],
+        reason=reason,
         content_type=row["content_type"] or None,
         size=row["size"],
         last_error=next((run.last_error for run in runs if run.last_error), None),
@@ -132,6 +147,11 @@ def _queued(
     after = next(span.after for span in view.waiting(flow) if span.queue == queue)
     ahead = view.count(Span(queue, after, seq - 1))
     ahead += any(lane.current for lane in view.lanes(flow.id).values())
+    idle = "a runner"
+    if not starts_run(flow, queue):
+        idle = "the flow's next tick"
+    elif (plan := view.catalog.general.plan_for(flow.definition)) and plan.monthly_runs is not None:
+        idle = "a runner, or next month if the plan's runs are used up"
     plural = "s" if ahead > 1 else ""
-    entry.waiting_for = f"{ahead} earlier trigger{plural}" if ahead > 0 else "a runner"
+    entry.waiting_for = f"{ahead} earlier trigger{plural}" if ahead > 0 else idle
     return entry

@@ -3,17 +3,22 @@
 import sqlite3
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from tidegate.events import (
+    LaneEvent,
     Outcome,
     OutputLogged,
+    RunDue,
     RunEvent,
     RunFinished,
     RunProgressed,
     RunStarted,
+    TickSkipped,
     TriggerEvent,
+    TriggersSkipped,
 )
 from tidegate.log import Entry
 from tidegate.statuses import Status
@@ -72,29 +77,9 @@ class Writer:
 
     def add_triggers(self, entries: list[Entry]) -> None:
         with self._db:
-            rows = []
-            for entry in entries:
-                event = entry.decode()
-                if isinstance(event, TriggerEvent):
-                    # A flow's delayed triggers share a row. RunDue replaces each by its id.
-                    queue = self._queue_id(entry.subject.removesuffix(f".{event.trigger_id}"))
-                    self._totals[queue] += 1
-                    rows.append(
-                        (
-                            entry.seq,
-                            event.trigger_id,
-                            queue,
-                            self._totals[queue],
-                            event.kind,
-                            event.received_at.timestamp(),
-                            event.size,
-                            event.content_type[:200],
-                            event.webhook,
-                            event.due_at and event.due_at.timestamp(),
-                        )
-                    )
+            rows = [row for entry in entries if (row := self._trigger_row(entry))]
             self._db.executemany(
-                "INSERT OR REPLACE INTO triggers VALUES (?,?,?,?,?,?,?,?,?,?)", rows
+                "INSERT OR REPLACE INTO triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?)", rows
             )
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
@@ -102,12 +87,35 @@ class Writer:
             )
             self._db.execute("UPDATE meta SET triggers = ?", (entries[-1].seq,))
 
+    def _trigger_row(self, entry: Entry) -> tuple[Any, ...] | None:
+        event = entry.decode()
+        details: tuple[Any, ...]
+        if isinstance(event, TickSkipped):
+            subject, due_at = schema.skipped_ticks(entry.subject), event.due_at.timestamp()
+            details = ("schedule", due_at, 0, None, None, due_at, event.ticks, event.reason)
+        # A tick that drains a webhook shows through the deliveries that it takes.
+        elif isinstance(event, TriggerEvent) and not (event.kind == "schedule" and event.webhook):
+            # A flow's delayed triggers share a queue here. RunDue replaces each by its id.
+            subject = entry.subject.removesuffix(f".{event.trigger_id}")
+            details = (
+                *(event.kind, event.received_at.timestamp(), event.size, event.content_type[:200]),
+                *(event.webhook, event.due_at and event.due_at.timestamp()),
+                *(event.ticks if isinstance(event, RunDue) else None, None),
+            )
+        else:
+            return None
+        queue = self._queue_id(subject)
+        self._totals[queue] += 1
+        return (entry.seq, event.trigger_id, queue, self._totals[queue], *details)
+
     def add_runs(self, entries: list[Entry]) -> None:
         with self._db:
             for entry in entries:
                 event = entry.decode()
                 if isinstance(event, RunEvent):
                     self._run_event(entry.seq, event)
+                elif isinstance(event, TriggersSkipped):
+                    self._skipped(entry.seq, event)
                 elif isinstance(event, OutputLogged):
                     self._output(event)
             self._db.execute("UPDATE meta SET runs = ?", (entries[-1].seq,))
@@ -139,30 +147,40 @@ class Writer:
                 *(cycles + len(fresh), event.started_at.timestamp(), finished_at, error, reason),
             ),
         )
+        self._lane(event, event.run_id)
+        self._outcomes(run, event, fresh)
+
+    def _skipped(self, seq: int, event: TriggersSkipped) -> None:
+        self._db.execute(
+            "INSERT INTO runs (seq, flow, flow_id) VALUES (?,?,?)", (seq, event.flow, event.flow_id)
+        )
+        self._lane(event, None)
+        self._outcomes(seq, event, event.triggers)
+
+    def _lane(self, event: LaneEvent, run_id: str | None) -> None:
         current = event.current if isinstance(event, RunStarted | RunProgressed) else None
+        state = msgspec.json.encode(event.state)
         self._db.execute(
             "INSERT OR REPLACE INTO lanes VALUES (?,?,?,?,?,?)",
-            (
-                *(event.flow_id, event.lane_number, msgspec.json.encode(event.state)),
-                *(event.run_id, event.queue, current),
-            ),
+            (event.flow_id, event.lane_number, state, run_id, event.queue, current),
         )
-        if fresh:
-            self._outcomes(run, event, fresh)
 
-    def _outcomes(self, run: int, event: RunEvent, outcomes: list[Outcome]) -> None:
+    def _outcomes(self, run: int, event: LaneEvent, outcomes: list[Outcome]) -> None:
+        if not outcomes:
+            return
         queue = self._queue_id(event.queue)
         # The trigger stream may be behind, or may have purged these triggers.
         self._db.executemany(
-            "INSERT OR IGNORE INTO triggers VALUES (?,?,?,NULL,?,?,?,NULL,NULL,NULL)",
+            "INSERT OR IGNORE INTO triggers (seq, id, queue, kind, received_at, size)"
+            " VALUES (?,?,?,?,?,?)",
             [(o.seq, o.id, queue, event.kind, o.received_at.timestamp(), o.size) for o in outcomes],
         )
         self._db.executemany(
-            "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?)",
+            "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?)",
             [
                 (
                     *(o.seq, run, event.flow, o.status.value, o.attempt),
-                    *(o.started_at.timestamp(), o.finished_at.timestamp(), o.error),
+                    *(o.started_at.timestamp(), o.finished_at.timestamp(), o.error, o.reason),
                 )
                 for o in outcomes
             ],

@@ -1,0 +1,98 @@
+"""Routes for schedules and plans."""
+
+import asyncio
+from datetime import UTC, datetime
+from itertools import islice
+
+from litestar import Router, get, post
+from litestar.params import FromPath
+from msgspec import field
+
+from tidegate import shapes, subjects, times, usage
+from tidegate.catalog import Catalog
+from tidegate.definitions import Record, Time
+from tidegate.events import AppliedFlow, TriggerReceived
+from tidegate.ids import new_id
+from tidegate.log import TIMEOUT
+from tidegate.replies import Backfilled, Preview, Usage
+from tidegate.schedules import timetable
+from tidegate.schedules.preview import PreviewRequest, preview
+from tidegate_gateway.api.backend import AnyRequest, Backend, json_body, named, takes
+from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection.usage import report
+
+# One atomic batch, so that a backfill is stored whole or not at all.
+MAX_BACKFILL = 1000
+
+
+class BackfillRequest(Record, frozen=True):
+    start: Time = field(name="from")
+    to: Time
+
+
+@post(
+    "/schedules/preview",
+    status_code=200,
+    summary="A schedule's next instants",
+    operation_class=takes(PreviewRequest),
+)
+async def preview_schedule(gateway: Backend, request: AnyRequest) -> Preview:
+    wanted = shapes.convert(await json_body(request), PreviewRequest, camel=True)
+    zone = gateway.service.catalog.current.timezone
+    return await asyncio.to_thread(preview, wanted, zone, datetime.now(UTC))
+
+
+def _past_ticks(
+    catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest
+) -> list[TriggerReceived]:
+    table, now = timetable.of(flow, catalog.timezone), datetime.now(UTC)
+    if table is None or flow.definition.webhook:
+        raise Refuse(409, "only a flow with a schedule and no webhook can be backfilled")
+    start, end = (times.parse(text, table.zone.key) for text in (wanted.start, wanted.to))
+    if start > min(end, now):
+        raise Refuse(400, "from: must be in the past, and not after `to`")
+    instants = list(islice(table.between(start, min(end, now)), MAX_BACKFILL + 1))
+    if len(instants) > MAX_BACKFILL:
+        last = instants[-2].astimezone(table.zone).isoformat()
+        raise Refuse(400, f"to: a backfill takes at most {MAX_BACKFILL} instants; end at {last}")
+    return [
+        TriggerReceived(
+            trigger_id=new_id(),
+            kind="backfill",
+            received_at=now,
+            revision=catalog.revision,
+            flow=flow.name,
+            due_at=instant,
+            actual_runtime=instant,
+            last_runtime=before,
+        )
+        for before, instant in zip([table.before(start), *instants], instants, strict=False)
+    ]
+
+
+@post(
+    "/flows/{name:str}/backfill",
+    status_code=202,
+    summary="Run past instants in order",
+    operation_class=takes(BackfillRequest),
+)
+async def backfill(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Backfilled:
+    wanted = shapes.convert(await json_body(request), BackfillRequest, camel=True)
+    catalog, log = await gateway.service.catalog.catch_up(), gateway.service.log
+    flow = named(catalog.flows, "flow", name)
+    if events := await asyncio.to_thread(_past_ticks, catalog, flow, wanted):
+        queue = subjects.manual_queue(flow.id)
+        await log.store_batch([(queue, log.encode(event)) for event in events], 5 * TIMEOUT)
+        await log.signal(subjects.WAKE, queue.encode())
+    return Backfilled([event.trigger_id for event in events])
+
+
+@get("/usage", summary="This month's runs and run time")
+async def get_usage(gateway: Backend) -> Usage:
+    catalog = await gateway.service.catalog.catch_up()
+    month, start = times.month(datetime.now(UTC), catalog.timezone)
+    counter = await usage.load(gateway.service.log, month)
+    return await gateway.projection.search(lambda view: report(view, month, start, counter.runs))
+
+
+router = Router("/", route_handlers=[preview_schedule, backfill, get_usage], tags=["schedules"])

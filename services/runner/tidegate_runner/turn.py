@@ -1,0 +1,122 @@
+"""A lane's turn: its oldest waiting trigger, and what the definitions make of it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from tidegate import subjects
+from tidegate.catalog import Catalog
+from tidegate.definitions import Plan
+from tidegate.events import AppliedFlow, LaneState, RunStarted, TriggersSkipped
+from tidegate.ids import new_id
+from tidegate.lanes import Head
+from tidegate.statuses import Status
+from tidegate.subjects import Lane
+from tidegate_runner import decisions
+from tidegate_runner.decisions import MAX_CYCLES, Rules, Waiting
+from tidegate_runner.messages import Job, Value
+
+
+@dataclass(frozen=True)
+class Turn:
+    catalog: Catalog
+    flow: AppliedFlow
+    lane: Lane
+    head: Head
+    queue: str
+    first: Waiting
+
+    @property
+    def drains(self) -> bool:
+        """It is a tick on which the flow takes from its webhook's queue."""
+        return self.first.trigger.kind == "schedule" and self.first.trigger.webhook is not None
+
+    @property
+    def source(self) -> str:
+        """The queue that the cycles' triggers come from."""
+        return self.catalog.queues(self.flow, self.lane)[0] if self.drains else self.queue
+
+    @property
+    def max_cycles(self) -> int:
+        if self.drains:
+            return self.flow.definition.max_cycles - self.head.state.tick_cycles
+        return MAX_CYCLES if self.first.trigger.kind == "webhook" else 1
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan that this run counts against."""
+        prepaid = self.head.state.prepaid == self.first.seq
+        return None if prepaid else self.catalog.general.plan_for(self.flow.definition)
+
+    @property
+    def outdated(self) -> str | None:
+        """Why a tick should not run after all."""
+        tick = self.first.trigger
+        if tick.kind != "schedule" or tick.due_at is None:
+            return None
+        if (on_since := self.catalog.switch(self.flow).on_since) and tick.due_at < on_since:
+            return "the flow was inactive"
+        if self.flow.definition.schedule is None or tick.webhook != self.flow.definition.webhook:
+            return "the flow's schedule or webhook has changed"
+        return None
+
+    @property
+    def _state(self) -> LaneState:
+        state = self.head.state
+        if state.stop and not self.catalog.stop(self.flow, state):
+            state = replace(state, stop=None, failed_runs=0)
+        return replace(state, prepaid=None) if state.prepaid == self.first.seq else state
+
+    def skipped(self, reason: str, now: datetime) -> TriggersSkipped:
+        ran = self.drains and self.head.state.tick_cycles
+        return TriggersSkipped(
+            flow=self.lane.flow,
+            flow_id=self.lane.flow_id,
+            lane_number=self.lane.number,
+            kind=self.first.trigger.kind,
+            queue=self.queue,
+            state=decisions.past(self._state, self.queue, self.first.seq),
+            triggers=[] if ran else [decisions.unrun(self.first, Status.SKIPPED, now, reason)],
+        )
+
+    def started(self, runner: str, first: Waiting, now: datetime) -> RunStarted:
+        on_tick = first is not self.first and self.drains
+        return RunStarted(
+            run_id=new_id(),
+            flow=self.lane.flow,
+            flow_id=self.lane.flow_id,
+            lane_number=self.lane.number,
+            runner=runner,
+            kind=first.trigger.kind,
+            queue=self.source if on_tick else self.queue,
+            started_at=now,
+            state=self._state,
+            tick=self.first.seq if on_tick else None,
+            current=first.seq,
+        )
+
+    def job(self, started: RunStarted, waiting: list[Waiting], values: dict[str, Value]) -> Job:
+        trigger = self.first.trigger
+        stored = self.catalog.last_runtime(self.flow, self.head.state)
+        return Job(
+            run_id=started.run_id,
+            name=self.flow.name,
+            definition=msgspec.json.encode(self.flow.definition),
+            values=values,
+            actual_runtime=trigger.actual_runtime or started.started_at,
+            last_runtime=trigger.last_runtime if trigger.kind == "backfill" else stored,
+            max_runtime=self.catalog.general.max_runtime(self.flow.definition),
+            start_by=0,
+            attempt=self.head.state.attempts.get(started.queue, 0) + 1,
+            triggers=[w.trigger for w in waiting],
+        )
+
+    def rules(self, job: Job) -> Rules:
+        return Rules(
+            activation=self.catalog.switch(self.flow).activation,
+            stops=subjects.queue_kind(self.source) == "webhook",
+            max_errors=self.flow.definition.max_errors if self.drains else 1,
+            last_runtime=job.actual_runtime if self.first.trigger.sets_last_runtime else None,
+        )

@@ -1,0 +1,181 @@
+"""Stores each instant of each schedule once. Schedulers need no leader: the append is guarded."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import structlog
+
+from tidegate import lanes, streams, subjects
+from tidegate.catalog import Catalog, place
+from tidegate.events import AppliedFlow, RunDue, TickSkipped
+from tidegate.faults import Invalid
+from tidegate.ids import new_id
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.schedules import timetable
+from tidegate.schedules.timetable import Timetable
+from tidegate.subjects import Lane
+from tidegate_scheduler import decisions
+from tidegate_scheduler.agenda import Agenda
+from tidegate_scheduler.decisions import Tick
+
+logger = structlog.get_logger()
+
+_AT_ONCE = 128
+# A replica that starts just after an instant must not call it missed while another is storing it.
+_START_GRACE = timedelta(seconds=1)
+_LONGEST_LOOK_BACK = 20.0
+
+
+@dataclass(slots=True)
+class _Clock:
+    """What the last event on a flow's tick subject says."""
+
+    seq: int = 0
+    cursor: datetime | None = None
+    # The last RunDue, until it is known to have started.
+    unstarted: int = 0
+
+
+class Ticks:
+    def __init__(self, log: Log, catalog: LiveCatalog) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._agenda = Agenda()
+        self._clocks: dict[str, _Clock] = {}
+        self._tables: dict[str, Timetable] = {}
+        self._working_since = datetime.now(UTC) - _START_GRACE
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._tending: set[str] = set()
+        self._again: set[str] = set()
+        self._to_wake: set[str] = set()
+
+    def on_catalog(self, before: Catalog, after: Catalog) -> None:
+        for flow_id in self._tables.keys() - after.flows_by_id.keys():
+            del self._tables[flow_id]
+            self._clocks.pop(flow_id, None)
+        for flow in after.flows.values():
+            if before.flows.get(flow.name) is not flow or before.switch(flow) != after.switch(flow):
+                self._learn(after, flow)
+
+    def _learn(self, catalog: Catalog, flow: AppliedFlow) -> None:
+        self._tables.pop(flow.id, None)
+        try:
+            table, since = timetable.of(flow, catalog.timezone), catalog.ticks_count_from(flow)
+        except Invalid as error:
+            # This machine may lack a time zone that the gateway knew.
+            logger.error("schedule_unusable", flow=flow.name, error=str(error))
+            return
+        if table and since and (first := table.next(since)):
+            self._tables[flow.id] = table
+            self._agenda.put(flow.id, first.timestamp())
+            # Guessed empty, which saves a read at its first tick. If wrong, the guard says so.
+            if first > datetime.now(UTC):
+                self._clocks.setdefault(flow.id, _Clock())
+
+    async def run_forever(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                flow_id = await self._agenda.next_due()
+                if flow_id in self._tending:
+                    self._again.add(flow_id)
+                    continue
+                await self._room.acquire()
+                self._tending.add(flow_id)
+                tasks.create_task(self._tend(flow_id))
+
+    async def _tend(self, flow_id: str) -> None:
+        try:
+            wake_at = await self.run_once(flow_id)
+        except Conflict:
+            self._clocks.pop(flow_id, None)
+            wake_at = time.time()
+        except Unavailable:
+            self._clocks.pop(flow_id, None)
+            self._working_since = datetime.now(UTC) - _START_GRACE
+            await asyncio.sleep(RETRY_PAUSE)
+            wake_at = time.time()
+        finally:
+            self._room.release()
+            self._tending.discard(flow_id)
+        if flow_id in self._again:
+            self._again.discard(flow_id)
+            wake_at = time.time()
+        # If it is on the agenda already, its definition has changed meanwhile.
+        if wake_at is not None and not self._agenda.has(flow_id):
+            self._agenda.put(flow_id, wake_at)
+        await self._wake_runners()
+
+    async def run_once(self, flow_id: str) -> float | None:
+        """Stores what is due for one flow, and tells when to look at it again."""
+        catalog = self._catalog.current
+        flow, table = catalog.flows_by_id.get(flow_id), self._tables.get(flow_id)
+        since = catalog.ticks_count_from(flow) if flow else None
+        if not (flow and table and since and flow.definition.schedule):
+            return None
+        clock = self._clocks.get(flow_id) or await self._load(flow)
+        cursor = max(clock.cursor or since, since)
+        if clock.unstarted and not await self._waits(flow, clock.unstarted):
+            clock.unstarted = 0
+        now, missed = datetime.now(UTC), flow.definition.schedule.missed
+        ticks = decisions.decide(
+            table, missed, cursor, now, self._working_since, clock.unstarted > 0
+        )
+        if self._catalog.current is not catalog:
+            return time.time()
+        for tick in ticks:
+            await self._store(catalog, flow, clock, tick)
+        following = table.next(max(clock.cursor or cursor, cursor))
+        if following is None:
+            return None
+        # Looks between the ticks whether the run has started, so that the next one need not.
+        look_back = min((following - now).total_seconds() / 2, _LONGEST_LOOK_BACK)
+        return now.timestamp() + look_back if ticks and clock.unstarted else following.timestamp()
+
+    async def _load(self, flow: AppliedFlow) -> _Clock:
+        entry = await self._log.last(streams.TRIGGERS, subjects.tick_queue(flow.id))
+        event, clock = entry and entry.decode(), _Clock()
+        if entry and isinstance(event, RunDue | TickSkipped):
+            unstarted = entry.seq if isinstance(event, RunDue) else event.last_due
+            clock = _Clock(entry.seq, event.through or event.due_at, unstarted)
+        self._clocks[flow.id] = clock
+        return clock
+
+    async def _waits(self, flow: AppliedFlow, seq: int) -> bool:
+        head = await lanes.load(self._log, Lane(flow.name, flow.id))
+        started = head.open_run and seq in (head.open_run.tick, head.open_run.current)
+        return not started and place(flow, head.state, subjects.tick_queue(flow.id)) < seq
+
+    async def _store(self, catalog: Catalog, flow: AppliedFlow, clock: _Clock, tick: Tick) -> None:
+        queue = subjects.tick_queue(flow.id)
+        event: RunDue | TickSkipped
+        if reason := tick.skipped_because:
+            event = TickSkipped(
+                new_id(), flow.name, tick.due_at, reason, tick.ticks, tick.through, clock.unstarted
+            )
+        else:
+            event = RunDue(
+                trigger_id=new_id(),
+                kind="schedule",
+                received_at=datetime.now(UTC),
+                revision=catalog.revision,
+                webhook=flow.definition.webhook,
+                flow=flow.name,
+                due_at=tick.due_at,
+                sets_last_runtime=True,
+                ticks=tick.ticks,
+                through=tick.through,
+            )
+        clock.seq = await self._log.append(queue, event, after=clock.seq)
+        clock.cursor = tick.through or tick.due_at
+        if not reason:
+            clock.unstarted = clock.seq
+            self._to_wake.add(queue)
+
+    async def _wake_runners(self) -> None:
+        """Ticks that are due together share a signal."""
+        if self._to_wake and (not self._tending or len(self._to_wake) >= _AT_ONCE):
+            queues, self._to_wake = self._to_wake, set()
+            await self._log.signal(subjects.WAKE, " ".join(queues).encode())

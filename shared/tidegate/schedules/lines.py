@@ -1,0 +1,106 @@
+"""Times of day on some dates: what cron and weekday times both come down to.
+
+croniter finds the dates. Clock changes are handled here, because croniter fires twice in a
+repeated hour and adds a run after a gap.
+"""
+
+import calendar
+from bisect import bisect_right
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+from croniter import CroniterBadDateError, croniter
+
+DAY = timedelta(days=1)
+# 29 February falls on a given weekday at least once in 40 years.
+_HORIZON_YEARS = 41
+
+
+class Dates(NamedTuple):
+    """Cron's last three fields, all of which must match. They hold only lists, L and #."""
+
+    days: str = "*"
+    months: str = "*"
+    weekdays: str = "*"
+    only: Literal["", "first workday", "last workday"] = ""
+
+
+class Line(NamedTuple):
+    dates: Dates
+    # Minutes since midnight, ascending.
+    minutes: tuple[int, ...]
+    # Its times are passed in a gap and come twice in a repeated hour.
+    follows_real_time: bool = False
+
+
+class Skips(NamedTuple):
+    hours: frozenset[int] = frozenset()
+    # Monday is 0.
+    weekdays: frozenset[int] = frozenset()
+
+    def cover(self, local: datetime) -> bool:
+        return local.hour in self.hours or local.weekday() in self.weekdays
+
+
+@lru_cache(maxsize=16384)
+def next_date(dates: Dates, after: date) -> date | None:
+    walk = croniter(
+        f"0 0 {dates.days} {dates.months} {dates.weekdays}",
+        datetime.combine(after, time()),
+        day_or=False,
+        max_years_between_matches=_HORIZON_YEARS,
+    )
+    try:
+        while (found := walk.get_next(datetime).date()).year <= after.year + _HORIZON_YEARS:
+            if not dates.only or found == _workday(found, dates.only == "first workday"):
+                return found
+    except CroniterBadDateError:
+        pass
+    return None
+
+
+def _workday(within: date, first: bool) -> date:
+    day = within.replace(day=1 if first else calendar.monthrange(within.year, within.month)[1])
+    while day.weekday() >= calendar.SATURDAY:
+        day += DAY if first else -DAY
+    return day
+
+
+def instants(local: datetime, zone: ZoneInfo, follows_real_time: bool = False) -> list[datetime]:
+    """When a naive clock time is due: a fixed one once, after a gap or on the first pass."""
+    first, second = (local.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+    if first <= second:
+        return [first, second] if follows_real_time and first != second else [first]
+    if follows_real_time:
+        return []
+    offset = first.astimezone(zone).utcoffset()
+    end_of_gap = second.replace(second=0, microsecond=0)
+    while end_of_gap.astimezone(zone).utcoffset() != offset:
+        end_of_gap += timedelta(minutes=1)
+    return [end_of_gap]
+
+
+@lru_cache(maxsize=256)
+def _on_day(
+    minutes: tuple[int, ...], follows_real_time: bool, day: date, zone: ZoneInfo, skips: Skips
+) -> list[datetime]:
+    clock_times = (datetime.combine(day, time(*divmod(minute, 60))) for minute in minutes)
+    due = {i for local in clock_times for i in instants(local, zone, follows_real_time)}
+    return sorted(instant for instant in due if not skips.cover(instant.astimezone(zone)))
+
+
+def next_instant(line: Line, zone: ZoneInfo, skips: Skips, after: datetime) -> datetime | None:
+    minutes = line.minutes
+    if skips.hours:
+        minutes = tuple(minute for minute in minutes if minute // 60 not in skips.hours)
+    # From yesterday on: a gap at the end of a day moves its times into the next.
+    day: date | None = after.astimezone(zone).date() - 2 * DAY
+    while minutes and day and day.year <= after.year + _HORIZON_YEARS:
+        day = next_date(line.dates, day)
+        if day and day.weekday() not in skips.weekdays:
+            due = _on_day(minutes, line.follows_real_time, day, zone, skips)
+            if (index := bisect_right(due, after)) < len(due):
+                return due[index]
+    return None

@@ -1,0 +1,17 @@
+"""The month's count of runs under a plan."""
+
+from typing import NamedTuple
+
+from tidegate import streams, subjects
+from tidegate.events import RunCounted
+from tidegate.log import Log
+
+
+class Counter(NamedTuple):
+    seq: int = 0
+    runs: int = 0
+
+
+async def load(log: Log, month: str) -> Counter:
+    entry = await log.last(streams.RUNS, subjects.usage(month))
+    return Counter(entry.seq, entry.expect(RunCounted).runs) if entry else Counter()
