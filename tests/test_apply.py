@@ -3,8 +3,7 @@ import json
 import pytest
 
 from tests.harness.brokers import stored_events
-from tests.harness.stack import Api, flow
-from tests.harness.waiting import free_port, until
+from tests.harness.stack import flow
 
 HOOK = '[webhooks.in]\npath = "in"\npublic = true\n'
 STEP = {"python": "scripted:step"}
@@ -118,9 +117,7 @@ def test_a_project_too_large_for_one_event_is_applied_whole(stack):
 
 
 def test_a_second_gateway_knows_new_addresses_and_triggers_at_once(stack):
-    other = Api(free_port())
-    stack.start("serve", "gateway", "--port", other.port, "--nats", stack.nats, "--data", "other")
-    until(other.ready)
+    other = stack.second_gateway()
     stack.apply(flow("shared"))
     for _ in range(10):
         assert stack.get(f"triggers/{other.send('shared')}")["webhook"] == "shared"

@@ -7,7 +7,7 @@ from tests.harness.contexts import NOON, received
 from tidegate import cloudevents
 from tidegate.catalog import Catalog, evolve
 from tidegate.definitions import Flow
-from tidegate.events import AppliedFlow, FlowActivated, LaneState, RunStarted
+from tidegate.events import AppliedFlow, Failure, FlowActivated, LaneState, RunStarted
 from tidegate.statuses import Status, worst
 from tidegate.subjects import webhook_queue
 from tidegate_queue.stopped_flows import decide
@@ -33,7 +33,7 @@ STARTED = RunStarted(
 
 def outcome(seq, cause=None, **ended):
     return decisions.outcome(
-        Waiting(seq, received(f"t{seq}")), Ended(NOON, NOON, **ended), 1, cause, RULES
+        Waiting(seq, received(f"t{seq}")), Ended(NOON, NOON, **ended), Failure(seq, 0), cause, RULES
     )
 
 
@@ -43,7 +43,11 @@ def finish(*outcomes, cause=None):
 
 def test_a_failure_leaves_the_place_before_it_and_stops_the_lane():
     run = finish(outcome(10), outcome(11, error="boom"))
-    assert (run.status, run.state.places, run.state.attempts) == ("ERROR", {QUEUE: 10}, {QUEUE: 1})
+    assert (run.status, run.state.places, run.state.failures) == (
+        "ERROR",
+        {QUEUE: 10},
+        {QUEUE: Failure(11, 1)},
+    )
     assert (run.state.stop.trigger_id, run.triggers[1].status) == ("t11", "QUEUED")
 
 
@@ -74,11 +78,12 @@ def test_a_stop_deactivates_once_and_not_after_a_later_activation():
     run = finish(outcome(10, error="boom"))
     catalog = Catalog(flows={"orders": AppliedFlow("f1", "orders", Flow([]))})
     catalog = evolve(catalog, FlowActivated("orders", "f1", NOON), 3)
-    event = decide(catalog, run.lane, run.state)
+    event = decide(catalog, run.lane, run.state, NOON)
     assert event.reason == "trigger t10 failed: boom"
-    assert decide(evolve(catalog, event, 4), run.lane, run.state) is None
+    assert decide(evolve(catalog, event, 4), run.lane, run.state, NOON) is None
     assert (
-        decide(evolve(catalog, FlowActivated("orders", "f1", NOON), 4), run.lane, run.state) is None
+        decide(evolve(catalog, FlowActivated("orders", "f1", NOON), 4), run.lane, run.state, NOON)
+        is None
     )
 
 

@@ -92,14 +92,14 @@ async def test_following_survives_a_broker_restart(log, broker):
     following = log.follow(streams.TRIGGERS, 0, 10)
     waiting = asyncio.ensure_future(anext(following))
     await log.store(A, b"before")
-    assert [entry.data for entry in await waiting] == [b"before"]
+    assert [entry.data for entry in (await waiting)[0]] == [b"before"]
     waiting, client = asyncio.ensure_future(anext(following)), log.client
     broker.kill()
     broker.start()
     while not (client.is_connected and client.stats["reconnects"]):
         await asyncio.sleep(0.02)
     await log.store(A, b"after")
-    assert [entry.data for entry in await waiting] == [b"after"]
+    assert [entry.data for entry in (await waiting)[0]] == [b"after"]
 
 
 async def test_an_object_without_its_chunks_is_gone_and_does_not_hang(log):

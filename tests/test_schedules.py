@@ -332,3 +332,23 @@ def test_what_a_plan_forbids_is_refused(advanced, line, message):
     else:
         with pytest.raises(Invalid, match=message):
             project_file.parse(PLAN % advanced + line)
+
+
+@pytest.mark.parametrize("days", range(7))
+def test_an_interval_runs_whatever_day_it_is_applied_on(days):
+    anchor = NOW + timedelta(days=days)
+    table = Timetable(Schedule(every="7d", skip_days=["saturday"], skip_hours=[0]), "UTC", anchor)
+    first, second = islice(table.following(anchor), 2)
+    assert (second - first, first.weekday() != 5, first.hour) == (timedelta(days=7), True, 1)
+
+
+def test_an_anchor_in_a_gap_keeps_its_clock_time_afterwards():
+    keys = {"every": "24h", "timezone": "Europe/Berlin", "next_run": "2026-03-29T02:30", "count": 2}
+    assert shown(**keys).next[1] == "2026-03-30T02:30:00+02:00"
+
+
+def test_a_line_that_is_always_skipped_is_dropped_once():
+    schedule = Schedule(
+        cron="* * * * 1-5||0 12 * * 0||0 12 * * 6#1", skip_days=["sunday", "saturday"]
+    )
+    assert len(Timetable(schedule, "UTC", NOW).lines) == 1

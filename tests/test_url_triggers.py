@@ -10,8 +10,8 @@ import pytest
 
 from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
-from tests.harness.stack import DESCRIBE, Api, url_flow
-from tests.harness.waiting import free_port, until
+from tests.harness.stack import DESCRIBE, url_flow
+from tests.harness.waiting import until
 from tidegate import cloudevents, subjects
 from tidegate.events import TriggerReceived
 
@@ -77,6 +77,7 @@ def test_only_the_token_shows_what_steps_wrote_and_a_failure_deactivates_nothing
     run_id = stack.called("guarded", json={"do": "fail", "text": "customer 4711"}, **token)
     assert poll(stack, "guarded", run_id)["status"] == "ERROR"
     assert "4711" not in str(poll(stack, "guarded", run_id))
+    assert "4711" not in str(poll(stack, "guarded", run_id, t=""))
     assert "4711" in str(poll(stack, "guarded", run_id, **token))
     assert stack.get("flows/guarded")["active"]
     assert poll(stack, "guarded", stack.called("guarded", **token))["status"] == "SUCCESS"
@@ -108,6 +109,7 @@ def test_refusals_name_their_cause_and_store_nothing(stack):
         (400, "urgent: must be true or false", "values", {"data": {"urgent": "vielleicht"}}),
         (400, "sheet: must be an uploaded file", "values", {"sheet": "tidegate.toml"}),
         (400, "note: is a file", "values", {"files": {"note": b"x"}}),
+        (400, "note: holds the token or a secret", "values", {"note": "key-5678abcd"}),
         (400, "multipart body is broken", "plain", broken),
         (400, "sku: is required", "needs", {}),
         (401, "missing", "guarded", {}),
@@ -127,9 +129,7 @@ def test_refusals_name_their_cause_and_store_nothing(stack):
 
 
 def test_of_50_calls_on_two_gateways_one_wins_and_the_call_after_a_final_status_succeeds(stack):
-    other = Api(free_port())
-    stack.start("serve", "gateway", "--port", other.port, "--nats", stack.nats, "--data", "other")
-    until(other.ready)
+    other = stack.second_gateway()
     hold = stack.folder / "hold"
     for _ in range(3):
         hold.touch()

@@ -11,6 +11,7 @@ from tidegate.replies import ApiError
 from tidegate.settings import CannotStart
 from tidegate_cli import (
     project_commands,
+    queue_commands,
     run_commands,
     schedule_commands,
     server_commands,
@@ -21,7 +22,14 @@ from tidegate_cli.discovery import NotFound
 
 # A traceback with local variables could show a secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (server_commands, project_commands, run_commands, status_commands, schedule_commands):
+for module in (
+    server_commands,
+    project_commands,
+    run_commands,
+    status_commands,
+    queue_commands,
+    schedule_commands,
+):
     app.add_typer(module.commands)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tidegate import units
+from tidegate.statuses import Status
 
 
 def flag(name: str, text: str, **more: Any) -> Any:
@@ -52,6 +53,10 @@ HealthPort = Annotated[
 Force = Annotated[bool, flag("force", "Let the file win over edits made through the API.")]
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")
+]
+FlowFilter = Annotated[str | None, typer.Option("--flow", help="Only this flow's.")]
+StatusFilter = Annotated[
+    Status | None, typer.Option("--status", help="Only with this status.", case_sensitive=False)
 ]
 Json = Annotated[bool, flag("json", "Print JSON.")]
 

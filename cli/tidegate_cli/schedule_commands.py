@@ -71,7 +71,10 @@ def preview(
     if json:
         return show.as_json(result)
     lines = (f"  {datetime.fromisoformat(instant):%a} {instant}" for instant in result.next)
-    return show.say("\n".join([result.description, *lines]))
+    show.say("\n".join([result.description, *lines]))
+    if flow and keys.get("every") and not keys.get("next_run"):
+        show.say("Counted from now. `tidegate flows` shows the applied flow's own next run.")
+    return None
 
 
 @commands.command()

@@ -85,13 +85,17 @@ def flows(items: list[FlowStatus]) -> None:
 def webhooks(items: list[WebhookStatus]) -> None:
     rows = [
         (
-            *(webhook.name, webhook.url + ("?t=TOKEN" if webhook.needs_token else "")),
+            *(
+                webhook.name,
+                "active" if webhook.active else "inactive",
+                webhook.url + ("?t=TOKEN" if webhook.needs_token else ""),
+            ),
             *(", ".join(webhook.flows) or "none", webhook.waiting),
             next((f"{_plain(r.time)} {r.status} {r.reason}" for r in webhook.refusals), None),
         )
         for webhook in items
     ]
-    table(("WEBHOOK", "URL", "FLOWS", "WAITING", "LAST REFUSAL"), rows, "No webhooks.")
+    table(("WEBHOOK", "STATE", "URL", "FLOWS", "WAITING", "LAST REFUSAL"), rows, "No webhooks.")
 
 
 def _took(run: RunStatus) -> str | None:

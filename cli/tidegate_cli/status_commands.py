@@ -15,10 +15,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-FlowFilter = Annotated[str | None, options.flag("flow", "Only this flow's.")]
-StatusFilter = Annotated[
-    Status | None, options.flag("status", "Only with this status.", case_sensitive=False)
-]
 Limit = Annotated[int, options.flag("limit", "How many at most.", min=1)]
 
 
@@ -39,8 +35,8 @@ def webhooks(json: options.Json = False) -> None:
 @commands.command()
 def runs(
     name: Annotated[str | None, typer.Argument(metavar="[FLOW]")] = None,
-    flow: FlowFilter = None,
-    status: StatusFilter = None,
+    flow: options.FlowFilter = None,
+    status: options.StatusFilter = None,
     limit: Limit = 20,
     json: options.Json = False,
 ) -> None:
@@ -57,8 +53,8 @@ def status(
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="Wait until the trigger has ended.")
     ] = 0,
-    flow: FlowFilter = None,
-    status: StatusFilter = None,
+    flow: options.FlowFilter = None,
+    status: options.StatusFilter = None,
     limit: Limit = 20,
     json: options.Json = False,
 ) -> None:

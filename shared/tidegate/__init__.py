@@ -1,5 +1,5 @@
 """What step code imports. The services import the submodules."""
 
-from tidegate.context import Context, Trigger
+from tidegate.context import Context, Permanent, Trigger
 
-__all__ = ["Context", "Trigger"]
+__all__ = ["Context", "Permanent", "Trigger"]

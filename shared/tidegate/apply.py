@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tidegate import changes, checks, lanes, streams, subjects, templates, tokens
-from tidegate.catalog import Catalog, place
+from tidegate import changes, checks, lanes, set_aside, streams, subjects, templates, tokens
+from tidegate.catalog import Catalog
 from tidegate.changes import Backlog, Change
 from tidegate.definitions import Flow, Project
 from tidegate.events import AppliedFlow, DefinitionsChanged, Places
@@ -16,6 +16,7 @@ from tidegate.faults import Fault, Invalid
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
 from tidegate.secrets import Secrets, why_empty
+from tidegate.subjects import Lane
 
 Wanted = tuple[Project, dict[str, str | None]]
 _READS_AT_ONCE = 64
@@ -85,38 +86,39 @@ class Applier:
         return made
 
     async def _backlog(self, catalog: Catalog, wanted: Project) -> Backlog:
-        flows = changes.leaving(catalog, wanted)
+        whole = changes.reordered(catalog, wanted)
+        whole += (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+        flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
+        flows |= {flow.name: flow for webhook in whole for flow in catalog.attached(webhook)}
+        # First, so that no trigger up to here can be dropped without having been seen to wait.
+        end = await self._log.end(streams.TRIGGERS)
+        waiting: set[tuple[str | None, str]] = set()
+        places: dict[str, Places] = {name: {} for name in flows}
         running: set[str] = set()
-        places = await asyncio.gather(*(self._places(catalog, flow, running) for flow in flows))
-        removed = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
-        queues = list({q for w in removed for q in catalog.webhook_queues(w)}.union(*places))
-        last = await asyncio.gather(*map(self._last, queues))
-        # A delayed trigger has a subject of its own, which gets a second event once it is due.
-        delayed = await self._log.counts(streams.TRIGGERS, subjects.ALL_DELAYED) if flows else {}
-        pending = (subject.rpartition(".")[0] for subject, count in delayed.items() if count == 1)
-        return Backlog(
-            end=await self._log.end(streams.TRIGGERS),
-            last=dict(zip(queues, last, strict=True)) | dict.fromkeys(pending, 1),
-            running=running,
-            places={flow.name: found for flow, found in zip(flows, places, strict=True)},
-        )
 
-    async def _places(self, catalog: Catalog, flow: AppliedFlow, running: set[str]) -> Places:
-        places: Places = {}
-        for lane in catalog.lanes(flow):
+        async def look(flow: AppliedFlow, lane: Lane) -> None:
             async with self._reads:
                 head = await lanes.load(self._log, lane)
-            if head.open_run and head.open_run.kind == "webhook":
-                running.add(flow.name)
-            places |= {
-                queue: place(flow, head.state, queue) for queue in catalog.queues(flow, lane)
-            }
-        return places
+                if head.open_run and head.open_run.kind == "webhook":
+                    running.add(flow.name)
+                for queue in catalog.queues(flow, lane):
+                    left = catalog.waiting(flow, head.state, queue)
+                    places[flow.name][queue] = left[0][0]
+                    # No one was promised a tick, and a frequent schedule mostly has one waiting.
+                    promised = subjects.queue_kind(queue) != "ticks"
+                    if promised and await lanes.first_within(self._log, queue, left):
+                        waiting.add((flow.name, queue))
 
-    async def _last(self, queue: str) -> int:
-        async with self._reads:
-            entry = await self._log.last(streams.TRIGGERS, queue)
-        return entry.seq if entry else 0
+        await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
+        for webhook in whole:
+            for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
+                if await lanes.first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
+                    waiting.add((None, queue))
+        for find in (set_aside.delayed, set_aside.parked) if flows else ():
+            async for entry in find(self._log, catalog):
+                owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
+                waiting.add((owner.name, entry.subject.rpartition(".")[0]))
+        return Backlog(end, waiting, places, running)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

@@ -1,6 +1,6 @@
 """The catalog: all definitions and which flows are active, folded from the definitions stream."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict
 
-from tidegate import subjects, times
+from tidegate import spans, subjects, times
 from tidegate.definitions import General, Project, Variable
 from tidegate.events import (
     AppliedFlow,
@@ -20,7 +20,11 @@ from tidegate.events import (
     FlowDeactivated,
     LaneState,
     Stop,
+    TriggersDiscarded,
+    WebhookDeactivated,
+    WebhookDeleted,
 )
+from tidegate.spans import Stretch
 from tidegate.subjects import Lane
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ class Switch(NamedTuple):
     off_because: str | None = None
     # When it last went from off to on. It catches up no tick from before.
     on_since: datetime | None = None
+    off_since: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Catalog:
     switches: Mapping[str, Switch] = field(default_factory=dict)
     filed: Mapping[str, str] = field(default_factory=dict)
     discards: tuple[Discard, ...] = ()
+    # The deactivated webhooks, by id.
+    closed: Mapping[str, WebhookDeactivated] = field(default_factory=dict)
 
     @property
     def timezone(self) -> str:
@@ -100,25 +107,57 @@ class Catalog:
         flow = self.flows.get(lane.flow)
         return flow if flow and flow.id == lane.flow_id else None
 
+    def webhook_of(self, flow: AppliedFlow) -> AppliedWebhook | None:
+        return self.webhooks.get(flow.definition.webhook or "")
+
     def lanes(self, flow: AppliedFlow) -> list[Lane]:
-        return [Lane(flow.name, flow.id)]
+        webhook = self.webhook_of(flow)
+        return [Lane(flow.name, flow.id, n) for n in range(webhook.lanes if webhook else 1)]
 
     def webhook_queues(self, webhook: AppliedWebhook) -> list[str]:
-        return [subjects.webhook_queue(webhook.id)]
+        return [subjects.webhook_queue(webhook.id, lane) for lane in range(webhook.lanes)]
 
     def queues(self, flow: AppliedFlow, lane: Lane) -> list[str]:
-        """The queues that feed one lane of a flow."""
-        webhook = self.webhooks.get(flow.definition.webhook or "")
+        """The queues that feed one lane of a flow, its webhook's first."""
+        webhook = self.webhook_of(flow)
         fed = [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
-        return fed + own_queues(flow)
+        return fed if lane.number else fed + own_queues(flow)
 
     def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
         """The lanes that one queue feeds."""
         owner = subjects.queue_owner(queue)
         if webhook := self.webhooks_by_id.get(owner):
-            return [(flow, Lane(flow.name, flow.id)) for flow in self.attached(webhook)]
+            number = subjects.queue_lane(queue)
+            return [(flow, Lane(flow.name, flow.id, number)) for flow in self.attached(webhook)]
         flow = self.flows_by_id.get(owner)
         return [(flow, Lane(flow.name, flow.id))] if flow and queue in own_queues(flow) else []
+
+    @cached_property
+    def discards_by_queue(self) -> dict[str, list[Discard]]:
+        by_queue: dict[str, list[Discard]] = {}
+        for discard in self.discards:
+            by_queue.setdefault(discard.queue, []).append(discard)
+        return by_queue
+
+    def discarded(self, queue: str, flow_id: str | None) -> list[Stretch]:
+        """What was dropped for this flow, or for every flow."""
+        mine = (d for d in self.discards_by_queue.get(queue, ()) if d.flow_id in (None, flow_id))
+        return spans.merge((d.after, d.until or spans.END) for d in mine)
+
+    def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Stretch]:
+        """The parts of a queue that a flow has yet to deal with."""
+        after = max(flow.places.get(queue, 0), state.places.get(queue, 0))
+        return spans.gaps(self.discarded(queue, flow.id), after)
+
+    def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Stretch]:
+        """The parts of a queue that wait for a flow to be attached."""
+        return spans.gaps(self.discarded(queue, None), webhook.places.get(queue, 0))
+
+    def parks(self, flow: AppliedFlow) -> bool:
+        # One caller's bad request must not keep the next from being answered.
+        webhook = self.webhook_of(flow)
+        default = "park" if webhook and webhook.definition.reply == "flow" else "stop"
+        return (flow.definition.on_error or default) == "park"
 
     def active_lanes(self, queue: str) -> list[Lane]:
         """The lanes that a new trigger in this queue gives work to."""
@@ -171,17 +210,16 @@ def stop_reason(stop: Stop) -> str:
     return f"trigger {stop.trigger_id} failed: {stop.error}"
 
 
-def place(flow: AppliedFlow, state: LaneState, queue: str) -> int:
-    """The sequence after which a flow's waiting triggers begin."""
-    return max(flow.places.get(queue, 0), state.places.get(queue, 0))
-
-
 def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
-    catalog = replace(catalog, revision=revision)
+    changed = replace(catalog, revision=revision)
     match event:
         case DefinitionsChanged():
+            was = {name: flow.definition.webhook for name, flow in catalog.flows.items()}
+            attached = [
+                f for n, f in event.flows.items() if f and f.definition.webhook != was.get(n)
+            ]
             return replace(
-                catalog,
+                changed,
                 code_revision=revision,
                 general=event.general or catalog.general,
                 variables=_merged(catalog.variables, event.variables),
@@ -189,16 +227,30 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
                 flows=_merged(catalog.flows, event.flows),
                 filed=_merged(catalog.filed, event.filed),
                 discards=(*catalog.discards, *event.discards),
+                closed=_revived(catalog, attached),
             )
         case FlowActivated():
             before = catalog.switches.get(event.flow_id, Switch())
             on_since = event.activated_at if before.off_because else before.on_since
             switches = {**catalog.switches, event.flow_id: Switch(revision, None, on_since)}
-            return replace(catalog, code_revision=revision, switches=switches)
+            closed = _revived(catalog, filter(None, [catalog.flows.get(event.flow)]))
+            return replace(changed, code_revision=revision, switches=switches, closed=closed)
         case FlowDeactivated():
-            off = catalog.switches.get(event.flow_id, Switch())._replace(off_because=event.reason)
-            return replace(catalog, switches={**catalog.switches, event.flow_id: off})
-    return catalog
+            before = catalog.switches.get(event.flow_id, Switch())
+            off = before._replace(off_because=event.reason, off_since=event.deactivated_at)
+            return replace(changed, switches={**catalog.switches, event.flow_id: off})
+        case WebhookDeactivated():
+            return replace(changed, closed={**catalog.closed, event.webhook_id: event})
+        case WebhookDeleted():
+            return replace(changed, webhooks=_merged(catalog.webhooks, {event.webhook: None}))
+        case TriggersDiscarded():
+            return replace(changed, discards=(*catalog.discards, *event.discards))
+    return changed
+
+
+def _revived(catalog: Catalog, flows: Iterable[AppliedFlow]) -> Mapping[str, WebhookDeactivated]:
+    webhooks = filter(None, map(catalog.webhook_of, flows))
+    return _merged(catalog.closed, {webhook.id: None for webhook in webhooks})
 
 
 def _merged(table: Mapping[str, T], changes: Mapping[str, T | None]) -> Mapping[str, T]:

@@ -32,9 +32,9 @@ class Backlog(NamedTuple):
 
     # The trigger stream's last sequence.
     end: int
-    # For each queue, the sequence of its last trigger.
-    last: Mapping[str, int]
-    # For each flow that leaves its webhook, its places there.
+    # The queues in which something waits, each with the name of the flow that it waits for.
+    waiting: Collection[tuple[str | None, str]]
+    # For each flow that the change affects, its places.
     places: Mapping[str, Places]
     # Those of them that have a webhook's cycle in progress.
     running: Collection[str] = ()
@@ -52,12 +52,16 @@ def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[s
     """The live project plus what changed in the file since it was last applied."""
     live, wanted = _items(catalog.project), _items(file)
     filed: dict[str, str | None] = {}
+    changed = (f for n, f in file.flows.items() if digest(f) != catalog.filed.get(f"flows.{n}"))
+    needed = {f"webhooks.{flow.webhook}" for flow in changed}
     clashes = []
     for key in {**catalog.filed, **wanted}:
         before, now = catalog.filed.get(key), digest(wanted.get(key))
-        if now == before:
+        # A webhook that a policy has deleted comes back once a flow needs it again.
+        deleted = key.startswith("webhooks.") and key not in live
+        if now == before and not (deleted and key in needed):
             continue
-        if digest(live.get(key)) not in (before, now):
+        if not deleted and digest(live.get(key)) not in (before, now):
             clashes.append(key)
         filed[key], live[key] = now, wanted.get(key)
     if clashes and not force:
@@ -95,6 +99,12 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
     ]
 
 
+def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
+    """The webhooks whose triggers the change shares out among lanes in another way."""
+    kept = (w for name, w in catalog.webhooks.items() if name in wanted.webhooks)
+    return [w for w in kept if w.definition.order != wanted.webhooks[w.name].order]
+
+
 def decide(
     catalog: Catalog,
     wanted: Project,
@@ -106,9 +116,9 @@ def decide(
 ) -> DefinitionsChanged:
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
-    webhooks = _webhooks(catalog, wanted, backlog, gone)
+    webhooks = _webhooks(catalog, wanted, backlog, gone, now)
     discards = _discards(catalog, wanted, backlog, gone)
-    stranded = [_who(catalog, d) for d in discards if _strands(d, backlog)]
+    stranded = [_who(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
     if stranded and not discard_waiting:
         raise NeedsConsent(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
@@ -116,8 +126,8 @@ def decide(
         )
     if backlog.running and not (force or discard_waiting):
         raise NeedsConsent(
-            f'flow "{min(backlog.running)}" is in a cycle, which the next flow would run '
-            "too; deactivate it and let the cycle end, or pass --force"
+            f'flow "{min(backlog.running)}" is in a cycle, which this change would run twice '
+            "or out of order; deactivate it and let the cycle end, or pass --force"
         )
     flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
     flows = {name: _timed(catalog, flow, wanted.timezone, now) for name, flow in flows.items()}
@@ -130,7 +140,7 @@ def decide(
         variables=_difference(catalog.variables, wanted.variables),
         webhooks=_difference(catalog.webhooks, webhooks),
         flows=_difference(catalog.flows, flows),
-        discards=discards,
+        discards=[d for d in discards if d.until is None or d.until > d.after],
     )
 
 
@@ -151,17 +161,21 @@ def _unread(catalog: Catalog, webhook: AppliedWebhook, backlog: Backlog) -> Plac
 
 
 def _webhooks(
-    catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]
+    catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str], now: datetime
 ) -> dict[str, AppliedWebhook]:
-    webhooks = {}
+    webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()}
     for name, definition in wanted.webhooks.items():
         old = catalog.webhooks.get(name)
         generated = old.path if old and old.definition.path is None else secrets.token_hex(20)
         path = definition.path or generated
-        if old is None:
-            webhooks[name] = AppliedWebhook(short_id(), name, path, definition)
-            continue
-        webhooks[name] = replace(old, path=path, definition=definition)
+        old = old or AppliedWebhook(short_id(), name, path, definition)
+        webhooks[name] = replace(
+            old,
+            path=path,
+            definition=definition,
+            unattached_at=None if name in fed else old.unattached_at or now,
+            lanes=max(old.lanes, definition.lanes),
+        )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
             webhooks[name] = replace(webhooks[name], places=_unread(catalog, old, backlog))
     if len({webhook.path for webhook in webhooks.values()}) < len(webhooks):
@@ -212,30 +226,25 @@ def _url_id(old: AppliedFlow | None, definition: Flow) -> str | None:
 
 def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]) -> list[Discard]:
     """What no flow will take. Triggers stay in a webhook that merely loses its last flow."""
-    discards = []
+    discards, shuffled = [], {webhook.name for webhook in reordered(catalog, wanted)}
     for webhook in catalog.webhooks.values():
         removed = webhook.name not in wanted.webhooks
-        flows = [flow for flow in catalog.attached(webhook) if flow.name in gone]
+        whole, until = removed or webhook.name in shuffled, None if removed else backlog.end
+        if not (whole or _keeps_a_flow(catalog, webhook, gone)):
+            continue
+        flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
         for queue in catalog.webhook_queues(webhook):
-            if removed and not flows:
-                discards.append(Discard(queue, webhook.places.get(queue, 0)))
-            elif removed or _keeps_a_flow(catalog, webhook, gone):
-                until = None if removed else backlog.end
-                for flow in flows:
-                    after = backlog.places[flow.name].get(queue, 0)
-                    discards.append(Discard(queue, after, until, flow.name, flow.id))
+            starts = [(flow, backlog.places[flow.name].get(queue, 0)) for flow in flows]
+            discards += [Discard(queue, at, until, flow.name, flow.id) for flow, at in starts]
+            if whole:
+                least = min((at for _, at in starts), default=webhook.places.get(queue, 0))
+                discards.append(Discard(queue, least, until))
     for flow in catalog.flows.values():
         if flow.name not in wanted.flows:
-            for queue in (*own_queues(flow), subjects.delayed(flow.id)):
+            for queue in (*own_queues(flow), subjects.delayed(flow.id), subjects.parked(flow.id)):
                 after = backlog.places[flow.name].get(queue, 0)
                 discards.append(Discard(queue, after, None, flow.name, flow.id))
     return discards
-
-
-def _strands(discard: Discard, backlog: Backlog) -> bool:
-    # No one was promised a tick, and a frequent schedule has one waiting most of the time.
-    tick = subjects.queue_kind(discard.queue) == "ticks"
-    return not tick and backlog.last.get(discard.queue, 0) > discard.after
 
 
 def _who(catalog: Catalog, discard: Discard) -> str:

@@ -15,6 +15,7 @@ from tidegate.replies import (
     Applied,
     Backfilled,
     FlowStatus,
+    Handled,
     Page,
     Problem,
     RunDetail,
@@ -113,6 +114,14 @@ class Client:
     def trigger(self, trigger_id: str, wait: float = 0) -> TriggerDetail:
         reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
         return _decode(reply, TriggerDetail)
+
+    def replay(self, **selection: object) -> Handled:
+        """By `ids`, or by flow, webhook, status, since and until. `dry_run` only counts."""
+        return _decode(self._send("POST", "triggers", "replay", json=selection), Handled)
+
+    def discard(self, **selection: object) -> Handled:
+        """Selects as `replay` does."""
+        return _decode(self._send("POST", "triggers", "discard", json=selection), Handled)
 
     def payload(self, trigger_id: str) -> bytes:
         return self._send("GET", "triggers", trigger_id, "payload")

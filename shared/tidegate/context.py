@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,14 @@ from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
-from tidegate import forms
+from tidegate import forms, responses
 from tidegate.events import Level, TriggerEvent
 
 Callback = Callable[[], object]
+
+
+class Permanent(Exception):
+    """A failure that trying again would not mend, so `retry` is skipped."""
 
 
 class Trigger:
@@ -105,6 +109,7 @@ class Context:
         self.variables = variables
         self.results: list[Any] = []
         self.warned = False
+        self.response: responses.Response | None = None
         self.commits: list[Callback] = []
         self.rollbacks: list[Callback] = []
         self._actual_runtime = actual_runtime
@@ -127,6 +132,12 @@ class Context:
         """Logs a warning and makes the cycle end WARNING."""
         self.warned = True
         self._write("WARNING", str(text))
+
+    def respond(
+        self, *, status: int = 200, headers: Mapping[str, object] | None = None, body: Any = None
+    ) -> None:
+        """Sets the webhook's reply, which is sent after commit. A dict or list goes as JSON."""
+        self.response = responses.build(status, headers or {}, body)
 
     def on_commit(self, callback: Callback) -> Callback:
         """Calls `callback()` once every step has succeeded. It may be async."""

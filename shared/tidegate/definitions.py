@@ -4,7 +4,7 @@ import hashlib
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tidegate import times, units
 
@@ -14,6 +14,20 @@ Duration = Annotated[
 Time = Annotated[str, Meta(extra={"check": times.parse})]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
 Rate = Annotated[int, Meta(ge=1, le=10**6)]
+Scheme = Literal[
+    "github",
+    "stripe",
+    "shopify",
+    "slack",
+    "standard",
+    "gitlab",
+    "twilio",
+    "woocommerce",
+    "graph",
+    "meta",
+    "zoom",
+    "hmac",
+]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
 
@@ -41,10 +55,17 @@ class Http(Record, frozen=True):
     allow_hosts: list[str] = []
 
 
+class Respond(Record, frozen=True):
+    status: Annotated[int, Meta(ge=200, le=599)] = 200
+    headers: dict[str, str] = {}
+    body: Any = None
+
+
 class Step(Record, frozen=True):
     python: str | None = None
     command: list[str] | None = None
     http: Http | None = None
+    respond: Respond | None = None
     flow: str | None = None
     # These two go with `flow`.
     variables: dict[str, Any] = {}
@@ -55,10 +76,12 @@ class Step(Record, frozen=True):
         """Names the step in logs and errors, before any value is filled in."""
         if self.command:
             return self.command[0]
-        return self.python or (f"flow {self.flow}" if self.flow else "http")
+        return self.python or (
+            f"flow {self.flow}" if self.flow else "http" if self.http else "respond"
+        )
 
 
-STEP_KINDS = ("python", "command", "http", "flow")
+STEP_KINDS = ("python", "command", "http", "flow", "respond")
 
 
 class UrlTrigger(Record, frozen=True):
@@ -91,6 +114,15 @@ class Schedule(Record, frozen=True):
     missed: Literal["once", "skip", "all"] = "once"
 
 
+class Retry(Record, frozen=True):
+    """With neither `attempts` nor `for`, five attempts."""
+
+    attempts: Annotated[int, Meta(ge=1, le=10**6)] | None = None
+    for_: Duration | None = field(default=None, name="for")
+    delay: Duration = "1s"
+    max_delay: Duration = "5m"
+
+
 class Flow(Record, frozen=True):
     steps: list[Step]
     description: str | None = None
@@ -106,10 +138,34 @@ class Flow(Record, frozen=True):
     max_cycles: Annotated[int, Meta(ge=1, le=1000)] = 1
     max_errors: Annotated[int, Meta(ge=1, le=1000)] = 3
     plus: bool = False
+    retry: Retry | None = None
+    on_error: Literal["stop", "park"] | None = None
+    on_failure: str | None = None
+    when: dict[str, Any] = {}
+    throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
 
     @property
     def drains_on_ticks(self) -> bool:
         return self.webhook is not None and self.schedule is not None
+
+
+class Verify(Record, frozen=True):
+    scheme: Scheme
+    # Several during a rotation.
+    secret: str | list[str]
+    # For meta's handshake.
+    verify_token: str | None = None
+    # For twilio: the address that it calls, without the query.
+    url: str | None = None
+    # For hmac.
+    header: str | None = None
+    algorithm: Literal["sha1", "sha256", "sha384", "sha512"] = "sha256"
+    encoding: Literal["hex", "base64"] = "hex"
+    prefix: str = ""
+
+    @property
+    def secrets(self) -> list[str]:
+        return [self.secret] if isinstance(self.secret, str) else self.secret
 
 
 class Webhook(Record, frozen=True):
@@ -118,6 +174,29 @@ class Webhook(Record, frozen=True):
     token: str | None = None
     public: bool = False
     max_body: int | str = "32MiB"
+    verify: Verify | None = None
+    # By default that of the scheme. `false` turns it off.
+    dedupe: str | bool | None = None
+    rate_limit: Rate | None = None
+    key: str | None = None
+    lanes: Annotated[int, Meta(ge=1, le=64)] = 1
+    reply: Literal["accepted", "flow"] = "accepted"
+    reply_timeout: Duration | None = None
+    timeout_reply: Respond | None = None
+
+    @property
+    def order(self) -> tuple[str | None, int]:
+        """Triggers that were stored under one order are out of place under another."""
+        return (self.key if self.lanes > 1 else None, self.lanes)
+
+
+class Policies(Record, frozen=True):
+    payload_retention: Duration = "30d"
+    history_retention: Duration = "90d"
+    unattached: Duration = "5d"
+    inactive: Duration = "30d"
+    delete_after: Duration = "30d"
+    dedupe_window: Duration = "24h"
 
 
 class Plan(Record, frozen=True):
@@ -139,6 +218,7 @@ class General(Record, frozen=True):
     timezone: str = "UTC"
     plan: str | None = None
     plans: dict[str, Plan] = {}
+    policies: Policies = Policies()
 
     def plan_for(self, flow: Flow | None = None) -> Plan | None:
         """The plan in force, unless the flow is a Flow+."""
@@ -146,8 +226,10 @@ class General(Record, frozen=True):
 
     def max_runtime(self, flow: Flow) -> float:
         plan = self.plan_for(flow)
-        allowed = plan.max_runtime if plan and not plan.metered else None
-        return units.seconds(flow.max_runtime or allowed or "30m")
+        if flow.max_runtime or not (plan and plan.max_runtime):
+            return units.seconds(flow.max_runtime or "30m")
+        # A metered plan lets runs exceed it, but one that hangs must still end.
+        return units.seconds(plan.max_runtime) + (units.seconds("24h") if plan.metered else 0)
 
 
 class Project(General, frozen=True):

@@ -9,7 +9,7 @@ from tidegate.subjects import Lane
 
 # For each queue's subject, the sequence of the last trigger that is dealt with.
 Places = dict[str, int]
-Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill"]
+Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill", "alarm"]
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
@@ -27,6 +27,9 @@ class AppliedWebhook(Record, frozen=True):
     definition: Webhook
     # Where the next flow starts, while none is attached.
     places: Places = {}
+    unattached_at: datetime | None = None
+    # The most that it has ever had: a gateway may store into a lane just after it was removed.
+    lanes: int = 1
 
     def url(self, base_url: str) -> str:
         return f"{base_url}/hooks/{self.path}"
@@ -50,7 +53,7 @@ class AppliedFlow(Record, frozen=True):
 
 
 class Discard(Record, frozen=True):
-    """Triggers that waited for a flow, or for any flow, when a change dropped them."""
+    """The triggers with `after < seq <= until` are dropped, for one flow or for all."""
 
     queue: str
     after: int
@@ -84,8 +87,25 @@ class FlowDeactivated(Event, frozen=True):
     flow: str
     flow_id: str
     reason: str
+    deactivated_at: datetime
     run_id: str | None = None
     trigger_id: str | None = None
+
+
+class WebhookDeactivated(Event, frozen=True):
+    webhook: str
+    webhook_id: str
+    reason: str
+    deactivated_at: datetime
+
+
+class WebhookDeleted(Event, frozen=True):
+    webhook: str
+    webhook_id: str
+
+
+class TriggersDiscarded(Event, frozen=True):
+    discards: list[Discard]
 
 
 # The trigger stream
@@ -112,6 +132,16 @@ class TriggerEvent(Event, frozen=True):
     sets_last_runtime: bool = False
     # Of a start by another flow: the variables that hold what that flow's caller sent.
     from_caller: list[str] = []
+    # A hash of its order key, which chooses the lane.
+    key: int = 0
+    # The gateway whose caller waits for the flow's reply.
+    reply_to: str | None = None
+    replay_of: str | None = None
+
+    def as_received(self) -> "TriggerReceived":
+        return TriggerReceived(
+            **{name: getattr(self, name) for name in TriggerEvent.__struct_fields__}
+        )
 
     @property
     def content_type(self) -> str:
@@ -163,12 +193,33 @@ class Stop(Record, frozen=True):
     error: str
 
 
+class Failure(Record, frozen=True):
+    """How the trigger at the head of a queue has fared."""
+
+    seq: int
+    attempts: int
+    # These three hold while it waits for a retry.
+    retry_at: datetime | None = None
+    retries: int = 0
+    since: datetime | None = None
+    activation: int = 0
+
+
+class Alarm(Record, frozen=True):
+    """A start of the `on_failure` flow that has yet to be stored."""
+
+    run_id: str
+    trigger_id: str
+    error: str
+    deactivated: bool
+
+
 class LaneState(Record, frozen=True):
     """All that the next run needs. Every run event carries it, so loading a lane is one read."""
 
     places: Places = {}
-    # Failed attempts of the trigger at the head of each queue.
-    attempts: dict[str, int] = {}
+    failures: dict[str, Failure] = {}
+    alarms: list[Alarm] = []
     stop: Stop | None = None
     last_runtime: datetime | None = None
     failed_runs: int = 0
@@ -192,19 +243,30 @@ class Outcome(Record, frozen=True):
     error: str | None = None
     # Why it was not run.
     reason: str | None = None
+    retry_at: datetime | None = None
+    parked: bool = False
+    content_type: str = ""
+    due_at: datetime | None = None
+    ticks: int | None = None
+    replay_of: str | None = None
 
 
 class LaneEvent(Event, frozen=True, kw_only=True):
     flow: str
     flow_id: str
     lane_number: int = 0
-    kind: str
-    queue: str
+    kind: str = ""
+    queue: str = ""
+    webhook: str | None = None
     state: LaneState
 
     @property
     def lane(self) -> Lane:
         return Lane(self.flow, self.flow_id, self.lane_number)
+
+
+class LaneRestated(LaneEvent, frozen=True, kw_only=True):
+    """Only the lane's state: after an alarm is raised, or so that older events can be purged."""
 
 
 class TriggersSkipped(LaneEvent, frozen=True, kw_only=True):
@@ -248,6 +310,49 @@ class RunCounted(Event, frozen=True):
     month: str
     runs: int
     run_id: str
+
+
+class TriggerParked(Event, frozen=True):
+    """Stored in one batch with RunFinished. It holds the trigger, which so outlasts retention."""
+
+    flow: str
+    flow_id: str
+    queue: str
+    outcome: Outcome
+    trigger: TriggerReceived
+    # Stored again, so that older events can be purged.
+    restated: bool = False
+
+
+class ParkingEnded(Event, frozen=True):
+    """The trigger was replayed or discarded, as `outcome` says."""
+
+    flow: str
+    flow_id: str
+    queue: str
+    webhook: str | None
+    outcome: Outcome
+
+
+class TriggersWrittenOff(Event, frozen=True):
+    """Keeps the status of triggers that never had an outcome, before their events are purged."""
+
+    queue: str
+    kind: str
+    webhook: str | None
+    triggers: list[Outcome]
+
+
+class PayloadsExpired(Event, frozen=True):
+    """In each of these queues, the triggers up to that sequence are purged."""
+
+    queues: Places
+
+
+class HistoryExpired(Event, frozen=True):
+    """The run stream is purged up to this sequence."""
+
+    until: int
 
 
 class Line(Record, frozen=True):

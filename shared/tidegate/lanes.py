@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tidegate import streams, subjects
-from tidegate.catalog import place
+from tidegate.catalog import Catalog
 from tidegate.events import (
     AppliedFlow,
     LaneEvent,
+    LaneRestated,
     LaneState,
     RunDue,
     RunProgressed,
     RunStarted,
 )
 from tidegate.log import Entry, Log
+from tidegate.spans import Stretch
 from tidegate.subjects import Lane
 
 
@@ -38,12 +40,26 @@ async def load(log: Log, lane: Lane) -> Head:
     return Head(entry.seq, entry.expect(LaneEvent)) if entry else Head()
 
 
+def restated(lane: Lane, state: LaneState) -> LaneRestated:
+    return LaneRestated(flow=lane.flow, flow_id=lane.flow_id, lane_number=lane.number, state=state)
+
+
 async def first_waiting(
-    log: Log, flow: AppliedFlow, state: LaneState, queues: Iterable[str]
+    log: Log, catalog: Catalog, flow: AppliedFlow, state: LaneState, queues: Iterable[str]
 ) -> Entry | None:
     """The oldest trigger past the flow's places. One in progress is still among them."""
-    reads = (_first(log, queue, place(flow, state, queue)) for queue in queues)
+    reads = (first_within(log, queue, catalog.waiting(flow, state, queue)) for queue in queues)
     return min(filter(None, await asyncio.gather(*reads)), default=None)
+
+
+async def first_within(log: Log, queue: str, stretches: Iterable[Stretch]) -> Entry | None:
+    entry = None
+    for after, until in stretches:
+        if entry is None or entry.seq <= after:
+            entry = await _first(log, queue, after)
+        if entry is None or entry.seq <= until:
+            return entry
+    return None
 
 
 async def _first(log: Log, queue: str, after: int) -> Entry | None:

@@ -8,14 +8,29 @@ import msgspec
 
 from tidegate import streams, subjects
 from tidegate.catalog import Catalog, evolve
-from tidegate.events import DefinitionsChanged, Event, FlowActivated, FlowDeactivated
+from tidegate.events import (
+    DefinitionsChanged,
+    Event,
+    FlowActivated,
+    FlowDeactivated,
+    TriggersDiscarded,
+    WebhookDeactivated,
+    WebhookDeleted,
+)
 from tidegate.ids import new_id
 from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
 from tidegate.objects import Objects
 from tidegate.shared_read import SharedRead
 from tidegate.units import KIB
 
-CatalogEvent = DefinitionsChanged | FlowActivated | FlowDeactivated
+CatalogEvent = (
+    DefinitionsChanged
+    | FlowActivated
+    | FlowDeactivated
+    | WebhookDeactivated
+    | WebhookDeleted
+    | TriggersDiscarded
+)
 _INLINE_LIMIT = 256 * KIB
 
 
@@ -58,6 +73,10 @@ class LiveCatalog:
             if len(document := msgspec.json.encode(event)) > _INLINE_LIMIT:
                 event = DefinitionsChanged(by=event.by, object=new_id())
                 await self._objects.put(event.object or "", io.BytesIO(document))
+        elif isinstance(event, TriggersDiscarded):
+            subject = subjects.DISCARDS
+        elif isinstance(event, WebhookDeactivated | WebhookDeleted):
+            subject = subjects.webhook_state(event.webhook)
         else:
             subject = subjects.flow_state(event.flow)
         await self._log.append(subject, event, revision=revision)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -30,7 +31,6 @@ _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
 _DENSE_GAP = 50
 _IDLE_POLL = 2.0
-_GUARD = "Nats-Expected-Last-Subject-Sequence"
 _NOT_FOUND = 10037
 _CONFLICTS = (10071, 10164)
 
@@ -45,6 +45,13 @@ class Refused(Unavailable):
 
 class Conflict(Exception):
     """Someone else appended first, or an earlier try of this very append succeeded."""
+
+
+class Duplicate(Exception):
+    """A message with this id was stored before, at `seq`."""
+
+    def __init__(self, seq: int) -> None:
+        self.seq = seq
 
 
 class Entry(NamedTuple):
@@ -65,6 +72,7 @@ class Entry(NamedTuple):
 class StreamState(Struct):
     last_seq: int
     first_seq: int
+    messages: int
     bytes: int
     subjects: dict[str, int] = {}
 
@@ -88,12 +96,14 @@ class _Error(Struct):
 class _Message(Struct):
     seq: int
     subject: str
+    time: datetime
     data: bytes = b""
 
 
 class _Reply(Struct):
     error: _Error | None = None
     seq: int = 0
+    duplicate: bool = False
     message: _Message | None = None
 
 
@@ -129,9 +139,7 @@ class Log:
         self, subject: str, event: Event, *, after: int | None = None, revision: int | None = None
     ) -> int:
         """`after` is the expected last sequence of the subject, `revision` that of the stream."""
-        headers = {}
-        if after is not None:
-            headers[_GUARD] = str(after)
+        headers = {} if after is None else guard(after)
         if revision is not None:
             headers["Nats-Expected-Last-Sequence"] = str(revision)
         return await self.store(subject, self.encode(event), headers)
@@ -144,19 +152,22 @@ class Log:
         timeout: float = TIMEOUT,
     ) -> int:
         self._check_size(data)
-        return (await self._ask(subject, data, headers, timeout)).seq
+        reply = await self._ask(subject, data, headers, timeout)
+        if reply.duplicate:
+            raise Duplicate(reply.seq)
+        return reply.seq
 
     async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
         """Each is a subject, an event and its guard. Gives the last one's sequence."""
         messages = [(subject, self.encode(event)) for subject, event, _ in appends]
-        guards = {n: after for n, (*_, after) in enumerate(appends, 1) if after is not None}
+        guards = [None if after is None else guard(after) for *_, after in appends]
         return await self.store_batch(messages, TIMEOUT, guards)
 
     async def store_batch(
         self,
         messages: Sequence[tuple[str, bytes]],
         timeout: float,
-        guards: dict[int, int] | None = None,
+        extra: Sequence[dict[str, str] | None] = (),
     ) -> int:
         """Stores all or none, with the syncs of one. Gives the last one's sequence."""
         for _, data in messages:
@@ -165,7 +176,7 @@ class Log:
 
         def headers(number: int) -> dict[str, str]:
             place = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
-            return place | {_GUARD: str(guards[number])} if guards and number in guards else place
+            return place | (extra[number - 1] or {}) if extra else place
 
         try:
             for number, (subject, data) in enumerate(messages[:-1], 1):
@@ -218,22 +229,25 @@ class Log:
 
     async def follow(
         self, stream: str, after: int, limit: int, subject: str = ">"
-    ) -> AsyncIterator[list[Entry]]:
-        """Everything after a sequence, for ever, through any outage."""
+    ) -> AsyncIterator[tuple[list[Entry], int]]:
+        """Everything after a sequence, through any outage, with how far the stream is read."""
+        end = None
         while True:
             try:
+                end = await self.end(stream) if end is None else end
                 entries = await self.read(stream, subject, after, limit)
-                if not entries:
-                    await self.wait(stream, after, subject)
+                if not entries and end <= after:
+                    end = end if await self.wait(stream, after, subject) else None
                     continue
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)
                 continue
-            after = entries[-1].seq
-            yield entries
+            # With no entries, what lay before the end was purged or has other subjects.
+            after = entries[-1].seq if entries else end
+            yield entries, after
 
-    async def wait(self, stream: str, after: int, subject: str = ">") -> None:
-        """Returns once the stream may have grown past a sequence."""
+    async def wait(self, stream: str, after: int, subject: str = ">") -> bool:
+        """Whether the stream grew past a sequence within a short while."""
         # No consumer: one would have to be noticed lost and rebuilt after each broker restart.
         try:
             announced = await self.client.subscribe(subjects.stored(stream, subject))
@@ -245,14 +259,37 @@ class Log:
                 with contextlib.suppress(nats.errors.Error):
                     await announced.unsubscribe()
         except TimeoutError:
-            return
+            return False
         except nats.errors.Error as error:
             raise Unavailable(str(error)) from error
+        return True
 
     async def info(self, stream: str, **options: Any) -> StreamInfo:
         data = await self._request(f"$JS.API.STREAM.INFO.{stream}", msgspec.json.encode(options))
         _checked(data)
         return msgspec.json.decode(data, type=StreamInfo)
+
+    async def purge(self, stream: str, until: int, subject: str | None = None) -> None:
+        """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
+        if until > 0:
+            query = {"seq": until + 1} | ({"filter": subject} if subject else {})
+            await self._ask(
+                f"$JS.API.STREAM.PURGE.{stream}", msgspec.json.encode(query), timeout=60
+            )
+
+    async def last_before(self, stream: str, time: datetime) -> int:
+        """The last sequence that was stored before a time."""
+        state = (await self.info(stream)).state
+        low, high = state.first_seq - 1, state.last_seq
+        while low < high:
+            middle = (low + high + 1) // 2
+            query = msgspec.json.encode({"seq": middle, "next_by_subj": ">"})
+            found = (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+            if found and found.time < time:
+                low = min(found.seq, high)
+            else:
+                high = middle - 1
+        return max(low, 0)
 
     async def end(self, stream: str) -> int:
         return (await self.info(stream)).state.last_seq
@@ -331,6 +368,15 @@ class Log:
                 messages.append(message)
             elif not ended.done():
                 ended.set_result(None)
+
+
+def guard(after: int) -> dict[str, str]:
+    return {"Nats-Expected-Last-Subject-Sequence": str(after)}
+
+
+def unique(key: str) -> dict[str, str]:
+    """Makes a second message with this key, within the dedupe window, a Duplicate."""
+    return {"Nats-Msg-Id": key}
 
 
 def parse_headers(raw: bytes) -> dict[str, str]:

@@ -1,17 +1,19 @@
 """Bodies and definitions too large for one event. An object is stored before its event."""
 
 import asyncio
-import contextlib
+import base64
 import io
 from collections.abc import AsyncIterator
 from typing import IO, cast
 
 import nats.errors
+from msgspec.structs import replace
 from nats.js.api import ObjectMeta, ObjectMetaOptions
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
 from tidegate import streams
+from tidegate.events import TriggerReceived
 from tidegate.log import TIMEOUT, Log, Unavailable
 from tidegate.units import KIB
 
@@ -77,6 +79,23 @@ class Objects:
             after, left = entries[-1].seq, left - len(entries)
 
     async def drop(self, name: str) -> None:
-        """Frees an object that no event points to, if the broker answers."""
-        with contextlib.suppress(Unavailable, nats.errors.Error):
-            await self._store().delete(name)
+        """nats-py's delete() writes a marker, which stays for ever and fails on a full store."""
+        try:
+            info = await self._store().get_info(name)
+        except NotFoundError:
+            return
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+        end, key = (
+            await self._log.end(self._stream),
+            base64.urlsafe_b64encode(name.encode()).decode(),
+        )
+        await self._log.purge(self._stream, end, f"$O.{self._bucket}.C.{info.nuid}")
+        await self._log.purge(self._stream, end, f"$O.{self._bucket}.M.{key}")
+
+    async def attach(self, event: TriggerReceived, body: bytes) -> TriggerReceived:
+        """The trigger with this body, which is stored first if it is large."""
+        if len(body) <= INLINE_LIMIT:
+            return replace(event, size=len(body), body=body, object=None)
+        await self.put(event.trigger_id, io.BytesIO(body))
+        return replace(event, size=len(body), body=b"", object=event.trigger_id)

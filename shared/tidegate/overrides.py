@@ -14,6 +14,7 @@ from tidegate.faults import Fault, Invalid, suggest
 from tidegate.forms import Upload
 from tidegate.selectors import Found, Json, Request, Selector
 
+_PARSED_AT_ONCE = 2**20
 MANUAL_OPTIONS = ("at", "setLastRuntime")
 # Before a variable's name in a multipart start, so that it cannot be taken for an option.
 PREFIX = "variables."
@@ -86,12 +87,16 @@ def _given(
     if kind == "url":
         if forms.media_type(request.content_type) == forms.MULTIPART:
             _ = request.parts
-        if flow.url_trigger and flow.url_trigger.mapping is not None:
-            mapping = flow.url_trigger.mapping
-        else:
-            yield from ((n, n, Selector("parameter", n)) for n, s in table.items() if s.public)
+        mapping = url_mapping(flow, table)
+    implied = kind == "url" and not (flow.url_trigger and flow.url_trigger.mapping)
     for name, text in mapping.items():
-        yield name, f"{name} ({text})", selectors.parse(text)
+        yield name, name if implied else f"{name} ({text})", selectors.parse(text)
+
+
+def url_mapping(flow: Flow, table: Mapping[str, Slot]) -> dict[str, str]:
+    if flow.url_trigger and flow.url_trigger.mapping is not None:
+        return flow.url_trigger.mapping
+    return {name: f"parameter:{name}" for name, slot in table.items() if slot.public}
 
 
 def start_request(request: Request) -> tuple[dict[str, Found], dict[str, Found]]:
@@ -151,8 +156,10 @@ def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -
     # A form sends the fields that were left blank too.
     if not text.strip():
         return None
-    if kind != "json":
+    # Building the values of a large document would hold the gateway up.
+    if kind != "json" or len(text) <= _PARSED_AT_ONCE:
         variables.parse(kind, text)
+    if kind != "json":
         return text
     try:
         return bytes(selectors.valid_json(text.encode())).decode()

@@ -77,6 +77,7 @@ class WebhookStatus(Reply):
     url: str
     needs_token: bool
     active: bool
+    reason: str | None
     flows: list[str]
     waiting: int
     refusals: list[Refusal]
@@ -93,6 +94,8 @@ class TriggerRun(Reply):
     waiting_for: str | None
     # Nothing more will happen until someone activates the flow.
     stopped: bool
+    parked: bool = False
+    retry_at: datetime | None = None
 
 
 class TriggerStatus(Reply):
@@ -106,6 +109,7 @@ class TriggerStatus(Reply):
     ticks: int | None
     # Why it was not run.
     reason: str | None
+    replay_of: str | None
     content_type: str | None
     size: int
     last_error: str | None
@@ -151,6 +155,24 @@ class RunDetail(RunStatus):
 
 class Started(Reply):
     trigger_id: str
+
+
+class Affected(Reply):
+    """A trigger that a replay or discard took. `trigger_ids` are the new triggers of a replay."""
+
+    id: str
+    trigger_ids: list[str] = []
+
+
+class Passed(Reply):
+    id: str
+    reason: str
+
+
+class Handled(Reply):
+    count: int
+    items: list[Affected]
+    passed_over: list[Passed]
 
 
 class Backfilled(Reply):

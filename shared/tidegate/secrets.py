@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
@@ -13,6 +14,10 @@ from tidegate import forms
 from tidegate.definitions import Variable
 
 MASK = "***"
+_SECRET_HEADER = re.compile(
+    r"^(x-)?token$|(^|[-_])(authorization|cookie|secret|password|api[-_]?key"
+    r"|(auth|api|access|bearer|gitlab|private|security|session|webhook)[-_]?token)($|[-_])"
+)
 _REREAD_SECONDS = 1.0
 _SHORTEST_PART = 8
 
@@ -41,6 +46,11 @@ class Secrets:
             return (self._project / name).read_text("utf-8-sig").strip() or None
         except (OSError, ValueError):
             return None
+
+
+@lru_cache(maxsize=512)
+def is_secret_header(name: str) -> bool:
+    return bool(_SECRET_HEADER.search(name))
 
 
 def why_empty(variable: Variable) -> str:

@@ -11,6 +11,7 @@ from msgspec import Raw
 from tidegate import forms
 from tidegate.faults import suggest
 from tidegate.forms import Upload
+from tidegate.secrets import is_secret_header
 
 SOURCES = ("body", "header", "parameter", "parameterFile", "json")
 MAX_DEPTH = 64
@@ -57,6 +58,8 @@ def parse(text: str) -> Selector:
             f'"{text}" must be body, header:NAME, parameter:NAME, parameterFile:NAME or json:PATH'
             + ("" if source in SOURCES else suggest(source, SOURCES))
         )
+    if source == "header" and is_secret_header(name.strip().lower()):
+        raise ValueError(f"the header {name} may carry a secret, so it is never stored")
     if source != "json":
         return Selector(source, name.strip().lower() if source == "header" else name)
     if not _PATH.fullmatch(name):
@@ -118,6 +121,18 @@ class Request:
             return valid_json(data) if data.strip() else None
         except ValueError as error:
             raise ValueError(f"the body is not JSON ({error})") from None
+
+    def text(self, selector: str) -> str | None:
+        """For comparing: None also if the body is malformed or the value is a file."""
+        try:
+            found = self.select(parse(selector))
+            if isinstance(found, bytes):
+                return forms.decode(found, "utf-8")
+            return (
+                found.text if isinstance(found, Json) else found if isinstance(found, str) else None
+            )
+        except ValueError:
+            return None
 
     def select(self, selector: Selector) -> Found | None:
         """None if it is absent or JSON's null. Raises ValueError if the body is malformed."""

@@ -83,7 +83,7 @@ class _Walk:
         return value
 
     def _struct(self, table: dict[str, Any], shape: inspect.StructType, path: str) -> Any:
-        fields = {field.name: field for field in shape.fields}
+        fields = {field.name.rstrip("_"): field for field in shape.fields}
         if self._camel:
             fields |= {field.encode_name: field for field in shape.fields}
         clean = {}

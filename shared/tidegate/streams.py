@@ -7,13 +7,15 @@ from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig
 from nats.js.errors import NotFoundError
 
 from tidegate import subjects
+from tidegate.definitions import Policies
 from tidegate.ids import short_id
-from tidegate.units import GIB
+from tidegate.units import GIB, seconds
 
 DEFINITIONS = "TIDEGATE_DEFINITIONS"
 TRIGGERS = "TIDEGATE_TRIGGERS"
 RUNS = "TIDEGATE_RUNS"
 HEARTBEATS = "TIDEGATE_HEARTBEATS"
+METERS = "TIDEGATE_METERS"
 PAYLOAD_BUCKET = "tidegate-payloads"
 DEFINITION_BUCKET = "tidegate-definitions"
 
@@ -46,25 +48,42 @@ def _bucket(bucket: str) -> StreamConfig:
     return replace(stream, allow_rollup_hdrs=True)
 
 
+def _latest_only(name: str, captured: str, kept: str) -> StreamConfig:
+    stream = _stream(name, captured)
+    return replace(stream, discard=DiscardPolicy.OLD, max_msgs_per_subject=1, max_age=seconds(kept))
+
+
 def _configs(max_store: int) -> list[StreamConfig]:
     # Only what senders fill is capped, so outcomes can be written when new work is refused.
     return [
         replace(
-            _events(DEFINITIONS, subjects.DEFINITIONS, "tidegate.flows.>", "tidegate.webhooks.>"),
+            _events(
+                DEFINITIONS,
+                subjects.DEFINITIONS,
+                subjects.DISCARDS,
+                "tidegate.flows.>",
+                "tidegate.webhooks.>",
+            ),
             metadata={LOG_ID: short_id()},
         ),
-        replace(_events(TRIGGERS, subjects.ALL_QUEUES), max_bytes=max_store // 2),
+        replace(
+            _events(TRIGGERS, subjects.ALL_QUEUES),
+            max_bytes=max_store // 2,
+            duplicate_window=seconds(Policies().dedupe_window),
+        ),
         _events(
-            RUNS, subjects.ALL_LANES, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*")
+            RUNS,
+            subjects.ALL_LANES,
+            "tidegate.output.>",
+            subjects.cancel("*"),
+            subjects.usage("*"),
+            subjects.ALL_PARKED,
+            subjects.RETENTION,
         ),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
-        replace(
-            _stream(HEARTBEATS, subjects.heartbeat("*")),
-            discard=DiscardPolicy.OLD,
-            max_msgs_per_subject=1,
-            max_age=3600,
-        ),
+        _latest_only(HEARTBEATS, subjects.heartbeat("*"), "1h"),
+        _latest_only(METERS, subjects.meter("*", ">"), "2d"),
     ]
 
 
@@ -81,3 +100,9 @@ async def declare(js: JetStreamContext, max_store: int | None) -> None:
             cap = max(config.max_bytes, existing.state.bytes)
             if cap != existing.config.max_bytes:
                 await js.update_stream(replace(existing.config, max_bytes=cap))
+
+
+async def set_dedupe_window(js: JetStreamContext, window: float) -> None:
+    config = (await js.stream_info(TRIGGERS)).config
+    if config.duplicate_window != window:
+        await js.update_stream(replace(config, duplicate_window=window))

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 DEFINITIONS = "tidegate.definitions"
+DISCARDS = "tidegate.discards"
 ALL_QUEUES = "tidegate.triggers.>"
 ALL_DELAYED = "tidegate.triggers.delayed.>"
-ALL_TICKS = "tidegate.triggers.flow.*.ticks"
+ALL_PARKED = "tidegate.parked.>"
+RETENTION = "tidegate.retention"
 ALL_LANES = "tidegate.runs.>"
 
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
+REPLIES = "_TIDEGATE.replies"
 WAKE = "_TIDEGATE.wake"
 
 
@@ -50,6 +53,24 @@ def call_queue(flow_id: str) -> str:
 def tick_queue(flow_id: str) -> str:
     """Guarded, so that each instant is stored once."""
     return f"tidegate.triggers.flow.{flow_id}.ticks"
+
+
+def parked(flow_id: str) -> str:
+    """Each parked trigger has a subject below this one, named by its id."""
+    return f"tidegate.parked.trigger.{flow_id}"
+
+
+def webhook_state(webhook: str) -> str:
+    return f"tidegate.webhooks.{webhook}"
+
+
+def meter(kind: str, owner: str) -> str:
+    """What replicas share outside the history: rates, throttles and refusals."""
+    return f"_TIDEGATE.meters.{kind}.{owner}"
+
+
+def queue_lane(queue: str) -> int:
+    return int(queue.rpartition(".")[2]) if queue_kind(queue) == "webhook" else 0
 
 
 def usage(month: str) -> str:

@@ -9,7 +9,7 @@ from tidegate.faults import suggest
 
 def zone(name: str) -> ZoneInfo:
     try:
-        return ZoneInfo(name)
+        return ZoneInfo(name[:100])
     except (ZoneInfoNotFoundError, ValueError, OSError):
         hint = suggest(name, _zone_names())
         raise ValueError(
@@ -37,3 +37,9 @@ def parse(text: str, zone: str = "UTC") -> datetime:
     if not 1900 <= time.year <= 9000:
         raise ValueError(f'"{text}" is not between the years 1900 and 9000')
     return (time if time.tzinfo else time.replace(tzinfo=ZoneInfo(zone))).astimezone(UTC)
+
+
+def clock_time(text: str) -> datetime | None:
+    """A valid time as it stands, if it has no offset."""
+    time = datetime.fromisoformat(text.strip().upper())
+    return None if time.tzinfo else time

@@ -16,11 +16,17 @@ def hashed(token: bytes) -> str:
     return f"sha256:{hashlib.sha256(token).hexdigest()}"
 
 
+def _sealed(token: str | None) -> str | None:
+    literal = token and "${" not in token and not _HASH.fullmatch(token)
+    return hashed(token.encode()) if token and literal else token
+
+
 def seal(address: Guarded) -> Guarded:
-    token = address.token
-    if not token or "${" in token or _HASH.fullmatch(token):
-        return address
-    return replace(address, token=hashed(token.encode()))
+    if isinstance(address, Webhook) and (verify := address.verify):
+        address = replace(
+            address, verify=replace(verify, verify_token=_sealed(verify.verify_token))
+        )
+    return replace(address, token=_sealed(address.token))
 
 
 def seal_flow(flow: Flow) -> Flow:
@@ -38,6 +44,11 @@ def seal_project(project: Project) -> Project:
 def of(project: Project) -> dict[str, str | None]:
     """Every address's token, by the path of its key."""
     found = {f"webhooks.{name}.token": hook.token for name, hook in project.webhooks.items()}
+    for name, hook in project.webhooks.items():
+        # During a rotation the old secret may be gone already, but not the first.
+        if hook.verify and hook.verify.secrets:
+            found[f"webhooks.{name}.verify.secret"] = hook.verify.secrets[0]
+            found[f"webhooks.{name}.verify.verify_token"] = hook.verify.verify_token
     for name, flow in project.flows.items():
         if flow.url_trigger and flow.url_trigger.mode != "off":
             found[f"flows.{name}.url_trigger.token"] = flow.url_trigger.token

@@ -1,5 +1,6 @@
 """Durations and sizes as the project file writes them."""
 
+import contextlib
 import re
 from functools import lru_cache
 
@@ -30,3 +31,13 @@ def size(amount: int | str) -> int:
     if not match or match[2].lower() not in _BYTES:
         raise ValueError(f'"{amount}" is not a size such as 4096, "512KiB" or "32MiB"')
     return int(float(match[1]) * _BYTES[match[2].lower()])
+
+
+def spacing(rate: str) -> float:
+    """The seconds between two starts, for a rate such as "10/s" or "100/5m"."""
+    count, _, period = (part.strip() for part in rate.partition("/"))
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        gap = seconds(period if period[:1].isdigit() else f"1{period}") / int(count)
+        if 0 < gap <= _SECONDS["d"]:
+            return gap
+    raise ValueError(f'"{rate}" is not a rate such as "10/s", "100/5m" or, at least, "1/d"')

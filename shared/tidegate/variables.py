@@ -24,9 +24,14 @@ _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 def step_names(step: Step) -> set[str]:
     """The variables that are filled into a step."""
-    http = step.http
+    http, respond = step.http, step.respond
     return templates.names(
-        [step.command, step.variables, http and [http.url, http.headers, http.body]]
+        [
+            step.command,
+            step.variables,
+            respond and [respond.headers, respond.body],
+            http and [http.url, http.headers, http.body],
+        ]
     )
 
 

@@ -91,7 +91,7 @@ def new_broker(folder, **options):
 
 
 def stored_events(url, stream, kind=None):
-    """CloudEvents as any NATS client reads them, each with its subject and time of storing added."""
+    """CloudEvents as any NATS client reads them, with their subject and time of storing."""
 
     async def read():
         client = await nats.connect(url)

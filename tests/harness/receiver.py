@@ -12,9 +12,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(self)
         script = dict(parse_qsl(urlsplit(self.path).query))
+        self.status = int(script.get("status", self.server.status))
         time.sleep(float(script.get("sleep", 0)))
         with contextlib.suppress(OSError):
-            self.send_response(int(script.get("status", self.server.status)))
+            self.send_response(self.status)
             self.send_header("Location", script.get("to", "/"))
             self.send_header("Set-Cookie", "session=1")
             self.end_headers()

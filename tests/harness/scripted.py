@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+from tidegate import Permanent
+
 
 def note(ctx, what, **more):
     entry = {"what": what, "id": ctx.trigger.id, "flow": ctx.flow, "time": time.time(), **more}
@@ -63,6 +65,10 @@ def _die(ctx, script):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _permanent(ctx, script):
+    raise Permanent("no use trying again")
+
+
 def _fork(ctx, script):
     if child := os.fork():
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
@@ -76,6 +82,9 @@ def _make_a_mess(ctx, script):
 
 ACTIONS = {
     "fork": _fork,
+    "permanent": _permanent,
+    "flaky": lambda ctx, script: ctx.attempt > script["times"] or _fail(ctx, script),
+    "respond": lambda ctx, script: ctx.respond(status=201, body={"n": script.get("n")}),
     "make_a_mess": _make_a_mess,
     "stray_signal": lambda ctx, script: os.kill(os.getpid(), signal.SIGUSR1),
     "fail": _fail,

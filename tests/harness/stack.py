@@ -151,10 +151,27 @@ class Stack(Api):
         self.cli("apply")
         return processes
 
-    def cli(self, *arguments, ok=True, cwd=None):
+    def second_gateway(self):
+        """Beside `up`, with a projection of its own."""
+        other = Api(free_port())
+        self.start(
+            "serve",
+            "gateway",
+            "--port",
+            other.port,
+            "--nats",
+            self.nats,
+            "--data",
+            f"data{other.port}",
+        )
+        until(other.ready, 40)
+        return other
+
+    def cli(self, *arguments, ok=True, cwd=None, typed=""):
         done = subprocess.run(
             [*TIDEGATE, *map(str, arguments)],
             cwd=cwd or self.folder,
+            input=typed,
             env=self.env,
             capture_output=True,
             text=True,

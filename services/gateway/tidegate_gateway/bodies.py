@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from msgspec import structs
+
+from tidegate.events import TriggerReceived
 from tidegate.objects import INLINE_LIMIT
 from tidegate.units import MIB
 from tidegate_gateway.asgi import Receive
@@ -21,7 +24,7 @@ _PACKED = ("gzip", "x-gzip", "deflate")
 
 
 class Body:
-    def __init__(self, spool: Path, limit: int, stalls: Stalls) -> None:
+    def __init__(self, spool: Path, limit: int, stalls: Stalls, keep_packed: bool = False) -> None:
         self.size = 0
         self.unpacked = False
         self.inline = b""
@@ -29,6 +32,7 @@ class Body:
         self._spool = spool
         self._limit = limit
         self._stalls = stalls
+        self._packed = Body(spool, limit, stalls) if keep_packed else None
 
     async def read(self, receive: Receive, length: str | None, encoding: str) -> None:
         declared = int(length) if length and length.isdecimal() else None
@@ -46,6 +50,8 @@ class Body:
             if unpacker is None:
                 self.add(chunk)
                 continue
+            if self._packed:
+                self._packed.add(chunk)
             for piece in unpacker.feed(chunk):
                 self.add(piece)
                 await asyncio.sleep(0)
@@ -72,7 +78,27 @@ class Body:
     def open(self) -> IO[bytes]:
         return self.file or io.BytesIO(self.inline)
 
+    def packed(self) -> bytes:
+        """The bytes as they were sent, if they were compressed."""
+        if not (self.unpacked and self._packed):
+            return b""
+        file = self._packed.open()
+        file.seek(0)
+        return file.read()
+
+    def replace(self, event: TriggerReceived, content: bytes) -> TriggerReceived:
+        self.close()
+        self.size, self.inline, self.file = 0, b"", None
+        self.add(content)
+        return self.within(event)
+
+    def within(self, event: TriggerReceived) -> TriggerReceived:
+        name = event.trigger_id if self.file else None
+        return structs.replace(event, size=self.size, body=self.inline, object=name)
+
     def close(self) -> None:
+        if self._packed:
+            self._packed.close()
         if self.file:
             with contextlib.suppress(OSError):
                 self.file.close()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tidegate import subjects
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log, Refused, Unavailable
+from tidegate.log import Duplicate, Log, Refused, Unavailable, unique
 from tidegate.units import MIB
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
@@ -22,6 +22,7 @@ _MAX_WAITING_BYTES = 64 * MIB
 class _Write(NamedTuple):
     subject: str
     data: bytes
+    headers: dict[str, str] | None
     deadline: float
     stored: asyncio.Future[None]
 
@@ -35,12 +36,20 @@ class GroupCommit:
         self._writer: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
 
-    def store(self, subject: str, data: bytes) -> asyncio.Future[None]:
-        """Resolves once the event is on disk. Never for guarded appends."""
+    def store(self, subject: str, data: bytes, key: str | None = None) -> asyncio.Future[None]:
+        """Resolves once the event is on disk. Raises Duplicate if `key` was seen before."""
         if self._bytes > _MAX_WAITING_BYTES:
             raise Refused("more triggers arrive than the broker can store")
         stored = self._loop.create_future()
-        self._waiting.append(_Write(subject, data, time.monotonic() + ANSWER_SECONDS, stored))
+        self._waiting.append(
+            _Write(
+                subject,
+                data,
+                unique(key) if key else None,
+                time.monotonic() + ANSWER_SECONDS,
+                stored,
+            )
+        )
         self._bytes += len(data)
         if self._writer is None:
             self._writer = self._loop.create_task(self._write_all())
@@ -72,10 +81,12 @@ class GroupCommit:
         if len(group) >= _SMALLEST_BATCH:
             try:
                 messages = [(write.subject, write.data) for write in group]
-                await self._log.store_batch(messages, _time_left(group[0]))
+                await self._log.store_batch(
+                    messages, _time_left(group[0]), [write.headers for write in group]
+                )
                 return _settle(group, None)
             except Refused:
-                # Nothing of it was stored, and most of it may fit singly.
+                # Nothing of it was stored. Singly, most of it may fit, and repeats are told apart.
                 pass
             except Exception as error:
                 return _settle(group, error)
@@ -86,7 +97,7 @@ class GroupCommit:
 
     async def _write_one(self, write: _Write) -> None:
         try:
-            await self._log.store(write.subject, write.data, timeout=_time_left(write))
+            await self._log.store(write.subject, write.data, write.headers, _time_left(write))
         except Exception as error:
             _settle([write], error)
         else:
@@ -107,5 +118,5 @@ def _settle(group: list[_Write], error: Exception | None) -> None:
         if error is None:
             write.stored.set_result(None)
         else:
-            kind = Refused if isinstance(error, Refused) else Unavailable
-            write.stored.set_exception(kind(str(error)))
+            known = isinstance(error, Refused | Duplicate)
+            write.stored.set_exception(error if known else Unavailable(str(error)))

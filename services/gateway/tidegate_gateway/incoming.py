@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from string import punctuation
 from urllib.parse import quote, unquote_plus, unquote_to_bytes
 
+from tidegate.secrets import is_secret_header
 from tidegate.units import KIB
 from tidegate_gateway import bodies
 from tidegate_gateway.asgi import Receive, Scope
@@ -14,10 +14,6 @@ from tidegate_gateway.problems import Refuse
 MAX_HEADERS = 64 * KIB
 MAX_QUERY = 32 * KIB
 
-_SECRET_HEADER = re.compile(
-    r"^(x-)?token$|(^|[-_])(authorization|cookie|secret|password|api[-_]?key"
-    r"|(auth|api|access|bearer|gitlab|private|security|session|webhook)[-_]?token)($|[-_])"
-)
 _PREVIEWER = re.compile(
     r"Slackbot-LinkExpanding|Slack-ImgProxy|facebookexternalhit|Facebot|Twitterbot|Discordbot"
     r"|TelegramBot|WhatsApp/|LinkedInBot|SkypeUriPreview|MicrosoftPreview|BingPreview|Applebot"
@@ -35,6 +31,9 @@ class Incoming:
         self.method: str = scope["method"]
         self._receive = receive
         self._body_read = False
+        # The parameters that `storable` has left out.
+        self.dropped: Sequence[str] = ()
+        self._raw_query: bytes = scope["query_string"]
         # Latin-1 loses no byte, whatever the sender meant.
         self._headers = [(n.decode("latin-1"), v.decode("latin-1")) for n, v in scope["headers"]]
         self.headers = dict(self._headers)
@@ -56,6 +55,11 @@ class Incoming:
                 continue
             # People paste tokens with a "+" unescaped, and libraries write a space as "+".
             self.tokens += {unquote_to_bytes(value), unquote_to_bytes(value.replace("+", " "))}
+
+    @property
+    def query(self) -> str:
+        """As it was sent, with any token. Not for storing."""
+        return self._raw_query.decode(errors="surrogateescape")
 
     def take(self, names: Collection[str]) -> dict[str, str]:
         """Removes these parameters from the query, and gives the first value of each."""
@@ -82,7 +86,7 @@ class Incoming:
 
     def storable(self, secrets: Sequence[str]) -> tuple[list[tuple[str, str]], str]:
         """The headers and query without anything that carries a secret or this caller's token."""
-        headers = [header for header in self._headers if not _is_secret_header(header[0])]
+        headers = [header for header in self._headers if not is_secret_header(header[0])]
         values = "\n".join([f"{name}:{value}" for name, value in headers])
         query = "&".join(self._query)
         if len(values) > MAX_HEADERS:
@@ -94,7 +98,9 @@ class Incoming:
         everything = _plain(f"{values}\n{query}")
         if found := [secret for secret in known if secret in everything]:
             headers = [h for h in headers if h[0] == "content-type" or not _carries(h[1], found)]
-            query = "&".join(p for p in self._query if not _carries(p.partition("=")[2], found))
+            pairs = [(pair, _carries(pair.partition("=")[2], found)) for pair in self._query]
+            query = "&".join(pair for pair, carries in pairs if not carries)
+            self.dropped = [unquote_plus(p.partition("=")[0]) for p, carries in pairs if carries]
         return headers, query
 
     async def read(self, body: bodies.Body) -> None:
@@ -105,11 +111,6 @@ class Incoming:
     async def skip_body(self) -> None:
         if not self._body_read and "expect" not in self.headers:
             await bodies.skip(self._receive)
-
-
-@lru_cache(maxsize=512)
-def _is_secret_header(name: str) -> bool:
-    return bool(_SECRET_HEADER.search(name))
 
 
 def _plain(text: str) -> str:

@@ -14,7 +14,7 @@ from tidegate import subjects, templates, tokens, units
 from tidegate.catalog import Catalog
 from tidegate.events import Kind, TriggerReceived
 from tidegate.ids import new_id
-from tidegate.log import TIMEOUT, Conflict, Refused, Unavailable
+from tidegate.log import TIMEOUT, Conflict, Duplicate, Refused, Unavailable
 from tidegate.objects import Objects
 from tidegate.secrets import Secrets
 from tidegate.selectors import Request
@@ -52,16 +52,22 @@ class Intake:
             return
         if not request.tokens:
             raise Refuse(401, "the token is missing; send it as ?t= or as Authorization: Bearer")
-        if name := templates.sole_name(token):
-            value = self._secrets.value(catalog.variables[name])
-            if value is None:
-                raise Refuse(503, "the secret that holds this address's token has no value")
-            token = tokens.hashed(os.fsencode(value))
-        request.admitted = [
-            t for t in request.tokens if hmac.compare_digest(token, tokens.hashed(t))
-        ]
+        request.admitted = self.right(catalog, token, request.tokens)
         if not request.admitted:
             raise Refuse(401, "the token is wrong")
+
+    def right(self, catalog: Catalog, token: str, given: list[bytes]) -> list[bytes]:
+        if templates.sole_name(token):
+            token = tokens.hashed(self.keys(catalog, [token])[0])
+        return [one for one in given if hmac.compare_digest(token, tokens.hashed(one))]
+
+    def keys(self, catalog: Catalog, secrets: list[str]) -> list[bytes]:
+        """The values of `${name}`s. With none, the sender is told to try again."""
+        variables = (catalog.variables[templates.sole_name(secret) or ""] for secret in secrets)
+        values = [value.encode() for value in map(self._secrets.value, variables) if value]
+        if not values:
+            raise Refuse(503, "the secret that guards this address has no value")
+        return values
 
     def known_secrets(self, catalog: Catalog) -> list[str]:
         """Spelt as they would stand in a header, and read again each second."""
@@ -72,11 +78,17 @@ class Intake:
         return self._known
 
     async def receive(
-        self, catalog: Catalog, request: Incoming, max_body: int | str, kind: Kind
+        self,
+        catalog: Catalog,
+        request: Incoming,
+        max_body: int | str,
+        kind: Kind,
+        *,
+        keep_packed: bool = False,
     ) -> tuple[TriggerReceived, Body]:
         """Reads the request into a trigger. The caller closes the body."""
         headers, query = request.storable(self.known_secrets(catalog))
-        body = Body(self._spool, units.size(max_body), self._stalls)
+        body = Body(self._spool, units.size(max_body), self._stalls, keep_packed)
         try:
             await request.read(body)
         except BaseException:
@@ -84,20 +96,16 @@ class Intake:
             raise
         if body.unpacked:
             headers = [h for h in headers if h[0] not in ("content-encoding", "content-length")]
-        trigger_id = new_id()
         event = TriggerReceived(
-            trigger_id=trigger_id,
+            trigger_id=new_id(),
             kind=kind,
             received_at=datetime.now(UTC),
             revision=self._catalog.current.revision,
             method=request.method,
             headers=headers,
             query=query,
-            size=body.size,
-            body=body.inline,
-            object=trigger_id if body.file else None,
         )
-        return event, body
+        return body.within(event), body
 
     async def inspect(self, event: TriggerReceived, body: Body, look: Callable[[Request], T]) -> T:
         """Large bodies are parsed off the event loop and one at a time, which bounds memory."""
@@ -108,21 +116,27 @@ class Intake:
             return await asyncio.to_thread(look, request)
 
     async def store(
-        self, queue: str, event: TriggerReceived, body: Body, after: int | None = None
+        self,
+        queue: str,
+        event: TriggerReceived,
+        body: Body,
+        after: int | None = None,
+        key: str | None = None,
     ) -> None:
-        """With `after`, only if that is still the queue's last sequence."""
+        """With `after`, only if that is still the queue's last sequence. `key` dedupes."""
         if body.file and event.object:
             with self._upload(subjects.queue_owner(queue)):
                 await self._objects.put(event.object, body.file)
         try:
             if after is None:
-                await self._commit.store(queue, self._log.encode(event))
+                await self._commit.store(queue, self._log.encode(event), key)
             else:
                 await self._log.append(queue, event, after=after)
                 await self._log.signal(subjects.WAKE, queue.encode())
-        except (Refused, Conflict):
+        except (Refused, Conflict, Duplicate):
             if event.object:
-                await self._objects.drop(event.object)
+                with contextlib.suppress(Unavailable):
+                    await self._objects.drop(event.object)
             raise
 
     @contextlib.contextmanager

@@ -26,7 +26,8 @@ MAX_CONNECTIONS = 10_000
 
 def _front(service: Service) -> Front:
     admin_token = service.settings.admin_token()
-    secrets, refusals = Secrets(service.settings.project), Refusals()
+    secrets, refusals = Secrets(service.settings.project), Refusals(service.log)
+    service.spawn(refusals.share_forever())
     projection = Projection(service)
     service.when_ready(projection.keep_writing)
     intake, applier = (
@@ -34,7 +35,10 @@ def _front(service: Service) -> Front:
         Applier(service.log, service.catalog, secrets),
     )
     gateway = Gateway(service, projection, applier, refusals, intake)
-    hooks, urls = Hooks(service.catalog, intake, refusals), UrlTriggers(service, intake, projection)
+    hooks, urls = (
+        Hooks(service, intake, refusals, projection),
+        UrlTriggers(service, intake, projection),
+    )
     return Front(hooks, urls, app.create(gateway), admin_token)
 
 

@@ -1,22 +1,56 @@
-"""The latest refusals of each webhook. They stay in memory: a refusal stores nothing."""
+"""The latest refusals of each webhook. Gateways share them outside the history, once a second."""
 
+import asyncio
+import contextlib
 from collections import defaultdict, deque
 from datetime import UTC, datetime
+from operator import attrgetter
 
+import msgspec
+
+from tidegate import streams, subjects
+from tidegate.ids import short_id
+from tidegate.log import Log, Unavailable
 from tidegate.replies import Refusal
 
 KEPT = 20
 
 
 class Refusals:
-    def __init__(self) -> None:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._gateway = short_id()
         self._recent: dict[str, deque[Refusal]] = defaultdict(lambda: deque(maxlen=KEPT))
+        self._unshared: set[str] = set()
 
     def note(self, webhook_id: str, status: int, reason: str) -> None:
-        recent, count = self._recent[webhook_id], 1
+        recent, count, reason = self._recent[webhook_id], 1, reason[:300]
         if recent and (recent[0].status, recent[0].reason) == (status, reason):
             count += recent.popleft().count
         recent.appendleft(Refusal(datetime.now(UTC), status, reason, count))
+        self._unshared.add(webhook_id)
 
-    def of(self, webhook_id: str) -> list[Refusal]:
-        return list(self._recent.get(webhook_id, ()))
+    async def share_forever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for webhook_id in list(self._unshared):
+                self._unshared.discard(webhook_id)
+                subject = subjects.meter("refusals", f"{webhook_id}.{self._gateway}")
+                try:
+                    await self._log.store(
+                        subject, msgspec.json.encode(list(self._recent[webhook_id]))
+                    )
+                except Unavailable:
+                    self._unshared.add(webhook_id)
+
+    async def of(self, webhook_id: str = "*") -> dict[str, list[Refusal]]:
+        """By webhook id, newest first. While the broker is away, only this gateway's."""
+        found = defaultdict(list, {key: list(recent) for key, recent in self._recent.items()})
+        with contextlib.suppress(Unavailable):
+            pattern = subjects.meter("refusals", f"{webhook_id}.*")
+            async for entry in self._log.read_all(streams.METERS, pattern):
+                *_, owner, gateway = entry.subject.split(".")
+                if gateway != self._gateway:
+                    found[owner] += msgspec.json.decode(entry.data, type=list[Refusal])
+        newest = attrgetter("time")
+        return {key: sorted(items, key=newest, reverse=True)[:KEPT] for key, items in found.items()}

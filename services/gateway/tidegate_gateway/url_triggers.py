@@ -54,7 +54,7 @@ class UrlTriggers:
                 lambda catalog: self._find(catalog, controls.get("id"), request, polls)
             )
             if polls:
-                trusted = bool(request.tokens and trigger.token)
+                trusted = bool(request.admitted)
                 body = await url_status.answer(
                     self._projection, flow, controls.get("runId"), trusted
                 )
@@ -113,6 +113,11 @@ class UrlTriggers:
         event, body = await self._intake.receive(catalog, request, trigger.max_body, "url")
         with contextlib.closing(body):
             table = overrides.slots(catalog.variables, flow.definition)
+            for name in request.dropped:
+                if f"parameter:{name}" in overrides.url_mapping(flow.definition, table).values():
+                    raise Refuse(
+                        400, f"{name}: holds the token or a secret, which cannot be stored"
+                    )
             await self._intake.inspect(
                 event, body, lambda r: bool(overrides.find("url", flow.definition, table, r))
             )
@@ -143,7 +148,9 @@ class UrlTriggers:
         if catalog.why_inactive(flow, *states.values()):
             raise Refuse(409, "the flow is inactive")
         for lane, state in states.items():
-            if await lanes.first_waiting(self._log, flow, state, catalog.queues(flow, lane)):
+            if await lanes.first_waiting(
+                self._log, catalog, flow, state, catalog.queues(flow, lane)
+            ):
                 raise Refuse(403, _BUSY)
         return last.seq if last else 0
 

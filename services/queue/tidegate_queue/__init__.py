@@ -1,1 +1,1 @@
-"""The queue service: applies the policies that deactivate flows."""
+"""The queue service: applies the retention and deactivation policies."""

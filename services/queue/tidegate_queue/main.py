@@ -1,9 +1,61 @@
 """Puts the queue service together."""
 
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+
+import nats.errors
+import structlog
+
+from tidegate import streams, units
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import TIMEOUT, Log, Unavailable
 from tidegate.service import Service
+from tidegate_queue import history, idle_webhooks, payloads
 from tidegate_queue.stopped_flows import StoppedFlows
+
+logger = structlog.get_logger()
+
+Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
+
+
+async def _retention(log: Log, live: LiveCatalog, now: datetime) -> None:
+    # Payloads first: they need what the history says about parked triggers.
+    await payloads.run_once(log, live, now)
+    await history.run_once(log, live, now)
+
+
+async def _dedupe_window(log: Log, live: LiveCatalog, _now: datetime) -> None:
+    window = units.seconds(live.current.general.policies.dedupe_window)
+    await streams.set_dedupe_window(log.client.jetstream(timeout=TIMEOUT), window)
+
+
+async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, ...]) -> None:
+    """Twice in a tenth of the shortest period, and again when the policies change."""
+    applied, last = None, 0.0
+    while True:
+        policies = service.catalog.current.general.policies
+        shortest = min(units.seconds(getattr(policies, name)) for name in periods)
+        if policies != applied or time.monotonic() - last >= min(shortest / 20, _LONGEST_PAUSE):
+            try:
+                last, applied = time.monotonic(), None
+                await policy(service.log, service.catalog, datetime.now(UTC))
+                applied = policies
+            except (Unavailable, nats.errors.Error) as error:
+                logger.debug("policy_put_off", error=str(error))
+        await asyncio.sleep(_SHORTEST_PAUSE)
 
 
 async def work(service: Service) -> None:
     service.when_ready(StoppedFlows(service.log, service.catalog).run_forever)
+    policies: dict[Policy, tuple[str, ...]] = {
+        _retention: ("payload_retention", "history_retention"),
+        idle_webhooks.run_once: ("unattached", "inactive", "delete_after"),
+        _dedupe_window: ("dedupe_window",),
+    }
+    for policy, periods in policies.items():
+        service.when_ready(partial(_keep_applying, service, policy, periods))
     await service.stopping.wait()

@@ -5,6 +5,7 @@ The runner holds the lane back by itself, so nothing runs while this service is 
 
 import asyncio
 import contextlib
+from datetime import UTC, datetime
 
 import structlog
 
@@ -20,14 +21,14 @@ logger = structlog.get_logger()
 _PAUSE = 0.05
 
 
-def decide(catalog: Catalog, lane: Lane, state: LaneState) -> FlowDeactivated | None:
+def decide(catalog: Catalog, lane: Lane, state: LaneState, now: datetime) -> FlowDeactivated | None:
     flow = catalog.flow_of(lane)
     if flow is None or catalog.switch(flow).off_because:
         return None
     stop = catalog.stop(flow, state)
     if stop is None:
         return None
-    return FlowDeactivated(flow.name, flow.id, stop_reason(stop), stop.run_id, stop.trigger_id)
+    return FlowDeactivated(flow.name, flow.id, stop_reason(stop), now, stop.run_id, stop.trigger_id)
 
 
 class StoppedFlows:
@@ -65,7 +66,7 @@ class StoppedFlows:
         state = (await lanes.load(self._log, lane)).state
 
         async def deactivate(catalog: Catalog) -> FlowDeactivated | None:
-            if event := decide(catalog, lane, state):
+            if event := decide(catalog, lane, state, datetime.now(UTC)):
                 logger.warning("flow_deactivated", flow=event.flow, reason=event.reason)
             return event
 

@@ -1,21 +1,25 @@
 """Stores the triggers by which one flow starts another, and waits for their outcomes."""
 
 import asyncio
+import contextlib
 import io
 from datetime import UTC, datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from tidegate import lanes, overrides, streams, subjects
-from tidegate.events import AppliedFlow, RunFinished, TriggerReceived
+from tidegate.events import AppliedFlow, Kind, RunFinished, TriggerReceived
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
+from tidegate.lanes import Head
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Log, Unavailable
-from tidegate.objects import INLINE_LIMIT, Objects
+from tidegate.log import RETRY_PAUSE, Duplicate, Log, Refused, Unavailable, unique
+from tidegate.objects import Objects
 from tidegate.selectors import Request
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
+from tidegate_runner import ownership
 from tidegate_runner.messages import ChildResult, ChildWanted
 
 _FINE = (Status.SUCCESS, Status.WARNING, Status.SKIPPED)
@@ -39,58 +43,64 @@ class Children:
             overrides.find("flow", flow.definition, table, request)
         except Invalid as error:
             return _failed("", "; ".join(map(str, error.faults)))
-        event = TriggerReceived(
-            trigger_id=new_id(),
-            kind="flow",
-            received_at=datetime.now(UTC),
-            revision=catalog.revision,
-            flow=flow.name,
-            headers=headers,
-            from_caller=wanted.from_caller,
+        event = replace(
+            self._trigger("flow", flow, wanted.content_type), from_caller=wanted.from_caller
         )
         lane, head = Lane(flow.name, flow.id), None
-        while head is None:
+        while True:
             try:
-                head = await lanes.load(self._log, lane)
+                head = head or await lanes.load(self._log, lane)
+                if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
+                    return _failed("", f"the flow is inactive ({reason})")
+                await self._store(flow, event, wanted.body, event.trigger_id)
+                break
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)
-        if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
-            return _failed("", f"the flow is inactive ({reason})")
-        await self.store(flow, event, wanted.body)
         if not wanted.wait:
             return ChildResult(event.trigger_id, Status.QUEUED)
         return await self._outcome(lane, head.seq, event.trigger_id)
 
-    async def store(self, flow: AppliedFlow, event: TriggerReceived, body: bytes) -> None:
-        queue, large = subjects.call_queue(flow.id), len(body) > INLINE_LIMIT
-        event = replace(event, size=len(body), body=b"" if large else body)
-        event = replace(event, object=event.trigger_id if large else None)
-        after = None
-        while True:
-            try:
-                if after is None:
-                    if event.object:
-                        await Objects(self._log).put(event.object, io.BytesIO(body))
-                    after = await self._log.end(streams.TRIGGERS)
-                elif await self._is_stored(queue, after, event.trigger_id):
-                    break
-                # The id makes the broker drop a first try that turns up after all.
-                unique = {"Nats-Msg-Id": event.trigger_id}
-                await self._log.store(queue, self._log.encode(event), unique)
-                break
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+    async def raise_alarms(self, lane: Lane, head: Head) -> Head:
+        """Starts the `on_failure` flow. What a full store refuses stays pending in the lane."""
+        catalog, pending = self._catalog.current, list(head.state.alarms)
+        failed = catalog.flow_of(lane)
+        flow = catalog.flows.get(failed.definition.on_failure or "") if failed else None
+        with contextlib.suppress(Refused):
+            while pending:
+                alarm = pending[0]
+                if flow:
+                    body = {
+                        "flow": lane.flow,
+                        "triggerId": alarm.trigger_id,
+                        "error": alarm.error,
+                        "deactivated": alarm.deactivated,
+                    }
+                    event = self._trigger("alarm", flow, "application/json")
+                    await self._store(flow, event, msgspec.json.encode(body), alarm.run_id)
+                del pending[0]
+        if pending == head.state.alarms:
+            return head
+        state = replace(head.state, alarms=pending)
+        return await ownership.append(self._log, head, lanes.restated(lane, state))
+
+    def _trigger(self, kind: Kind, flow: AppliedFlow, content_type: str) -> TriggerReceived:
+        now, revision = datetime.now(UTC), self._catalog.current.revision
+        headers = [("content-type", content_type)]
+        return TriggerReceived(new_id(), kind, now, revision, flow=flow.name, headers=headers)
+
+    async def _store(
+        self, flow: AppliedFlow, event: TriggerReceived, body: bytes, key: str
+    ) -> None:
+        """The key makes the broker drop a second try of what it has stored."""
+        queue, event = subjects.call_queue(flow.id), await Objects(self._log).attach(event, body)
+        with contextlib.suppress(Duplicate):
+            await self._log.store(queue, self._log.encode(event), unique(key))
         await self._log.signal(subjects.WAKE, queue.encode())
 
-    async def _is_stored(self, queue: str, after: int, trigger_id: str) -> bool:
-        async for entry in self._log.read_all(streams.TRIGGERS, queue, after):
-            if getattr(entry.decode(), "trigger_id", None) == trigger_id:
-                return True
-        return False
-
     async def _outcome(self, lane: Lane, after: int, trigger_id: str) -> ChildResult:
-        while self._catalog.current.flow_of(lane):
+        while flow := self._catalog.current.flow_of(lane):
             try:
+                head = await lanes.load(self._log, lane)
                 async for entry in self._log.read_all(streams.RUNS, lane.subject, after):
                     after, event = entry.seq, entry.decode()
                     for outcome in event.triggers if isinstance(event, RunFinished) else ():
@@ -101,6 +111,9 @@ class Children:
                             return _failed(
                                 trigger_id, f"trigger {trigger_id} ended {outcome.status}{cause}"
                             )
+                reason = self._catalog.current.why_inactive(flow, head.state)
+                if reason and not head.open_run and head.seq >= after:
+                    return _failed(trigger_id, f"the flow is inactive ({reason})")
                 await self._log.wait(streams.RUNS, after, lane.subject)
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)

@@ -1,18 +1,22 @@
 """One cycle: the steps applied to one trigger, then commit or rollback."""
 
+import io
 import os
 import traceback
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tidegate.context import Context, Trigger
+from tidegate.context import Context, Permanent, Trigger
 from tidegate.definitions import Step
 from tidegate.events import TriggerEvent
+from tidegate.responses import Response
+from tidegate.selectors import Request
 from tidegate.units import KIB
-from tidegate_runner import command_step, flow_step, python_step
+from tidegate_runner import command_step, filters, flow_step, python_step, respond_step
 from tidegate_runner.flow_step import StartChild
 from tidegate_runner.interruption import Interrupted, interruptible
 from tidegate_runner.messages import Ended, Job, clean
@@ -25,15 +29,23 @@ _PROJECT = str(Path.cwd())
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
-def run(
-    job: Job,
-    event: TriggerEvent,
-    body: bytes,
-    attempt: int,
-    output: Output,
-    start_child: StartChild,
-) -> Ended:
-    started_at = datetime.now(UTC)
+class Runner(NamedTuple):
+    """What a cycle needs of the world outside its worker."""
+
+    output: Output
+    start_child: StartChild
+    respond: Callable[[Response], None]
+
+
+def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner) -> Ended:
+    started_at, output = datetime.now(UTC), runner.output
+    request = Request(event.headers, event.query, io.BytesIO(body))
+    if (
+        job.flow.when
+        and event.kind in ("webhook", "url")
+        and not filters.matches(job.flow.when, request)
+    ):
+        return Ended(started_at, started_at, filtered=True)
     # A manual start's request only carries its variables, and is not for steps to forward.
     bare = event.kind in ("manual", "flow")
     context = Context(
@@ -47,42 +59,49 @@ def run(
         write=output.write,
     )
     output.begin_cycle()
-    error, interrupted = None, False
+    ended = Ended(started_at, started_at)
     try:
         scope = Scope(context, job.values)
-        scope.assign(job.flow, event, body)
-        _steps(job, context, scope, output, start_child)
+        scope.assign(job.flow, event, request)
+        _steps(job, context, scope, runner)
     except Interrupted:
-        interrupted = True
+        ended.interrupted, ended.step = True, _where(job, output.step)
         _roll_back(context, output)
     except BaseException as failure:
-        error = clean(f"{_where(job, output.step)}{_report(failure, output)}"[:_MAX_ERROR])
+        ended.step, ended.permanent = _where(job, output.step), isinstance(failure, Permanent)
+        ended.error = clean(
+            ": ".join(filter(None, (ended.step, _report(failure, output))))[:_MAX_ERROR]
+        )
         _roll_back(context, output)
     output.end_cycle()
     context.trigger.close()
-    return Ended(started_at, datetime.now(UTC), context.warned, error, interrupted)
+    ended.finished_at, ended.warned = datetime.now(UTC), context.warned
+    return ended
 
 
-def _steps(
-    job: Job, context: Context, scope: Scope, output: Output, start_child: StartChild
-) -> None:
+def _steps(job: Job, context: Context, scope: Scope, runner: Runner) -> None:
     for number, step in enumerate(job.flow.steps, 1):
-        output.step = number
+        runner.output.step = number
         os.chdir(_PROJECT)
         with interruptible:
-            result = python_step.settle(_call(step, number, context, scope, start_child))
+            result = python_step.settle(_call(step, number, context, scope, runner.start_child))
         context.results.append(result)
-        if job.flow.auto_commit or number == len(job.flow.steps):
-            _commit(context)
-        else:
-            output.flush()
+        if not (job.flow.auto_commit or number == len(job.flow.steps)):
+            runner.output.flush()
+            continue
+        _commit(context)
+        if response := context.response:
+            context.response = None
+            runner.respond(response)
 
 
 def _call(step: Step, number: int, context: Context, scope: Scope, start_child: StartChild) -> Any:
-    if step.flow:
-        return flow_step.run(step, context, scope, start_child)
     if step.python:
         return python_step.call(python_step.load(step.python), context)
+    if step.flow:
+        return flow_step.run(step, context, scope, start_child)
+    if step.respond:
+        return respond_step.run(step.respond, context, scope)
     if step.http:
         # httpx is slow to import and large, and most workers never need it.
         from tidegate_runner import http_step
@@ -107,7 +126,7 @@ def _roll_back(context: Context, output: Output) -> None:
 
 
 def _where(job: Job, number: int | None) -> str:
-    return f"step {number} ({job.flow.steps[number - 1].label}): " if number else ""
+    return f"step {number} ({job.flow.steps[number - 1].label})" if number else ""
 
 
 def _report(failure: BaseException, output: Output) -> str:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from tidegate import subjects
+from tidegate import outcomes, subjects
+from tidegate.definitions import Retry
 from tidegate.events import (
+    Alarm,
+    Failure,
     LaneState,
     Outcome,
     RunEvent,
@@ -18,6 +21,7 @@ from tidegate.events import (
     TriggerEvent,
 )
 from tidegate.statuses import Status, worst
+from tidegate_runner import retries
 from tidegate_runner.messages import Ended
 
 MAX_CYCLES = 100
@@ -42,101 +46,111 @@ class Rules(NamedTuple):
     """How one run's outcomes bear on its lane."""
 
     activation: int = 0
-    # A failed trigger goes back into its queue. Otherwise it ends ERROR.
-    stops: bool = True
+    # What a failure does once no retry is left: go back and stop the flow, park, or just end.
+    on_error: Literal["stop", "park", "end"] = "stop"
     # The flow stops after this many failed runs in a row.
     max_errors: int = 1
     # The last run time to store if the run succeeds.
     last_runtime: datetime | None = None
+    retry: Retry | None = None
+    alarms: bool = False
+    chance: float = 0
 
 
+MAX_PENDING_ALARMS = 20
+FILTERED = "it does not match `when`"
 _TIDEGATES_OWN = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
 _SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
+def failure_of(state: LaneState, queue: str, seq: int) -> Failure:
+    failure = state.failures.get(queue)
+    return failure if failure and failure.seq == seq else Failure(seq, 0)
+
+
 def outcome(
-    waiting: Waiting, ended: Ended, attempt: int, cause: Cause | None, rules: Rules
+    waiting: Waiting, ended: Ended, before: Failure, cause: Cause | None, rules: Rules
 ) -> Outcome | None:
     """None if the cycle does not count: Tidegate's own trouble uses up no attempt."""
-    error, failed = ended.error, Status.QUEUED if rules.stops else Status.ERROR
-    if not (error or ended.interrupted):
+    more: dict[str, Any] = {"attempt": before.attempts + 1}
+    if ended.filtered:
+        status, more["reason"] = Status.SKIPPED, FILTERED
+    elif not (ended.error or ended.interrupted):
         status = Status.WARNING if ended.warned else Status.SUCCESS
     elif cause is Cause.CANCELLED:
-        status, error = Status.CANCELLED, None
-    elif cause is Cause.OVERTIME:
-        status, error = failed, cause.value
-    elif cause is None:
-        status, error = failed, error or "was interrupted by a signal"
-    else:
+        status = Status.CANCELLED
+    elif cause in _TIDEGATES_OWN:
         return None
-    return replace(
-        unrun(waiting, status, ended.started_at),
-        finished_at=ended.finished_at,
-        attempt=attempt,
-        error=error,
-    )
-
-
-def unrun(waiting: Waiting, status: Status, now: datetime, reason: str | None = None) -> Outcome:
-    trigger = waiting.trigger
-    return Outcome(
-        trigger.trigger_id,
-        status,
-        waiting.seq,
-        trigger.received_at,
-        trigger.size,
-        now,
-        now,
-        reason=reason,
-    )
+    else:
+        more["error"] = cause.value if cause else ended.error or "was interrupted by a signal"
+        if rules.retry and not ended.permanent:
+            now = ended.finished_at
+            since = before.since or now
+            more["retry_at"] = retries.next_try(
+                rules.retry, before.retries, since, now, rules.chance
+            )
+        goes_back = more.get("retry_at") or rules.on_error == "stop"
+        status = Status.QUEUED if goes_back else Status.ERROR
+        more["parked"] = not goes_back and rules.on_error == "park"
+    return outcomes.of(*waiting, status, ended.started_at, ended.finished_at, **more)
 
 
 def past(state: LaneState, queue: str, seq: int) -> LaneState:
-    attempts = {q: count for q, count in state.attempts.items() if q != queue}
+    failures = {q: failure for q, failure in state.failures.items() if q != queue}
     cycles = 0 if subjects.queue_kind(queue) == "ticks" else state.tick_cycles
-    return replace(state, places=state.places | {queue: seq}, attempts=attempts, tick_cycles=cycles)
+    return replace(state, places=state.places | {queue: seq}, failures=failures, tick_cycles=cycles)
 
 
-def evolve(run: RunEvent, outcomes: Sequence[Outcome], rules: Rules) -> LaneState:
+def evolve(run: RunEvent, ended: Sequence[Outcome], rules: Rules) -> LaneState:
     """The lane after some more cycles. Only a final outcome moves the flow's place."""
-    state, queue = run.state, run.queue
-    if passed := [o.seq for o in outcomes if o.status.final]:
-        state = past(state, queue, passed[-1])
-    if not outcomes:
-        return state
-    last = outcomes[-1]
+    state = run.state
+    if passed := [o.seq for o in ended if o.status.final]:
+        state = past(state, run.queue, passed[-1])
     if run.tick:
-        state = replace(state, tick_cycles=state.tick_cycles + len(outcomes))
-    elif rules.last_runtime and last.status in _SUCCEEDED:
+        state = replace(state, tick_cycles=state.tick_cycles + len(passed))
+    elif ended and rules.last_runtime and ended[-1].status in _SUCCEEDED:
         state = replace(state, last_runtime=rules.last_runtime)
-    if last.status.final:
-        return state
-    failed_runs = state.failed_runs + 1
-    stop = Stop(rules.activation, run.run_id, last.id, last.error or "")
-    state = replace(
-        state,
-        attempts=state.attempts | {queue: last.attempt},
-        failed_runs=failed_runs,
-        stop=stop if failed_runs >= rules.max_errors else None,
-    )
-    return past(state, subjects.tick_queue(run.flow_id), run.tick) if run.tick else state
+    return _failed(run, state, ended[-1], rules) if ended and ended[-1].error else state
+
+
+def _failed(run: RunEvent, state: LaneState, last: Outcome, rules: Rules) -> LaneState:
+    failure, error = Failure(last.seq, last.attempt), last.error or ""
+    if last.retry_at:
+        before = failure_of(state, run.queue, last.seq)
+        since = before.since or last.finished_at
+        failure = Failure(
+            last.seq, last.attempt, last.retry_at, before.retries + 1, since, rules.activation
+        )
+        return replace(
+            state, failures=state.failures | {run.queue: failure}, prepaid=run.tick or last.seq
+        )
+    stops = not last.status.final and state.failed_runs + 1 >= rules.max_errors
+    if not last.status.final:
+        state = replace(
+            state,
+            failures=state.failures | {run.queue: failure},
+            failed_runs=state.failed_runs + 1,
+            stop=Stop(rules.activation, run.run_id, last.id, error) if stops else None,
+        )
+        state = past(state, subjects.tick_queue(run.flow_id), run.tick) if run.tick else state
+    if rules.alarms and (stops or last.status.final):
+        alarms = [*state.alarms, Alarm(run.run_id, last.id, error, stops)]
+        state = replace(state, alarms=alarms[:MAX_PENDING_ALARMS])
+    return state
 
 
 def progressed(
-    last: RunEvent, opened: int, outcomes: list[Outcome], current: int | None, rules: Rules
+    last: RunEvent, opened: int, ended: list[Outcome], current: int | None, rules: Rules
 ) -> RunProgressed:
+    state = evolve(last, ended, rules)
     return RunProgressed(
-        **_carried(last),
-        state=evolve(last, outcomes, rules),
-        opened=opened,
-        triggers=outcomes,
-        current=current,
+        **_carried(last), state=state, opened=opened, triggers=ended, current=current
     )
 
 
 def finished(
     last: RunEvent,
-    outcomes: list[Outcome],
+    ended: list[Outcome],
     reported: int,
     cause: Cause | None,
     rules: Rules,
@@ -144,26 +158,31 @@ def finished(
     unfinished: int | None = None,
 ) -> RunFinished:
     """`unfinished` is the sequence of the trigger whose turn it would have been."""
-    statuses = [Status.ERROR if o.error else o.status for o in outcomes]
-    if cause or not outcomes:
+    # An attempt that will be retried does not count as failed yet.
+    retry_at = ended[-1].retry_at if ended else None
+    statuses = [
+        (Status.WARNING if o.retry_at else Status.ERROR) if o.error else o.status for o in ended
+    ]
+    if cause or not ended:
         statuses.append(Status.ERROR if cause is Cause.OVERTIME else Status.CANCELLED)
-    status, state = worst(statuses), evolve(last, outcomes[reported:], rules)
-    if unfinished and (cause in _TIDEGATES_OWN or not outcomes):
+    status, state = worst(statuses), evolve(last, ended[reported:], rules)
+    if unfinished and (cause in _TIDEGATES_OWN or not ended):
         state = replace(state, prepaid=last.tick or unfinished)
-    elif last.tick and (cause or not unfinished):
+    elif last.tick and not retry_at:
         state = past(state, subjects.tick_queue(last.flow_id), last.tick)
-    if status in _SUCCEEDED and last.kind == "webhook":
+    if status in _SUCCEEDED and last.kind == "webhook" and not retry_at:
         state = replace(state, failed_runs=0, last_runtime=rules.last_runtime or state.last_runtime)
+    reason = ended[-1].reason if status is Status.ERROR_SKIP else None
+    if retry_at:
+        reason = f"to be retried at {retry_at.isoformat(timespec='seconds')}"
     return RunFinished(
         **_carried(last),
         state=state,
         status=status,
         finished_at=now,
-        triggers=outcomes,
+        triggers=ended,
         reported=reported,
-        reason=cause.value
-        if cause
-        else next((o.reason for o in outcomes if status is Status.ERROR_SKIP), None),
+        reason=cause.value if cause else reason,
     )
 
 

@@ -16,6 +16,7 @@ from tidegate_runner.presence import Presence
 from tidegate_runner.run import ROLLBACK_SECONDS
 
 _SWEEP_SECONDS = 2.0
+_LONGEST_REST = 60.0
 SHUTDOWN_SECONDS = 5.0
 
 
@@ -29,7 +30,9 @@ class Dispatcher:
         self._driving: set[Lane] = set()
         self._poked: set[Lane] = set()
         self._owned_by_others: dict[Lane, str] = {}
+        self._timers: dict[Lane, asyncio.TimerHandle] = {}
         self._swept_to = -1
+        self._purged = 0
         self._counts: dict[str, int] = {}
 
     def on_wake(self, _subject: str, queues: bytes) -> None:
@@ -43,9 +46,14 @@ class Dispatcher:
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
         self._pool.refresh()
+        dropped = after.discards[len(before.discards) :] if self._swept_to >= 0 else ()
+        for discard in dropped:
+            self._wake(discard.queue)
         for lane, run in self._driver.runs.items():
             flow = after.flow_of(lane)
-            if not flow or after.why_inactive(flow) or after.code_revision != before.code_revision:
+            renewed = after.code_revision != before.code_revision
+            discarded = any(discard.flow_id in (None, lane.flow_id) for discard in dropped)
+            if not flow or after.why_inactive(flow) or renewed or discarded:
                 run.halt()
         # The first load is left to the sweep, which skips flows that have no triggers.
         for flow in after.flows.values() if self._swept_to >= 0 else ():
@@ -54,6 +62,9 @@ class Dispatcher:
                     self._poke(lane)
 
     def on_beat(self) -> None:
+        # While lanes wait for a worker, runs give theirs up after each cycle and queue again.
+        for run in self._driver.runs.values() if self._pool.starved else ():
+            run.yield_worker()
         for lane, runner in list(self._owned_by_others.items()):
             if self._presence.silence.is_gone(runner):
                 self._poke(lane)
@@ -91,15 +102,18 @@ class Dispatcher:
             # Also the lanes of removed flows, whose last run may be open.
             for subject in await self._log.counts(streams.RUNS, subjects.ALL_LANES):
                 self._poke(Lane.of(subject))
-        end = await self._log.end(streams.TRIGGERS)
+        state = (await self._log.info(streams.TRIGGERS)).state
+        end, purged = state.last_seq, state.last_seq - state.messages
         if end != self._swept_to:
             counts = await self._log.counts(streams.TRIGGERS, subjects.ALL_QUEUES)
             await self._service.catalog.catch_up()
+            # After a purge, a queue that has grown can have the count that it had before.
+            known = self._counts if purged == self._purged else {}
             for queue, count in counts.items():
-                if count != self._counts.get(queue):
+                if count != known.get(queue):
                     self._wake(queue)
-            self._swept_to, self._counts = end, counts
-        for lane in [*self._owned_by_others, *self._driver.held]:
+            self._swept_to, self._counts, self._purged = end, counts, purged
+        for lane in list(self._owned_by_others):
             self._poke(lane)
         for run in list(self._driver.runs.values()):
             if time.monotonic() - run.began > _SWEEP_SECONDS:
@@ -119,13 +133,18 @@ class Dispatcher:
         while lane in self._poked:
             self._poked.discard(lane)
             try:
-                owner = await self._driver.drive(lane)
+                rest = await self._driver.drive(lane)
             except Unavailable:
                 self._poked.add(lane)
                 await asyncio.sleep(RETRY_PAUSE)
                 continue
-            if owner:
-                self._owned_by_others[lane] = owner
-            else:
-                self._owned_by_others.pop(lane, None)
+            self._owned_by_others.pop(lane, None)
+            if rest.owner:
+                self._owned_by_others[lane] = rest.owner
+            if timer := self._timers.pop(lane, None):
+                timer.cancel()
+            if rest.until:
+                # In steps, because the wall clock can be set and a machine can sleep.
+                pause = min(max(rest.until - time.time(), 0.001), _LONGEST_REST)
+                self._timers[lane] = asyncio.get_running_loop().call_later(pause, self._poke, lane)
         self._driving.discard(lane)

@@ -2,19 +2,17 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import quote, quote_plus
-from xml.sax.saxutils import escape
+from urllib.parse import quote
 
 import httpx
 
 from tidegate import templates, variables
 from tidegate.context import Context
 from tidegate.definitions import Http
+from tidegate_runner import fitting
 from tidegate_runner.values import Scope, StepFailed
 
 _HOST = re.compile(r"[\w.:\[\]-]+")
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
-_XML_QUOTES = {'"': "&quot;", "'": "&apos;"}
 
 
 class Request(NamedTuple):
@@ -38,7 +36,7 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
     body, content_type = b"", ""
     if isinstance(http.body, str):
         content_type = headers.get("Content-Type", "text/plain; charset=utf-8")
-        body = _text_body(http.body, content_type.lower(), scope).encode()
+        body = fitting.text_body(http.body, content_type.lower(), scope).encode()
     elif http.body is not None:
         content_type = "application/json"
         body = variables.as_json(scope.fill_json(http.body)).encode()
@@ -77,19 +75,3 @@ def _url(template: str, scope: Scope) -> httpx.URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise StepFailed("the URL must start with https:// or http:// and a host")
     return url
-
-
-def _text_body(template: str, content_type: str, scope: Scope) -> str:
-    def render(name: str, before: str) -> str:
-        if "json" in content_type:
-            in_string = '"' in _JSON_STRING.sub("", before)
-            if in_string:
-                return variables.as_json(scope.text(name))[1:-1]
-            return variables.as_json(scope.value(name))
-        if "x-www-form-urlencoded" in content_type:
-            return quote_plus(scope.text(name))
-        if "xml" in content_type or "html" in content_type:
-            return escape(scope.text(name), _XML_QUOTES)
-        return scope.text(name)
-
-    return templates.fill(template, render)

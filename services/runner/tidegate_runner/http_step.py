@@ -12,7 +12,7 @@ from tidegate.context import Context
 from tidegate.definitions import Http
 from tidegate_runner import address_guard, http_request
 from tidegate_runner.http_request import Request
-from tidegate_runner.values import Scope, StepFailed
+from tidegate_runner.values import BadInput, Scope, StepFailed
 
 MAX_REDIRECTS = 10
 MAX_REPLY = 32 * units.MIB
@@ -130,4 +130,7 @@ def _checked(request: Request, reply: Reply, context: Context) -> Reply:
     if reply.body:
         context.log(reply.body[: 64 * units.KIB].decode(errors="replace"))
     moved = "; a request with a body follows only 307 and 308" if 301 <= reply.status <= 303 else ""
-    raise StepFailed(f"{_describe(request)} answered {reply.status}{moved}")
+    permanent = 400 <= reply.status < 500 and reply.status not in (408, 429)
+    raise (BadInput if permanent else StepFailed)(
+        f"{_describe(request)} answered {reply.status}{moved}"
+    )

@@ -1,13 +1,16 @@
 """Works one lane until it has nothing to do or belongs to another runner."""
 
+import asyncio
 import contextlib
 import os
 import time
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 import structlog
 
-from tidegate import broker, lanes, streams, subjects
+from tidegate import broker, lanes, outcomes, spans, streams, subjects
 from tidegate.catalog import Catalog, ignores_switch, starts_run
 from tidegate.events import TriggerEvent
 from tidegate.lanes import Head
@@ -16,14 +19,14 @@ from tidegate.secrets import Mask, Secrets
 from tidegate.service import Service
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
-from tidegate_runner import decisions, ownership, values
+from tidegate_runner import decisions, ownership, throttle, values
 from tidegate_runner.children import Children
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import ChildResult, ChildWanted
 from tidegate_runner.pool import Pool
 from tidegate_runner.presence import Presence
 from tidegate_runner.quota import Quota
-from tidegate_runner.run import Run
+from tidegate_runner.run import Run, Surroundings
 from tidegate_runner.turn import Turn
 from tidegate_runner.worker_process import WorkerProcess
 
@@ -32,11 +35,20 @@ logger = structlog.get_logger()
 OVER_LIMIT = "the plan's monthly runs are used up"
 
 
+# How often deliveries that wait for the plan, or an alarm for a full store, are looked at.
+_LOOK_AGAIN_SECONDS = 2.0
+
+
+class Rest(NamedTuple):
+    """Why a lane is left alone: another runner has it, or nothing can start before a time."""
+
+    owner: str | None = None
+    until: float | None = None
+
+
 class LaneDriver:
     def __init__(self, service: Service, presence: Presence, pool: Pool) -> None:
         self.runs: dict[Lane, Run] = {}
-        # Lanes whose deliveries wait for the plan's next month.
-        self.held: set[Lane] = set()
         self._quota = Quota(service.log)
         self._service = service
         self._log = service.log
@@ -47,8 +59,7 @@ class LaneDriver:
         own = {*broker.passwords(service.settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
         self._mask = Mask(frozenset(filter(None, own)))
 
-    async def drive(self, lane: Lane) -> str | None:
-        """Gives the runner that has the lane, if another one does."""
+    async def drive(self, lane: Lane) -> Rest:
         head = await lanes.load(self._log, lane)
         while not self._service.stopping.is_set():
             await self._presence.leased.wait()
@@ -56,85 +67,108 @@ class LaneDriver:
                 if run := head.open_run:
                     mine = run.runner == self._presence.id
                     if not mine and not await self._presence.is_gone(run.runner):
-                        return run.runner
+                        return Rest(owner=run.runner)
                     head = await ownership.close_abandoned(self._log, head, run)
                     logger.warning("run_taken_over", flow=lane.flow, run=run.run_id)
-                elif after := await self._take_turn(lane, head):
-                    head = after
+                    continue
+                head = await self._children.raise_alarms(lane, head) if head.state.alarms else head
+                waits = [time.time() + _LOOK_AGAIN_SECONDS] if head.state.alarms else []
+                for turn in await self._turns(lane, head):
+                    if isinstance(result := await self._take(turn), Head):
+                        head = result
+                        break
+                    waits.append(result)
                 else:
-                    break
+                    return Rest(until=min(waits, default=None))
             except Conflict:
                 head = await lanes.load(self._log, lane)
-        return None
+        return Rest()
 
-    async def _take_turn(self, lane: Lane, head: Head) -> Head | None:
-        """None if there is nothing to do. The same head if the definitions changed on the way."""
-        turn = await self._next_turn(lane, head)
-        if turn is None:
-            return None
+    async def _turns(self, lane: Lane, head: Head) -> list[Turn]:
+        """The heads of the webhook's lane and of the flow's own, oldest first.
+
+        One that has to wait does not hold up the other.
+        """
+        catalog = self._service.catalog.current
+        if (flow := catalog.flow_of(lane)) is None:
+            return []
+        queues = [queue for queue in catalog.queues(flow, lane) if starts_run(flow, queue)]
+        if catalog.why_inactive(flow, head.state):
+            queues = list(filter(ignores_switch, queues))
+        own = [queue for queue in queues if subjects.queue_kind(queue) != "webhook"]
+        groups = filter(None, (queues[: len(queues) - len(own)], own))
+        heads = (
+            lanes.first_waiting(self._log, catalog, flow, head.state, group) for group in groups
+        )
+        entries = sorted(filter(None, await asyncio.gather(*heads)))
+        return [Turn(catalog, flow, lane, head, e.subject, _waiting(e)) for e in entries]
+
+    async def _take(self, turn: Turn) -> Head | float:
+        """The lane's new head, or the time to try again. The same head if something changed."""
         if await self._service.catalog.at_least(turn.first.trigger.revision) is not turn.catalog:
-            return head
-        first, reason = turn.first, turn.outdated
+            return turn.head
+        first, reason, now = turn.first, turn.outdated, datetime.now(UTC)
         if turn.drains and not reason:
-            entry = await lanes.first_waiting(self._log, turn.flow, head.state, [turn.source])
+            entry = await lanes.first_within(self._log, turn.source, turn.left)
             if entry and turn.max_cycles > 0:
                 first = _waiting(entry)
             else:
                 reason = "nothing waited in the webhook's queue"
         if reason:
-            return await ownership.append(self._log, head, turn.skipped(reason, datetime.now(UTC)))
+            return await ownership.append(self._log, turn.head, turn.skipped(reason, now))
+        if (retry_at := turn.retry_at(first)) and retry_at > now:
+            return retry_at.timestamp()
         if turn.plan and await self._quota.used_up(turn.plan, turn.catalog.timezone):
             return await self._over_limit(turn)
         # Only now, so that lanes that wait for a worker hold no bodies.
-        worker = await self._pool.acquire()
-        try:
-            return await self._run(turn, first, worker)
-        finally:
-            self.runs.pop(lane, None)
-            self._pool.release(worker)
+        async with self._pool.lend(turn.flow.id) as worker:
+            try:
+                if later := await throttle.take_turn(self._log, turn.flow):
+                    return later
+                return await self._run(turn, await self._read(turn, first), worker)
+            finally:
+                self.runs.pop(turn.lane, None)
 
-    async def _next_turn(self, lane: Lane, head: Head) -> Turn | None:
-        catalog = self._service.catalog.current
-        if (flow := catalog.flow_of(lane)) is None:
-            return None
-        queues = [queue for queue in catalog.queues(flow, lane) if starts_run(flow, queue)]
-        if catalog.why_inactive(flow, head.state):
-            queues = list(filter(ignores_switch, queues))
-        entry = await lanes.first_waiting(self._log, flow, head.state, queues)
-        if entry and lane in self.held and subjects.queue_kind(entry.subject) == "webhook":
-            # Deliveries that wait for next month must not hold up the starts behind them.
-            entry = await lanes.first_waiting(self._log, flow, head.state, queues[1:]) or entry
-        self.held.discard(lane)
-        return Turn(catalog, flow, lane, head, entry.subject, _waiting(entry)) if entry else None
-
-    async def _over_limit(self, turn: Turn) -> Head | None:
+    async def _over_limit(self, turn: Turn) -> Head | float:
         """Deliveries wait. Any other start is a run that ends ERROR_SKIP."""
-        if turn.first.trigger.kind == "webhook":
-            self.held.add(turn.lane)
-            others = turn.catalog.queues(turn.flow, turn.lane)[1:]
-            behind = await lanes.first_waiting(self._log, turn.flow, turn.head.state, others)
-            return turn.head if behind else None
+        if subjects.queue_kind(turn.queue) == "webhook":
+            return time.time() + _LOOK_AGAIN_SECONDS
         now = datetime.now(UTC)
         started = turn.started(self._presence.id, turn.first, now)
-        outcome = decisions.unrun(turn.first, Status.ERROR_SKIP, now, OVER_LIMIT)
+        outcome = outcomes.of(*turn.first, Status.ERROR_SKIP, now, now, reason=OVER_LIMIT)
         head = await ownership.append(self._log, turn.head, started)
         finished = decisions.finished(started, [outcome], 0, None, Rules(), now)
         return await ownership.append(self._log, head, finished)
 
-    async def _run(self, turn: Turn, first: Waiting, worker: WorkerProcess) -> Head | None:
-        waiting = [first]
+    async def _read(self, turn: Turn, first: Waiting) -> list[Waiting]:
+        waiting, after = [first], first.seq
         while (room := turn.max_cycles - len(waiting)) > 0:
             # A tick's share is a promise, so it is read from the leader and in full.
             read = self._log.read if turn.drains else self._log.prefetch
-            more = await read(streams.TRIGGERS, turn.source, waiting[-1].seq, room)
-            waiting += map(_waiting, more)
+            more = await read(streams.TRIGGERS, turn.source, after, room)
+            waiting += [_waiting(entry) for entry in more if spans.cover(turn.left, entry.seq)]
             if not (more and turn.drains):
                 break
+            after = more[-1].seq
+        return waiting
+
+    async def _run(self, turn: Turn, waiting: list[Waiting], worker: WorkerProcess) -> Head:
         newest = await self._service.catalog.at_least(max(w.trigger.revision for w in waiting))
-        if newest is not turn.catalog or not self._pool.is_fresh(worker):
+        stale = newest is not turn.catalog or not self._pool.is_fresh(worker)
+        if stale or self._service.stopping.is_set():
             return turn.head
-        if self._service.stopping.is_set():
-            return None
+        started = turn.started(self._presence.id, waiting[0], datetime.now(UTC))
+        picked = values.pick(turn.catalog.variables, turn.flow.definition, self._secrets)
+        job, around = turn.job(started, waiting, picked), self._surroundings(turn, worker)
+        run = Run(self._log, started, job, waiting, worker, turn.rules(job), around)
+        self.runs[turn.lane] = run
+        if plan := turn.plan:
+            head = await self._quota.start(plan, turn.catalog.timezone, turn.head, started)
+        else:
+            head = await ownership.append(self._log, turn.head, started)
+        return await run.execute(head)
+
+    def _surroundings(self, turn: Turn, worker: WorkerProcess) -> Surroundings:
         began = time.monotonic()
 
         def trouble() -> Cause | None:
@@ -146,17 +180,8 @@ class LaneDriver:
             with self._pool.aside(worker) if wanted.wait else contextlib.nullcontext():
                 return await self._children.start(wanted)
 
-        started = turn.started(self._presence.id, first, datetime.now(UTC))
-        picked = values.pick(turn.catalog.variables, turn.flow.definition, self._secrets)
-        job, mask = turn.job(started, waiting, picked), self._current_mask(turn.catalog)
-        run = self.runs[turn.lane] = Run(
-            self._log, started, job, waiting, worker, mask, turn.rules(job), trouble, start_child
-        )
-        if plan := turn.plan:
-            head = await self._quota.start(plan, turn.catalog.timezone, turn.head, started)
-        else:
-            head = await ownership.append(self._log, turn.head, started)
-        return await run.execute(head)
+        take_turn = partial(throttle.take_turn, self._log, turn.flow)
+        return Surroundings(trouble, start_child, take_turn, self._current_mask(turn.catalog))
 
     def _current_mask(self, catalog: Catalog) -> Mask:
         """Covers every flow's secrets, and keeps values that have since been rotated."""

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tidegate.definitions import Flow, VariableType
 from tidegate.events import Level, TriggerEvent
+from tidegate.responses import Response
 from tidegate.statuses import Status
 
 T = TypeVar("T")
@@ -66,6 +67,10 @@ class Payload(Message):
     body: bytes | None
 
 
+class TurnGiven(Message):
+    pass
+
+
 class ChildResult(Message):
     trigger_id: str
     status: Status
@@ -90,6 +95,14 @@ class ChildWanted(Message):
     wait: bool
 
 
+class TurnWanted(Message):
+    """A throttled flow asks before each cycle but the first."""
+
+
+class Responded(Message):
+    response: Response
+
+
 class Printed(Message):
     time: datetime
     level: Level
@@ -106,10 +119,14 @@ class Ended(Message):
     warned: bool = False
     error: str | None = None
     interrupted: bool = False
+    permanent: bool = False
+    filtered: bool = False
+    # The step that failed, as a caller may hear of it.
+    step: str = ""
 
 
-ToWorker = Job | Recorded | Halt | Payload | ChildResult
-ToRunner = Ready | PayloadWanted | ChildWanted | Printed | Ended
+ToWorker = Job | Recorded | Halt | Payload | ChildResult | TurnGiven
+ToRunner = Ready | PayloadWanted | ChildWanted | TurnWanted | Responded | Printed | Ended
 
 _encoder = msgspec.msgpack.Encoder()
 

@@ -20,7 +20,9 @@ from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
 
 
-async def append(log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int]) -> Head:
+async def append(
+    log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int | None]
+) -> Head:
     """Tries until the event is stored, or raises Conflict if another one was."""
     unsure = False
     while True:
@@ -31,7 +33,9 @@ async def append(log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event
                     return Head(await log.append_together(*also, (subject, event, head.seq)), event)
                 return Head(await log.append(subject, event, after=head.seq), event)
             except Conflict:
-                if unsure and (stored := await _find(log, head, event, bool(also))):
+                if unsure and (
+                    stored := await _find(log, head, event, any(a[2] is not None for a in also))
+                ):
                     return stored
                 raise
         except Unavailable:
@@ -66,7 +70,16 @@ async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed)
                 outcomes[-1].finished_at if outcomes else run.started_at, now, interrupted=True
             )
             outcomes += filter(
-                None, [decisions.outcome(waiting, ended, 1, Cause.CANCELLED, Rules())]
+                None,
+                [
+                    decisions.outcome(
+                        waiting,
+                        ended,
+                        decisions.failure_of(run.state, run.queue, current),
+                        Cause.CANCELLED,
+                        Rules(),
+                    )
+                ],
             )
     event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now, current)
     return await append(log, head, event)

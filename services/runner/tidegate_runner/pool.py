@@ -5,8 +5,9 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import structlog
 
@@ -44,20 +45,33 @@ class Pool:
         self._idle: list[tuple[WorkerProcess, float]] = []
         self._lent: set[WorkerProcess] = set()
         self._waiting: deque[asyncio.Future[WorkerProcess]] = deque()
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._last_return = 0.0
         self._changed = asyncio.Event()
 
-    async def acquire(self) -> WorkerProcess:
-        turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
-        self._hand_out()
-        return await turn
+    @contextlib.asynccontextmanager
+    async def lend(self, flow_id: str) -> AsyncIterator[WorkerProcess]:
+        # One flow's lanes never get every worker.
+        share = self._shares.setdefault(flow_id, asyncio.Semaphore(max(self._size * 3 // 4, 1)))
+        async with share:
+            turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
+            self._waiting.append(turn)
+            self._hand_out()
+            worker, lent_at = await turn, time.monotonic()
+            try:
+                yield worker
+            finally:
+                now = time.monotonic()
+                # Runs that take longer than this gain from more workers, however many return.
+                if now - lent_at < _PATIENCE:
+                    self._last_return = now
+                self._lent.discard(worker)
+                self._idle.append((worker, now))
+                self._hand_out()
 
-    def release(self, worker: WorkerProcess) -> None:
-        self._lent.discard(worker)
-        self._last_return = time.monotonic()
-        self._idle.append((worker, self._last_return))
-        self._hand_out()
+    @property
+    def starved(self) -> bool:
+        return bool(self._waiting) and len(self._lent) >= self._size
 
     @contextlib.contextmanager
     def aside(self, worker: WorkerProcess) -> Iterator[None]:

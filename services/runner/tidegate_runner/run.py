@@ -6,15 +6,18 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tidegate.events import Outcome, RunEvent
+from tidegate import subjects
+from tidegate.events import Event, Outcome, RunEvent, TriggerParked
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Log, Unavailable
 from tidegate.objects import Gone, Objects
 from tidegate.secrets import Mask
 from tidegate_runner import decisions, ownership
+from tidegate_runner.callers import Callers
 from tidegate_runner.command_step import describe_exit
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import (
@@ -28,7 +31,10 @@ from tidegate_runner.messages import (
     Printed,
     Ready,
     Recorded,
+    Responded,
     ToRunner,
+    TurnGiven,
+    TurnWanted,
 )
 from tidegate_runner.run_log import RunLog
 from tidegate_runner.worker_process import Died, WorkerProcess
@@ -39,6 +45,14 @@ ROLLBACK_SECONDS = 2.0
 _SIGNAL_SPREAD = 0.2
 
 
+class Surroundings(NamedTuple):
+    # Whether the runner itself is going down or has lost its lease.
+    trouble: Callable[[], Cause | None]
+    start_child: Callable[[ChildWanted], Awaitable[ChildResult]]
+    take_turn: Callable[[], Awaitable[float | None]]
+    mask: Mask
+
+
 class Run:
     def __init__(
         self,
@@ -47,12 +61,9 @@ class Run:
         job: Job,
         waiting: list[Waiting],
         worker: WorkerProcess,
-        mask: Mask,
         rules: Rules,
-        trouble: Callable[[], Cause | None],
-        start_child: Callable[[ChildWanted], Awaitable[ChildResult]],
+        surroundings: Surroundings,
     ) -> None:
-        """`trouble` tells whether the runner itself is going down or has lost its lease."""
         self.id = started.run_id
         self.began = time.monotonic()
         self._log = log
@@ -61,8 +72,8 @@ class Run:
         self._waiting = waiting
         self._worker = worker
         self._rules = rules
-        self._trouble = trouble
-        self._start_child = start_child
+        self._trouble, self._start_child, self._take_turn, mask = surroundings
+        self._callers = Callers(log)
         self._output = RunLog(log, started.lane, self.id, mask)
         self._outcomes: list[Outcome] = []
         self._reported = 0
@@ -76,6 +87,11 @@ class Run:
         if self._sent and not (self._halted or self._over):
             self._worker.send(Halt())
         self._halted = True
+
+    def yield_worker(self) -> None:
+        """Halts, unless that would leave the run without a single cycle."""
+        if self._outcomes:
+            self.halt()
 
     def interrupt(self, cause: Cause) -> None:
         """Breaks into the step, gives rollback a moment, then kills the worker and its children."""
@@ -114,7 +130,17 @@ class Run:
         finished = decisions.finished(
             self._last, self._outcomes, self._reported, self._cause, self._rules, now, unfinished
         )
-        return await ownership.append(self._log, self._head, finished)
+        head = await ownership.append(self._log, self._head, finished, *self._parking())
+        await self._callers.settle()
+        return head
+
+    def _parking(self) -> list[tuple[str, Event, None]]:
+        """A failure ends its run, so only the last trigger can be parked."""
+        if not (self._outcomes and (outcome := self._outcomes[-1]).parked):
+            return []
+        run, trigger = self._last, self._waiting[len(self._outcomes) - 1].trigger
+        parked = TriggerParked(run.flow, run.flow_id, run.queue, outcome, trigger.as_received())
+        return [(f"{subjects.parked(run.flow_id)}.{outcome.id}", parked, None)]
 
     def _begin(self) -> None:
         self._cause = self._cause or self._trouble()
@@ -159,6 +185,12 @@ class Run:
                 await self._deliver(message.name)
             case ChildWanted():
                 self._pending.append(asyncio.create_task(self._relay(message)))
+            case TurnWanted():
+                self._pending.append(asyncio.create_task(self._give_turn()))
+            case Responded():
+                await self._callers.answer(
+                    self._waiting[len(self._outcomes)].trigger, message.response
+                )
             case Died():
                 await self._died(message)
 
@@ -173,11 +205,11 @@ class Run:
             self._counting_over = True
             self._cause = self._cause or self._trouble()
             ended = replace(ended, error=ended.error and self._output.error(ended.error))
-        attempt = 1 if index else self._job.attempt
-        if outcome := decisions.outcome(
-            self._waiting[index], ended, attempt, self._cause, self._rules
-        ):
+        waiting = self._waiting[index]
+        before = decisions.failure_of(self._last.state, self._last.queue, waiting.seq)
+        if outcome := decisions.outcome(waiting, ended, before, self._cause, self._rules):
             self._outcomes.append(outcome)
+            self._callers.note(waiting.trigger, outcome, ended.step)
         self._cycle_began = ended.finished_at
 
     async def _died(self, died: Died) -> None:
@@ -193,7 +225,8 @@ class Run:
     async def _record(self) -> None:
         # Output first, so that a final status comes with its whole log.
         await self._output.write()
-        if fresh := self._outcomes[self._reported :]:
+        # A failure is left to RunFinished, which follows at once.
+        if not self._counting_over and (fresh := self._outcomes[self._reported :]):
             current = self._current
             event = decisions.progressed(
                 self._last, self._opened, fresh, current.seq if current else None, self._rules
@@ -201,6 +234,13 @@ class Run:
             self._head = await ownership.append(self._log, self._head, event)
             self._last, self._reported = event, self._reported + len(fresh)
             self._worker.send(Recorded(self._reported))
+            await self._callers.settle()
+
+    async def _give_turn(self) -> None:
+        with contextlib.suppress(Unavailable):
+            if await self._take_turn() is None:
+                return self._worker.send(TurnGiven())
+        return self.halt()
 
     async def _relay(self, wanted: ChildWanted) -> None:
         self._worker.send(await self._start_child(wanted))

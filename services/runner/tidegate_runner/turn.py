@@ -1,17 +1,21 @@
 """A lane's turn: its oldest waiting trigger, and what the definitions make of it."""
 
+import random
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from tidegate import subjects
+from tidegate import outcomes, subjects
 from tidegate.catalog import Catalog
 from tidegate.definitions import Plan
 from tidegate.events import AppliedFlow, LaneState, RunStarted, TriggersSkipped
 from tidegate.ids import new_id
 from tidegate.lanes import Head
+from tidegate.spans import Stretch
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
 from tidegate_runner import decisions
@@ -38,11 +42,24 @@ class Turn:
         """The queue that the cycles' triggers come from."""
         return self.catalog.queues(self.flow, self.lane)[0] if self.drains else self.queue
 
+    @cached_property
+    def left(self) -> list[Stretch]:
+        return self.catalog.waiting(self.flow, self.head.state, self.source)
+
     @property
     def max_cycles(self) -> int:
         if self.drains:
             return self.flow.definition.max_cycles - self.head.state.tick_cycles
-        return MAX_CYCLES if self.first.trigger.kind == "webhook" else 1
+        return MAX_CYCLES if subjects.queue_kind(self.queue) == "webhook" else 1
+
+    def retry_at(self, first: Waiting) -> datetime | None:
+        """Activating the flow ends the wait, so that a fix is tried at once."""
+        failure = decisions.failure_of(self.head.state, self.source, first.seq)
+        return (
+            failure.retry_at
+            if failure.activation >= self.catalog.switch(self.flow).activation
+            else None
+        )
 
     @property
     def plan(self) -> Plan | None:
@@ -78,7 +95,9 @@ class Turn:
             kind=self.first.trigger.kind,
             queue=self.queue,
             state=decisions.past(self._state, self.queue, self.first.seq),
-            triggers=[] if ran else [decisions.unrun(self.first, Status.SKIPPED, now, reason)],
+            triggers=[]
+            if ran
+            else [outcomes.of(*self.first, Status.SKIPPED, now, now, reason=reason)],
         )
 
     def started(self, runner: str, first: Waiting, now: datetime) -> RunStarted:
@@ -90,6 +109,7 @@ class Turn:
             lane_number=self.lane.number,
             runner=runner,
             kind=first.trigger.kind,
+            webhook=first.trigger.webhook,
             queue=self.source if on_tick else self.queue,
             started_at=now,
             state=self._state,
@@ -109,14 +129,22 @@ class Turn:
             last_runtime=trigger.last_runtime if trigger.kind == "backfill" else stored,
             max_runtime=self.catalog.general.max_runtime(self.flow.definition),
             start_by=0,
-            attempt=self.head.state.attempts.get(started.queue, 0) + 1,
+            attempt=decisions.failure_of(self.head.state, started.queue, waiting[0].seq).attempts
+            + 1,
             triggers=[w.trigger for w in waiting],
         )
 
     def rules(self, job: Job) -> Rules:
+        definition = self.flow.definition
+        on_error: Literal["stop", "park", "end"] = "end"
+        if self.drains or self.first.trigger.kind == "webhook":
+            on_error = "park" if self.catalog.parks(self.flow) else "stop"
         return Rules(
             activation=self.catalog.switch(self.flow).activation,
-            stops=subjects.queue_kind(self.source) == "webhook",
+            on_error=on_error,
+            retry=definition.retry,
+            alarms=definition.on_failure is not None,
+            chance=random.random(),
             max_errors=self.flow.definition.max_errors if self.drains else 1,
             last_runtime=job.actual_runtime if self.first.trigger.sets_last_runtime else None,
         )

@@ -1,12 +1,11 @@
 """The values of a flow's variables: picked by the runner, typed and filled in by the worker."""
 
-import io
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 from tidegate import overrides, templates, variables
-from tidegate.context import Context
+from tidegate.context import Context, Permanent
 from tidegate.definitions import Flow, Variable
 from tidegate.events import TriggerEvent
 from tidegate.faults import Invalid
@@ -19,6 +18,10 @@ from tidegate_runner.messages import Value
 
 class StepFailed(Exception):
     """A failure whose message says it all, so the log needs no traceback."""
+
+
+class BadInput(StepFailed, Permanent):
+    """The same request would fail again."""
 
 
 def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[str, Value]:
@@ -60,7 +63,7 @@ class Scope:
         # The variables whose value came from a caller.
         self.from_caller: set[str] = set()
 
-    def assign(self, flow: Flow, event: TriggerEvent, body: bytes) -> None:
+    def assign(self, flow: Flow, event: TriggerEvent, request: Request) -> None:
         """Fresh values for each cycle, so that neither overrides nor steps reach the next one."""
         if not self._values:
             return
@@ -69,10 +72,9 @@ class Scope:
             for name, v in self._values.items()
         }
         try:
-            request = Request(event.headers, event.query, io.BytesIO(body))
             given = overrides.find(event.kind, flow, table, request)
         except Invalid as error:
-            raise StepFailed("; ".join(map(str, error.faults))) from None
+            raise BadInput("; ".join(map(str, error.faults))) from None
         for name, value in self._values.items():
             self._context.variables[name] = self._typed(name, given.get(name, value.text))
         self.from_caller = set(event.from_caller if event.kind == "flow" else given)

@@ -19,6 +19,9 @@ from tidegate_runner.messages import (
     PayloadWanted,
     Ready,
     Recorded,
+    Responded,
+    TurnGiven,
+    TurnWanted,
 )
 from tidegate_runner.output import Output
 
@@ -29,7 +32,8 @@ MAX_UNRECORDED_SECONDS = 0.1
 class Worker:
     def __init__(self, channel: Channel, output: Output) -> None:
         self._channel = channel
-        self._output = output
+        self._runner = cycle.Runner(output, self._start_child, lambda r: channel.send(Responded(r)))
+        self._turn = False
         self._job: Job | None = None
         self._payload: Payload | None = None
         self._child: ChildResult | None = None
@@ -51,16 +55,16 @@ class Worker:
         interruption.reset()
         ended_at: list[float] = []
         for index, trigger in enumerate(job.triggers):
+            if index and job.flow.throttle:
+                self._wait_for_turn()
             body = self._body(trigger)
             if not self._may_start(ended_at) or (index and time.monotonic() > job.start_by):
                 return
             if body is None:
                 now = datetime.now(UTC)
-                ended = Ended(now, now, error="Failed to read file from storage")
+                ended = Ended(now, now, error="Failed to read file from storage", permanent=True)
             else:
-                ended = cycle.run(
-                    job, trigger, body, 1 if index else job.attempt, self._output, self._start_child
-                )
+                ended = cycle.run(job, trigger, body, 1 if index else job.attempt, self._runner)
             self._channel.send(ended)
             ended_at.append(time.monotonic())
             if ended.error or ended.interrupted:
@@ -77,6 +81,12 @@ class Worker:
                 return True
             self._listen(block=True)
         return False
+
+    def _wait_for_turn(self) -> None:
+        self._turn = False
+        self._channel.send(TurnWanted())
+        while not (self._turn or self._halted):
+            self._listen(block=True)
 
     def _body(self, trigger: TriggerEvent) -> bytes | None:
         if trigger.object is None:
@@ -104,6 +114,8 @@ class Worker:
                     self._job, self._payload, self._recorded, self._halted = message, None, 0, False
                 case Halt():
                     self._halted = True
+                case TurnGiven():
+                    self._turn = True
                 case ChildResult():
                     self._child = message
                 case Payload():

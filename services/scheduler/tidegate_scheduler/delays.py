@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import asdict
 
-from tidegate import streams, subjects
+from tidegate import set_aside, streams, subjects
 from tidegate.events import DelayEnded, RunDue, TriggerReceived
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Conflict, Log, Unavailable
@@ -20,7 +20,7 @@ class Delays:
         self._agenda = Agenda()
 
     async def learn(self) -> None:
-        async for entries in self._log.follow(streams.TRIGGERS, 0, 1000, subjects.ALL_DELAYED):
+        async for entries, _ in self._log.follow(streams.TRIGGERS, 0, 1000, subjects.ALL_DELAYED):
             for entry in entries:
                 event = entry.decode()
                 if isinstance(event, TriggerReceived) and event.due_at:
@@ -41,9 +41,8 @@ class Delays:
         trigger = entry and entry.decode()
         if entry is None or not isinstance(trigger, TriggerReceived):
             return
-        flow_id = subjects.queue_owner(subject)
-        if flow_id in (await self._catalog.at_least(trigger.revision)).flows_by_id:
-            queue = subjects.call_queue(flow_id)
+        if set_aside.still_wanted(await self._catalog.catch_up(), entry):
+            queue = subjects.call_queue(subjects.queue_owner(subject))
             await self._log.append_together(
                 (subject, DelayEnded(trigger.trigger_id), entry.seq),
                 (queue, RunDue(**asdict(trigger)), None),

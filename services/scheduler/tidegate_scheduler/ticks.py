@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import structlog
 
-from tidegate import lanes, streams, subjects
-from tidegate.catalog import Catalog, place
+from tidegate import lanes, spans, streams, subjects
+from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
@@ -24,6 +24,7 @@ from tidegate_scheduler.decisions import Tick
 logger = structlog.get_logger()
 
 _AT_ONCE = 128
+_WAKE_AT_ONCE = 10_000
 # A replica that starts just after an instant must not call it missed while another is storing it.
 _START_GRACE = timedelta(seconds=1)
 _LONGEST_LOOK_BACK = 20.0
@@ -146,7 +147,8 @@ class Ticks:
     async def _waits(self, flow: AppliedFlow, seq: int) -> bool:
         head = await lanes.load(self._log, Lane(flow.name, flow.id))
         started = head.open_run and seq in (head.open_run.tick, head.open_run.current)
-        return not started and place(flow, head.state, subjects.tick_queue(flow.id)) < seq
+        left = self._catalog.current.waiting(flow, head.state, subjects.tick_queue(flow.id))
+        return not started and spans.cover(left, seq)
 
     async def _store(self, catalog: Catalog, flow: AppliedFlow, clock: _Clock, tick: Tick) -> None:
         queue = subjects.tick_queue(flow.id)
@@ -175,7 +177,7 @@ class Ticks:
             self._to_wake.add(queue)
 
     async def _wake_runners(self) -> None:
-        """Ticks that are due together share a signal."""
-        if self._to_wake and (not self._tending or len(self._to_wake) >= _AT_ONCE):
+        """Ticks that are due together share a signal, and are stored before runs compete."""
+        if self._to_wake and (not self._tending or len(self._to_wake) >= _WAKE_AT_ONCE):
             queues, self._to_wake = self._to_wake, set()
             await self._log.signal(subjects.WAKE, " ".join(queues).encode())

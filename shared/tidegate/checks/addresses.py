@@ -8,17 +8,21 @@ from tidegate.checks.names import (
     check_known,
     check_template,
 )
+from tidegate.checks.steps import check_respond
 from tidegate.definitions import (
     Flow,
     Project,
     UrlTrigger,
     Variable,
+    Verify,
     Webhook,
 )
 from tidegate.faults import Fault
 
 MAX_BODY = 256 * units.MIB
 _PATH = re.compile(r"(?=.{1,200}$)[\w~-][\w.~-]*(?:/[\w~-][\w.~-]*)*", re.ASCII)
+_SCHEME_KEYS = {"verify_token": "meta", "url": "twilio"}
+_SCHEME_KEYS |= dict.fromkeys(("header", "algorithm", "encoding", "prefix"), "hmac")
 _ID = re.compile(r"[\w.~-]{1,200}", re.ASCII)
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
@@ -31,12 +35,50 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
                 'must be like "orders" or "shop/orders": the part after /hooks/, in letters, '
                 "digits and . _ ~ -",
             )
-        if webhook.token is None and not webhook.public:
+        if webhook.token is None and not (webhook.verify or webhook.public):
             yield Fault(
-                f"{path}.path", "anyone can guess a chosen path; add a token, or say public = true"
+                f"{path}.path",
+                "anyone can guess a chosen path; add token or verify, or say public = true",
             )
     yield from _token(f"{path}.token", webhook.token, project.variables)
     yield from _max_body(f"{path}.max_body", webhook.max_body)
+    if webhook.verify:
+        yield from _verify(f"{path}.verify", webhook.verify, project)
+    if webhook.dedupe is True:
+        yield Fault(f"{path}.dedupe", 'must be a selector such as "header:X-Id", or false')
+    for key, text in (("dedupe", webhook.dedupe), ("key", webhook.key)):
+        yield from check_selector(f"{path}.{key}", text) if isinstance(text, str) else ()
+    if webhook.lanes > 1 and webhook.key is None:
+        yield Fault(f"{path}.key", "is needed to share triggers out among lanes")
+    if webhook.reply != "flow" and (webhook.reply_timeout or webhook.timeout_reply):
+        yield Fault(f"{path}.reply", 'must be "flow" for reply_timeout and timeout_reply')
+    if webhook.timeout_reply:
+        yield from check_respond(f"{path}.timeout_reply", webhook.timeout_reply, set())
+
+
+def _verify(path: str, verify: Verify, project: Project) -> Faults:
+    if not verify.secrets or not all(map(templates.sole_name, verify.secrets)):
+        yield Fault(
+            f"{path}.secret", 'must be a secret variable, like "${name}", or a list of them'
+        )
+    else:
+        for secret in verify.secrets:
+            yield from _token(f"{path}.secret", secret, project.variables)
+    yield from _token(f"{path}.verify_token", verify.verify_token, project.variables)
+    plain = Verify(verify.scheme, verify.secret)
+    for key, scheme in _SCHEME_KEYS.items():
+        if verify.scheme != scheme and getattr(verify, key) != getattr(plain, key):
+            yield Fault(f"{path}.{key}", f'goes with scheme = "{scheme}"')
+    if verify.scheme == "hmac" and not verify.header:
+        yield Fault(f"{path}.header", 'is needed for scheme = "hmac"')
+
+
+def check_selector(path: str, text: str) -> Faults:
+    try:
+        if selectors.parse(text).source == "parameterFile":
+            yield Fault(path, "a file cannot be compared")
+    except ValueError as error:
+        yield Fault(path, str(error))
 
 
 def check_url_trigger(path: str, trigger: UrlTrigger, flow: Flow, project: Project) -> Faults:

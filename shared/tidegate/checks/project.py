@@ -1,7 +1,14 @@
 """The rules that a well-shaped project must also meet."""
 
+from collections import Counter
+
 from tidegate import variables
-from tidegate.checks.addresses import check_mapping, check_url_trigger, check_webhook
+from tidegate.checks.addresses import (
+    check_mapping,
+    check_selector,
+    check_url_trigger,
+    check_webhook,
+)
 from tidegate.checks.names import (
     Faults,
     check_known,
@@ -39,6 +46,7 @@ def _project(project: Project) -> Faults:
         yield from _flow(f"flows.{name}", flow, project)
     triggers = ((name, flow.url_trigger) for name, flow in project.flows.items())
     yield from check_unique((f"flows.{name}.url_trigger.id", t.id) for name, t in triggers if t)
+    yield from _replies(project)
     yield from check_loops(project)
     yield from check_plan(project)
 
@@ -60,9 +68,38 @@ def _flow(path: str, flow: Flow, project: Project) -> Faults:
     if flow.url_trigger:
         yield from check_url_trigger(f"{path}.url_trigger", flow.url_trigger, flow, project)
     yield from check_schedule(path, flow, project)
+    yield from _control(path, flow, project)
     for name in flow.secrets:
         yield from check_known(f"{path}.secrets", "project variable", name, project.variables)
     if not 0 < len(flow.steps) <= MAX_STEPS:
         yield Fault(f"{path}.steps", f"a flow has 1 to {MAX_STEPS} steps")
     for index, step in enumerate(flow.steps):
         yield from check_step(f"{path}.steps[{index}]", step, flow, project)
+
+
+def _control(path: str, flow: Flow, project: Project) -> Faults:
+    if flow.on_failure is not None:
+        yield from check_known(f"{path}.on_failure", "flow", flow.on_failure, project.flows)
+    for selector, wanted in flow.when.items():
+        yield from check_selector(f"{path}.when", selector)
+        values = wanted if isinstance(wanted, list) else [wanted]
+        if not values or not all(isinstance(value, str | int | float) for value in values):
+            yield Fault(
+                f"{path}.when", f'"{selector}" takes text, a number, true or false, or a list'
+            )
+    webhook = project.webhooks.get(flow.webhook or "")
+    if webhook and flow.schedule and webhook.lanes > 1:
+        yield Fault(
+            f"{path}.schedule", "a flow on a schedule cannot take from a webhook with lanes"
+        )
+    if webhook and flow.schedule and webhook.reply == "flow":
+        yield Fault(f"{path}.schedule", 'a webhook with reply = "flow" needs an instant flow')
+
+
+def _replies(project: Project) -> Faults:
+    fed = Counter(flow.webhook for flow in project.flows.values())
+    for name, webhook in project.webhooks.items():
+        if webhook.reply == "flow" and fed[name] > 1:
+            yield Fault(
+                f"webhooks.{name}.reply", f'"flow" needs one flow, and it feeds {fed[name]}'
+            )

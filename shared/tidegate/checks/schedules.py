@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 
 from msgspec.structs import replace
 
-from tidegate import units
+from tidegate import overrides, units
 from tidegate.checks.names import Faults, check_known
 from tidegate.definitions import Flow, Plan, Project, Schedule
 from tidegate.faults import Fault, Invalid
@@ -38,6 +38,9 @@ def check_schedule(path: str, flow: Flow, project: Project) -> Faults:
     except Invalid as error:
         yield from error.faults
         return
+    for name, slot in () if flow.webhook else overrides.slots(project.variables, flow).items():
+        if slot.needed:
+            yield Fault(f"{path}.schedule", f'no tick can give the required "{name}" a value')
     if plan := project.plan_for(flow):
         yield from _allowed(f"{path}.schedule", flow.schedule, plan)
 

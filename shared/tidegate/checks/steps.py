@@ -3,7 +3,7 @@
 import graphlib
 import re
 
-from tidegate import overrides, templates, variables
+from tidegate import overrides, responses, templates, variables
 from tidegate.checks.names import (
     Faults,
     check_known,
@@ -14,6 +14,7 @@ from tidegate.definitions import (
     Flow,
     Http,
     Project,
+    Respond,
     Step,
 )
 from tidegate.faults import Fault
@@ -33,6 +34,12 @@ def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
         if not step.command or not step.command[0]:
             yield Fault(f"{path}.command", "needs the program to run as its first item")
         yield from check_template(f"{path}.command", step.command, known)
+    if step.respond:
+        faults = list(check_respond(f"{path}.respond", step.respond, known))
+        names = () if faults else templates.names([step.respond.headers, step.respond.body])
+        yield from faults
+        if any(variables.holds_secret(name, project.variables, flow) for name in names):
+            yield Fault(f"{path}.respond", "a reply cannot hold a secret")
     if step.flow is not None:
         faults = list(check_template(f"{path}.variables", step.variables, known))
         yield from faults or _child(path, step, flow, project)
@@ -71,6 +78,14 @@ def _http(path: str, step: Step, http: Http, flow: Flow, project: Project) -> Fa
         )
 
 
+def check_respond(path: str, respond: Respond, known: set[str]) -> Faults:
+    yield from check_template(path, [respond.headers, respond.body], known)
+    try:
+        responses.build(respond.status, respond.headers, respond.body)
+    except ValueError as error:
+        yield Fault(path, str(error))
+
+
 def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
     child = project.flows.get(step.flow or "")
     if child is None:
@@ -95,7 +110,10 @@ def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
 
 
 def check_loops(project: Project) -> Faults:
-    starts = {name: [s.flow for s in flow.steps if s.flow] for name, flow in project.flows.items()}
+    starts = {
+        name: list(filter(None, [flow.on_failure, *(s.flow for s in flow.steps)]))
+        for name, flow in project.flows.items()
+    }
     try:
         graphlib.TopologicalSorter(starts).prepare()
     except graphlib.CycleError as error:

@@ -5,6 +5,7 @@ repeated hour and adds a run after a gap.
 """
 
 import calendar
+import re
 from bisect import bisect_right
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
@@ -104,3 +105,12 @@ def next_instant(line: Line, zone: ZoneInfo, skips: Skips, after: datetime) -> d
             if (index := bisect_right(due, after)) < len(due):
                 return due[index]
     return None
+
+
+@lru_cache(maxsize=16384)
+def ever_due(line: Line, zone: ZoneInfo, skips: Skips) -> bool:
+    """Asked once, because finding out that it never is takes a walk through decades."""
+    cron_days = re.findall(r"(?<!#)[0-6]", line.dates.weekdays)
+    if cron_days and all((int(day) - 1) % 7 in skips.weekdays for day in cron_days):
+        return False
+    return next_instant(line, zone, skips, datetime(2001, 1, 1, tzinfo=UTC)) is not None

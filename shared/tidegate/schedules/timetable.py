@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _TICK = timedelta(microseconds=1)
 # An interval that has hit only skipped hours this often is taken to do so for ever.
-_MAX_SKIPS = 5000
+_MAX_SKIPS = 1000
 _LAST_YEAR = 9700
 
 
@@ -37,6 +37,22 @@ class Timetable:
             self.lines = _read("cron", cron.parse, schedule.cron)
         elif schedule.times is not None:
             self.lines = _read("times", weekday_times.parse, schedule.times)
+        # As it was written: a clock change may have moved the first run itself.
+        written = schedule.next_run and times.clock_time(schedule.next_run)
+        self._clock = written or self._anchor.astimezone(self.zone).replace(tzinfo=None)
+        if any(self.skips):
+            self._avoid_skips()
+
+    def _avoid_skips(self) -> None:
+        self.lines = tuple(
+            line for line in self.lines if lines.ever_due(line, self.zone, self.skips)
+        )
+        # No one chose this anchor, so if all its ticks are skipped it moves to an hour that is not.
+        if self.interval and not self.first and self._regular(self._anchor) is None:
+            for _ in range(7 * 24):
+                if self.skips.cover(self._clock):
+                    self._clock += timedelta(hours=1)
+            self._anchor = lines.instants(self._clock, self.zone)[0]
 
     def next(self, after: datetime) -> datetime | None:
         after = after.astimezone(UTC)
@@ -90,8 +106,9 @@ class Timetable:
         count = (after - self._anchor) // interval
         if interval % DAY:
             return self._anchor + (count + 1) * interval
-        clock = self._anchor.astimezone(self.zone).replace(tzinfo=None)
-        nearby = (lines.instants(clock + (count + n) * interval, self.zone)[0] for n in range(3))
+        nearby = (
+            lines.instants(self._clock + (count + n) * interval, self.zone)[0] for n in range(3)
+        )
         return next(instant for instant in nearby if instant > after)
 
 

@@ -19,7 +19,16 @@ from tidegate.objects import Gone
 from tidegate.replies import Problem
 from tidegate.units import KIB, MIB
 from tidegate_gateway import problems
-from tidegate_gateway.api import flows, project, runs, schedules, starts, triggers, webhooks
+from tidegate_gateway.api import (
+    flows,
+    project,
+    runs,
+    schedules,
+    selections,
+    starts,
+    triggers,
+    webhooks,
+)
 from tidegate_gateway.api.backend import BODY_SCHEMAS, AnyRequest, Backend, Gateway
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Behind
@@ -80,7 +89,7 @@ def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
 
 
 def create(gateway: Gateway) -> Litestar:
-    parts = (flows, starts, schedules, webhooks, triggers, runs, project)
+    parts = (flows, starts, schedules, webhooks, triggers, selections, runs, project)
     api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
     app = Litestar(
         [api, healthz, readyz],

@@ -16,10 +16,10 @@ from tidegate.apply import Applier
 from tidegate.faults import suggest
 from tidegate.replies import Page
 from tidegate.service import Service
+from tidegate.spans import END
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Projection
-from tidegate_gateway.projection.snapshot import END
 from tidegate_gateway.refusals import Refusals
 
 T = TypeVar("T")

@@ -87,7 +87,7 @@ async def deactivate(gateway: Backend, request: AnyRequest, name: FromPath[str])
         flow = named(catalog.flows, "flow", name)
         if catalog.switch(flow).off_because:
             return None
-        return FlowDeactivated(name, flow.id, "deactivated by an operator")
+        return FlowDeactivated(name, flow.id, "deactivated by an operator", datetime.now(UTC))
 
     await gateway.service.catalog.change(decide)
     return await _status(gateway, request, name)

@@ -9,14 +9,14 @@ from litestar import Response, Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 
-from tidegate import streams, times
-from tidegate.events import TriggerEvent
-from tidegate.objects import Gone, Objects
+from tidegate import times
+from tidegate.objects import Objects
 from tidegate.replies import Page, TriggerDetail, TriggerStatus
 from tidegate.statuses import Status
 from tidegate_gateway.api.backend import Backend, Cursor, Gateway, Limit, before
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import search, triggers
+from tidegate_gateway.replays import stored_trigger
 
 MAX_WAIT = 60
 _BYTES = "application/octet-stream"
@@ -90,10 +90,8 @@ async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[b
     row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
     if row is None:
         raise Refuse(404, _UNKNOWN)
-    entry = await gateway.service.log.at(streams.TRIGGERS, row["seq"])
-    if entry is None:
-        raise Gone
-    event = entry.expect(TriggerEvent)
+    parked_by = gateway.projection.read(lambda view: triggers.parked_by(view, row["seq"]))
+    event = await stored_trigger(gateway.service.log, row["seq"], trigger_id, parked_by)
     # Never under the sender's own content type, which a browser might render.
     headers = {"Content-Disposition": f'attachment; filename="{event.trigger_id}"'}
     if event.object is None:

@@ -4,7 +4,7 @@ from litestar import Router, get
 from litestar.params import FromPath
 
 from tidegate.events import AppliedWebhook
-from tidegate.replies import Page, WebhookStatus
+from tidegate.replies import Page, Refusal, WebhookStatus
 from tidegate_gateway.api.backend import (
     AnyRequest,
     Backend,
@@ -19,28 +19,36 @@ from tidegate_gateway.projection.snapshot import Snapshot
 
 
 def _status(
-    gateway: Gateway, request: AnyRequest, view: Snapshot, webhook: AppliedWebhook
+    gateway: Gateway,
+    request: AnyRequest,
+    view: Snapshot,
+    webhook: AppliedWebhook,
+    refusals: dict[str, list[Refusal]],
 ) -> WebhookStatus:
-    refusals = gateway.refusals.of(webhook.id)
-    return webhook_status(view, webhook, gateway.base_url(request), refusals)
+    return webhook_status(view, webhook, gateway.base_url(request), refusals.get(webhook.id, []))
 
 
 @get(summary="List webhooks by name")
 async def list_webhooks(
     gateway: Backend, request: AnyRequest, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[WebhookStatus]:
+    refusals = await gateway.refusals.of()
     return await gateway.projection.search(
         lambda view: page_by_name(
-            view.catalog.webhooks, cursor, limit, lambda w: _status(gateway, request, view, w)
+            view.catalog.webhooks,
+            cursor,
+            limit,
+            lambda w: _status(gateway, request, view, w, refusals),
         )
     )
 
 
 @get("/{name:str}", summary="One webhook, with its recent refusals")
 async def get_webhook(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> WebhookStatus:
-    return await gateway.projection.search(
-        lambda view: _status(gateway, request, view, named(view.catalog.webhooks, "webhook", name))
-    )
+    await gateway.projection.catch_up()
+    webhook = named(gateway.service.catalog.current.webhooks, "webhook", name)
+    refusals = await gateway.refusals.of(webhook.id)
+    return gateway.projection.read(lambda view: _status(gateway, request, view, webhook, refusals))
 
 
 router = Router("/webhooks", route_handlers=[list_webhooks, get_webhook], tags=["webhooks"])

@@ -1,14 +1,16 @@
 """The status of flows and webhooks."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from tidegate import subjects
+from tidegate import spans, subjects
 from tidegate.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
 from tidegate.schedules import timetable
+from tidegate.spans import END
 from tidegate.statuses import Status
 from tidegate_gateway.projection import schema
-from tidegate_gateway.projection.snapshot import END, LaneRow, Snapshot, Span
+from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, Span
 
 
 def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
@@ -17,17 +19,10 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts |= {Status(status): count for status, count in rows}
     counts[Status.RUNNING] = sum(lane.current is not None for lane in view.lanes(flow.id).values())
     counts[Status.QUEUED] = sum(map(view.count, view.waiting(flow)))
-    counts[Status.SCHEDULED] = view.db.execute(
-        "SELECT count(*) FROM queues JOIN triggers ON queue = queues.id WHERE subject = ?",
-        (subjects.delayed(flow.id),),
-    ).fetchone()[0]
-    for discard in view.catalog.discards:
-        if discard.flow_id == flow.id:
-            span = Span(discard.queue, discard.after, discard.until or END)
-            counts[Status.SKIPPED] += view.count(span)
-    counts[Status.SKIPPED] += view.count(
-        Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
-    )
+    delayed = subjects.delayed(flow.id)
+    left = spans.gaps(view.catalog.discarded(delayed, flow.id), 0)
+    counts[Status.SCHEDULED] = sum(view.rows(Span(delayed, *stretch)) for stretch in left)
+    counts[Status.SKIPPED] += sum(map(view.rows, _skipped(view, flow)))
     reason = view.why_inactive(flow)
     return FlowStatus(
         name=flow.name,
@@ -49,23 +44,34 @@ def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
     return instant.astimezone(table.zone) if table and instant else None
 
 
-def webhook_spans(view: Snapshot, webhook: AppliedWebhook) -> list[Span]:
+def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[Span]:
+    """What was skipped without an outcome."""
+    yield Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
+    own = [discard for discard in view.catalog.discards if discard.flow_id == flow.id]
+    for queue in {discard.queue for discard in own}:
+        stretches = spans.merge((d.after, d.until or END) for d in own if d.queue == queue)
+        yield from (Span(queue, *stretch) for stretch in stretches)
+
+
+def webhook_spans(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Span]:
     """What waits for at least one flow, or for a flow to be attached."""
-    spans = [span for flow in view.catalog.attached(webhook) for span in view.waiting(flow)]
-    return [
-        min((s for s in spans if s.queue == q), default=Span(q, webhook.places.get(q, 0)))
-        for q in view.catalog.webhook_queues(webhook)
-    ]
+    flows = view.catalog.attached(webhook)
+    for lane, queue in enumerate(view.catalog.webhook_queues(webhook)):
+        left = [span[1:] for flow in flows for span in view.waiting_in(flow, lane, queue)]
+        for stretch in spans.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
+            yield Span(queue, *stretch)
 
 
 def webhook_status(
     view: Snapshot, webhook: AppliedWebhook, base_url: str, refusals: list[Refusal]
 ) -> WebhookStatus:
+    closed = view.catalog.closed.get(webhook.id)
     return WebhookStatus(
         name=webhook.name,
         url=webhook.url(base_url),
         needs_token=webhook.definition.token is not None,
-        active=True,
+        active=closed is None,
+        reason=closed.reason if closed else None,
         flows=[flow.name for flow in view.catalog.attached(webhook)],
         waiting=sum(map(view.count, webhook_spans(view, webhook))),
         refusals=refusals,

@@ -18,6 +18,10 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     ended = f"Cycle ended {status}"
     if error:
         ended = f"Cycle failed: {error}" if errors else "Cycle failed"
+    if cycle["retry_at"]:
+        ended += f"; retry at {moment(cycle['retry_at']).isoformat(timespec='seconds')}"
+    elif cycle["parked"]:
+        ended += "; parked"
     if cycle["reason"]:
         return [
             LogLine(

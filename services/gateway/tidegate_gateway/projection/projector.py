@@ -18,7 +18,7 @@ from tidegate import process_log, streams
 from tidegate.connection import Connection
 from tidegate.log import Entry, Log
 from tidegate.settings import Settings
-from tidegate_gateway.projection import schema, writer
+from tidegate_gateway.projection import files, schema, writer
 
 logger = structlog.get_logger()
 
@@ -27,9 +27,11 @@ _BATCH = 1000
 _PAUSE = 0.04
 
 
-async def _follow(log: Log, stream: str, after: int, add: Callable[[list[Entry]], None]) -> None:
-    async for entries in log.follow(stream, after, _BATCH):
-        add(entries)
+async def _follow(
+    log: Log, stream: str, after: int, add: Callable[[list[Entry], int], None]
+) -> None:
+    async for entries, position in log.follow(stream, after, _BATCH):
+        add(entries, position)
         await asyncio.sleep(_PAUSE if len(entries) < _BATCH // 2 else 0)
 
 
@@ -49,7 +51,7 @@ async def _project(settings: Settings) -> None:
     log, path = connection.log, schema.database(settings.folder("projection"))
     ends = (await log.end(streams.TRIGGERS), await log.end(streams.RUNS))
     try:
-        tables = writer.Writer(path, connection.log_id, ends)
+        tables = writer.Writer(files.open_for_writing(path, connection.log_id, ends))
         jobs = (
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
@@ -62,7 +64,7 @@ async def _project(settings: Settings) -> None:
         done.pop().result()
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            writer.remove(path)
+            files.remove(path)
         raise
 
 

@@ -7,33 +7,38 @@ FORMAT = 1
 TABLES = """
 CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER);
 
-CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER);
+-- Up to `purged`, a queue's triggers are no longer in the log.
+CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER, purged INTEGER);
 
--- A waiting trigger has no row of its own: it lies past its flow's place.
+-- A waiting trigger has no status of its own: it lies past its flow's place.
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
+-- `written_off` is the run-stream event that keeps one which never had an outcome.
 CREATE TABLE triggers (
-    seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, ordinal INTEGER, kind TEXT,
-    received_at REAL, size INTEGER, content_type TEXT, webhook TEXT, due_at REAL, ticks INTEGER,
-    reason TEXT
+    seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, kind TEXT, webhook TEXT,
+    received_at REAL, size INTEGER, content_type TEXT, due_at REAL, ticks INTEGER, replay_of TEXT,
+    reason TEXT, ordinal INTEGER, written_off INTEGER
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
+CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
+CREATE INDEX triggers_written_off ON triggers (written_off) WHERE written_off IS NOT NULL;
 
 CREATE TABLE lanes (
     flow_id TEXT, number INTEGER, state BLOB, run_id TEXT, queue TEXT, current INTEGER,
     PRIMARY KEY (flow_id, number)
 ) WITHOUT ROWID;
 
--- A row without an id stands for triggers that were skipped without a run.
+-- A row without an id stands for outcomes that no run made. `last` is its latest event.
 CREATE TABLE runs (
-    seq INTEGER PRIMARY KEY, id TEXT UNIQUE, flow TEXT, flow_id TEXT, status TEXT, kind TEXT,
-    cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT
+    seq INTEGER PRIMARY KEY, last INTEGER, flow TEXT, flow_id TEXT, id TEXT UNIQUE, status TEXT,
+    kind TEXT, cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT
 );
 CREATE INDEX runs_by_flow ON runs (flow);
 CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 
+-- `parked` is 1 while the trigger is, and -1 once a later row speaks for it.
 CREATE TABLE cycles (
-    seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER,
-    started_at REAL, finished_at REAL, error TEXT, reason TEXT,
+    seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER, started_at REAL,
+    finished_at REAL, error TEXT, reason TEXT, retry_at REAL, parked INTEGER,
     PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);
@@ -45,8 +50,8 @@ CREATE TABLE counts (
 ) WITHOUT ROWID;
 
 CREATE TABLE lines (
-    run_id TEXT, number INTEGER, seq INTEGER, flow TEXT, time REAL, level TEXT, message TEXT,
-    step INTEGER, UNIQUE (run_id, number)
+    run_id TEXT, number INTEGER, event INTEGER, seq INTEGER, flow TEXT, time REAL, level TEXT,
+    message TEXT, step INTEGER, UNIQUE (run_id, number)
 );
 CREATE INDEX lines_by_trigger ON lines (seq);
 """

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from tidegate import subjects
 from tidegate.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
+from tidegate.spans import END
 from tidegate.statuses import Status
 from tidegate_gateway.projection import schema, triggers
 from tidegate_gateway.projection.flows import webhook_spans
 from tidegate_gateway.projection.runs import status_condition
-from tidegate_gateway.projection.snapshot import END, Snapshot, Span
+from tidegate_gateway.projection.snapshot import Snapshot, Span
 
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq < :before"
 
@@ -75,8 +76,7 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
         running = view.db.execute("SELECT current FROM lanes WHERE current < ?", (before,))
         yield iter(sorted((row[0] for row in running), reverse=True))
     if wanted.flow is None and wanted.status is None:
-        if wanted.webhook not in view.catalog.webhooks:
-            yield select("triggers", "(:name IS NULL OR webhook = :name)", name=wanted.webhook)
+        yield select("triggers", "(:name IS NULL OR webhook = :name)", name=wanted.webhook)
     elif wanted.status is None or wanted.status.final:
         conditions = ["flow = :flow"] if wanted.flow is not None else []
         conditions += [status_condition(wanted.status)] if wanted.status else []
@@ -87,8 +87,6 @@ def _spans(view: Snapshot, wanted: Filter) -> Iterator[Span]:
     """The matches that have no cycle to be found by."""
     catalog = view.catalog
     if wanted.flow is None and wanted.status is None:
-        if webhook := catalog.webhooks.get(wanted.webhook or ""):
-            yield from (Span(queue, 0) for queue in catalog.webhook_queues(webhook))
         return
     if wanted.status in (None, Status.SKIPPED):
         for flow in _flows(view, wanted):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate.catalog import Catalog, place
+from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, LaneState
+from tidegate.spans import END
 
-END = 2**63 - 1
 _state = msgspec.json.Decoder(LaneState)
 
 
@@ -52,14 +52,28 @@ class Snapshot:
         return self.catalog.why_inactive(flow, *states)
 
     def waiting(self, flow: AppliedFlow) -> list[Span]:
-        """What lies past the flow's places, less the cycles in progress."""
-        spans = []
+        """What the flow has yet to deal with, less the cycles in progress."""
+        found = []
         for lane in self.catalog.lanes(flow):
-            row = self.lanes(flow.id).get(lane.number, LaneRow())
             for queue in self.catalog.queues(flow, lane):
-                running = row.current if row.queue == queue else None
-                spans.append(Span(queue, max(running or 0, place(flow, row.state, queue))))
-        return spans
+                found += self.waiting_in(flow, lane.number, queue)
+        return found
+
+    def waiting_in(self, flow: AppliedFlow, lane: int, queue: str) -> list[Span]:
+        row = self.lanes(flow.id).get(lane, LaneRow())
+        running = (row.queue == queue and row.current) or 0
+        left = self.catalog.waiting(flow, row.state, queue)
+        return [Span(queue, max(after, running), until) for after, until in left if until > running]
+
+    def rows(self, span: Span) -> int:
+        """Slower than `count`, but right where triggers have been replaced or purged."""
+        return int(
+            self.db.execute(
+                "SELECT count(*) FROM queues JOIN triggers ON queue = queues.id"
+                " WHERE subject = ? AND seq > ? AND seq <= ?",
+                span,
+            ).fetchone()[0]
+        )
 
     def count(self, span: Span) -> int:
         if span.until != END:

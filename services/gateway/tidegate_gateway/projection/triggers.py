@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
-from tidegate import subjects
+from tidegate import spans, subjects
 from tidegate.catalog import ignores_switch, starts_run
 from tidegate.events import AppliedFlow
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
+from tidegate.spans import END
 from tidegate.statuses import Status, worst
 from tidegate_gateway.projection import logs
-from tidegate_gateway.projection.snapshot import END, Snapshot, Span, moment
+from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, moment
 
+DISCARDED = "discarded by an operator"
 _TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
 
 
@@ -22,8 +24,13 @@ def row_of(view: Snapshot, trigger_id: str) -> sqlite3.Row | None:
     return row
 
 
+def row_at(view: Snapshot, seq: int) -> sqlite3.Row | None:
+    row: sqlite3.Row | None = view.db.execute(f"{_TRIGGER} WHERE seq = ?", (seq,)).fetchone()
+    return row
+
+
 def at(view: Snapshot, seq: int) -> TriggerStatus | None:
-    row = view.db.execute(f"{_TRIGGER} WHERE seq = ?", (seq,)).fetchone()
+    row = row_at(view, seq)
     return _status(view, row, _cycles(view, seq)) if row else None
 
 
@@ -35,7 +42,8 @@ def detail(
     if row is None or owner not in (None, subjects.queue_owner(row["subject"])):
         return None
     cycles = _cycles(view, row["seq"])
-    status = _status(view, row, cycles)
+    if (status := _status(view, row, cycles)) is None:
+        return None
     lines = [LogLine(status.received_at, "INFO", _arrival(status))]
     lines += (
         line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id, errors=output > 0)
@@ -48,10 +56,17 @@ def detail(
 
 
 def _arrival(trigger: TriggerStatus) -> str:
+    if trigger.replay_of:
+        return f"Received as a replay of {trigger.replay_of}"
     if trigger.kind != "schedule" or trigger.due_at is None:
         return "Received"
     stands_for = f", standing for {trigger.ticks} ticks" if (trigger.ticks or 1) > 1 else ""
     return f"Due at {trigger.due_at.isoformat()}{stands_for}"
+
+
+def parked_by(view: Snapshot, seq: int) -> list[str]:
+    """The ids of the flows that have this trigger parked."""
+    return [cycle["flow_id"] for cycle in _cycles(view, seq) if cycle["parked"] == 1]
 
 
 def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
@@ -62,10 +77,12 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
     ).fetchall()
 
 
-def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus:
-    queue, seq = row["subject"], row["seq"]
+def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus | None:
+    """None for a trigger that is still in its queue when all of its history has expired."""
+    queue, seq, catalog = row["subject"], row["seq"], view.catalog
     runs, due_at = list(_runs(view, queue, seq, cycles)), row["due_at"] and moment(row["due_at"])
-    owner = view.catalog.flows_by_id.get(subjects.queue_owner(queue))
+    owner = catalog.flows_by_id.get(subjects.queue_owner(queue))
+    webhook = catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     if row["reason"]:
         runs = [_entry(owner.name if owner else "", Status.SKIPPED, None)]
     elif subjects.queue_kind(queue) == "delayed" and not runs:
@@ -74,24 +91,23 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
     if runs:
         status = worst(run.status for run in runs)
         waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
-    elif any(d.queue == queue and seq > d.after for d in view.catalog.discards if not d.flow):
+    elif spans.cover(catalog.discarded(queue, None), seq):
         status, waiting_for = Status.SKIPPED, None
-    else:
+    elif webhook and not catalog.attached(webhook) and seq > webhook.places.get(queue, 0):
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
-    reason = None
-    if status in (Status.SKIPPED, Status.ERROR_SKIP):
-        given = (cycle["reason"] for cycle in reversed(cycles))
-        reason = row["reason"] or next(given, None) or "discarded by an operator"
-    webhook = view.catalog.webhooks_by_id.get(subjects.queue_owner(queue))
+    else:
+        return None
+    reason = row["reason"] or (cycles[-1]["reason"] if cycles else None)
     return TriggerStatus(
         id=row["id"],
         status=status,
         kind=row["kind"],
-        webhook=webhook.name if webhook else row["webhook"],
+        webhook=row["webhook"],
         received_at=moment(row["received_at"]),
         due_at=due_at,
         ticks=row["ticks"],
-        reason=reason,
+        reason=reason or (DISCARDED if status is Status.SKIPPED else None),
+        replay_of=row["replay_of"],
         content_type=row["content_type"] or None,
         size=row["size"],
         last_error=next((run.last_error for run in runs if run.last_error), None),
@@ -101,23 +117,35 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
 
 
 def _runs(view: Snapshot, queue: str, seq: int, cycles: list[sqlite3.Row]) -> Iterator[TriggerRun]:
-    """One entry for each flow that has finished it, has yet to, or has had it discarded."""
+    """One entry for each flow that has finished it, has had it discarded, or has yet to take it."""
     last = {cycle["flow_id"]: cycle for cycle in cycles}
     done = {flow_id for flow_id, cycle in last.items() if Status(cycle["status"]).final}
     for flow_id, final in last.items():
         if flow_id in done:
-            yield _entry(final["flow"], Status(final["status"]), final)
-    for discard in view.catalog.discards:
-        covered = discard.queue == queue and discard.after < seq <= (discard.until or END)
+            entry = _entry(final["flow"], Status(final["status"]), final)
+            run_ids = (c["run_id"] for c in reversed(cycles) if c["flow_id"] == flow_id)
+            entry.run_id, entry.parked = next(filter(None, run_ids), None), final["parked"] == 1
+            yield entry
+    for discard in view.catalog.discards_by_queue.get(queue, ()):
+        covered = discard.after < seq <= (discard.until or END)
         if covered and discard.flow and discard.flow_id and discard.flow_id not in done:
+            done.add(discard.flow_id)
             cycle = last.get(discard.flow_id)
             running = _running(view, discard.flow, discard.flow_id, seq, cycle)
             yield running or _entry(discard.flow, Status.SKIPPED, cycle)
-    for flow, _ in view.catalog.readers(queue):
-        if flow.id not in done and seq > flow.places.get(queue, 0):
-            cycle = last.get(flow.id)
-            running = _running(view, flow.name, flow.id, seq, cycle)
-            yield running or _queued(view, flow, queue, seq, cycle)
+    for flow, lane in view.catalog.readers(queue):
+        if flow.id not in done:
+            cycle, left = last.get(flow.id), view.waiting_in(flow, lane.number, queue)
+            if running := _running(view, flow.name, flow.id, seq, cycle):
+                yield running
+            elif any(span.after < seq <= span.until for span in left):
+                ahead = sum(
+                    view.count(s._replace(until=min(s.until, seq - 1)))
+                    for s in left
+                    if s.after < seq
+                )
+                ahead += bool(view.lanes(flow.id).get(lane.number, LaneRow()).current)
+                yield _queued(view, flow, queue, ahead, cycle)
 
 
 def _entry(flow: str, status: Status, cycle: sqlite3.Row | None) -> TriggerRun:
@@ -138,20 +166,25 @@ def _running(
 
 
 def _queued(
-    view: Snapshot, flow: AppliedFlow, queue: str, seq: int, cycle: sqlite3.Row | None
+    view: Snapshot, flow: AppliedFlow, queue: str, ahead: int, cycle: sqlite3.Row | None
 ) -> TriggerRun:
-    entry = _entry(flow.name, Status.QUEUED, cycle)
+    entry, plan = (
+        _entry(flow.name, Status.QUEUED, cycle),
+        view.catalog.general.plan_for(flow.definition),
+    )
     if not ignores_switch(queue) and (reason := view.why_inactive(flow)):
         entry.waiting_for, entry.stopped = f'flow "{flow.name}" to be activated ({reason})', True
-        return entry
-    after = next(span.after for span in view.waiting(flow) if span.queue == queue)
-    ahead = view.count(Span(queue, after, seq - 1))
-    ahead += any(lane.current for lane in view.lanes(flow.id).values())
-    idle = "a runner"
-    if not starts_run(flow, queue):
-        idle = "the flow's next tick"
-    elif (plan := view.catalog.general.plan_for(flow.definition)) and plan.monthly_runs is not None:
-        idle = "a runner, or next month if the plan's runs are used up"
-    plural = "s" if ahead > 1 else ""
-    entry.waiting_for = f"{ahead} earlier trigger{plural}" if ahead > 0 else idle
+    elif cycle and cycle["retry_at"]:
+        entry.retry_at = moment(cycle["retry_at"])
+        entry.waiting_for = f"a retry at {entry.retry_at.isoformat(timespec='seconds')}"
+    elif ahead > 0:
+        entry.waiting_for = f"{ahead} earlier trigger{'s' if ahead > 1 else ''}"
+    elif not starts_run(flow, queue):
+        entry.waiting_for = "the flow's next tick"
+    elif plan and plan.monthly_runs is not None and not plan.metered:
+        entry.waiting_for = "a runner, or next month if the plan's runs are used up"
+    else:
+        entry.waiting_for = (
+            "its turn under the throttle" if flow.definition.throttle else "a runner"
+        )
     return entry

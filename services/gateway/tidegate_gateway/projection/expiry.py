@@ -1,0 +1,47 @@
+"""Removes from the tables what a rebuild from the purged log would not have."""
+
+import sqlite3
+
+_UNKNOWN_TO_HISTORY = (
+    "written_off IS NULL AND NOT EXISTS (SELECT 1 FROM cycles WHERE cycles.seq = triggers.seq)"
+)
+_EXPIRED_RUNS = "SELECT seq FROM runs WHERE seq <= :until AND last <= :until"
+
+
+def payloads(db: sqlite3.Connection, purged: dict[int, int]) -> None:
+    for queue, until in purged.items():
+        db.execute(
+            "DELETE FROM triggers WHERE queue = :queue AND seq <= :until"
+            f" AND seq > (SELECT purged FROM queues WHERE id = :queue) AND {_UNKNOWN_TO_HISTORY}",
+            {"queue": queue, "until": until},
+        )
+        db.execute("UPDATE queues SET purged = max(purged, ?) WHERE id = ?", (until, queue))
+
+
+def history(db: sqlite3.Connection, until: int) -> None:
+    bound = {"until": until}
+    counted = db.execute(
+        "SELECT count(*), flow_id, cycles.status FROM runs JOIN cycles ON run = runs.seq"
+        " WHERE runs.seq <= :until AND last <= :until AND parked >= 0 GROUP BY 2, 3",
+        bound,
+    )
+    db.executemany(
+        "UPDATE counts SET count = count - ? WHERE flow_id = ? AND status = ?", counted.fetchall()
+    )
+    touched = db.execute(
+        f"DELETE FROM cycles WHERE run IN ({_EXPIRED_RUNS}) RETURNING seq", bound
+    ).fetchall()
+    written_off = db.execute(
+        "UPDATE triggers SET written_off = NULL WHERE written_off <= :until RETURNING seq", bound
+    ).fetchall()
+    db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", written_off)
+    db.executemany(
+        f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}"
+        " AND seq <= (SELECT purged FROM queues WHERE id = queue)",
+        touched,
+    )
+    db.execute(f"DELETE FROM runs WHERE seq IN ({_EXPIRED_RUNS})", bound)
+    first_kept = db.execute(
+        "SELECT rowid FROM lines WHERE event > :until ORDER BY rowid LIMIT 1", bound
+    ).fetchone()
+    db.execute("DELETE FROM lines WHERE rowid < ?", first_kept or (2**62,))

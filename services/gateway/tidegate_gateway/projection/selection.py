@@ -1,0 +1,156 @@
+"""Which triggers a replay or a discard takes, oldest first."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from tidegate import subjects, times
+from tidegate.definitions import Record, Time
+from tidegate.events import Discard
+from tidegate.faults import Fault, Invalid, suggest
+from tidegate.replies import Passed, TriggerStatus
+from tidegate.spans import END
+from tidegate.statuses import Status
+from tidegate_gateway.projection import search, triggers
+from tidegate_gateway.projection.snapshot import Snapshot
+
+MAX_SELECTED = 100_000
+UNKNOWN = "there is no such trigger"
+
+
+def _status(text: str) -> None:
+    if text not in Status.__members__:
+        raise ValueError(f'"{text}" is not a status{suggest(text, Status.__members__)}')
+
+
+class Selection(Record, frozen=True):
+    """`ids`, or else a filter. With `ids`, `flow` still says for which flow."""
+
+    ids: list[str] | None = None
+    flow: str | None = None
+    webhook: str | None = None
+    status: Annotated[str, Meta(extra={"check": _status})] | None = None
+    since: Time | None = None
+    until: Time | None = None
+    dry_run: bool = False
+
+
+class Chosen(NamedTuple):
+    id: str
+    seq: int
+    queue: str
+    # The ids of the flows that it is taken for, and of those among them that have it parked.
+    flows: list[str]
+    parked_by: list[str]
+
+
+def _matches(
+    view: Snapshot, wanted: Selection, passed: list[Passed]
+) -> Iterator[tuple[int, TriggerStatus]]:
+    since, until = (
+        times.parse(t, view.catalog.timezone) if t else None for t in (wanted.since, wanted.until)
+    )
+    status = Status(wanted.status) if wanted.status else None
+    by_filter = search.Filter(wanted.flow, wanted.webhook, status, since, until)
+    if wanted.ids is None:
+        if not any(by_filter):
+            raise Invalid(
+                [Fault("", "name ids, or at least one of flow, webhook, status, since and until")]
+            )
+        found = list(islice(search.matches(view, by_filter, END), MAX_SELECTED + 1))
+    elif any(by_filter[1:]):
+        raise Invalid([Fault("ids", "go with no filter but flow")])
+    else:
+        found = []
+        for trigger_id in dict.fromkeys(wanted.ids):
+            row = triggers.row_of(view, trigger_id)
+            if row and (trigger := triggers.at(view, row["seq"])):
+                found.append((row["seq"], trigger))
+            else:
+                passed.append(Passed(trigger_id, UNKNOWN))
+    if len(found) > MAX_SELECTED:
+        raise Invalid([Fault("", f"more than {MAX_SELECTED} triggers match; narrow it with until")])
+    return iter(sorted(found, key=lambda item: item[0]))
+
+
+def _flow_ids(view: Snapshot, names: list[str]) -> list[str]:
+    return [view.catalog.flows[name].id for name in names if name in view.catalog.flows]
+
+
+def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Passed]]:
+    chosen: list[Chosen] = []
+    passed: list[Passed] = []
+    for seq, trigger in _matches(view, wanted, passed):
+        runs = [run for run in trigger.runs if wanted.flow in (None, run.flow) and run.status.final]
+        parked = _flow_ids(view, [run.flow for run in runs if run.parked])
+        # Where one flow has parked it, the others have done their work.
+        flows = parked or _flow_ids(view, [run.flow for run in runs])
+        replayed = "SELECT 1 FROM triggers WHERE replay_of = ?"
+        if trigger.kind in ("schedule", "backfill"):
+            passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
+        elif not flows:
+            passed.append(
+                Passed(trigger.id, f"it is {trigger.status}, and no present flow has finished it")
+            )
+        elif (
+            wanted.ids is None
+            and not parked
+            and view.db.execute(replayed, (trigger.id,)).fetchone()
+        ):
+            passed.append(
+                Passed(trigger.id, "it has been replayed; name its id to replay it again")
+            )
+        elif row := triggers.row_at(view, seq):
+            chosen.append(Chosen(trigger.id, seq, row["subject"], flows, parked))
+    return chosen, passed
+
+
+def for_discard(
+    view: Snapshot, wanted: Selection
+) -> tuple[list[Chosen], list[Passed], list[Discard]]:
+    chosen: list[Chosen] = []
+    passed: list[Passed] = []
+    # For each queue and flow: the stretches so far, and the ordinal of the last trigger in them.
+    stretches: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
+    for seq, trigger in _matches(view, wanted, passed):
+        runs = [run for run in trigger.runs if wanted.flow in (None, run.flow)]
+        names: list[str | None] = [
+            r.flow for r in runs if r.status in (Status.QUEUED, Status.SCHEDULED)
+        ]
+        parked = _flow_ids(view, [run.flow for run in runs if run.parked])
+        if wanted.status == Status.ERROR:
+            names = []
+        elif wanted.status:
+            parked = []
+        row = triggers.row_at(view, seq)
+        still_open = sum(not run.status.final for run in trigger.runs)
+        fed = row and subjects.queue_kind(row["subject"]) == "webhook"
+        # Dropped for all, so that a flow which is attached later does not get it either.
+        if (
+            fed
+            and trigger.status is Status.QUEUED
+            and len(names) == still_open
+            and not (wanted.flow and not names)
+        ):
+            names.append(None)
+        if not (row and (names or parked)):
+            passed.append(
+                Passed(trigger.id, f"it is {trigger.status}, and neither waits nor is parked")
+            )
+            continue
+        chosen.append(Chosen(trigger.id, seq, row["subject"], parked, parked))
+        for name in names:
+            found, ordinal = stretches.get((row["subject"], name), ([], -1))
+            if row["ordinal"] == ordinal + 1 and found:
+                found[-1][1] = seq
+            else:
+                found.append([seq - 1, seq])
+            stretches[row["subject"], name] = (found, row["ordinal"] or -1)
+    discards = [
+        Discard(queue, after, until, name, view.catalog.flows[name].id if name else None)
+        for (queue, name), (found, _) in stretches.items()
+        for after, until in found
+    ]
+    return chosen, passed, discards

@@ -1,0 +1,91 @@
+"""Stores replays, and ends the parking of triggers."""
+
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from tidegate import streams, subjects
+from tidegate.catalog import Catalog
+from tidegate.events import ParkingEnded, TriggerEvent, TriggerParked, TriggerReceived
+from tidegate.ids import new_id
+from tidegate.log import Conflict, Duplicate, Log, unique
+from tidegate.objects import Gone, Objects
+from tidegate.statuses import Status
+from tidegate_gateway.projection.selection import Chosen
+
+
+async def _parked(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:
+    entry = await log.last(streams.RUNS, f"{subjects.parked(flow_id)}.{trigger_id}")
+    event = entry and entry.decode()
+    return (entry.seq, event) if entry and isinstance(event, TriggerParked) else None
+
+
+async def stored_trigger(
+    log: Log, seq: int, trigger_id: str, parked_by: list[str]
+) -> TriggerReceived:
+    entry = await log.at(streams.TRIGGERS, seq)
+    if entry and isinstance(event := entry.decode(), TriggerEvent):
+        return event.as_received()
+    for flow_id in parked_by:
+        if parked := await _parked(log, flow_id, trigger_id):
+            return parked[1].trigger
+    raise Gone
+
+
+async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
+    while found := await _parked(log, flow_id, trigger_id):
+        seq, parked = found
+        now = datetime.now(UTC)
+        outcome = replace(
+            parked.outcome, status=status, reason=reason, parked=False, finished_at=now
+        )
+        ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
+        try:
+            await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)
+        except Conflict:
+            continue
+
+
+def _targets(catalog: Catalog, chosen: Chosen, old: TriggerReceived) -> dict[str, list[str]]:
+    """The queues for the new triggers, each with the flows that it reaches."""
+    webhook = catalog.webhooks.get(old.webhook or "")
+    if webhook and {flow.id for flow in catalog.attached(webhook)} == set(chosen.flows):
+        return {
+            subjects.webhook_queue(webhook.id, old.key % webhook.definition.lanes): chosen.flows
+        }
+    queue = subjects.manual_queue if old.kind == "manual" else subjects.call_queue
+    return {queue(flow_id): [flow_id] for flow_id in chosen.flows}
+
+
+async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
+    """Gives the ids of the new triggers. Raises Gone if the payload has been purged."""
+    old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
+    # A copy, so that each trigger's retention is its own.
+    body = await objects.get(old.object) if old.object else old.body
+    new_ids = []
+    for queue, flows in _targets(catalog, chosen, old).items():
+        fresh = replace(
+            old,
+            trigger_id=new_id(),
+            received_at=datetime.now(UTC),
+            revision=catalog.revision,
+            replay_of=chosen.id,
+            reply_to=None,
+            due_at=None,
+            sets_last_runtime=False,
+        )
+        fresh = await objects.attach(fresh, body)
+        # A parked trigger is replayed once, even by two operators or after a crash halfway.
+        once = unique(f"{chosen.id}.{flows[0]}") if chosen.parked_by else None
+        try:
+            await log.store(queue, log.encode(fresh), once)
+        except Duplicate as repeat:
+            await objects.drop(fresh.trigger_id)
+            fresh = await stored_trigger(log, repeat.seq, "", [])
+        await log.signal(subjects.WAKE, queue.encode())
+        for flow_id in set(flows) & set(chosen.parked_by):
+            await end_parking(
+                log, flow_id, chosen.id, Status.ERROR, f"replayed as {fresh.trigger_id}"
+            )
+        new_ids.append(fresh.trigger_id)
+    return new_ids

@@ -1,0 +1,44 @@
+"""Purges old runs. What is still needed is stored again first, so one purge takes all before."""
+
+import contextlib
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from tidegate import lanes, set_aside, streams, subjects, units
+from tidegate.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Conflict, Log
+from tidegate.subjects import Lane
+
+
+async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
+    kept_for = timedelta(seconds=units.seconds(live.current.general.policies.history_retention))
+    until = await log.last_before(streams.RUNS, now - kept_for)
+    first = await log.next(streams.RUNS, ">", 0)
+    if first is None or first.seq > until:
+        return
+    catalog = await live.catch_up()
+    needed: list[tuple[str, Event, int]] = []
+    for lane in map(Lane.of, await log.counts(streams.RUNS, subjects.ALL_LANES)):
+        head = await lanes.load(log, lane)
+        if run := head.open_run:
+            until = min(until, (run.opened if isinstance(run, RunProgressed) else head.seq) - 1)
+        elif catalog.flow_of(lane):
+            needed.append((lane.subject, lanes.restated(lane, head.state), head.seq))
+    async for entry in set_aside.parked(log, catalog):
+        needed.append(
+            (entry.subject, replace(entry.expect(TriggerParked), restated=True), entry.seq)
+        )
+    month = max(await log.counts(streams.RUNS, subjects.usage("*")), default=None)
+    if month and (counter := await log.last(streams.RUNS, month)):
+        needed.append((month, counter.expect(RunCounted), counter.seq))
+    if until < first.seq:
+        return
+    for subject, event, seq in needed:
+        if seq <= until:
+            # A conflict means that the subject has a newer event, which serves as well.
+            with contextlib.suppress(Conflict):
+                await log.append(subject, event, after=seq)
+    await log.append(subjects.RETENTION, HistoryExpired(until))
+    await log.purge(streams.RUNS, until)

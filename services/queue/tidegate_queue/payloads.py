@@ -1,0 +1,160 @@
+"""Purges the bodies of finished triggers.
+
+Each pass works out afresh what may go, and records that before it purges. So a second replica, or
+a pass that was killed halfway, only repeats itself.
+"""
+
+from collections import defaultdict
+from datetime import datetime, timedelta
+
+from tidegate import lanes, outcomes, set_aside, spans, streams, subjects, units
+from tidegate.catalog import Catalog
+from tidegate.events import (
+    Outcome,
+    PayloadsExpired,
+    Places,
+    RunDue,
+    TickSkipped,
+    TriggerEvent,
+    TriggerParked,
+    TriggersWrittenOff,
+)
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Entry, Log
+from tidegate.objects import Objects
+from tidegate.statuses import Status
+
+_PER_EVENT = 1000
+
+
+async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
+    policies = live.current.general.policies
+    kept_for = min(map(units.seconds, (policies.payload_retention, policies.history_retention)))
+    cutoff = now - timedelta(seconds=kept_for)
+    old = await log.last_before(streams.TRIGGERS, cutoff)
+    catalog = await live.catch_up()
+    floors, prefix = await _floors(log, catalog, old)
+    # After the places, since a trigger is parked in the same append that moves past it.
+    parked = {entry.subject async for entry in set_aside.parked(log, catalog)}
+    if await live.catch_up() is not catalog:
+        return
+    held = {subject.rpartition(".")[2] for subject in parked}
+    bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
+    old_objects = await log.last_before(bucket, cutoff) >= max(
+        (await log.info(bucket)).state.first_seq, 1
+    )
+    objects: list[str] = []
+    for subject, floor in floors.items():
+        objects += await _write_off(log, catalog, subject, floor, old_objects)
+    queues = [item for item in floors.items() if subjects.queue_kind(item[0]) != "delayed"]
+    for start in range(0, len(queues), _PER_EVENT):
+        await log.append(
+            subjects.RETENTION, PayloadsExpired(dict(queues[start : start + _PER_EVENT]))
+        )
+    for name in set(objects) - held:
+        await Objects(log).drop(name)
+    # A purge of the whole prefix frees disk at once. One by subject is slower, and frees it later.
+    if floors:
+        await log.purge(streams.TRIGGERS, prefix)
+    for subject, floor in floors.items():
+        if floor > prefix:
+            await log.purge(streams.TRIGGERS, floor, subject)
+    await _purge_unparked(log, catalog, held)
+
+
+async def _floors(log: Log, catalog: Catalog, old: int) -> tuple[Places, int]:
+    """How far each subject may be purged, and how far all of them may."""
+    floors, prefix = {}, old
+    anything_old = (first := await log.next(streams.TRIGGERS, ">", 0)) and first.seq <= old
+    for subject in await log.counts(streams.TRIGGERS, subjects.ALL_QUEUES) if anything_old else ():
+        oldest = await log.next(streams.TRIGGERS, subject, 0)
+        if oldest and oldest.seq <= old:
+            floor = min([old, *(entry.seq - 1 for entry in await _needed(log, catalog, subject))])
+            prefix = min(prefix, floor)
+            if floor >= oldest.seq:
+                floors[subject] = floor
+    return floors, prefix
+
+
+async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
+    """The first event of a subject that each of its readers still needs."""
+    kind, needed = subjects.queue_kind(subject), []
+    if kind == "delayed":
+        last = await log.last(streams.TRIGGERS, subject)
+        held = (
+            last
+            and isinstance(last.decode(), TriggerEvent)
+            and set_aside.still_wanted(catalog, last)
+        )
+        return [last] if last and held else []
+    readers = catalog.readers(subject)
+    for flow, lane in readers:
+        state = (await lanes.load(log, lane)).state
+        needed.append(await lanes.first_waiting(log, catalog, flow, state, [subject]))
+    if readers and kind == "ticks":
+        # It is the guard, and says which instant was the last.
+        needed.append(await log.last(streams.TRIGGERS, subject))
+    webhook = catalog.webhooks_by_id.get(subjects.queue_owner(subject))
+    if webhook and not readers:
+        needed.append(await lanes.first_within(log, subject, catalog.unclaimed(webhook, subject)))
+    return list(filter(None, needed))
+
+
+async def _write_off(
+    log: Log, catalog: Catalog, subject: str, floor: int, old_objects: bool
+) -> list[str]:
+    """Keeps the status of what never had an outcome. Gives the objects that go with the events."""
+    kind = subjects.queue_kind(subject)
+    queue = subject.rpartition(".")[0] if kind == "delayed" else subject
+    discarded = spans.merge(
+        (d.after, d.until or spans.END) for d in catalog.discards_by_queue.get(queue, ())
+    )
+    if not (old_objects or discarded or kind == "ticks"):
+        return []
+    objects = []
+    unrecorded: dict[tuple[str, str | None], list[Outcome]] = defaultdict(list)
+    async for entry in log.read_all(streams.TRIGGERS, subject):
+        if entry.seq > floor:
+            break
+        event, dropped = entry.decode(), spans.cover(discarded, entry.seq)
+        if kind == "delayed" and dropped:
+            last = await log.last(streams.TRIGGERS, subject)
+            dropped = last is not None and last.seq == entry.seq
+        if isinstance(event, TickSkipped):
+            unrecorded["schedule", None].append(outcomes.of_skipped_tick(entry.seq, event))
+        elif isinstance(event, TriggerEvent):
+            # A delayed trigger that became due has handed its object on.
+            if event.object and (kind != "delayed" or dropped):
+                objects.append(event.object)
+            if dropped and not (isinstance(event, RunDue) and event.webhook):
+                at = event.received_at
+                unrecorded[event.kind, event.webhook].append(
+                    outcomes.of(entry.seq, event, Status.SKIPPED, at, at)
+                )
+    for (trigger_kind, webhook), found in unrecorded.items():
+        for start in range(0, len(found), _PER_EVENT):
+            some = found[start : start + _PER_EVENT]
+            await log.append(
+                subjects.RETENTION, TriggersWrittenOff(queue, trigger_kind, webhook, some)
+            )
+    return objects
+
+
+async def _purge_unparked(log: Log, catalog: Catalog, held: set[str]) -> None:
+    """The copy of a trigger that is parked no longer goes once the trigger itself has gone."""
+    for subject in await log.counts(streams.RUNS, subjects.ALL_PARKED):
+        first, last = (
+            await log.next(streams.RUNS, subject, 0),
+            await log.last(streams.RUNS, subject),
+        )
+        copy = first and first.decode()
+        if not (last and isinstance(copy, TriggerParked)) or copy.outcome.id in held:
+            continue
+        ended = not isinstance(last.decode(), TriggerParked)
+        if not (ended or copy.flow_id not in catalog.flows_by_id) or await log.at(
+            streams.TRIGGERS, copy.outcome.seq
+        ):
+            continue
+        if copy.trigger.object:
+            await Objects(log).drop(copy.trigger.object)
+        await log.purge(streams.RUNS, last.seq - ended, subject)

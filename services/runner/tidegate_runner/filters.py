@@ -1,0 +1,28 @@
+"""`when`: which triggers a flow wants."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from tidegate import variables
+from tidegate.selectors import Request
+
+
+def matches(when: Mapping[str, Any], request: Request) -> bool:
+    """All entries must match, and a list means any."""
+    return all(
+        any(
+            _equal(request.text(selector), one)
+            for one in (wanted if isinstance(wanted, list) else [wanted])
+        )
+        for selector, wanted in when.items()
+    )
+
+
+def _equal(text: str | None, wanted: object) -> bool:
+    if text is None or isinstance(wanted, str | bool):
+        return text == variables.as_text(wanted)
+    try:
+        return bool(variables.parse("number", text) == Decimal(str(wanted)))
+    except ValueError:
+        return False

@@ -1,0 +1,30 @@
+"""Stretches of a queue, as pairs of sequences: `after < seq <= until`."""
+
+from collections.abc import Iterable, Sequence
+
+END = 2**63 - 1
+Stretch = tuple[int, int]
+
+
+def merge(stretches: Iterable[Stretch]) -> list[Stretch]:
+    merged: list[Stretch] = []
+    for after, until in sorted(stretches):
+        if merged and after <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], until))
+        elif after < until:
+            merged.append((after, until))
+    return merged
+
+
+def gaps(merged: Sequence[Stretch], after: int) -> list[Stretch]:
+    """What is left past a sequence when these are taken out."""
+    left = []
+    for start, until in merged:
+        if start > after:
+            left.append((after, start))
+        after = max(after, until)
+    return [*left, (after, END)] if after < END else left
+
+
+def cover(stretches: Iterable[Stretch], seq: int) -> bool:
+    return any(after < seq <= until for after, until in stretches)

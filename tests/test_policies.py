@@ -1,0 +1,220 @@
+"""The queue service's policies: with a given clock, and end to end with short periods."""
+
+import asyncio
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import nats
+import pytest
+
+from tests.harness.brokers import stored_events
+from tests.harness.contexts import NOON
+from tests.harness.stack import DESCRIBE, flow, url_flow
+from tests.harness.waiting import until
+from tidegate import changes, project_file, streams
+from tidegate.catalog import Catalog, evolve
+from tidegate.events import FlowActivated, FlowDeactivated, WebhookDeactivated, WebhookDeleted
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Log, Unavailable
+from tidegate_queue import history, idle_webhooks, payloads
+
+DAY = timedelta(days=1)
+LARGE = b" " * 100_000
+HOOK = '[webhooks.a]\npath = "a"\npublic = true\n'
+
+
+def applied(catalog, toml, now):
+    places = {name: {} for name in catalog.flows}
+    wanted, backlog = project_file.parse(toml), changes.Backlog(0, (), places)
+    return then(
+        catalog, changes.decide(catalog, wanted, backlog, now, force=False, discard_waiting=False)
+    )
+
+
+def then(catalog, event):
+    return evolve(catalog, event, catalog.revision + 1)
+
+
+def decided(catalog, days):
+    return idle_webhooks.decide(catalog, catalog.webhooks["a"], NOON + days * DAY)
+
+
+def test_an_unattached_webhook_is_deactivated_then_deleted_unless_a_flow_revives_it():
+    catalog = applied(
+        applied(Catalog(), HOOK, NOON), HOOK + 'description = "saved again"', NOON + DAY
+    )
+    assert decided(catalog, 4.9) is None
+    catalog = then(catalog, event := decided(catalog, 5))
+    assert isinstance(event, WebhookDeactivated)
+    assert decided(catalog, 34.9) is None
+    assert isinstance(decided(catalog, 35), WebhookDeleted)
+    revived = applied(catalog, flow("a"), NOON + 6 * DAY)
+    assert (revived.closed, decided(revived, 999)) == ({}, None)
+
+
+def test_a_webhook_of_inactive_flows_is_deactivated_but_never_deleted():
+    catalog = applied(Catalog(), flow("a"), NOON)
+    flow_id = catalog.flows["a"].id
+    catalog = then(catalog, FlowDeactivated("a", flow_id, "by hand", NOON + DAY))
+    assert decided(catalog, 30.9) is None
+    catalog = then(catalog, decided(catalog, 31))
+    assert (len(catalog.closed), decided(catalog, 999)) == (1, None)
+    assert then(catalog, FlowActivated("a", flow_id, NOON)).closed == {}
+
+
+def run_policies(url, days, *policies, fail_at=None):
+    """Two replicas at once, on a later day. The first may die at its nth write."""
+
+    async def replica(dies):
+        client, log, writes = await nats.connect(url), Log("queue"), []
+        await log.attach(client)
+
+        def mortal(write):
+            async def call(*arguments, **options):
+                writes.append(write)
+                if len(writes) == dies:
+                    raise Unavailable("killed")
+                return await write(*arguments, **options)
+
+            return call
+
+        log.purge, log.append = mortal(log.purge), mortal(log.append)
+        live = LiveCatalog(log)
+        await live.catch_up()
+        try:
+            for policy in policies:
+                await policy.run_once(log, live, datetime.now(UTC) + days * DAY)
+        except Unavailable as error:
+            assert str(error) == "killed"
+        objects = await log.counts(streams.bucket_stream(streams.PAYLOAD_BUCKET), "$O.*.M.>")
+        await client.close()
+        return len(objects)
+
+    async def both():
+        return min(await asyncio.gather(*map(replica, [fail_at] if fail_at else [None, None])))
+
+    return asyncio.run(both())
+
+
+def everything(stack):
+    lists = {
+        route: stack.get(route, limit=1000)["items"] for route in ("flows", "triggers", "runs")
+    }
+    for status in lists["flows"]:
+        del status["nextRun"]
+    return lists
+
+
+def same_when_rebuilt(stack):
+    before = everything(stack)
+    shutil.rmtree(stack.data / "projection")
+    until(lambda: stack.admin("GET", "triggers/none").status_code == 404)
+    assert everything(stack) == before
+    return {trigger["id"]: trigger["status"] for trigger in before["triggers"]}
+
+
+@pytest.mark.timeout(200)
+def test_retention_takes_only_what_is_finished_and_a_rebuild_agrees(project, broker):
+    beat = f'[flows.beat]\nsteps = {DESCRIBE}\nschedule = {{ every = "1s", missed = "skip" }}\n'
+    stack = project(
+        flow("done")
+        + flow("stuck")
+        + flow("parks", 'on_error = "park"')
+        + url_flow("later")
+        + HOOK
+        + beat
+    )
+    stack.serve_all(broker, services=("gateway", "runner"))
+    small, large = stack.send("done", {"do": "talk"}), stack.send("done", content=b"{}" + LARGE)
+    passed, stuck, dropped = (stack.send("stuck", s) for s in ({}, {"do": "fail"}, {}))
+    parked, unparked = (stack.send("parks", content=b'{"do": "fail"}' + LARGE) for _ in "ab")
+    unclaimed, gone = stack.send("a", content=LARGE), stack.send("a", content=LARGE)
+    delayed, cancelled = (stack.called("later", delayMinutes=60, content=LARGE) for _ in "ab")
+    for trigger in (large, stuck, unparked):
+        stack.settled(trigger)
+    stack.post("triggers/discard", json={"ids": [gone, unparked, cancelled, dropped]})
+    until(
+        lambda: (
+            (
+                datetime.now(UTC)
+                - datetime.fromisoformat(stack.get(f"triggers/{small}")["receivedAt"])
+            ).seconds
+            >= 3
+        )
+    )
+    scheduler = stack.serve("scheduler", broker)
+    until(lambda: stack.get("flows/beat")["counts"]["SUCCESS"] >= 2)
+    scheduler.terminate(), scheduler.wait()
+    until(lambda: not any(stack.get("flows/beat")["counts"][s] for s in ("QUEUED", "RUNNING")))
+    assert stack.get("flows/beat")["counts"]["SKIPPED"]
+    before, last_runtime = same_when_rebuilt(stack), stack.get("flows/beat")["lastRuntime"]
+
+    def payload(trigger):
+        return stack.admin("GET", f"triggers/{trigger}/payload").status_code
+
+    assert run_policies(broker.url, 29, payloads, history) == 7
+    for write in range(1, 8):
+        run_policies(broker.url, 31, payloads, history, fail_at=write)
+    assert run_policies(broker.url, 31, payloads, history) == 4
+    assert same_when_rebuilt(stack) == before
+    assert {payload(t) for t in (small, large, passed, unparked, cancelled)} == {410}
+    assert {payload(t) for t in (stuck, parked, unclaimed, delayed)} == {200}
+    refused = stack.admin("POST", "triggers/replay", json={"ids": [large]})
+    assert (refused.status_code, refused.json()["detail"]) == (
+        410,
+        "Failed to read file from storage",
+    )
+
+    for write in range(1, 8):
+        run_policies(broker.url, 91, payloads, history, fail_at=write)
+    run_policies(broker.url, 91, payloads, history)
+    left = {stuck: "QUEUED", parked: "ERROR", unclaimed: "QUEUED", delayed: "SCHEDULED"}
+    assert same_when_rebuilt(stack) == left | {dropped: "SKIPPED", gone: "SKIPPED"}
+    assert not stack.get("runs")["items"]
+    assert not stored_events(broker.url, "TIDEGATE_RUNS", "RunFinished")
+    assert not stack.get("flows/stuck")["active"]
+
+    assert stack.settled(new := stack.send("done"))["status"] == "SUCCESS"
+    assert [start["id"] for start in stack.journal("start", flow="done")] == [small, large, new]
+    (replay,) = stack.post("triggers/replay", json={"ids": [parked]})["items"][0]["triggerIds"]
+    assert stack.settled(replay)["size"] > len(LARGE)
+    count = len(stack.journal(flow="beat"))
+    stack.serve("scheduler", broker)
+    seen = until(lambda: stack.journal(flow="beat")[count:])[0]
+    assert datetime.fromisoformat(seen["props"]["prop_lastruntime"]) == datetime.fromisoformat(
+        last_runtime
+    )
+
+
+def test_all_five_policies_end_to_end_with_short_periods(project):
+    policies = (
+        '[policies]\npayload_retention = "1s"\nhistory_retention = "4s"\ndedupe_window = "1s"\n'
+    )
+    policies += 'unattached = "3s"\ninactive = "1s"\ndelete_after = "1s"\n'
+    stack = project(policies).up()
+    toml = (
+        policies
+        + flow("busy", webhook='dedupe = "json:id"')
+        + flow("paused")
+        + HOOK
+        + "[webhooks.empty]\n"
+    )
+    stack.apply(toml)
+    held, trigger = stack.send("a"), stack.send("busy", {"id": 1})
+    stack.post("flows/paused/deactivate")
+
+    until(lambda: stack.admin("GET", f"triggers/{trigger}/payload").status_code == 410)
+    assert stack.get(f"triggers/{trigger}")["status"] == "SUCCESS"
+    until(lambda: stack.admin("GET", f"triggers/{trigger}").status_code == 404)
+    until(lambda: stack.admin("GET", "webhooks/empty").status_code == 404)
+    assert [stack.http.post(f"/hooks/{hook}").status_code for hook in ("a", "paused")] == [410, 410]
+    assert "no flow has been attached" in stack.get("webhooks/a")["reason"]
+    kinds = {event["type"] for event in stored_events(stack.nats, "TIDEGATE_DEFINITIONS")}
+    assert {"WebhookDeactivated", "WebhookDeleted"} <= kinds
+
+    stack.post("flows/paused/activate")
+    late = '[flows.{0}]\nwebhook = "{0}"\nsteps = [{{ python = "scripted:step" }}]\n'
+    stack.apply(toml + late.format("a") + late.format("empty"))
+    until(lambda: stack.journal("end", id=held))
+    for hook in ("a", "paused", "busy"):
+        assert stack.settled(stack.send(hook, {"id": 1}))["status"] == "SUCCESS"
