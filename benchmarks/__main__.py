@@ -5,7 +5,7 @@ import shutil
 import statistics
 import sys
 
-from benchmarks import footprint, requests, schedules, throughput
+from benchmarks import footprint, requests, schedules, senders, throughput
 
 BENCHMARKS = {
     "spine": throughput.spine,
@@ -13,6 +13,11 @@ BENCHMARKS = {
     "uploads": requests.uploads,
     "polling": requests.polling,
     "schedules": schedules.schedules,
+    "signed": senders.signed,
+    "keys": senders.dedupe_memory,
+    "lanes": senders.lanes,
+    "replies": senders.replies,
+    "retention": senders.retention,
 }
 
 

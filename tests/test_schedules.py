@@ -227,7 +227,9 @@ def test_an_interval_moves_forward_and_gives_one_sequence_from_any_point(
 ):
     anchor = at(change[1]) + shift * MINUTE - timedelta(days=2)
     plain = Timetable(Schedule(every=every), change[0], anchor)
-    table = Timetable(Schedule(every=every, skip_hours=list(skip)), change[0], anchor)
+    table = Timetable(
+        Schedule(every=every, skip_hours=list(skip), next_run=anchor.isoformat()), change[0], anchor
+    )
     end, after = anchor + timedelta(days=6), anchor + timedelta(seconds=later)
     every_tick = list(plain.between(anchor, end))
     assert every_tick == sorted(set(every_tick))

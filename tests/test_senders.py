@@ -29,7 +29,8 @@ RESPOND = """[
 NAME = 'mapping.name = "parameter:name"\nvariables.name.default = "you"'
 TOML = "".join(
     [
-        '[variables]\nnew = { type = "secret", env = "NEW" }\nold = { type = "secret", env = "OLD" }\n',
+        '[variables]\nnew = { type = "secret", env = "NEW" }\n',
+        'old = { type = "secret", env = "OLD" }\n',
         *(
             flow(s, webhook=f'verify = {{ scheme = "{s}", secret = ["${{new}}", "${{old}}"] }}')
             for s in SCHEMES

@@ -49,10 +49,11 @@ class Writer:
 
     def add_triggers(self, entries: list[Entry], position: int) -> None:
         with self._db:
-            rows = []
-            for row in [row for entry in entries if (row := self._received(entry))]:
-                self._totals[row[2]] += 1
-                rows.append((*row, self._totals[row[2]], None))
+            rows: list[Row] = []
+            for entry in entries:
+                if row := self._received(entry):
+                    self._totals[row[2]] += 1
+                    rows.append((*row, self._totals[row[2]], None))
             self._db.executemany(f"INSERT OR REPLACE INTO {_TRIGGER_VALUES}", rows)
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
