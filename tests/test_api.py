@@ -98,7 +98,7 @@ def test_every_route_is_documented_and_needs_the_admin_token(stack):
         assert re.sub(r"\{\w+_id\}", "{id}", path) in reference
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer"}):
             reply = stack.http.request(method, path, headers=headers)
-            assert reply.status_code == (401 if path.startswith("/api") else 200)
+            assert reply.status_code == (200 if path in ("/healthz", "/readyz") else 401)
     assert stack.http.get("/api/openapi.json").status_code == 401
 
 

@@ -15,6 +15,7 @@ def text(settings: Settings, url: str, catalog: Catalog, changed: int) -> str:
     from_environment = bool(os.environ.get("TIDEGATE_ADMIN_TOKEN"))
     rows = [
         ("project", f"{settings.project} (definitions changed: {changed})"),
+        ("console", f"{url}/"),
         ("broker", broker.without_credentials(settings.nats)),
         (
             "admin token",

@@ -60,15 +60,18 @@ def all_running() -> list[Running]:
     return list(filter(None, found))
 
 
+def project_around() -> Path | None:
+    here = Path.cwd()
+    return next((f for f in (here, *here.parents) if (f / project_file.NAME).exists()), None)
+
+
 def find(project: Path | None) -> Running:
     """The `up` of the given project, or of the one around here, or else the only one."""
     if data := os.environ.get("TIDEGATE_DATA"):
         if running := _in(Path(data)):
             return running
         raise NotFound(f"no `tidegate up` is running with TIDEGATE_DATA={data}")
-    here = Path.cwd()
-    around = (folder for folder in (here, *here.parents) if (folder / project_file.NAME).exists())
-    project = project.resolve() if project else next(around, None)
+    project = project.resolve() if project else project_around()
     if project and (running := _in(project / ".tidegate")):
         return running
     # Never another project's: a command meant for this one would change it.

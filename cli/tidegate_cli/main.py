@@ -17,6 +17,7 @@ from tidegate_cli import (
     server_commands,
     show,
     status_commands,
+    watch_commands,
 )
 from tidegate_cli.discovery import NotFound
 
@@ -29,6 +30,7 @@ for module in (
     status_commands,
     queue_commands,
     schedule_commands,
+    watch_commands,
 ):
     app.add_typer(module.commands)
 

@@ -1,7 +1,7 @@
 """Flags that several commands share. Each has a `TIDEGATE_*` variable."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -48,8 +48,9 @@ MaxStore = Annotated[
     ),
 ]
 HealthPort = Annotated[
-    int | None, flag("health-port", "Serve /healthz and /readyz here.", min=1, max=65535)
+    int | None, flag("health-port", "Serve /healthz, /readyz and /metrics here.", min=1, max=65535)
 ]
+LogFormat = Annotated[Literal["text", "json"], flag("log-format", "How processes write their log.")]
 Force = Annotated[bool, flag("force", "Let the file win over edits made through the API.")]
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")

@@ -1,7 +1,7 @@
 """Commands about the project file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -77,3 +77,20 @@ def apply(
     if dry_run:
         return show.say("Nothing was applied.")
     return show.say(f"{'Applied' if applied.changes else 'No changes'}. Python code is reloaded.")
+
+
+@commands.command()
+def export(json: options.Json = False) -> None:
+    """Print the definitions in force as a project file, with edits made in the console."""
+    project = connect.client().project()
+    return show.as_json(project) if json else print(project_file.render(project), end="")
+
+
+@commands.command()
+def schema(
+    which: Annotated[Literal["project", "events", "asyncapi"], typer.Argument()] = "project",
+) -> None:
+    """Print the JSON Schema of tidegate.toml or of the events, or the AsyncAPI document."""
+    from tidegate import schemas
+
+    show.as_json(getattr(schemas, which)())

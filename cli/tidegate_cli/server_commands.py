@@ -1,6 +1,7 @@
 """Commands that run Tidegate."""
 
 import importlib
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,8 @@ class ServiceName(StrEnum):
 def _settings(context: typer.Context) -> Settings:
     """Both commands name their parameters after the settings."""
     given = context.params
+    # Child processes read it too.
+    os.environ["TIDEGATE_LOG_FORMAT"] = given["log_format"]
     project = options.project_folder(Path(given["folder"]))
     data = Path(given["data"] or project / ".tidegate").resolve()
     named = {name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
@@ -43,6 +46,7 @@ def up(
     public_url: options.PublicUrl = None,
     workers: options.Workers = Settings.workers,
     max_store: options.MaxStore = None,
+    log_format: options.LogFormat = "text",
     force: options.Force = False,
     discard_waiting: options.DiscardWaiting = False,
 ) -> None:
@@ -66,6 +70,7 @@ def serve(
     public_url: options.PublicUrl = None,
     workers: options.Workers = Settings.workers,
     max_store: options.MaxStore = None,
+    log_format: options.LogFormat = "text",
     health_port: options.HealthPort = None,
 ) -> None:
     """Run one service against a broker."""

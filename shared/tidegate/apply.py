@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tidegate import changes, checks, lanes, set_aside, streams, subjects, templates, tokens
 from tidegate.catalog import Catalog
 from tidegate.changes import Backlog, Change
-from tidegate.definitions import Flow, Project
+from tidegate.definitions import Project
 from tidegate.events import AppliedFlow, DefinitionsChanged, Places
 from tidegate.faults import Fault, Invalid
 from tidegate.live_catalog import LiveCatalog
@@ -44,13 +44,16 @@ class Applier:
             dry_run,
         )
 
-    async def edit_flow(self, name: str, flow: Flow | None, *, discard_waiting: bool) -> None:
+    async def edit(
+        self, change: Callable[[Project], Project], discard_waiting: bool = False
+    ) -> None:
+        """An edit through the API, made on the newest definitions."""
+
         def want(catalog: Catalog) -> Wanted:
-            project = catalog.project
-            flows = {n: f for n, f in {**project.flows, name: flow}.items() if f is not None}
-            edited = tokens.seal_project(replace(project, flows=flows))
-            only = replace(edited, webhooks={}, flows={name: flow} if flow else {})
-            if faults := missing_tokens(only, self._secrets):
+            before = catalog.project
+            edited = tokens.seal_project(change(before))
+            known = missing_tokens(before, self._secrets)
+            if faults := [f for f in missing_tokens(edited, self._secrets) if f not in known]:
                 raise Invalid(faults)
             return edited, {}
 

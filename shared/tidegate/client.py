@@ -1,6 +1,7 @@
 """A typed client for the admin API."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -14,6 +15,7 @@ from tidegate.replies import (
     ApiError,
     Applied,
     Backfilled,
+    Finding,
     FlowStatus,
     Handled,
     Page,
@@ -63,6 +65,43 @@ class Client:
         flags = {"force": force, "discardWaiting": discard_waiting, "dryRun": dry_run}
         body = msgspec.json.encode(project)
         return _decode(self._send("POST", "apply", params=flags, content=body), Applied)
+
+    def project(self) -> Project:
+        return _decode(self._send("GET", "project"), Project)
+
+    def doctor(self) -> list[Finding]:
+        return _decode(self._send("GET", "doctor"), Page[Finding]).items
+
+    def events(
+        self, *, flow: str | None = None, types: Sequence[str] = (), after: str | None = None
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each CloudEvent with the position to resume after. It reconnects by itself."""
+        params, connected = {"flow": flow, "type": ",".join(types)}, False
+        while True:
+            try:
+                headers = {"Last-Event-ID": after} if after else {}
+                with self._http.stream(
+                    "GET", "/api/events", params=params, headers=headers
+                ) as reply:
+                    if reply.status_code != 200:
+                        reply.read()
+                        raise self._refusal(reply)
+                    connected = True
+                    for line in reply.iter_lines():
+                        name, _, value = line.partition(": ")
+                        if name == "id":
+                            position = value
+                        elif name == "data":
+                            yield position, msgspec.json.decode(value)
+                        elif not line:
+                            after = position
+            except httpx.HTTPError as error:
+                if not connected:
+                    raise ApiError(0, f"no answer from {self.url}: {error}") from None
+            except ApiError as error:
+                if not connected or error.status < 500:
+                    raise
+            time.sleep(1)
 
     def flows(self) -> Iterator[FlowStatus]:
         return self._pages("flows", Page[FlowStatus])
@@ -154,11 +193,14 @@ class Client:
             raise ApiError(0, f"no answer from {self.url}: {error}") from None
         if reply.is_success:
             return reply.content
+        raise self._refusal(reply)
+
+    def _refusal(self, reply: httpx.Response) -> ApiError:
         try:
             detail = msgspec.json.decode(reply.content, type=Problem).detail
         except msgspec.DecodeError:
             detail = f"{self.url} answered {reply.status_code}, and not as Tidegate does"
-        raise ApiError(reply.status_code, detail)
+        return ApiError(reply.status_code, detail)
 
 
 def _decode(body: bytes, kind: type[T]) -> T:

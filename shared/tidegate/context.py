@@ -108,6 +108,8 @@ class Context:
         self.attempt = attempt
         self.variables = variables
         self.results: list[Any] = []
+        # The span of the step in progress, if traces are on.
+        self.traceparent: str | None = None
         self.warned = False
         self.response: responses.Response | None = None
         self.commits: list[Callback] = []

@@ -212,6 +212,12 @@ class Plan(Record, frozen=True):
     metered: bool = False
 
 
+class Reader(Record, frozen=True):
+    token: str
+    # By default all.
+    flows: list[str] | None = None
+
+
 class General(Record, frozen=True):
     """What a project says about itself as a whole."""
 
@@ -219,6 +225,7 @@ class General(Record, frozen=True):
     plan: str | None = None
     plans: dict[str, Plan] = {}
     policies: Policies = Policies()
+    readers: dict[str, Reader] = {}
 
     def plan_for(self, flow: Flow | None = None) -> Plan | None:
         """The plan in force, unless the flow is a Flow+."""

@@ -137,6 +137,8 @@ class TriggerEvent(Event, frozen=True):
     # The gateway whose caller waits for the flow's reply.
     reply_to: str | None = None
     replay_of: str | None = None
+    # The span in which the gateway received it, if traces are on.
+    traceparent: str | None = None
 
     def as_received(self) -> "TriggerReceived":
         return TriggerReceived(
@@ -249,6 +251,8 @@ class Outcome(Record, frozen=True):
     due_at: datetime | None = None
     ticks: int | None = None
     replay_of: str | None = None
+    # How many milliseconds each step took, as far as the cycle got.
+    steps: list[float] = []
 
 
 class LaneEvent(Event, frozen=True, kw_only=True):
@@ -286,6 +290,7 @@ class RunEvent(LaneEvent, frozen=True, kw_only=True):
 class RunStarted(RunEvent, frozen=True, kw_only=True):
     # The sequence of the trigger whose cycle is in progress.
     current: int
+    steps: list[str] = []
 
 
 class RunProgressed(RunEvent, frozen=True, kw_only=True):

@@ -1,23 +1,32 @@
 """What Tidegate's own processes say on standard error."""
 
 import logging
+import os
 import sys
+from typing import Any
 
 import structlog
 
 
 def configure(service: str) -> None:
-    logging.basicConfig(level=logging.WARNING, format=f"{service}: %(name)s: %(message)s")
+    common: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        lambda _logger, _method, record: {**record, "service": service},
+        # As plain text: richer tracebacks show local variables, which may hold secrets.
+        structlog.processors.format_exc_info,
+    ]
+    render: Any = structlog.processors.JSONRenderer()
+    if os.environ.get("TIDEGATE_LOG_FORMAT") != "json":
+        plain = structlog.dev.plain_traceback
+        render = structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), exception_formatter=plain
+        )
+    libraries = logging.StreamHandler()
+    libraries.setFormatter(structlog.stdlib.ProcessorFormatter(render, foreign_pre_chain=common))
+    logging.basicConfig(level=logging.WARNING, handlers=[libraries])
     structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%SZ"),
-            lambda _logger, _method, record: {**record, "service": service},
-            # The default formatter prints local variables, which may hold secrets.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
+        processors=[*common, render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )

@@ -2,6 +2,10 @@
 
 import tomllib
 from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
 
 from tidegate import checks, shapes, tokens
 from tidegate.definitions import Project
@@ -42,3 +46,23 @@ def parse(text: str) -> Project:
 
 def _unreadable(message: str) -> Invalid:
     return Invalid([Fault("", message)])
+
+
+def render(project: Project) -> str:
+    """The file that says this. Literal tokens stand in it as their hashes."""
+    import tomli_w
+
+    try:
+        return tomli_w.dumps(_plain(project))
+    except TypeError:
+        raise _unreadable("a definition holds a JSON null, which TOML cannot say") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Struct):
+        said = msgspec.to_builtins(value)
+        fields = (field for field in msgspec.structs.fields(value) if field.encode_name in said)
+        return {field.name.rstrip("_"): _plain(getattr(value, field.name)) for field in fields}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value

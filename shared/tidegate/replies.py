@@ -1,7 +1,7 @@
 """What the HTTP API answers."""
 
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -60,7 +60,8 @@ class FlowStatus(Reply):
     next_run: datetime | None
     last_runtime: datetime | None
     counts: dict[Status, int]
-    definition: Flow
+    # Null for a reader.
+    definition: Flow | None
 
 
 class Refusal(Reply):
@@ -146,9 +147,12 @@ class CycleStatus(Reply):
     started_at: datetime
     finished_at: datetime
     error: str | None
+    # How many milliseconds each step took, as far as the cycle got.
+    steps: list[float]
 
 
 class RunDetail(RunStatus):
+    steps: list[str] = []
     triggers: list[CycleStatus] = []
     log: list[LogLine] = []
 
@@ -195,6 +199,18 @@ class Usage(Reply):
     plus_runs: int
     runtime_seconds: float
     excess_runtime_seconds: float
+
+
+class NewToken(Reply):
+    """Shown this once. Only its hash is stored."""
+
+    token: str
+
+
+class Finding(Reply):
+    level: Literal["ok", "warning", "problem"]
+    what: str
+    advice: str = ""
 
 
 class Applied(Reply):

@@ -13,8 +13,9 @@ import structlog
 import uvloop
 from faststream import FastStream
 from faststream.nats import NatsBroker, NatsMessage
+from nats.aio.msg import Msg
 
-from tidegate import process_log
+from tidegate import metrics, process_log, subjects, traces
 from tidegate.connection import Connection
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import TIMEOUT
@@ -25,6 +26,7 @@ logger = structlog.get_logger()
 
 class Service:
     def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
         self.settings = settings
         self.connection = Connection(name, settings)
         self.log = self.connection.log
@@ -37,23 +39,22 @@ class Service:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def subscribe(
-        self, subject: str, handle: Callable[[str, bytes], None], queue: str = ""
-    ) -> None:
-        """Calls `handle(subject, body)` for each signal. Call it before the first await."""
+    def subscribe(self, subject: str, handle: Callable[[Msg], None], queue: str = "") -> None:
+        """Calls `handle` for each signal. Call it before the first await."""
 
         async def as_it_is(message: NatsMessage) -> NatsMessage:
             return message
 
         @self._broker.subscriber(subject, queue=queue, decoder=as_it_is, no_reply=True)
         async def receive(message: NatsMessage) -> None:
-            handle(message.raw_message.subject, message.body)
+            handle(message.raw_message)
 
-    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs a job in the background. If it fails, the process ends and is started afresh."""
         task = asyncio.create_task(job)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
     def when_ready(self, job: Callable[[], Awaitable[None]]) -> None:
         async def wait_and_run() -> None:
@@ -83,18 +84,28 @@ class Service:
             request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), TIMEOUT)
             ready = self.catalog.loaded.is_set() and await self._broker.ping(0.1)
             status = "200 OK" if ready or b" /healthz" in request else "503 Service Unavailable"
-            out.write(f"HTTP/1.0 {status}\r\nContent-Length: 0\r\n\r\n".encode())
+            body = b""
+            if b" /metrics" in request:
+                status, body = "200 OK", metrics.text()
+            head = f"HTTP/1.0 {status}\r\nContent-Type: {metrics.CONTENT_TYPE}\r\n"
+            out.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+
+    def _answer_census(self, request: Msg) -> None:
+        self.spawn(self.log.signal(request.reply, metrics.report(self.name)))
 
     async def run(self, work: Callable[["Service"], Coroutine[Any, Any, None]]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         if port := self.settings.health_port:
             await asyncio.start_server(self._answer_health, self.settings.host, port)
+        self.subscribe(subjects.CENSUS, self._answer_census)
+        traces.start(self.name)
         working = asyncio.create_task(work(self))
         self.spawn(self._connect())
         done, _ = await asyncio.wait([working, self._failure], return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
         self.cancel_jobs()
+        traces.flush()
         # faststream's stop() raises or hangs while the broker is away.
         with contextlib.suppress(Exception):
             await asyncio.wait_for(self._app.stop(), 1)

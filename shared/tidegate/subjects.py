@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 DEFINITIONS = "tidegate.definitions"
 DISCARDS = "tidegate.discards"
+# Requests, not events: `tidegate.in.<webhook>` triggers without HTTP.
+IN = "tidegate.in"
 ALL_QUEUES = "tidegate.triggers.>"
 ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
@@ -12,6 +14,7 @@ ALL_LANES = "tidegate.runs.>"
 
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
 REPLIES = "_TIDEGATE.replies"
+CENSUS = "_TIDEGATE.census"
 WAKE = "_TIDEGATE.wake"
 
 

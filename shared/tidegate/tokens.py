@@ -6,17 +6,18 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tidegate.definitions import Flow, Project, UrlTrigger, Webhook
+from tidegate.definitions import Flow, Project, Reader, UrlTrigger, Webhook
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
-Guarded = TypeVar("Guarded", Webhook, UrlTrigger)
+Token = TypeVar("Token", str, str | None)
+Guarded = TypeVar("Guarded", Webhook, UrlTrigger, Reader)
 
 
 def hashed(token: bytes) -> str:
     return f"sha256:{hashlib.sha256(token).hexdigest()}"
 
 
-def _sealed(token: str | None) -> str | None:
+def _sealed(token: Token) -> Token | str:
     literal = token and "${" not in token and not _HASH.fullmatch(token)
     return hashed(token.encode()) if token and literal else token
 
@@ -37,6 +38,7 @@ def seal_project(project: Project) -> Project:
     return replace(
         project,
         webhooks={name: seal(webhook) for name, webhook in project.webhooks.items()},
+        readers={name: seal(reader) for name, reader in project.readers.items()},
         flows={name: seal_flow(flow) for name, flow in project.flows.items()},
     )
 
@@ -44,6 +46,7 @@ def seal_project(project: Project) -> Project:
 def of(project: Project) -> dict[str, str | None]:
     """Every address's token, by the path of its key."""
     found = {f"webhooks.{name}.token": hook.token for name, hook in project.webhooks.items()}
+    found |= {f"readers.{name}.token": reader.token for name, reader in project.readers.items()}
     for name, hook in project.webhooks.items():
         # During a rotation the old secret may be gone already, but not the first.
         if hook.verify and hook.verify.secrets:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 import msgspec
+from nats.aio.msg import Msg
 
 from tidegate import subjects
 from tidegate.ids import short_id
@@ -30,10 +31,10 @@ class FlowReplies:
         finally:
             del self._waiting[trigger_id]
 
-    def _receive(self, subject: str, body: bytes) -> None:
-        reply = self._waiting.get(subject.rpartition(".")[2])
+    def _receive(self, signal: Msg) -> None:
+        reply = self._waiting.get(signal.subject.rpartition(".")[2])
         if reply and not reply.done():
-            reply.set_result(_response.decode(body))
+            reply.set_result(_response.decode(signal.data))
 
     async def _release_at(self, stopping: asyncio.Event) -> None:
         await stopping.wait()

@@ -1,39 +1,61 @@
-"""Sends each request to its handler. Whatever is not open to senders needs the admin token."""
+"""Sends each request to its handler. Whatever is not open to senders needs credentials."""
 
-import hmac
-import os
+import re
 from typing import Any
+from urllib.parse import quote
 
+from tidegate.live_catalog import LiveCatalog
 from tidegate_gateway import asgi, hooks, url_triggers
-from tidegate_gateway.api.app import OPEN_PATHS
+from tidegate_gateway.access import Gate
 from tidegate_gateway.problems import Refuse
+
+_OPEN = ("/healthz", "/readyz", "/sign-in")
+_STATIC = re.compile(r"/static/\w+\.\w+")
+_PAGES = ("", "flows", "webhooks", "runs", "triggers")
 
 
 class Front:
     def __init__(
-        self, webhooks: hooks.Hooks, urls: url_triggers.UrlTriggers, api: Any, admin_token: str
+        self,
+        webhooks: hooks.Hooks,
+        urls: url_triggers.UrlTriggers,
+        app: Any,
+        gate: Gate,
+        catalog: LiveCatalog,
     ) -> None:
         self._hooks = webhooks
         self._urls = urls
-        self._api = api
-        self._admin_token = os.fsencode(admin_token)
+        self._app = app
+        self._gate = gate
+        self._catalog = catalog
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         path = scope["path"]
         if path.startswith(hooks.PREFIX):
-            await self._hooks(scope, receive, send)
-        elif path in url_triggers.PATHS:
-            await self._urls(scope, receive, send)
-        elif path in OPEN_PATHS or self._is_admin(scope):
-            # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
-            pairs = scope["query_string"].split(b"&")
-            scope["query_string"] = b"&".join(pair for pair in pairs if pair.partition(b"=")[2])
-            await self._api(scope, receive, send)
-        elif path.startswith("/api"):
+            return await self._hooks(scope, receive, send)
+        if path in url_triggers.PATHS:
+            return await self._urls(scope, receive, send)
+        if not (path in _OPEN or _STATIC.fullmatch(path)):
+            try:
+                scope["access"] = self._gate.admit(
+                    self._catalog.current, scope["method"], path, dict(scope["headers"])
+                )
+            except Refuse as refusal:
+                return await asgi.refuse(send, refusal)
+            if scope["access"] is None:
+                return await self._turn_away(path, send)
+        # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
+        pairs = scope["query_string"].split(b"&")
+        scope["query_string"] = b"&".join(pair for pair in pairs if pair.partition(b"=")[2])
+        await self._app(scope, receive, send)
+        return None
+
+    async def _turn_away(self, path: str, send: asgi.Send) -> None:
+        first = path.lstrip("/").partition("/")[0]
+        if first in _PAGES:
+            back = "" if path == "/" else f"?to={quote(path, safe='')}"
+            await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
+        elif first in ("api", "metrics"):
             await asgi.refuse(send, Refuse(401, "send the admin token as Authorization: Bearer"))
         else:
             await asgi.refuse(send, Refuse(404, "there is nothing at this address"))
-
-    def _is_admin(self, scope: asgi.Scope) -> bool:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._admin_token)

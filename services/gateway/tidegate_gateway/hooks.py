@@ -16,7 +16,7 @@ from tidegate.forms import BadForm
 from tidegate.log import TIMEOUT, Duplicate, Unavailable
 from tidegate.responses import Response
 from tidegate.service import Service
-from tidegate_gateway import asgi, handshakes, inspection
+from tidegate_gateway import asgi, counters, handshakes, inspection
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.flow_replies import FlowReplies
 from tidegate_gateway.incoming import Incoming
@@ -30,6 +30,7 @@ from tidegate_gateway.refusals import Refusals
 from tidegate_gateway.signatures import Delivery
 
 PREFIX = "/hooks/"
+REFUSALS = (Refuse, BadForm, Unavailable, TimeoutError)
 _UNKNOWN = "there is no webhook at this address"
 _ALLOW = {"Allow": "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"}
 
@@ -53,21 +54,24 @@ class Hooks:
             catalog, webhook = await self._intake.find(lambda c: self._find(c, path, request))
             if request.only_looks:
                 return await asgi.reply(send, 200, headers=_ALLOW)
-            answer = await self._take(catalog, webhook, request)
-        except (Unavailable, TimeoutError) as error:
-            refusal = Refuse(503, f"cannot store the trigger now: {error}")
-        except BadForm as error:
-            refusal = Refuse(400, str(error))
-        except Refuse as error:
-            refusal = error
+            answer = await self.take(catalog, webhook, request)
+        except REFUSALS as error:
+            refusal = self.refused(self._catalog.current.webhooks_by_path.get(path), error)
         else:
             if isinstance(answer, Response):
                 return await asgi.reply(send, answer.status, answer.body, answer.headers)
             return await asgi.reply(send, 200, answer)
-        if refused := self._catalog.current.webhooks_by_path.get(path):
-            self._refusals.note(refused.id, refusal.status, refusal.detail)
         await request.skip_body()
         return await asgi.refuse(send, refusal)
+
+    def refused(self, webhook: AppliedWebhook | None, error: Exception) -> Refuse:
+        refusal = Refuse(503, f"cannot store the trigger now: {error}")
+        if isinstance(error, Refuse | BadForm):
+            refusal = error if isinstance(error, Refuse) else Refuse(400, str(error))
+        if webhook:
+            self._refusals.note(webhook.id, refusal.status, refusal.detail)
+        counters.refused.labels("webhook", webhook.name if webhook else "", refusal.status).inc()
+        return refusal
 
     def _find(self, catalog: Catalog, path: str, request: Incoming) -> AppliedWebhook:
         webhook = catalog.webhooks_by_path.get(path)
@@ -75,14 +79,14 @@ class Hooks:
             raise Refuse(404, _UNKNOWN)
         if not request.only_looks:
             self._intake.check_token(catalog, webhook.definition.token, request)
-        if webhook.id in catalog.closed:
-            raise Refuse(410, "this webhook is deactivated")
         return webhook
 
-    async def _take(
+    async def take(
         self, catalog: Catalog, webhook: AppliedWebhook, request: Incoming
     ) -> bytes | Response:
         definition, began = webhook.definition, time.monotonic()
+        if webhook.id in catalog.closed and webhook.id in (await self._catalog.catch_up()).closed:
+            raise Refuse(410, "this webhook is deactivated")
         event, body = await self._intake.receive(
             catalog, request, definition.max_body, "webhook", keep_packed=bool(definition.verify)
         )

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from tidegate import subjects, templates, tokens, units
+from msgspec.structs import replace
+
+from tidegate import subjects, templates, tokens, traces, units
 from tidegate.catalog import Catalog
 from tidegate.events import Kind, TriggerReceived
 from tidegate.ids import new_id
@@ -19,6 +21,8 @@ from tidegate.objects import Objects
 from tidegate.secrets import Secrets
 from tidegate.selectors import Request
 from tidegate.service import Service
+from tidegate.traces import Span
+from tidegate_gateway import counters
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.group_commit import GroupCommit
 from tidegate_gateway.incoming import Incoming
@@ -124,6 +128,20 @@ class Intake:
         key: str | None = None,
     ) -> None:
         """With `after`, only if that is still the queue's last sequence. `key` dedupes."""
+        if not traces.enabled():
+            return await self._store(queue, event, body, after, key)
+        parent = Span.of(dict(event.headers).get("traceparent"))
+        span = parent.child(event.trigger_id) if parent else traces.root()
+        await self._store(queue, replace(event, traceparent=span.traceparent), body, after, key)
+        times, facts = (
+            (event.received_at, datetime.now(UTC)),
+            {"tidegate.trigger_id": event.trigger_id},
+        )
+        return traces.emit(f"receive {event.webhook or event.flow}", span, parent, times, facts)
+
+    async def _store(
+        self, queue: str, event: TriggerReceived, body: Body, after: int | None, key: str | None
+    ) -> None:
         if body.file and event.object:
             with self._upload(subjects.queue_owner(queue)):
                 await self._objects.put(event.object, body.file)
@@ -138,6 +156,7 @@ class Intake:
                 with contextlib.suppress(Unavailable):
                     await self._objects.drop(event.object)
             raise
+        counters.accepted.labels(event.kind, event.webhook or event.flow).inc()
 
     @contextlib.contextmanager
     def _upload(self, address: str) -> Iterator[None]:

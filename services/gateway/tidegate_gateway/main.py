@@ -11,8 +11,12 @@ from tidegate import ports
 from tidegate.apply import Applier
 from tidegate.secrets import Secrets
 from tidegate.service import Service
-from tidegate_gateway.api import app
+from tidegate_gateway import app
+from tidegate_gateway.access import Gate
 from tidegate_gateway.api.backend import Gateway
+from tidegate_gateway.backlog_history import BacklogHistory
+from tidegate_gateway.broker_requests import BrokerRequests
+from tidegate_gateway.event_feed import EventFeed
 from tidegate_gateway.front import Front
 from tidegate_gateway.group_commit import ANSWER_SECONDS
 from tidegate_gateway.hooks import Hooks
@@ -25,21 +29,29 @@ MAX_CONNECTIONS = 10_000
 
 
 def _front(service: Service) -> Front:
-    admin_token = service.settings.admin_token()
-    secrets, refusals = Secrets(service.settings.project), Refusals(service.log)
-    service.spawn(refusals.share_forever())
-    projection = Projection(service)
-    service.when_ready(projection.keep_writing)
-    intake, applier = (
-        Intake(service, secrets, admin_token),
-        Applier(service.log, service.catalog, secrets),
+    admin_token, secrets = service.settings.admin_token(), Secrets(service.settings.project)
+    intake, projection = Intake(service, secrets, admin_token), Projection(service)
+    gateway = Gateway(
+        service=service,
+        projection=projection,
+        applier=Applier(service.log, service.catalog, secrets),
+        refusals=Refusals(service.log),
+        intake=intake,
+        gate=Gate(admin_token, intake),
+        events=EventFeed(service),
+        secrets=secrets,
+        backlog=BacklogHistory(projection),
     )
-    gateway = Gateway(service, projection, applier, refusals, intake)
-    hooks, urls = (
-        Hooks(service, intake, refusals, projection),
-        UrlTriggers(service, intake, projection),
-    )
-    return Front(hooks, urls, app.create(gateway), admin_token)
+    hooks = Hooks(service, intake, gateway.refusals, projection)
+    BrokerRequests(service, intake, hooks)
+    for job in (
+        projection.keep_writing,
+        gateway.refusals.share_forever,
+        gateway.backlog.sample_forever,
+    ):
+        service.when_ready(job)
+    urls = UrlTriggers(service, intake, projection)
+    return Front(hooks, urls, app.create(gateway), gateway.gate, service.catalog)
 
 
 def _connections() -> int:

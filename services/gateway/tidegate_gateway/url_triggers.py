@@ -16,7 +16,7 @@ from tidegate.faults import Invalid
 from tidegate.log import Conflict, Unavailable
 from tidegate.service import Service
 from tidegate.statuses import Status
-from tidegate_gateway import asgi, url_status
+from tidegate_gateway import asgi, counters, url_status
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
@@ -89,6 +89,7 @@ class UrlTriggers:
     async def _refuse(self, send: asgi.Send, refusal: Refuse, url_id: str | None) -> None:
         flow = self._catalog.current.flows_by_url_id.get(url_id or "")
         trigger = flow.definition.url_trigger if flow else None
+        counters.refused.labels("url", flow.name if flow else "", refusal.status).inc()
         if trigger and trigger.mode == "redirect" and trigger.error_url:
             return await _redirect(send, trigger.error_url, "")
         refusal.headers = refusal.headers | _PRIVATE

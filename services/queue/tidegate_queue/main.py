@@ -8,15 +8,24 @@ from functools import partial
 
 import nats.errors
 import structlog
+from prometheus_client import Gauge
 
 from tidegate import streams, units
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import TIMEOUT, Log, Unavailable
+from tidegate.metrics import registry
 from tidegate.service import Service
 from tidegate_queue import history, idle_webhooks, payloads
 from tidegate_queue.stopped_flows import StoppedFlows
 
 logger = structlog.get_logger()
+
+_last_pass = Gauge(
+    "tidegate_policy_pass_timestamp_seconds",
+    "When a policy was last applied.",
+    ["policy"],
+    registry=registry,
+)
 
 Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
@@ -44,6 +53,7 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
                 last, applied = time.monotonic(), None
                 await policy(service.log, service.catalog, datetime.now(UTC))
                 applied = policies
+                _last_pass.labels(periods[0]).set_to_current_time()
             except (Unavailable, nats.errors.Error) as error:
                 logger.debug("policy_put_off", error=str(error))
         await asyncio.sleep(_SHORTEST_PAUSE)

@@ -41,6 +41,8 @@ def _environment(context: Context, scope: Scope) -> dict[str, str]:
         "TIDEGATE_FLOW": context.flow,
         "TIDEGATE_ATTEMPT": str(context.attempt),
     }
+    if context.traceparent:
+        environment["TRACEPARENT"] = context.traceparent
     for name, value in context.variables.items():
         if value is None:
             continue

@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from tidegate.events import TriggerEvent
 from tidegate.responses import Response
 from tidegate.selectors import Request
 from tidegate.units import KIB
-from tidegate_runner import command_step, filters, flow_step, python_step, respond_step
+from tidegate_runner import command_step, filters, flow_step, python_step, respond_step, step_spans
 from tidegate_runner.flow_step import StartChild
 from tidegate_runner.interruption import Interrupted, interruptible
 from tidegate_runner.messages import Ended, Job, clean
@@ -63,7 +64,7 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner
     try:
         scope = Scope(context, job.values)
         scope.assign(job.flow, event, request)
-        _steps(job, context, scope, runner)
+        _steps(job, context, scope, runner, ended.steps, event)
     except Interrupted:
         ended.interrupted, ended.step = True, _where(job, output.step)
         _roll_back(context, output)
@@ -79,12 +80,22 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner
     return ended
 
 
-def _steps(job: Job, context: Context, scope: Scope, runner: Runner) -> None:
+def _steps(
+    job: Job, context: Context, scope: Scope, runner: Runner, took: list[float], event: TriggerEvent
+) -> None:
+    span = step_spans.of_cycle(job.run_id, event)
     for number, step in enumerate(job.flow.steps, 1):
         runner.output.step = number
         os.chdir(_PROJECT)
-        with interruptible:
-            result = python_step.settle(_call(step, number, context, scope, runner.start_child))
+        context.traceparent, began = (
+            span.child(number).traceparent if span else None,
+            time.perf_counter(),
+        )
+        try:
+            with interruptible:
+                result = python_step.settle(_call(step, number, context, scope, runner.start_child))
+        finally:
+            took.append(round(1000 * (time.perf_counter() - began), 2))
         context.results.append(result)
         if not (job.flow.auto_commit or number == len(job.flow.steps)):
             runner.output.flush()

@@ -72,7 +72,7 @@ def outcome(
     waiting: Waiting, ended: Ended, before: Failure, cause: Cause | None, rules: Rules
 ) -> Outcome | None:
     """None if the cycle does not count: Tidegate's own trouble uses up no attempt."""
-    more: dict[str, Any] = {"attempt": before.attempts + 1}
+    more: dict[str, Any] = {"attempt": before.attempts + 1, "steps": ended.steps}
     if ended.filtered:
         status, more["reason"] = Status.SKIPPED, FILTERED
     elif not (ended.error or ended.interrupted):

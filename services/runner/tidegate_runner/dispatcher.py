@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 
+from nats.aio.msg import Msg
+
 from tidegate import streams, subjects
 from tidegate.catalog import Catalog
 from tidegate.log import RETRY_PAUSE, Unavailable
@@ -35,13 +37,13 @@ class Dispatcher:
         self._purged = 0
         self._counts: dict[str, int] = {}
 
-    def on_wake(self, _subject: str, queues: bytes) -> None:
-        for queue in queues.decode().split():
+    def on_wake(self, signal: Msg) -> None:
+        for queue in signal.data.decode().split():
             self._wake(queue)
 
-    def on_cancel(self, subject: str, _body: bytes) -> None:
+    def on_cancel(self, signal: Msg) -> None:
         for run in self._driver.runs.values():
-            if subject.endswith(run.id):
+            if signal.subject.endswith(run.id):
                 self._service.spawn(run.heed_cancel())
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:

@@ -28,6 +28,8 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
     headers = httpx.Headers(encoding="utf-8")
     headers["User-Agent"] = "Tidegate"
     headers["Idempotency-Key"] = f"{context.trigger.id}-{context.flow}-{number}"
+    if context.traceparent:
+        headers["traceparent"] = context.traceparent
     for name, template in http.headers.items():
         value = scope.fill(template).strip(" \t")
         if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):

@@ -123,6 +123,7 @@ class Ended(Message):
     filtered: bool = False
     # The step that failed, as a caller may hear of it.
     step: str = ""
+    steps: list[float] = []
 
 
 ToWorker = Job | Recorded | Halt | Payload | ChildResult | TurnGiven

@@ -1,6 +1,7 @@
 """Guarded appends to a lane. Whoever appended last owns it, and everyone else is fenced off."""
 
 import asyncio
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from tidegate import streams, subjects
@@ -9,13 +10,14 @@ from tidegate.events import (
     Event,
     LaneEvent,
     Outcome,
+    RunFinished,
     RunProgressed,
     RunStarted,
     TriggerEvent,
 )
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
-from tidegate_runner import decisions
+from tidegate_runner import decisions, run_metrics
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
 
@@ -24,6 +26,15 @@ async def append(
     log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int | None]
 ) -> Head:
     """Tries until the event is stored, or raises Conflict if another one was."""
+    head = await _append(log, head, event, also)
+    if isinstance(event, RunFinished):
+        run_metrics.note(event)
+    return head
+
+
+async def _append(
+    log: Log, head: Head, event: LaneEvent, also: Sequence[tuple[str, Event, int | None]]
+) -> Head:
     unsure = False
     while True:
         try:

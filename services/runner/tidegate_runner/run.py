@@ -11,12 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidegate import subjects
-from tidegate.events import Event, Outcome, RunEvent, TriggerParked
+from tidegate.events import Event, Outcome, RunEvent, RunStarted, TriggerParked
 from tidegate.lanes import Head
 from tidegate.log import RETRY_PAUSE, Log, Unavailable
 from tidegate.objects import Gone, Objects
 from tidegate.secrets import Mask
-from tidegate_runner import decisions, ownership
+from tidegate_runner import decisions, ownership, step_spans
 from tidegate_runner.callers import Callers
 from tidegate_runner.command_step import describe_exit
 from tidegate_runner.decisions import Cause, Rules, Waiting
@@ -57,7 +57,7 @@ class Run:
     def __init__(
         self,
         log: Log,
-        started: RunEvent,
+        started: RunStarted,
         job: Job,
         waiting: list[Waiting],
         worker: WorkerProcess,
@@ -67,7 +67,8 @@ class Run:
         self.id = started.run_id
         self.began = time.monotonic()
         self._log = log
-        self._last = started
+        self._started = started
+        self._last: RunEvent = started
         self._job = job
         self._waiting = waiting
         self._worker = worker
@@ -209,6 +210,7 @@ class Run:
         before = decisions.failure_of(self._last.state, self._last.queue, waiting.seq)
         if outcome := decisions.outcome(waiting, ended, before, self._cause, self._rules):
             self._outcomes.append(outcome)
+            step_spans.emit(self._started, waiting.trigger, outcome)
             self._callers.note(waiting.trigger, outcome, ended.step)
         self._cycle_began = ended.finished_at
 

@@ -115,6 +115,7 @@ class Turn:
             state=self._state,
             tick=self.first.seq if on_tick else None,
             current=first.seq,
+            steps=[step.label[:100] for step in self.flow.definition.steps],
         )
 
     def job(self, started: RunStarted, waiting: list[Waiting], values: dict[str, Value]) -> Job:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import structlog
+from prometheus_client import Histogram
 
 from tidegate import lanes, spans, streams, subjects
 from tidegate.catalog import Catalog
@@ -14,6 +15,7 @@ from tidegate.faults import Invalid
 from tidegate.ids import new_id
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.metrics import SECONDS, registry
 from tidegate.schedules import timetable
 from tidegate.schedules.timetable import Timetable
 from tidegate.subjects import Lane
@@ -22,6 +24,13 @@ from tidegate_scheduler.agenda import Agenda
 from tidegate_scheduler.decisions import Tick
 
 logger = structlog.get_logger()
+
+_lateness = Histogram(
+    "tidegate_schedule_lateness_seconds",
+    "From an instant until its RunDue is stored.",
+    buckets=SECONDS,
+    registry=registry,
+)
 
 _AT_ONCE = 128
 _WAKE_AT_ONCE = 10_000
@@ -173,6 +182,7 @@ class Ticks:
         clock.seq = await self._log.append(queue, event, after=clock.seq)
         clock.cursor = tick.through or tick.due_at
         if not reason:
+            _lateness.observe(time.time() - tick.due_at.timestamp())
             clock.unstarted = clock.seq
             self._to_wake.add(queue)
 

@@ -40,7 +40,7 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
                 f"{path}.path",
                 "anyone can guess a chosen path; add token or verify, or say public = true",
             )
-    yield from _token(f"{path}.token", webhook.token, project.variables)
+    yield from check_token(f"{path}.token", webhook.token, project.variables)
     yield from _max_body(f"{path}.max_body", webhook.max_body)
     if webhook.verify:
         yield from _verify(f"{path}.verify", webhook.verify, project)
@@ -63,8 +63,8 @@ def _verify(path: str, verify: Verify, project: Project) -> Faults:
         )
     else:
         for secret in verify.secrets:
-            yield from _token(f"{path}.secret", secret, project.variables)
-    yield from _token(f"{path}.verify_token", verify.verify_token, project.variables)
+            yield from check_token(f"{path}.secret", secret, project.variables)
+    yield from check_token(f"{path}.verify_token", verify.verify_token, project.variables)
     plain = Verify(verify.scheme, verify.secret)
     for key, scheme in _SCHEME_KEYS.items():
         if verify.scheme != scheme and getattr(verify, key) != getattr(plain, key):
@@ -89,7 +89,7 @@ def check_url_trigger(path: str, trigger: UrlTrigger, flow: Flow, project: Proje
             yield Fault(
                 f"{path}.id", "anyone can guess a chosen id; add a token, or say public = true"
             )
-    yield from _token(f"{path}.token", trigger.token, project.variables)
+    yield from check_token(f"{path}.token", trigger.token, project.variables)
     yield from _max_body(f"{path}.max_body", trigger.max_body)
     for method in trigger.methods:
         yield from check_known(f"{path}.methods", "HTTP method", method.upper(), _METHODS)
@@ -130,7 +130,7 @@ def _max_body(path: str, amount: int | str) -> Faults:
         yield Fault(path, str(error))
 
 
-def _token(path: str, token: str | None, scope: dict[str, Variable]) -> Faults:
+def check_token(path: str, token: str | None, scope: dict[str, Variable]) -> Faults:
     if token == "":
         yield Fault(path, "is empty")
     elif token and "${" in token:

@@ -6,6 +6,7 @@ from tidegate import variables
 from tidegate.checks.addresses import (
     check_mapping,
     check_selector,
+    check_token,
     check_url_trigger,
     check_webhook,
 )
@@ -46,6 +47,10 @@ def _project(project: Project) -> Faults:
         yield from _flow(f"flows.{name}", flow, project)
     triggers = ((name, flow.url_trigger) for name, flow in project.flows.items())
     yield from check_unique((f"flows.{name}.url_trigger.id", t.id) for name, t in triggers if t)
+    for name, reader in project.readers.items():
+        yield from check_token(f"readers.{name}.token", reader.token, project.variables)
+        for flow_name in reader.flows or ():
+            yield from check_known(f"readers.{name}.flows", "flow", flow_name, project.flows)
     yield from _replies(project)
     yield from check_loops(project)
     yield from check_plan(project)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from litestar import Request
@@ -15,8 +15,12 @@ from msgspec import Struct
 from tidegate.apply import Applier
 from tidegate.faults import suggest
 from tidegate.replies import Page
+from tidegate.secrets import Secrets
 from tidegate.service import Service
 from tidegate.spans import END
+from tidegate_gateway.access import Access, Gate
+from tidegate_gateway.backlog_history import BacklogHistory
+from tidegate_gateway.event_feed import EventFeed
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Projection
@@ -35,6 +39,10 @@ class Gateway:
     applier: Applier
     refusals: Refusals
     intake: Intake
+    gate: Gate
+    events: EventFeed
+    secrets: Secrets
+    backlog: BacklogHistory
 
     def base_url(self, request: AnyRequest) -> str:
         return (self.service.settings.public_url or str(request.base_url)).rstrip("/")
@@ -44,6 +52,10 @@ Backend = NamedDependency[SkipValidation[Gateway]]
 Limit = Annotated[int, QueryParameter(ge=1, le=1000)]
 Cursor = Annotated[str | None, QueryParameter(description="`next` of the page before")]
 DiscardWaiting = Annotated[bool, QueryParameter(name="discardWaiting")]
+
+
+def access(request: AnyRequest) -> Access:
+    return cast(Access, cast(dict[str, Any], request.scope)["access"])
 
 
 def before(cursor: str | None) -> int:

@@ -1,14 +1,16 @@
 """Routes for flows."""
 
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from litestar import Router, delete, get, post, put
 from litestar.params import FromPath
+from msgspec.structs import replace
 
 from tidegate import shapes
 from tidegate.catalog import Catalog
-from tidegate.definitions import Flow
-from tidegate.events import FlowActivated, FlowDeactivated
+from tidegate.definitions import Flow, Project, Schedule
+from tidegate.events import AppliedFlow, FlowActivated, FlowDeactivated
 from tidegate.replies import FlowStatus, Page
 from tidegate_gateway.api.backend import (
     AnyRequest,
@@ -17,18 +19,39 @@ from tidegate_gateway.api.backend import (
     DiscardWaiting,
     Gateway,
     Limit,
+    access,
     json_body,
     named,
     page_by_name,
     takes,
 )
 from tidegate_gateway.projection.flows import flow_status
+from tidegate_gateway.projection.snapshot import Snapshot
 
 
-async def _status(gateway: Gateway, request: AnyRequest, name: str) -> FlowStatus:
+async def status_of(gateway: Gateway, request: AnyRequest, name: str) -> FlowStatus:
+    def read(view: Snapshot) -> FlowStatus:
+        flow = named(_visible(view, request), "flow", name)
+        return access(request).flow(flow_status(view, flow, gateway.base_url(request)))
+
+    return await gateway.projection.search(read)
+
+
+def _visible(view: Snapshot, request: AnyRequest) -> Mapping[str, AppliedFlow]:
+    flows, asker = view.catalog.flows, access(request)
+    return flows if asker.flows is None else {n: f for n, f in flows.items() if asker.sees(n)}
+
+
+async def page_of(
+    gateway: Gateway, request: AnyRequest, limit: int, cursor: str | None
+) -> Page[FlowStatus]:
+    asker, base_url = access(request), gateway.base_url(request)
     return await gateway.projection.search(
-        lambda view: flow_status(
-            view, named(view.catalog.flows, "flow", name), gateway.base_url(request)
+        lambda view: page_by_name(
+            _visible(view, request),
+            cursor,
+            limit,
+            lambda f: asker.flow(flow_status(view, f, base_url)),
         )
     )
 
@@ -37,19 +60,12 @@ async def _status(gateway: Gateway, request: AnyRequest, name: str) -> FlowStatu
 async def list_flows(
     gateway: Backend, request: AnyRequest, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[FlowStatus]:
-    return await gateway.projection.search(
-        lambda view: page_by_name(
-            view.catalog.flows,
-            cursor,
-            limit,
-            lambda f: flow_status(view, f, gateway.base_url(request)),
-        )
-    )
+    return await page_of(gateway, request, limit, cursor)
 
 
 @get("/{name:str}", summary="One flow, with its definition")
 async def get_flow(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
-    return await _status(gateway, request, name)
+    return await status_of(gateway, request, name)
 
 
 @put("/{name:str}", summary="Create or replace a flow", operation_class=takes(Flow))
@@ -60,16 +76,37 @@ async def put_flow(
     discard_waiting: DiscardWaiting = False,
 ) -> FlowStatus:
     flow = shapes.convert(await json_body(request), Flow, path=f"flows.{name}", camel=True)
-    await gateway.applier.edit_flow(name, flow, discard_waiting=discard_waiting)
-    return await _status(gateway, request, name)
+    await gateway.applier.edit(lambda p: replace(p, flows=p.flows | {name: flow}), discard_waiting)
+    return await status_of(gateway, request, name)
 
 
 @delete("/{name:str}", summary="Remove a flow")
 async def delete_flow(
     gateway: Backend, name: FromPath[str], discard_waiting: DiscardWaiting = False
 ) -> None:
-    named((await gateway.service.catalog.catch_up()).flows, "flow", name)
-    await gateway.applier.edit_flow(name, None, discard_waiting=discard_waiting)
+    def without(project: Project) -> Project:
+        named(project.flows, "flow", name)
+        return replace(project, flows={n: flow for n, flow in project.flows.items() if n != name})
+
+    await gateway.applier.edit(without, discard_waiting)
+
+
+async def edit_flow(gateway: Gateway, name: str, change: Callable[[Flow], Flow]) -> None:
+    await gateway.applier.edit(
+        lambda p: replace(p, flows=p.flows | {name: change(named(p.flows, "flow", name))})
+    )
+
+
+@put("/{name:str}/schedule", summary="Set a flow's schedule", operation_class=takes(Schedule))
+async def put_schedule(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
+    schedule = shapes.convert(await json_body(request), Schedule, camel=True)
+    await edit_flow(gateway, name, lambda flow: replace(flow, schedule=schedule))
+    return await status_of(gateway, request, name)
+
+
+@delete("/{name:str}/schedule", summary="Remove a flow's schedule")
+async def delete_schedule(gateway: Backend, name: FromPath[str]) -> None:
+    await edit_flow(gateway, name, lambda flow: replace(flow, schedule=None))
 
 
 @post("/{name:str}/activate", status_code=200, summary="Reload Python code and resume a flow")
@@ -78,7 +115,7 @@ async def activate(gateway: Backend, request: AnyRequest, name: FromPath[str]) -
         return FlowActivated(name, named(catalog.flows, "flow", name).id, datetime.now(UTC))
 
     await gateway.service.catalog.change(decide)
-    return await _status(gateway, request, name)
+    return await status_of(gateway, request, name)
 
 
 @post("/{name:str}/deactivate", status_code=200, summary="Stop a flow after its current cycle")
@@ -90,11 +127,20 @@ async def deactivate(gateway: Backend, request: AnyRequest, name: FromPath[str])
         return FlowDeactivated(name, flow.id, "deactivated by an operator", datetime.now(UTC))
 
     await gateway.service.catalog.change(decide)
-    return await _status(gateway, request, name)
+    return await status_of(gateway, request, name)
 
 
 router = Router(
     "/flows",
-    route_handlers=[list_flows, get_flow, put_flow, delete_flow, activate, deactivate],
+    route_handlers=[
+        list_flows,
+        get_flow,
+        put_flow,
+        delete_flow,
+        put_schedule,
+        delete_schedule,
+        activate,
+        deactivate,
+    ],
     tags=["flows"],
 )

@@ -11,7 +11,8 @@ from tidegate import subjects
 from tidegate.events import CancelRequested
 from tidegate.replies import Page, RunDetail, RunStatus
 from tidegate.statuses import Status
-from tidegate_gateway.api.backend import Backend, Cursor, Gateway, Limit, before
+from tidegate_gateway.access import Access
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import runs
 
@@ -25,32 +26,36 @@ async def _status(gateway: Gateway, run_id: str) -> RunStatus:
     return run
 
 
-async def _detail(gateway: Gateway, run_id: str) -> RunDetail:
+async def detail_of(gateway: Gateway, asker: Access, run_id: str) -> RunDetail:
     run = await _status(gateway, run_id)
-    return await gateway.projection.search(lambda view: runs.detail(view, run))
+    if not asker.sees(run.flow):
+        raise Refuse(404, "there is no such run")
+    return await gateway.projection.search(lambda view: runs.detail(view, run, output=asker.admin))
 
 
 @get(summary="Search runs, newest first")
 async def list_runs(
     gateway: Backend,
+    request: AnyRequest,
     flow: FromQuery[str | None] = None,
     status: FromQuery[Status | None] = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[RunStatus]:
     return await gateway.projection.search(
-        lambda view: runs.search(view, flow, status, before(cursor), limit)
+        lambda view: runs.search(view, access(request).among(flow), status, before(cursor), limit)
     )
 
 
 @get("/{run_id:str}", summary="One run, with its cycles and log")
-async def get_run(gateway: Backend, run_id: FromPath[str]) -> RunDetail:
-    return await _detail(gateway, run_id)
+async def get_run(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> RunDetail:
+    return await detail_of(gateway, access(request), run_id)
 
 
 @post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")
 async def cancel(
     gateway: Backend,
+    request: AnyRequest,
     run_id: FromPath[str],
     trigger_id: Annotated[
         str | None,
@@ -71,7 +76,7 @@ async def cancel(
                 seen = projection.positions()
                 if not (run := await _status(gateway, run_id)).status.final:
                     await projection.changed(seen)
-    return await _detail(gateway, run_id)
+    return await detail_of(gateway, access(request), run_id)
 
 
 router = Router("/runs", route_handlers=[list_runs, get_run, cancel], tags=["runs"])

@@ -67,7 +67,12 @@ async def start(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> S
     incoming = Incoming(cast(Any, request.scope), cast(Any, request.receive))
     event, body = await intake.receive(catalog, incoming, MAX_BODY, "manual")
     with contextlib.closing(body):
-        event = replace(event, flow=name, headers=[("content-type", event.content_type)], query="")
+        event = replace(
+            event,
+            flow=name,
+            headers=[h for h in event.headers if h[0] in ("content-type", "traceparent")],
+            query="",
+        )
         at, sets_last = await intake.inspect(event, body, lambda r: _options(catalog, flow, r))
         event = replace(event, actual_runtime=at, sets_last_runtime=sets_last)
         await intake.store(subjects.manual_queue(flow.id), event, body)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated
 
@@ -10,12 +11,14 @@ from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 
 from tidegate import times
+from tidegate.events import TriggerReceived
 from tidegate.objects import Objects
 from tidegate.replies import Page, TriggerDetail, TriggerStatus
 from tidegate.statuses import Status
-from tidegate_gateway.api.backend import Backend, Cursor, Gateway, Limit, before
+from tidegate_gateway.access import Access
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.problems import Refuse
-from tidegate_gateway.projection import search, triggers
+from tidegate_gateway.projection import logs, search, triggers
 from tidegate_gateway.replays import stored_trigger
 
 MAX_WAIT = 60
@@ -37,6 +40,7 @@ def _time(name: str, text: str | None) -> datetime | None:
 @get(summary="Search triggers, newest first")
 async def list_triggers(
     gateway: Backend,
+    request: AnyRequest,
     flow: FromQuery[str | None] = None,
     webhook: FromQuery[str | None] = None,
     status: FromQuery[Status | None] = None,
@@ -45,22 +49,31 @@ async def list_triggers(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[TriggerStatus]:
-    wanted = search.Filter(flow, webhook, status, _time("since", since), _time("until", until))
-    return await gateway.projection.search(
+    asker, bounds = access(request), (_time("since", since), _time("until", until))
+    flows: Collection[str | None] | None = asker.among(flow)
+    wanted = [
+        search.Filter(f, webhook, status, *bounds) for f in ([None] if flows is None else flows)
+    ]
+    page = await gateway.projection.search(
         lambda view: search.search(view, wanted, before(cursor), limit)
     )
+    return Page(list(filter(None, map(asker.trigger, page.items))), page.next)
 
 
-async def _detail(gateway: Gateway, trigger_id: str) -> TriggerDetail:
-    trigger = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id))
-    if trigger is None:
+async def detail_of(gateway: Gateway, asker: Access, trigger_id: str) -> TriggerDetail:
+    output = logs.MAX_LINES if asker.admin else 0
+    found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
+    if (trigger := found and asker.trigger(found)) is None:
         raise Refuse(404, _UNKNOWN)
+    if asker.flows is not None:
+        trigger.log = [line for line in trigger.log if line.flow is None or asker.sees(line.flow)]
     return trigger
 
 
 @get("/{trigger_id:str}", summary="One trigger, with its log")
 async def get_trigger(
     gateway: Backend,
+    request: AnyRequest,
     trigger_id: FromPath[str],
     wait: Annotated[
         float,
@@ -68,30 +81,34 @@ async def get_trigger(
     ] = 0,
 ) -> TriggerDetail:
     projection = gateway.projection
-    trigger = await _detail(gateway, trigger_id)
+    trigger = await detail_of(gateway, access(request), trigger_id)
     if not wait or trigger.status.final:
         return trigger
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(min(wait, MAX_WAIT)):
             while not gateway.service.stopping.is_set():
                 seen = projection.positions()
-                if (trigger := await _detail(gateway, trigger_id)).at_rest:
+                if (trigger := await detail_of(gateway, access(request), trigger_id)).at_rest:
                     break
                 await projection.changed(seen)
     if trigger.status.final:
         return trigger
     # The catalog can know of a stop before the projection knows its error.
     await projection.catch_up()
-    return await _detail(gateway, trigger_id)
+    return await detail_of(gateway, access(request), trigger_id)
 
 
-@get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)
-async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[bytes]:
+async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
     row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
     if row is None:
         raise Refuse(404, _UNKNOWN)
     parked_by = gateway.projection.read(lambda view: triggers.parked_by(view, row["seq"]))
-    event = await stored_trigger(gateway.service.log, row["seq"], trigger_id, parked_by)
+    return await stored_trigger(gateway.service.log, row["seq"], trigger_id, parked_by)
+
+
+@get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)
+async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[bytes]:
+    event = await payload_of(gateway, trigger_id)
     # Never under the sender's own content type, which a browser might render.
     headers = {"Content-Disposition": f'attachment; filename="{event.trigger_id}"'}
     if event.object is None:

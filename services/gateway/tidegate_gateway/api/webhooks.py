@@ -28,9 +28,8 @@ def _status(
     return webhook_status(view, webhook, gateway.base_url(request), refusals.get(webhook.id, []))
 
 
-@get(summary="List webhooks by name")
-async def list_webhooks(
-    gateway: Backend, request: AnyRequest, limit: Limit = 100, cursor: Cursor = None
+async def page_of(
+    gateway: Gateway, request: AnyRequest, limit: int, cursor: str | None
 ) -> Page[WebhookStatus]:
     refusals = await gateway.refusals.of()
     return await gateway.projection.search(
@@ -43,12 +42,23 @@ async def list_webhooks(
     )
 
 
-@get("/{name:str}", summary="One webhook, with its recent refusals")
-async def get_webhook(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> WebhookStatus:
+async def status_of(gateway: Gateway, request: AnyRequest, name: str) -> WebhookStatus:
     await gateway.projection.catch_up()
     webhook = named(gateway.service.catalog.current.webhooks, "webhook", name)
     refusals = await gateway.refusals.of(webhook.id)
     return gateway.projection.read(lambda view: _status(gateway, request, view, webhook, refusals))
+
+
+@get(summary="List webhooks by name")
+async def list_webhooks(
+    gateway: Backend, request: AnyRequest, limit: Limit = 100, cursor: Cursor = None
+) -> Page[WebhookStatus]:
+    return await page_of(gateway, request, limit, cursor)
+
+
+@get("/{name:str}", summary="One webhook, with its recent refusals")
+async def get_webhook(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> WebhookStatus:
+    return await status_of(gateway, request, name)
 
 
 router = Router("/webhooks", route_handlers=[list_webhooks, get_webhook], tags=["webhooks"])

@@ -45,3 +45,4 @@ def history(db: sqlite3.Connection, until: int) -> None:
         "SELECT rowid FROM lines WHERE event > :until ORDER BY rowid LIMIT 1", bound
     ).fetchone()
     db.execute("DELETE FROM lines WHERE rowid < ?", first_kept or (2**62,))
+    db.execute("DELETE FROM minutes WHERE minute < (SELECT max(minute) - 1440 FROM minutes)")

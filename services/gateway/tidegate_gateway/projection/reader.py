@@ -85,6 +85,11 @@ class Projection:
             return False
         return True
 
+    async def lag(self) -> int:
+        """How many events it has yet to read."""
+        ends = await self._ends()
+        return sum(max(end - read, 0) for end, read in zip(ends, self.positions(), strict=False))
+
     async def changed(self, since: tuple[int, ...]) -> None:
         while await self._tick() == since:
             pass

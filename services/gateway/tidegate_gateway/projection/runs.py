@@ -1,6 +1,8 @@
 """The status of runs."""
 
+import json
 import sqlite3
+from collections.abc import Collection
 
 from msgspec.structs import asdict
 
@@ -17,14 +19,22 @@ def status_condition(status: Status) -> str:
 
 
 def search(
-    view: Snapshot, flow: str | None, status: Status | None, before: int, limit: int
+    view: Snapshot, flows: Collection[str] | None, status: Status | None, before: int, limit: int
 ) -> Page[RunStatus]:
     conditions = ["seq < :before", "+id IS NOT NULL"]
-    conditions += ["flow = :flow"] if flow is not None else []
+    if flows is not None:
+        conditions.append(
+            "flow = :flow" if len(flows) == 1 else "flow IN (SELECT value FROM json_each(:flows))"
+        )
     conditions += [status_condition(status)] if status else []
     rows = view.db.execute(
         f"SELECT * FROM runs WHERE {' AND '.join(conditions)} ORDER BY seq DESC LIMIT :limit",
-        {"before": before, "flow": flow, "limit": limit + 1},
+        {
+            "before": before,
+            "flow": next(iter(flows or ()), None),
+            "flows": json.dumps(list(flows or ())),
+            "limit": limit + 1,
+        },
     ).fetchall()
     cursor = str(rows[limit - 1]["seq"]) if len(rows) > limit else None
     return Page([_status(row) for row in rows[:limit]], cursor)
@@ -35,7 +45,14 @@ def status(view: Snapshot, run_id: str) -> RunStatus | None:
     return _status(row) if row else None
 
 
-def detail(view: Snapshot, known: RunStatus) -> RunDetail:
+def current(view: Snapshot, run_id: str) -> str | None:
+    """The id of the trigger whose cycle is in progress."""
+    query = "SELECT id FROM lanes JOIN triggers ON seq = current WHERE run_id = ?"
+    row = view.db.execute(query, (run_id,)).fetchone()
+    return row[0] if row else None
+
+
+def detail(view: Snapshot, known: RunStatus, *, output: bool = True) -> RunDetail:
     run_id = known.id
     run = status(view, run_id) or known
     cycles = view.db.execute(
@@ -45,11 +62,15 @@ def detail(view: Snapshot, known: RunStatus) -> RunDetail:
     ).fetchall()
     lines = [LogLine(run.started_at, "INFO", "Run started", run.flow)]
     lines += (line for cycle in cycles for line in logs.cycle_lines(cycle, cycle["id"]))
-    lines += logs.output(view, "run_id = ?", run_id)
+    lines += logs.output(view, "run_id = ?", run_id) if output else ()
     if run.finished_at:
         ended = f"Run ended {run.status}" + (f": {run.reason}" if run.reason else "")
         lines.append(LogLine(run.finished_at, "INFO", ended, run.flow))
-    return RunDetail(**asdict(run), triggers=list(map(_cycle, cycles)), log=logs.in_order(lines))
+    labels = view.db.execute("SELECT steps FROM runs WHERE id = ?", (run_id,)).fetchone()
+    steps = json.loads(labels[0]) if labels and output else []
+    return RunDetail(
+        **asdict(run), steps=steps, triggers=list(map(_cycle, cycles)), log=logs.in_order(lines)
+    )
 
 
 def _status(row: sqlite3.Row) -> RunStatus:
@@ -74,4 +95,5 @@ def _cycle(row: sqlite3.Row) -> CycleStatus:
         started_at=moment(row["started_at"]),
         finished_at=moment(row["finished_at"]),
         error=row["error"],
+        steps=json.loads(row["steps"]),
     )

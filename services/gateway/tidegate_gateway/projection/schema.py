@@ -3,6 +3,7 @@
 from pathlib import Path
 
 FORMAT = 1
+BLOCK = 1024
 
 TABLES = """
 CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER);
@@ -22,6 +23,12 @@ CREATE INDEX triggers_by_queue ON triggers (queue);
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
 CREATE INDEX triggers_written_off ON triggers (written_off) WHERE written_off IS NOT NULL;
 
+-- When the triggers of each 1,024 sequences were received, so that a search by time can skip most.
+CREATE TABLE blocks (block INTEGER PRIMARY KEY, earliest REAL, latest REAL);
+
+-- For the console's charts.
+CREATE TABLE minutes (minute INTEGER PRIMARY KEY, cycles INTEGER, failed INTEGER);
+
 CREATE TABLE lanes (
     flow_id TEXT, number INTEGER, state BLOB, run_id TEXT, queue TEXT, current INTEGER,
     PRIMARY KEY (flow_id, number)
@@ -30,7 +37,8 @@ CREATE TABLE lanes (
 -- A row without an id stands for outcomes that no run made. `last` is its latest event.
 CREATE TABLE runs (
     seq INTEGER PRIMARY KEY, last INTEGER, flow TEXT, flow_id TEXT, id TEXT UNIQUE, status TEXT,
-    kind TEXT, cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT
+    kind TEXT, cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT,
+    steps BLOB
 );
 CREATE INDEX runs_by_flow ON runs (flow);
 CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
@@ -38,7 +46,7 @@ CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 -- `parked` is 1 while the trigger is, and -1 once a later row speaks for it.
 CREATE TABLE cycles (
     seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER, started_at REAL,
-    finished_at REAL, error TEXT, reason TEXT, retry_at REAL, parked INTEGER,
+    finished_at REAL, error TEXT, reason TEXT, retry_at REAL, parked INTEGER, steps BLOB,
     PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);

@@ -4,7 +4,8 @@ import heapq
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import groupby
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from tidegate import subjects
 from tidegate.events import AppliedFlow
@@ -16,7 +17,7 @@ from tidegate_gateway.projection.flows import webhook_spans
 from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import Snapshot, Span
 
-_IN_TIME = "received_at >= :since AND received_at < :until AND seq < :before"
+_IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
 
 
 class Filter(NamedTuple):
@@ -27,9 +28,14 @@ class Filter(NamedTuple):
     until: datetime | None = None
 
 
-def search(view: Snapshot, wanted: Filter, before: int, limit: int) -> Page[TriggerStatus]:
+def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Page[TriggerStatus]:
     items: list[TriggerStatus] = []
-    for seq, trigger in matches(view, wanted, before):
+    found = heapq.merge(
+        *(matches(view, f, before) for f in any_of), key=itemgetter(0), reverse=True
+    )
+    for seq, trigger in found:
+        if seq == before:
+            continue
         if len(items) == limit:
             return Page(items, str(before))
         items.append(trigger)
@@ -57,36 +63,54 @@ def _fits(trigger: TriggerStatus, wanted: Filter) -> bool:
 
 
 def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
-    values = {
+    values: dict[str, Any] = {
         "before": before,
         "flow": wanted.flow,
+        "webhook": wanted.webhook,
         "since": wanted.since.timestamp() if wanted.since else float("-inf"),
         "until": wanted.until.timestamp() if wanted.until else float("inf"),
     }
+
+    values["low"] = 0
+    if wanted.since or wanted.until:
+        bounds = (
+            "SELECT min(block), max(block) FROM blocks WHERE latest >= :since AND earliest < :until"
+        )
+        low, high = view.db.execute(bounds, values).fetchone()
+        if low is None:
+            return
+        values |= {"low": low * schema.BLOCK, "before": min(before, (high + 1) * schema.BLOCK)}
 
     def select(tables: str, *conditions: str, **more: object) -> Iterator[int]:
         where = " AND ".join((_IN_TIME, *conditions))
         query = f"SELECT seq FROM {tables} WHERE {where} ORDER BY seq DESC"
         return (row[0] for row in view.db.execute(query, values | more))
 
+    of_webhook = "(:webhook IS NULL OR webhook = :webhook)"
     for span in _spans(view, wanted):
-        within = "queue = (SELECT id FROM queues WHERE subject = :q) AND seq > :a AND seq <= :b"
-        yield select("triggers", within, q=span.queue, a=span.after, b=span.until)
+        within = "queue = (SELECT id FROM queues WHERE subject = :q)"
+        low, high = max(values["low"], span.after + 1), min(values["before"] - 1, span.until) + 1
+        yield select("triggers", within, q=span.queue, low=low, before=high)
     if wanted.status in (None, Status.RUNNING):
         running = view.db.execute("SELECT current FROM lanes WHERE current < ?", (before,))
         yield iter(sorted((row[0] for row in running), reverse=True))
     if wanted.flow is None and wanted.status is None:
-        yield select("triggers", "(:name IS NULL OR webhook = :name)", name=wanted.webhook)
+        if wanted.webhook not in view.catalog.webhooks:
+            yield select("triggers", of_webhook)
     elif wanted.status is None or wanted.status.final:
         conditions = ["flow = :flow"] if wanted.flow is not None else []
         conditions += [status_condition(wanted.status)] if wanted.status else []
-        yield select("cycles CROSS JOIN triggers USING (seq)", *conditions)
+        rare = wanted.status not in (None, Status.SUCCESS)
+        cycles = "cycles INDEXED BY cycles_by_status" if rare else "cycles"
+        yield select(f"{cycles} CROSS JOIN triggers USING (seq)", of_webhook, *conditions)
 
 
 def _spans(view: Snapshot, wanted: Filter) -> Iterator[Span]:
     """The matches that have no cycle to be found by."""
     catalog = view.catalog
     if wanted.flow is None and wanted.status is None:
+        if webhook := catalog.webhooks.get(wanted.webhook or ""):
+            yield from (Span(queue, 0) for queue in catalog.webhook_queues(webhook))
         return
     if wanted.status in (None, Status.SKIPPED):
         for flow in _flows(view, wanted):

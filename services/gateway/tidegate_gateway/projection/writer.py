@@ -4,6 +4,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -54,7 +55,7 @@ class Writer:
                 if row := self._received(entry):
                     self._totals[row[2]] += 1
                     rows.append((*row, self._totals[row[2]], None))
-            self._db.executemany(f"INSERT OR REPLACE INTO {_TRIGGER_VALUES}", rows)
+            self._insert(f"INSERT OR REPLACE INTO {_TRIGGER_VALUES}", rows)
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
                 [(self._totals[queue], queue) for queue in {row[2] for row in rows}],
@@ -91,6 +92,17 @@ class Writer:
             *(o.seq, o.id, self._queue_id(queue), kind, webhook, o.received_at.timestamp()),
             *(o.size, o.content_type, _stamp(o.due_at), o.ticks, o.replay_of),
         )
+
+    def _insert(self, statement: str, triggers: list[Row]) -> None:
+        self._db.executemany(statement, triggers)
+        for block, rows in groupby(triggers, lambda row: row[0] // schema.BLOCK):
+            times = [row[5] for row in rows]
+            self._db.execute(
+                "INSERT INTO blocks VALUES (?,?,?) ON CONFLICT DO UPDATE SET"
+                " earliest = min(earliest, excluded.earliest),"
+                " latest = max(latest, excluded.latest)",
+                (block, min(times), max(times)),
+            )
 
     def _queue_id(self, subject: str) -> int:
         if subject not in self._queue_ids:
@@ -134,9 +146,10 @@ class Writer:
 
     def _run(self, seq: int, event: RunEvent) -> None:
         known = self._db.execute(
-            "SELECT seq, cycles FROM runs WHERE id = ?", (event.run_id,)
+            "SELECT seq, cycles, steps FROM runs WHERE id = ?", (event.run_id,)
         ).fetchone()
-        run, cycles = known or (seq, 0)
+        labels = event.steps if isinstance(event, RunStarted) else []
+        run, cycles, steps = known or (seq, 0, msgspec.json.encode(labels))
         fresh: list[Outcome] = []
         status, finished_at, error, reason = Status.RUNNING, None, None, None
         if isinstance(event, RunProgressed):
@@ -152,14 +165,26 @@ class Writer:
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
             error = next((o.error for o in reversed(event.triggers) if o.error), None)
         self._db.execute(
-            "INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
+            "INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)",
             (
                 *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
-                *(cycles + len(fresh), event.started_at.timestamp(), finished_at, error, reason),
+                *(
+                    cycles + len(fresh),
+                    event.started_at.timestamp(),
+                    finished_at,
+                    error,
+                    reason,
+                    steps,
+                ),
             ),
         )
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
+            self._db.execute(
+                "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT DO UPDATE SET"
+                " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
+                (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), bool(fresh[-1].error)),
+            )
 
     def _without_run(self, seq: int, event: LaneEvent | TriggerParked | ParkingEnded) -> None:
         self._db.execute(
@@ -187,12 +212,12 @@ class Writer:
         ended: list[Outcome],
     ) -> None:
         # The trigger stream may be behind, or may have purged these triggers.
-        self._db.executemany(
+        self._insert(
             f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
             [(*self._described(event.queue, kind, webhook, o), None, None, None) for o in ended],
         )
         self._db.executemany(
-            "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?)",
+            "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
             [
                 (
                     *(o.seq, run, event.flow, o.status.value, o.attempt, o.started_at.timestamp()),
@@ -202,6 +227,7 @@ class Writer:
                         o.reason,
                         _stamp(o.retry_at),
                         int(o.parked),
+                        msgspec.json.encode(o.steps),
                     ),
                 )
                 for o in ended
@@ -224,7 +250,7 @@ class Writer:
             rows.append(
                 (*self._described(queue, event.kind, event.webhook, o), o.reason, None, seq)
             )
-        self._db.executemany(
+        self._insert(
             f"INSERT INTO {_TRIGGER_VALUES}"
             " ON CONFLICT DO UPDATE SET written_off = excluded.written_off",
             rows,

@@ -2,6 +2,7 @@
 
 import sqlite3
 from importlib.metadata import version
+from typing import Any
 
 import structlog
 from litestar import Litestar, Response, Router, get
@@ -20,8 +21,12 @@ from tidegate.replies import Problem
 from tidegate.units import KIB, MIB
 from tidegate_gateway import problems
 from tidegate_gateway.api import (
+    doctor,
+    events,
     flows,
+    metrics,
     project,
+    rotations,
     runs,
     schedules,
     selections,
@@ -30,12 +35,12 @@ from tidegate_gateway.api import (
     webhooks,
 )
 from tidegate_gateway.api.backend import BODY_SCHEMAS, AnyRequest, Backend, Gateway
+from tidegate_gateway.console import pages, rendering, sign_in
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Behind
 
 logger = structlog.get_logger()
 
-OPEN_PATHS = ("/healthz", "/readyz")
 MAX_REQUEST = 64 * MIB
 _ROOM_FOR_A_TRIGGER = 128 * KIB
 _PROBLEM = ResponseSpec(Problem, media_type=problems.MEDIA_TYPE, generate_examples=False)
@@ -78,8 +83,10 @@ def _as_refusal(error: Exception) -> Refuse:
     return Refuse(500, "the gateway failed; its process log has the cause")
 
 
-def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
+def _problem(request: AnyRequest, error: Exception) -> Response[Any]:
     refusal = _as_refusal(error)
+    if "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api"):
+        return rendering.page(request, "error", refusal.status, detail=refusal.detail)
     return Response(
         refusal.body,
         status_code=refusal.status,
@@ -89,10 +96,22 @@ def _problem(_request: AnyRequest, error: Exception) -> Response[bytes]:
 
 
 def create(gateway: Gateway) -> Litestar:
-    parts = (flows, starts, schedules, webhooks, triggers, selections, runs, project)
+    parts = (
+        flows,
+        starts,
+        schedules,
+        webhooks,
+        triggers,
+        selections,
+        runs,
+        project,
+        rotations,
+        events,
+        doctor,
+    )
     api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
     app = Litestar(
-        [api, healthz, readyz],
+        [api, healthz, readyz, metrics.scrape, pages.router, sign_in.router],
         dependencies={"gateway": Provide(lambda: gateway, sync_to_thread=False)},
         exception_handlers={Exception: _problem},
         logging_config=None,
@@ -111,7 +130,7 @@ def create(gateway: Gateway) -> Litestar:
     )
     for route in app.routes:
         for handler in getattr(route, "route_handlers", ()):
-            handler.responses = dict.fromkeys((400, 401, 404, 409, 410, 503), _PROBLEM)
+            handler.responses = dict.fromkeys((400, 401, 403, 404, 409, 410, 503), _PROBLEM)
     components = app.openapi_schema.components
     components.schemas = BODY_SCHEMAS | components.schemas
     return app

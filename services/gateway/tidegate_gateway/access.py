@@ -1,0 +1,115 @@
+"""Who is asking: the operator, by token or console session, or a reader."""
+
+import contextlib
+import hashlib
+import hmac
+import os
+import re
+import secrets
+import time
+from collections.abc import Collection
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from tidegate.catalog import Catalog
+from tidegate.replies import FlowStatus, TriggerStatus
+from tidegate.statuses import worst
+from tidegate_gateway.intake import Intake
+from tidegate_gateway.problems import Refuse
+
+T = TypeVar("T", bound=TriggerStatus)
+
+SESSION_SECONDS = 12 * 3600
+_FOR_READERS = re.compile(r"/api/((flows|triggers|runs)(/[^/]+)?|events|openapi\.json)/?")
+_FOR_READERS_OF_ALL = ("/api/usage", "/metrics")
+
+
+class Access(NamedTuple):
+    admin: bool
+    # The flows that it may see. None is all.
+    flows: frozenset[str] | None = None
+    # Of a console session.
+    csrf: str = ""
+
+    def sees(self, flow: str) -> bool:
+        return self.flows is None or flow in self.flows
+
+    def among(self, flow: str | None) -> Collection[str] | None:
+        """The flows that a search for this one, or for any, covers."""
+        return self.flows if flow is None else [flow] if self.sees(flow) else []
+
+    def flow(self, status: FlowStatus) -> FlowStatus:
+        return status if self.admin else replace(status, definition=None, url=None)
+
+    def trigger(self, status: T) -> T | None:
+        if self.flows is None:
+            return status
+        if not (runs := [run for run in status.runs if run.flow in self.flows]):
+            return None
+        return replace(
+            status,
+            runs=runs,
+            status=worst(run.status for run in runs),
+            last_error=next((run.last_error for run in runs if run.last_error), None),
+            waiting_for=next((run.waiting_for for run in runs if run.waiting_for), None),
+        )
+
+
+class Gate:
+    def __init__(self, admin_token: str, intake: Intake) -> None:
+        self._admin_token = os.fsencode(admin_token)
+        self._intake = intake
+        # Cookies ignore the port, so two gateways on one host need different names.
+        digest = hashlib.scrypt(self._admin_token, salt=b"cookie", n=1024, r=8, p=1)
+        self.cookie = f"tidegate-{digest.hex()[:4]}"
+
+    def is_admin_token(self, given: bytes) -> bool:
+        return hmac.compare_digest(given.strip(), self._admin_token)
+
+    def new_session(self) -> str:
+        """Signed with the admin token, so any gateway knows it and a new token ends it."""
+        claim = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(12)}"
+        return f"{claim}.{self._sign('session', claim)}"
+
+    def admit(
+        self, catalog: Catalog, method: str, path: str, headers: dict[bytes, bytes]
+    ) -> Access | None:
+        """None if it has no valid credentials. Raises Refuse if they do not reach this far."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            return self._session(method, headers)
+        if self.is_admin_token(token):
+            return Access(admin=True)
+        for reader in catalog.general.readers.values():
+            with contextlib.suppress(Refuse):
+                if self._intake.right(catalog, reader.token, [token.strip()]):
+                    break
+        else:
+            return None
+        allowed = _FOR_READERS.fullmatch(path) or (
+            reader.flows is None and path in _FOR_READERS_OF_ALL
+        )
+        if method != "GET" or not allowed:
+            raise Refuse(403, "a reader's token reads status and events, and nothing else")
+        return Access(admin=False, flows=None if reader.flows is None else frozenset(reader.flows))
+
+    def _session(self, method: str, headers: dict[bytes, bytes]) -> Access | None:
+        session = rf"\b{self.cookie}=(([0-9]{{1,12}})\.[0-9a-f]+)\.([0-9a-f]+)"
+        if not (match := re.search(session, headers.get(b"cookie", b"").decode("latin-1"))):
+            return None
+        claim, ends, signature = match.groups()
+        if (
+            not hmac.compare_digest(signature, self._sign("session", claim))
+            or int(ends) < time.time()
+        ):
+            return None
+        csrf = self._sign("csrf", claim)
+        if method not in ("GET", "HEAD") and not hmac.compare_digest(
+            headers.get(b"x-csrf-token", b""), csrf.encode()
+        ):
+            raise Refuse(403, "the page's CSRF token is missing or wrong; reload the page")
+        return Access(admin=True, csrf=csrf)
+
+    def _sign(self, purpose: str, claim: str) -> str:
+        return hmac.new(self._admin_token, f"{purpose}:{claim}".encode(), "sha256").hexdigest()

@@ -1,0 +1,107 @@
+"""`/metrics`: the whole installation in one scrape."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from litestar import Response, get
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from tidegate import metrics, streams
+from tidegate.log import Log, Unavailable
+from tidegate.metrics import Report
+from tidegate_gateway import census
+from tidegate_gateway.api.backend import Backend
+from tidegate_gateway.projection import backlogs
+from tidegate_gateway.projection.reader import Behind
+from tidegate_gateway.projection.snapshot import Snapshot
+
+
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"tidegate_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _of_flows(view: Snapshot) -> list[Metric]:
+    found = backlogs.of_all(view).items()
+    return [
+        _gauge("backlog", "Waiting triggers.", "flow", {n: b.waiting for n, b in found}),
+        _gauge(
+            "oldest_waiting_seconds",
+            "The age of the oldest.",
+            "flow",
+            {n: b.oldest_seconds for n, b in found},
+        ),
+        _gauge(
+            "flow_active",
+            "0 if it is stopped.",
+            "flow",
+            {n: not b.inactive_because for n, b in found},
+        ),
+        _gauge("parked", "Parked triggers.", "flow", backlogs.parked(view)),
+    ]
+
+
+def _of_processes(reports: list[Report]) -> list[Metric]:
+    families: dict[str, Metric] = {}
+    for report in reports:
+        for family in text_string_to_metric_families(report.text):
+            merged = families.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            merged.samples += [
+                s._replace(labels=s.labels | {"process": report.process}) for s in family.samples
+            ]
+    running = dict.fromkeys(census.SERVICES, 0) | Counter(report.service for report in reports)
+    return [*families.values(), _gauge("processes", "Running replicas.", "service", running)]
+
+
+async def store_use(log: Log) -> dict[str, float]:
+    """How full each capped stream is, from 0 to 1."""
+    capped = {"triggers": streams.TRIGGERS, "bodies": streams.bucket_stream(streams.PAYLOAD_BUCKET)}
+    found = {name: await log.info(stream) for name, stream in capped.items()}
+    return {name: max(info.state.bytes / info.config.max_bytes, 0) for name, info in found.items()}
+
+
+@get(
+    "/metrics",
+    summary="Prometheus metrics of every service",
+    tags=["health"],
+    security=[{"admin": []}],
+    media_type="text/plain",
+)
+async def scrape(gateway: Backend) -> Response[bytes]:
+    log, families, reports = gateway.service.log, [], []
+    with contextlib.suppress(Unavailable):
+        families.append(_gauge("store_used_ratio", "1 is full.", "store", await store_use(log)))
+        lag = await gateway.projection.lag()
+        families.append(
+            GaugeMetricFamily("tidegate_projection_lag_events", "Events to project.", lag)
+        )
+        reports = await census.take(log)
+    families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
+    with contextlib.suppress(Behind):
+        families += await asyncio.to_thread(gateway.projection.read, _of_flows)
+
+    def render() -> bytes:
+        registry = CollectorRegistry()
+        registry.register(_Collected(families + _of_processes(reports)))
+        return generate_latest(registry)
+
+    return Response(
+        await asyncio.to_thread(render), media_type=metrics.CONTENT_TYPE.rpartition(";")[0]
+    )

@@ -1,0 +1,1 @@
+"""The console: pages rendered here, whose buttons call the admin API."""

@@ -1,0 +1,204 @@
+"""The console's pages."""
+
+from itertools import islice
+from typing import Any
+
+import msgspec
+from litestar import Response, Router, get
+from litestar.params import FromPath, FromQuery
+
+from tidegate import overrides, templates, variables
+from tidegate.catalog import Catalog
+from tidegate.checks.schedules import PRESETS
+from tidegate.definitions import Flow
+from tidegate.objects import Gone
+from tidegate.replies import LogLine, RunDetail
+from tidegate.schedules import sentences, timetable, weekday_times
+from tidegate.spans import END
+from tidegate.statuses import Status
+from tidegate_gateway.api import flows, runs, triggers, webhooks
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
+from tidegate_gateway.console import charts, payloads
+from tidegate_gateway.console.rendering import page
+from tidegate_gateway.projection import backlogs, search
+from tidegate_gateway.projection import runs as run_queries
+from tidegate_gateway.projection.flows import flow_status
+from tidegate_gateway.projection.snapshot import Snapshot
+
+ROWS = 50
+Page = Response[bytes]
+
+
+def _schedules(catalog: Catalog, names: list[str]) -> dict[str, str]:
+    found = {}
+    for flow in filter(None, map(catalog.flows.get, names)):
+        if (table := timetable.of(flow, catalog.timezone)) and flow.definition.schedule:
+            found[flow.name] = sentences.describe(flow.definition.schedule, table, "en")
+    return found
+
+
+@get("/")
+async def overview(gateway: Backend, request: AnyRequest) -> Page:
+    listed = await flows.page_of(gateway, request, 12, None)
+    await gateway.backlog.freshen()
+
+    def read(view: Snapshot) -> dict[str, Any]:
+        off = (f for f in view.catalog.flows.values() if view.catalog.switch(f).off_because)
+        return {
+            "charts": charts.overview(view, gateway.backlog.now, gateway.backlog.peaks),
+            "stopped": [flow_status(view, flow, "") for flow in islice(off, 10)],
+            "parked": backlogs.parked(view),
+            "runs": run_queries.search(view, None, None, END, 10).items,
+            "schedules": _schedules(view.catalog, [flow.name for flow in listed.items]),
+        }
+
+    return page(request, "overview", flows=listed, **await gateway.projection.search(read))
+
+
+@get("/flows")
+async def flow_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
+    listed = await flows.page_of(gateway, request, ROWS, cursor)
+    schedules = _schedules(gateway.service.catalog.current, [flow.name for flow in listed.items])
+    return page(request, "flows", flows=listed, schedules=schedules)
+
+
+@get("/flows/{name:str}")
+async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Page:
+    flow = await flows.status_of(gateway, request, name)
+    definition = flow.definition or Flow([])
+
+    def read(view: Snapshot) -> dict[str, Any]:
+        catalog = view.catalog
+        scope = {**catalog.variables, **definition.variables}
+        slots = overrides.slots(catalog.variables, definition)
+        webhook = catalog.webhooks.get(flow.webhook or "")
+        return {
+            "runs": run_queries.search(view, [name], None, END, 10).items,
+            "parked": backlogs.parked(view).get(name, 0),
+            "schedules": _schedules(catalog, [name]),
+            "inputs": [
+                (n, v, variables.default_text(v)) for n, v in scope.items() if not slots[n].secret
+            ],
+            "webhook_url": webhook.url(gateway.base_url(request)) if webhook else None,
+            "timezone": catalog.timezone,
+        }
+
+    schedule, trigger = definition.schedule, definition.url_trigger
+    return page(
+        request,
+        "flow",
+        flow=flow,
+        presets=PRESETS,
+        weekdays=weekday_times.ENGLISH,
+        skipped_days=list(map(weekday_times.weekday, schedule.skip_days)) if schedule else [],
+        secret=templates.sole_name(trigger.token or "") if trigger else None,
+        source=msgspec.json.format(msgspec.json.encode(definition)).decode(),
+        **await gateway.projection.search(read),
+    )
+
+
+@get("/webhooks")
+async def webhook_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
+    return page(
+        request, "webhooks", webhooks=await webhooks.page_of(gateway, request, ROWS, cursor)
+    )
+
+
+@get("/webhooks/{name:str}")
+async def webhook_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Page:
+    webhook = await webhooks.status_of(gateway, request, name)
+    definition = gateway.service.catalog.current.webhooks[name].definition
+    wanted = [search.Filter(webhook=name)]
+    latest = await gateway.projection.search(lambda view: search.search(view, wanted, END, 15))
+    secret = templates.sole_name(definition.token or "")
+    return page(
+        request,
+        "webhook",
+        webhook=webhook,
+        definition=definition,
+        secret=secret,
+        triggers=latest.items,
+    )
+
+
+@get(["/runs", "/triggers"])
+async def history(
+    gateway: Backend,
+    request: AnyRequest,
+    flow: FromQuery[str | None] = None,
+    status: FromQuery[Status | None] = None,
+    cursor: Cursor = None,
+) -> Page:
+    kind = request.url.path.strip("/")
+
+    def read(view: Snapshot) -> object:
+        if kind == "runs":
+            return run_queries.search(view, [flow] if flow else None, status, before(cursor), ROWS)
+        return search.search(view, [search.Filter(flow, None, status)], before(cursor), ROWS)
+
+    names = list(islice(gateway.service.catalog.current.flows, 500))
+    found = await gateway.projection.search(read)
+    return page(
+        request,
+        "history",
+        found=found,
+        flow=flow,
+        status=status,
+        names=names,
+        statuses=list(Status),
+    )
+
+
+def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
+    """Each trigger's output, by step."""
+    lines: dict[str, dict[int | None, list[LogLine]]] = {}
+    for line in run.log:
+        if line.trigger_id and line.step:
+            lines.setdefault(line.trigger_id, {}).setdefault(line.step, []).append(line)
+    return lines
+
+
+@get("/runs/{run_id:str}")
+async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
+    run = await runs.detail_of(gateway, access(request), run_id)
+    lines, current = (
+        _by_cycle(run),
+        gateway.projection.read(lambda v: run_queries.current(v, run_id)),
+    )
+    return page(request, "run", run=run, lines=lines, current=current)
+
+
+@get("/triggers/{trigger_id:str}")
+async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPath[str]) -> Page:
+    return page(
+        request, "trigger", trigger=await triggers.detail_of(gateway, access(request), trigger_id)
+    )
+
+
+@get("/triggers/{trigger_id:str}/request")
+async def request_fragment(
+    gateway: Backend, request: AnyRequest, trigger_id: FromPath[str]
+) -> Page:
+    try:
+        event = await triggers.payload_of(gateway, trigger_id)
+        preview = await payloads.preview(gateway.service.log, event)
+    except Gone:
+        return page(request, "request", event=None, preview=None)
+    return page(request, "request", event=event, preview=preview)
+
+
+router = Router(
+    "/",
+    route_handlers=[
+        overview,
+        flow_list,
+        flow_page,
+        webhook_list,
+        webhook_page,
+        history,
+        run_page,
+        trigger_page,
+        request_fragment,
+    ],
+    include_in_schema=False,
+)

@@ -1,0 +1,64 @@
+"""Signing in and out, and the files that the sign-in page needs too."""
+
+import re
+from importlib.resources import files
+from urllib.parse import parse_qs
+
+from litestar import Response, Router, get, post
+from litestar.params import FromPath, FromQuery
+from litestar.response import Redirect
+
+from tidegate.units import KIB
+from tidegate_gateway.access import SESSION_SECONDS
+from tidegate_gateway.api.backend import AnyRequest, Backend
+from tidegate_gateway.console.rendering import page
+from tidegate_gateway.problems import Refuse
+
+_STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+@get("/sign-in")
+async def form(request: AnyRequest, to: FromQuery[str] = "/") -> Response[bytes]:
+    return page(request, "sign_in", to=to, wrong=False)
+
+
+@post("/sign-in", request_max_body_size=16 * KIB)
+async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Redirect:
+    if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
+        raise Refuse(403, "sign in on the console's own page")
+    given = {
+        name: values[0]
+        for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
+    }
+    to = given.get("to", "")
+    to = to if re.fullmatch(r"(/[\w-]+)+", to, re.ASCII) else "/"
+    if not gateway.gate.is_admin_token(given.get("token", "").encode()):
+        return page(request, "sign_in", 401, to=to, wrong=True)
+    onward = Redirect(to, status_code=303)
+    over_tls = request.headers.get("origin", "").startswith("https:")
+    onward.set_cookie(
+        gateway.gate.cookie,
+        gateway.gate.new_session(),
+        max_age=SESSION_SECONDS,
+        httponly=True,
+        samesite="lax",
+        secure=over_tls,
+    )
+    return onward
+
+
+@post("/sign-out", status_code=204)
+async def sign_out(gateway: Backend) -> Response[None]:
+    done = Response(None)
+    done.delete_cookie(gateway.gate.cookie)
+    return done
+
+
+@get("/static/{name:str}")
+async def static(name: FromPath[str]) -> Response[bytes]:
+    if name not in _STATIC:
+        raise Refuse(404, "there is no such file")
+    return Response((files(__package__) / "static" / name).read_bytes(), media_type=_STATIC[name])
+
+
+router = Router("/", route_handlers=[form, sign_in, sign_out, static], include_in_schema=False)

@@ -1,0 +1,195 @@
+"""The log as one feed for any number of readers.
+
+Readers share a window of the latest events. One that falls behind it reads the log for itself, so
+a slow reader costs one batch of memory and holds no one up.
+"""
+
+import asyncio
+import contextlib
+import heapq
+from bisect import bisect_right
+from collections.abc import AsyncGenerator, Collection, Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidegate import schemas, streams, subjects
+from tidegate.catalog import Catalog
+from tidegate.log import RETRY_PAUSE, Entry, Unavailable
+from tidegate.service import Service
+from tidegate.units import MIB
+
+STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
+_WINDOW_BYTES = 4 * MIB
+_BATCH = 200
+_KEEPALIVE_SECONDS = 10
+_CONTENT = ("body", "headers", "query", "object")
+
+
+class Item(NamedTuple):
+    seq: int
+    stream: int
+    time: str
+    type: str
+    flows: Collection[str]
+    document: bytes
+
+
+def stream_of(address: str) -> int:
+    kind = address.split(".")[1]
+    return (
+        0
+        if kind in ("definitions", "discards", "flows", "webhooks")
+        else 1
+        if kind == "triggers"
+        else 2
+    )
+
+
+STREAM_OF_TYPE = {kind: stream_of(a) for a, kinds in schemas.CHANNELS.items() for kind in kinds}
+
+
+class _Envelope(msgspec.Struct):
+    specversion: str
+    id: str
+    source: str
+    type: str
+    time: str
+    datacontenttype: str
+    data: dict[str, msgspec.Raw]
+
+
+def _item(catalog: Catalog, stream: int, entry: Entry) -> Item:
+    """Without what a sender sent, which only the payload route gives."""
+    event = msgspec.json.decode(entry.data, type=_Envelope)
+    flows = [msgspec.json.decode(event.data["flow"], type=str)] if "flow" in event.data else []
+    if STREAMS[stream] == streams.TRIGGERS:
+        event.data = {key: value for key, value in event.data.items() if key not in _CONTENT}
+        webhook = catalog.webhooks_by_id.get(subjects.queue_owner(entry.subject))
+        flows += [flow.name for flow in catalog.attached(webhook)] if webhook else []
+    elif "trigger" in event.data:
+        parked: dict[str, Any] = msgspec.json.decode(event.data["trigger"])
+        bare = {key: value for key, value in parked.items() if key not in _CONTENT}
+        event.data["trigger"] = msgspec.Raw(msgspec.json.encode(bare))
+    return Item(entry.seq, stream, event.time, event.type, flows, msgspec.json.encode(event))
+
+
+def _in_order(batches: list[list[Item]]) -> list[Item]:
+    """Up to the end of the first full batch, whose stream may have more before the rest."""
+    full_ends = {id(batch[-1]) for batch in batches if len(batch) == _BATCH}
+    items = []
+    for item in heapq.merge(*batches, key=attrgetter("time")):
+        items.append(item)
+        if id(item) in full_ends:
+            break
+    return items
+
+
+class _Window:
+    def __init__(self, after: int) -> None:
+        self.after = after
+        self.items: list[Item] = []
+        self._bytes = 0
+
+    def add(self, items: list[Item]) -> None:
+        self.items += items
+        self._bytes += sum(len(item.document) for item in items)
+        if self._bytes > _WINDOW_BYTES and (half := len(self.items) // 2):
+            self._bytes -= sum(len(item.document) for item in self.items[:half])
+            self.after, self.items = self.items[half - 1].seq, self.items[half:]
+
+
+class EventFeed:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._log = service.log
+        self._windows: dict[int, _Window] = {}
+        self._followers: dict[int, asyncio.Task[None]] = {}
+        self._readers = [0] * len(STREAMS)
+        self._news: set[asyncio.Event] = set()
+        service.spawn(self._end_readers())
+
+    @property
+    def readers(self) -> int:
+        return len(self._news)
+
+    async def ends(self) -> list[int]:
+        return [await self._log.end(stream) for stream in STREAMS]
+
+    async def is_purged(self, stream: int, after: int) -> bool:
+        name = STREAMS[stream]
+        return after < await self._log.end(name) and await self._log.at(name, after + 1) is None
+
+    async def read(
+        self, position: list[int], wanted: Collection[int]
+    ) -> AsyncGenerator[list[Item], None]:
+        """Batches past `position`, oldest first. An empty one says that nothing has happened."""
+        news, at = asyncio.Event(), list(position)
+        with self._reading(wanted, news):
+            while not self._service.stopping.is_set():
+                news.clear()
+                try:
+                    batches = [await self._after(stream, at[stream]) for stream in wanted]
+                except Unavailable:
+                    await asyncio.sleep(RETRY_PAUSE)
+                    continue
+                items = _in_order(batches)
+                for item in items:
+                    at[item.stream] = item.seq
+                if items:
+                    yield items
+                    await asyncio.sleep(0)
+                    continue
+                try:
+                    await asyncio.wait_for(news.wait(), _KEEPALIVE_SECONDS)
+                except TimeoutError:
+                    yield []
+
+    async def _after(self, stream: int, after: int) -> list[Item]:
+        window = self._windows.get(stream)
+        if window and after >= window.after:
+            start = bisect_right(window.items, after, key=attrgetter("seq"))
+            return window.items[start : start + _BATCH]
+        entries = await self._log.read(STREAMS[stream], ">", after, _BATCH)
+        return [_item(self._service.catalog.current, stream, entry) for entry in entries]
+
+    @contextlib.contextmanager
+    def _reading(self, wanted: Collection[int], news: asyncio.Event) -> Iterator[None]:
+        """A stream is followed only while someone reads it."""
+        self._news.add(news)
+        for stream in wanted:
+            self._readers[stream] += 1
+            if stream not in self._followers:
+                self._followers[stream] = self._service.spawn(self._follow(stream))
+        try:
+            yield
+        finally:
+            self._news.discard(news)
+            for stream in wanted:
+                self._readers[stream] -= 1
+                if not self._readers[stream]:
+                    self._followers.pop(stream).cancel()
+                    self._windows.pop(stream, None)
+
+    async def _follow(self, stream: int) -> None:
+        while True:
+            try:
+                window = self._windows[stream] = _Window(await self._log.end(STREAMS[stream]))
+                break
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+        self._tell_readers()
+        async for entries, _ in self._log.follow(STREAMS[stream], window.after, _BATCH):
+            if self._windows.get(stream) is not window:
+                return
+            window.add([_item(self._service.catalog.current, stream, entry) for entry in entries])
+            self._tell_readers()
+
+    async def _end_readers(self) -> None:
+        await self._service.stopping.wait()
+        self._tell_readers()
+
+    def _tell_readers(self) -> None:
+        for news in self._news:
+            news.set()

@@ -1,0 +1,31 @@
+"""The spans of a cycle and its steps."""
+
+from datetime import timedelta
+
+from tidegate import traces
+from tidegate.events import Outcome, RunStarted, TriggerEvent
+from tidegate.traces import Span
+
+
+def of_cycle(run_id: str, trigger: TriggerEvent) -> Span | None:
+    received = trigger.traceparent and Span.of(trigger.traceparent)
+    return received.child(run_id) if received else None
+
+
+def emit(run: RunStarted, trigger: TriggerEvent, outcome: Outcome) -> None:
+    if (cycle := of_cycle(run.run_id, trigger)) is None:
+        return
+    facts: dict[str, str | int] = {
+        "tidegate.flow": run.flow,
+        "tidegate.run_id": run.run_id,
+        "tidegate.trigger_id": outcome.id,
+        "tidegate.attempt": outcome.attempt,
+    }
+    times, parent = (outcome.started_at, outcome.finished_at), Span.of(trigger.traceparent)
+    traces.emit(f"cycle {run.flow}", cycle, parent, times, facts, outcome.error)
+    began = outcome.started_at
+    for number, (label, took) in enumerate(zip(run.steps, outcome.steps, strict=False), 1):
+        ended = began + timedelta(milliseconds=took)
+        error = outcome.error if number == len(outcome.steps) else None
+        traces.emit(f"step {label}", cycle.child(number), cycle, (began, ended), facts, error)
+        began = ended

@@ -1,0 +1,89 @@
+"""Runs a step in a unit test, with no broker.
+
+result = testing.run(import_order, json={"order": 7}, variables={"currency": "EUR"})
+assert result.status == "SUCCESS"
+"""
+
+import asyncio
+import inspect
+import json as jsonlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from tidegate import forms
+from tidegate.context import Context, Trigger
+from tidegate.events import TriggerReceived
+from tidegate.ids import new_id
+from tidegate.responses import Response
+from tidegate.statuses import Status
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    # What each step returned.
+    results: list[Any]
+    # What went to `ctx.log` and `ctx.warn`.
+    log: list[str]
+    error: Exception | None
+    response: Response | None
+
+
+def run(
+    *steps: Callable[[Context], object],
+    body: bytes | str = b"",
+    json: object = None,
+    form: Mapping[str, str] | None = None,
+    files: Mapping[str, tuple[str, bytes]] | None = None,
+    headers: Mapping[str, str] | None = None,
+    query: Mapping[str, str] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    attempt: int = 1,
+    actual_runtime: datetime | None = None,
+    last_runtime: datetime | None = None,
+) -> Result:
+    """One cycle of these steps, sync or async, with its commit or rollback. Not from async code."""
+    kind, content = "", body.encode() if isinstance(body, str) else body
+    if json is not None:
+        kind, content = "application/json", jsonlib.dumps(json).encode()
+    elif form or files:
+        uploads = ((name, forms.Upload(*file)) for name, file in (files or {}).items())
+        kind, content = forms.encode([*(form or {}).items(), *uploads])
+    sent = {"content-type": kind} if kind else {}
+    sent |= {name.lower(): value for name, value in (headers or {}).items()}
+    now, log = datetime.now(UTC), list[str]()
+    event = TriggerReceived(
+        new_id(), "webhook", now, 0, headers=list(sent.items()), query=urlencode(query or {})
+    )
+    context = Context(
+        trigger=Trigger(event, content),
+        flow="test",
+        run_id=new_id(),
+        attempt=attempt,
+        variables=dict(variables or {}),
+        actual_runtime=actual_runtime or now,
+        last_runtime=last_runtime,
+        write=lambda _level, text: log.append(text),
+    )
+    with asyncio.Runner() as loop:
+
+        def call(function: Callable[..., object], *arguments: object) -> object:
+            result = function(*arguments)
+            return loop.run(result) if inspect.iscoroutine(result) else result
+
+        try:
+            for step in steps:
+                context.results.append(call(step, context))
+            while context.commits:
+                call(context.commits.pop(0))
+        except Exception as error:
+            while context.rollbacks:
+                call(context.rollbacks.pop())
+            return Result(Status.ERROR, context.results, log, error, None)
+        finally:
+            context.trigger.close()
+    status = Status.WARNING if context.warned else Status.SUCCESS
+    return Result(status, context.results, log, None, context.response)
