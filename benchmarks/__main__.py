@@ -5,7 +5,7 @@ import shutil
 import statistics
 import sys
 
-from benchmarks import footprint, requests, schedules, senders, throughput
+from benchmarks import footprint, readers, requests, schedules, senders, throughput
 
 BENCHMARKS = {
     "spine": throughput.spine,
@@ -18,6 +18,8 @@ BENCHMARKS = {
     "lanes": senders.lanes,
     "replies": senders.replies,
     "retention": senders.retention,
+    "history": readers.history,
+    "feed": readers.feed,
 }
 
 

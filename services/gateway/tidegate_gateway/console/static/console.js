@@ -107,9 +107,11 @@ async function act(button) {
     const found = await api("POST", post, { ...body, dryRun: true });
     if (!found.count) return say(`There is nothing to ${count.toLowerCase()}.`);
     if (!confirm(`${count} ${found.count} triggers?`)) return;
+    // Only those that were counted, and only if they still match.
+    body.ids = found.items.map((item) => item.id);
   } else if (question && !confirm(question)) return;
   const answer = await api("POST", post, body);
-  const replay = body?.ids && answer.items[0].triggerIds[0];
+  const replay = !count && body?.ids && answer.items[0].triggerIds[0];
   if (then || replay) return location.assign(then ?? `/triggers/${replay}`);
   if ("token" in button.dataset) {
     one("#new-token code").textContent = answer.token;
