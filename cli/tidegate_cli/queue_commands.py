@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -34,12 +35,13 @@ def _command(verb: str, done: str) -> Callable[..., None]:
         ] = False,
         json: options.Json = False,
     ) -> None:
-        call = getattr(connect.client(), verb)
         filters = {"webhook": webhook, "status": status, "since": since, "until": until}
-        found: Handled = call(ids=ids or None, flow=flow, **filters, dry_run=True)
+        # Each batch carries the filter: triggers may change while the operator is asked.
+        call = partial(getattr(connect.client(), verb), flow=flow, **filters, once=not ids)
+        found: Handled = call(ids=ids or None, dry_run=True)
         if found.count and not (ids or yes):
             typer.confirm(f"{verb.capitalize()} {found.count} triggers?", abort=True, err=True)
-        result = _in_batches(lambda some: call(ids=some, flow=flow), found, verb)
+        result = _in_batches(lambda some: call(ids=some), found, verb)
         if json:
             return show.as_json(result)
         for item in result.items if result.count <= _REASONS_SHOWN else ():

@@ -75,8 +75,8 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
             sets_last_runtime=False,
         )
         fresh = await objects.attach(fresh, body)
-        # A parked trigger is replayed once, even by two operators or after a crash halfway.
-        once = unique(f"{chosen.id}.{flows[0]}") if chosen.parked_by else None
+        # This holds even for two operators at the same moment, or after a crash halfway.
+        once = unique(f"{chosen.id}.{flows[0]}") if chosen.once else None
         try:
             await log.store(queue, log.encode(fresh), once)
         except Duplicate as repeat:

@@ -32,7 +32,7 @@ def _handled(wanted: Selection, items: list[Affected], passed: list[Passed]) -> 
     expired = [one for one in passed if one.reason == str(Gone())]
     if expired and not items:
         raise Gone
-    if wanted.ids and not items:
+    if wanted.ids and not (items or wanted.filtered):
         status = 404 if passed[0].reason == selection.UNKNOWN else 409
         raise Refuse(status, f"{passed[0].id[:64]}: {passed[0].reason}")
     return Handled(len(items), items, passed)

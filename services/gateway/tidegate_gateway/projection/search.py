@@ -46,11 +46,11 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
 def matches(view: Snapshot, wanted: Filter, before: int) -> Iterator[tuple[int, TriggerStatus]]:
     for seq, _ in groupby(heapq.merge(*_candidates(view, wanted, before), reverse=True)):
         trigger = triggers.at(view, seq)
-        if trigger and _fits(trigger, wanted):
+        if trigger and fits(trigger, wanted):
             yield seq, trigger
 
 
-def _fits(trigger: TriggerStatus, wanted: Filter) -> bool:
+def fits(trigger: TriggerStatus, wanted: Filter) -> bool:
     if wanted.webhook not in (None, trigger.webhook):
         return False
     if wanted.since and trigger.received_at < wanted.since:
@@ -58,7 +58,9 @@ def _fits(trigger: TriggerStatus, wanted: Filter) -> bool:
     if wanted.until and trigger.received_at >= wanted.until:
         return False
     if wanted.flow is None:
-        return wanted.status in (None, trigger.status)
+        # One flow may have parked it while another has yet to take it.
+        parked = wanted.status is Status.ERROR and any(run.parked for run in trigger.runs)
+        return parked or wanted.status in (None, trigger.status)
     return any(r.flow == wanted.flow and wanted.status in (None, r.status) for r in trigger.runs)
 
 

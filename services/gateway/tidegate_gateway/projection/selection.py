@@ -26,7 +26,7 @@ def _status(text: str) -> None:
 
 
 class Selection(Record, frozen=True):
-    """`ids`, or else a filter. With `ids`, `flow` still says for which flow."""
+    """`ids`, a filter, or those of `ids` that fit a filter. `flow` also says for which flow."""
 
     ids: list[str] | None = None
     flow: str | None = None
@@ -34,7 +34,14 @@ class Selection(Record, frozen=True):
     status: Annotated[str, Meta(extra={"check": _status})] | None = None
     since: Time | None = None
     until: Time | None = None
+    # Treats `ids` as a filter's matches, even with no filter but `flow`.
+    once: bool = False
     dry_run: bool = False
+
+    @property
+    def filtered(self) -> bool:
+        narrowed = any((self.webhook, self.status, self.since, self.until))
+        return self.ids is None or self.once or narrowed
 
 
 class Chosen(NamedTuple):
@@ -44,6 +51,8 @@ class Chosen(NamedTuple):
     # The ids of the flows that it is taken for, and of those among them that have it parked.
     flows: list[str]
     parked_by: list[str]
+    # A second replay that races with this one is the same replay.
+    once: bool = False
 
 
 def _matches(
@@ -60,16 +69,18 @@ def _matches(
                 [Fault("", "name ids, or at least one of flow, webhook, status, since and until")]
             )
         found = list(islice(search.matches(view, by_filter, END), MAX_SELECTED + 1))
-    elif any(by_filter[1:]):
-        raise Invalid([Fault("ids", "go with no filter but flow")])
     else:
         found = []
         for trigger_id in dict.fromkeys(wanted.ids):
             row = triggers.row_of(view, trigger_id)
-            if row and (trigger := triggers.at(view, row["seq"])):
-                found.append((row["seq"], trigger))
-            else:
+            if not (row and (trigger := triggers.at(view, row["seq"]))):
                 passed.append(Passed(trigger_id, UNKNOWN))
+            elif wanted.filtered and not search.fits(trigger, by_filter):
+                passed.append(
+                    Passed(trigger_id, f"it is {trigger.status}, and does not fit the filter")
+                )
+            else:
+                found.append((row["seq"], trigger))
     if len(found) > MAX_SELECTED:
         raise Invalid([Fault("", f"more than {MAX_SELECTED} triggers match; narrow it with until")])
     return iter(sorted(found, key=lambda item: item[0]))
@@ -94,16 +105,13 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
             passed.append(
                 Passed(trigger.id, f"it is {trigger.status}, and no present flow has finished it")
             )
-        elif (
-            wanted.ids is None
-            and not parked
-            and view.db.execute(replayed, (trigger.id,)).fetchone()
-        ):
+        elif wanted.filtered and not parked and view.db.execute(replayed, (trigger.id,)).fetchone():
             passed.append(
                 Passed(trigger.id, "it has been replayed; name its id to replay it again")
             )
         elif row := triggers.row_at(view, seq):
-            chosen.append(Chosen(trigger.id, seq, row["subject"], flows, parked))
+            once = wanted.filtered or bool(parked)
+            chosen.append(Chosen(trigger.id, seq, row["subject"], flows, parked, once))
     return chosen, passed
 
 
