@@ -41,11 +41,7 @@ class Runner(NamedTuple):
 def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner) -> Ended:
     started_at, output = datetime.now(UTC), runner.output
     request = Request(event.headers, event.query, io.BytesIO(body))
-    if (
-        job.flow.when
-        and event.kind in ("webhook", "url")
-        and not filters.matches(job.flow.when, request)
-    ):
+    if filters.applies(job.flow, event) and not filters.matches(job.flow.when, request):
         return Ended(started_at, started_at, filtered=True)
     # A manual start's request only carries its variables, and is not for steps to forward.
     bare = event.kind in ("manual", "flow")

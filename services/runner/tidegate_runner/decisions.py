@@ -156,6 +156,8 @@ def finished(
     rules: Rules,
     now: datetime,
     unfinished: int | None = None,
+    *,
+    halted: bool = False,
 ) -> RunFinished:
     """`unfinished` is the sequence of the trigger whose turn it would have been."""
     # An attempt that will be retried does not count as failed yet.
@@ -166,11 +168,14 @@ def finished(
     if cause or not ended:
         statuses.append(Status.ERROR if cause is Cause.OVERTIME else Status.CANCELLED)
     status, state = worst(statuses), evolve(last, ended[reported:], rules)
-    if unfinished and (cause in _TIDEGATES_OWN or not ended):
+    # A tick keeps the rest of its share when its run only gave way, as to the throttle.
+    went_well = not (cause or any(o.error for o in ended))
+    goes_on = bool(last.tick and unfinished and halted and went_well)
+    if goes_on or (unfinished and (cause in _TIDEGATES_OWN or not ended)):
         state = replace(state, prepaid=last.tick or unfinished)
     elif last.tick and not retry_at:
         state = past(state, subjects.tick_queue(last.flow_id), last.tick)
-    if status in _SUCCEEDED and last.kind == "webhook" and not retry_at:
+    if status in _SUCCEEDED and last.kind == "webhook" and not (retry_at or goes_on):
         state = replace(state, failed_runs=0, last_runtime=rules.last_runtime or state.last_runtime)
     reason = ended[-1].reason if status is Status.ERROR_SKIP else None
     if retry_at:

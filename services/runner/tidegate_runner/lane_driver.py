@@ -123,7 +123,8 @@ class LaneDriver:
         # Only now, so that lanes that wait for a worker hold no bodies.
         async with self._pool.lend(turn.flow.id) as worker:
             try:
-                if later := await throttle.take_turn(self._log, turn.flow):
+                throttled = await throttle.needs_turn(self._log, turn.flow, first.trigger)
+                if throttled and (later := await throttle.take_turn(self._log, turn.flow)):
                     return later
                 return await self._run(turn, await self._read(turn, first), worker)
             finally:

@@ -96,7 +96,7 @@ class ChildWanted(Message):
 
 
 class TurnWanted(Message):
-    """A throttled flow asks before each cycle but the first."""
+    """A throttled flow asks before each cycle that runs steps, unless it is the run's first."""
 
 
 class Responded(Message):

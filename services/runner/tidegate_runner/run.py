@@ -129,7 +129,14 @@ class Run:
         now, left = datetime.now(UTC), self._waiting[len(self._outcomes) :]
         unfinished = left[0].seq if left else None
         finished = decisions.finished(
-            self._last, self._outcomes, self._reported, self._cause, self._rules, now, unfinished
+            self._last,
+            self._outcomes,
+            self._reported,
+            self._cause,
+            self._rules,
+            now,
+            unfinished,
+            halted=self._halted,
         )
         head = await ownership.append(self._log, self._head, finished, *self._parking())
         await self._callers.settle()

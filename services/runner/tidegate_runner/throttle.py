@@ -3,12 +3,33 @@
 import asyncio
 import time
 
-from tidegate import meters, subjects, units
-from tidegate.events import AppliedFlow
+from tidegate import meters, selectors, subjects, units
+from tidegate.events import AppliedFlow, TriggerEvent
 from tidegate.log import Log
+from tidegate.objects import Gone, Objects
+from tidegate_runner import filters
 
 # A longer wait is spent outside a run, and without a worker.
 _LONGEST_WAIT = 1.0
+# Parsing more in the runner itself could hold up its beat.
+_LARGEST_INSPECTED = 8 * units.MIB
+
+
+async def needs_turn(log: Log, flow: AppliedFlow, first: TriggerEvent) -> bool:
+    """Whether a run's first trigger does. One that `when` skips starts no step."""
+    definition, body = flow.definition, first.body
+    if definition.throttle is None:
+        return False
+    if not filters.applies(definition, first):
+        return True
+    if first.object and any(selectors.parse(text).source != "header" for text in definition.when):
+        if first.size > _LARGEST_INSPECTED:
+            return True
+        try:
+            body = await Objects(log).get(first.object)
+        except Gone:
+            return True
+    return not await asyncio.to_thread(filters.skips, definition, first, body)
 
 
 async def take_turn(log: Log, flow: AppliedFlow) -> float | None:

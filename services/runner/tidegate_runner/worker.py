@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tidegate.events import TriggerEvent
-from tidegate_runner import cycle, interruption
+from tidegate_runner import cycle, filters, interruption
 from tidegate_runner.channel import Channel
 from tidegate_runner.messages import (
     ChildResult,
@@ -55,9 +55,10 @@ class Worker:
         interruption.reset()
         ended_at: list[float] = []
         for index, trigger in enumerate(job.triggers):
-            if index and job.flow.throttle:
-                self._wait_for_turn()
             body = self._body(trigger)
+            throttled = index and job.flow.throttle
+            if throttled and body is not None and not filters.skips(job.flow, trigger, body):
+                self._wait_for_turn()
             if not self._may_start(ended_at) or (index and time.monotonic() > job.start_by):
                 return
             if body is None:
