@@ -137,8 +137,13 @@ class TriggerEvent(Event, frozen=True):
     # The gateway whose caller waits for the flow's reply.
     reply_to: str | None = None
     replay_of: str | None = None
+    # Of a replay for some of a webhook's flows: their ids. The other flows pass over it.
+    only_for: list[str] = []
     # The span in which the gateway received it, if traces are on.
     traceparent: str | None = None
+
+    def is_for(self, flow_id: str) -> bool:
+        return not self.only_for or flow_id in self.only_for
 
     def as_received(self) -> "TriggerReceived":
         return TriggerReceived(

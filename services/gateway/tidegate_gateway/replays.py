@@ -1,5 +1,6 @@
 """Stores replays, and ends the parking of triggers."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -46,15 +47,17 @@ async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, r
             continue
 
 
-def _targets(catalog: Catalog, chosen: Chosen, old: TriggerReceived) -> dict[str, list[str]]:
-    """The queues for the new triggers, each with the flows that it reaches."""
+def _targets(
+    catalog: Catalog, chosen: Chosen, old: TriggerReceived
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The queues for the new triggers, each with the flows that it reaches and its `only_for`."""
     webhook = catalog.webhooks.get(old.webhook or "")
-    if webhook and {flow.id for flow in catalog.attached(webhook)} == set(chosen.flows):
-        return {
-            subjects.webhook_queue(webhook.id, old.key % webhook.definition.lanes): chosen.flows
-        }
+    attached = {flow.id for flow in catalog.attached(webhook)} if webhook else set()
+    if webhook and (fed := sorted(attached.intersection(chosen.flows))):
+        lane = subjects.webhook_queue(webhook.id, old.key % webhook.definition.lanes)
+        yield lane, fed, fed if len(fed) < len(attached) else []
     queue = subjects.manual_queue if old.kind == "manual" else subjects.call_queue
-    return {queue(flow_id): [flow_id] for flow_id in chosen.flows}
+    yield from ((queue(flow), [flow], []) for flow in chosen.flows if flow not in attached)
 
 
 async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
@@ -63,13 +66,14 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
     # A copy, so that each trigger's retention is its own.
     body = await objects.get(old.object) if old.object else old.body
     new_ids = []
-    for queue, flows in _targets(catalog, chosen, old).items():
+    for queue, flows, only_for in _targets(catalog, chosen, old):
         fresh = replace(
             old,
             trigger_id=new_id(),
             received_at=datetime.now(UTC),
             revision=catalog.revision,
             replay_of=chosen.id,
+            only_for=only_for,
             reply_to=None,
             due_at=None,
             sets_last_runtime=False,
@@ -83,7 +87,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
             await objects.drop(fresh.trigger_id)
             fresh = await stored_trigger(log, repeat.seq, "", [])
         await log.signal(subjects.WAKE, queue.encode())
-        for flow_id in set(flows) & set(chosen.parked_by):
+        for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):
             await end_parking(
                 log, flow_id, chosen.id, Status.ERROR, f"replayed as {fresh.trigger_id}"
             )

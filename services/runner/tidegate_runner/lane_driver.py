@@ -116,6 +116,8 @@ class LaneDriver:
                 reason = "nothing waited in the webhook's queue"
         if reason:
             return await ownership.append(self._log, turn.head, turn.skipped(reason, now))
+        if not first.trigger.is_for(turn.flow.id):
+            return await ownership.append(self._log, turn.head, turn.passed_over(first))
         if (retry_at := turn.retry_at(first)) and retry_at > now:
             return retry_at.timestamp()
         if turn.plan and await self._quota.used_up(turn.plan, turn.catalog.timezone):
@@ -147,7 +149,8 @@ class LaneDriver:
             # A tick's share is a promise, so it is read from the leader and in full.
             read = self._log.read if turn.drains else self._log.prefetch
             more = await read(streams.TRIGGERS, turn.source, after, room)
-            waiting += [_waiting(entry) for entry in more if spans.cover(turn.left, entry.seq)]
+            kept = (_waiting(entry) for entry in more if spans.cover(turn.left, entry.seq))
+            waiting += [one for one in kept if one.trigger.is_for(turn.flow.id)]
             if not (more and turn.drains):
                 break
             after = more[-1].seq

@@ -100,6 +100,19 @@ class Turn:
             else [outcomes.of(*self.first, Status.SKIPPED, now, now, reason=reason)],
         )
 
+    def passed_over(self, replay: Waiting) -> TriggersSkipped:
+        """Moves only the place: a failure or a tick's share belongs to other triggers."""
+        state = self.head.state
+        return TriggersSkipped(
+            flow=self.lane.flow,
+            flow_id=self.lane.flow_id,
+            lane_number=self.lane.number,
+            kind=replay.trigger.kind,
+            queue=self.source,
+            state=replace(state, places=state.places | {self.source: replay.seq}),
+            triggers=[],
+        )
+
     def started(self, runner: str, first: Waiting, now: datetime) -> RunStarted:
         on_tick = first is not self.first and self.drains
         return RunStarted(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FORMAT = 1
+FORMAT = 2
 BLOCK = 1024
 
 TABLES = """
@@ -12,12 +12,13 @@ CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER);
 CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER, purged INTEGER);
 
 -- A waiting trigger has no status of its own: it lies past its flow's place.
+-- `only_for` holds the ids of the flows that a replay is limited to, with spaces between.
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
 -- `written_off` is the run-stream event that keeps one which never had an outcome.
 CREATE TABLE triggers (
     seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, kind TEXT, webhook TEXT,
     received_at REAL, size INTEGER, content_type TEXT, due_at REAL, ticks INTEGER, replay_of TEXT,
-    reason TEXT, ordinal INTEGER, written_off INTEGER
+    reason TEXT, only_for TEXT, ordinal INTEGER, written_off INTEGER
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;

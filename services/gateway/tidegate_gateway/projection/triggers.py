@@ -80,7 +80,7 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
 def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus | None:
     """None for a trigger that is still in its queue when all of its history has expired."""
     queue, seq, catalog = row["subject"], row["seq"], view.catalog
-    runs, due_at = list(_runs(view, queue, seq, cycles)), row["due_at"] and moment(row["due_at"])
+    runs, due_at = list(_runs(view, row, cycles)), row["due_at"] and moment(row["due_at"])
     owner = catalog.flows_by_id.get(subjects.queue_owner(queue))
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     if row["reason"]:
@@ -116,8 +116,9 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
     )
 
 
-def _runs(view: Snapshot, queue: str, seq: int, cycles: list[sqlite3.Row]) -> Iterator[TriggerRun]:
+def _runs(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Iterator[TriggerRun]:
     """One entry for each flow that has finished it, has had it discarded, or has yet to take it."""
+    queue, seq, only_for = row["subject"], row["seq"], row["only_for"]
     last = {cycle["flow_id"]: cycle for cycle in cycles}
     done = {flow_id for flow_id, cycle in last.items() if Status(cycle["status"]).final}
     for flow_id, final in last.items():
@@ -134,7 +135,7 @@ def _runs(view: Snapshot, queue: str, seq: int, cycles: list[sqlite3.Row]) -> It
             running = _running(view, discard.flow, discard.flow_id, seq, cycle)
             yield running or _entry(discard.flow, Status.SKIPPED, cycle)
     for flow, lane in view.catalog.readers(queue):
-        if flow.id not in done:
+        if flow.id not in done and (not only_for or flow.id in only_for.split()):
             cycle, left = last.get(flow.id), view.waiting_in(flow, lane.number, queue)
             if running := _running(view, flow.name, flow.id, seq, cycle):
                 yield running

@@ -32,7 +32,7 @@ from tidegate.log import Entry
 from tidegate.statuses import Status
 from tidegate_gateway.projection import expiry, schema
 
-_TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
+_TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
 Row = tuple[Any, ...]
 
 
@@ -74,7 +74,7 @@ class Writer:
             tick = outcomes.of_skipped_tick(entry.seq, event)
             return (
                 *self._described(schema.skipped_ticks(entry.subject), "schedule", None, tick),
-                tick.reason,
+                *(tick.reason, None),
             )
         # A tick that drains a webhook shows through the deliveries that it takes.
         if not isinstance(event, TriggerEvent) or (event.kind == "schedule" and event.webhook):
@@ -85,6 +85,7 @@ class Writer:
             *(entry.seq, event.trigger_id, queue, event.kind, event.webhook),
             *(event.received_at.timestamp(), event.size, outcomes.content_type(event)),
             *(_stamp(event.due_at), outcomes.ticks(event), event.replay_of, None),
+            " ".join(event.only_for) or None,
         )
 
     def _described(self, queue: str, kind: str, webhook: str | None, o: Outcome) -> Row:
@@ -214,7 +215,7 @@ class Writer:
         # The trigger stream may be behind, or may have purged these triggers.
         self._insert(
             f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
-            [(*self._described(event.queue, kind, webhook, o), None, None, None) for o in ended],
+            [(*self._described(event.queue, kind, webhook, o), *[None] * 4) for o in ended],
         )
         self._db.executemany(
             "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
@@ -248,7 +249,7 @@ class Writer:
             # Only a skipped tick has a reason of its own. The catalog knows what was discarded.
             queue = schema.skipped_ticks(event.queue) if o.reason else event.queue
             rows.append(
-                (*self._described(queue, event.kind, event.webhook, o), o.reason, None, seq)
+                (*self._described(queue, event.kind, event.webhook, o), o.reason, None, None, seq)
             )
         self._insert(
             f"INSERT INTO {_TRIGGER_VALUES}"
