@@ -1,5 +1,6 @@
 """Stretches of a queue, as pairs of sequences: `after < seq <= until`."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 END = 2**63 - 1
@@ -24,6 +25,12 @@ def gaps(merged: Sequence[Stretch], after: int) -> list[Stretch]:
             left.append((after, start))
         after = max(after, until)
     return [*left, (after, END)] if after < END else left
+
+
+def find(merged: Sequence[Stretch], seq: int) -> int | None:
+    """The index of the stretch that holds a sequence."""
+    index = bisect_left(merged, (seq,)) - 1
+    return index if index >= 0 and seq <= merged[index][1] else None
 
 
 def cover(stretches: Iterable[Stretch], seq: int) -> bool:

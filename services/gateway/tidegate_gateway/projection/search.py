@@ -43,9 +43,11 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
     return Page(items, None)
 
 
-def matches(view: Snapshot, wanted: Filter, before: int) -> Iterator[tuple[int, TriggerStatus]]:
+def matches(
+    view: Snapshot, wanted: Filter, before: int, *, count_ahead: bool = True
+) -> Iterator[tuple[int, TriggerStatus]]:
     for seq, _ in groupby(heapq.merge(*_candidates(view, wanted, before), reverse=True)):
-        trigger = triggers.at(view, seq)
+        trigger = triggers.at(view, seq, count_ahead=count_ahead)
         if trigger and fits(trigger, wanted):
             yield seq, trigger
 

@@ -68,12 +68,13 @@ def _matches(
             raise Invalid(
                 [Fault("", "name ids, or at least one of flow, webhook, status, since and until")]
             )
-        found = list(islice(search.matches(view, by_filter, END), MAX_SELECTED + 1))
+        matches = search.matches(view, by_filter, END, count_ahead=False)
+        found = list(islice(matches, MAX_SELECTED + 1))
     else:
         found = []
         for trigger_id in dict.fromkeys(wanted.ids):
             row = triggers.row_of(view, trigger_id)
-            if not (row and (trigger := triggers.at(view, row["seq"]))):
+            if not (row and (trigger := triggers.at(view, row["seq"], count_ahead=False))):
                 passed.append(Passed(trigger_id, UNKNOWN))
             elif wanted.filtered and not search.fits(trigger, by_filter):
                 passed.append(

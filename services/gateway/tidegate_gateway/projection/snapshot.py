@@ -1,16 +1,20 @@
 """One consistent view of the tables and the catalog, with what all queries need from both."""
 
 import sqlite3
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
 
+from tidegate import spans
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, LaneState
-from tidegate.spans import END
+from tidegate.spans import END, Stretch
 
 _state = msgspec.json.Decoder(LaneState)
+# A flow's name and id, or neither for all flows.
+_Dropper = tuple[str | None, str | None]
 
 
 class LaneRow(NamedTuple):
@@ -32,11 +36,34 @@ def moment(timestamp: float) -> datetime:
     return datetime.fromtimestamp(timestamp, UTC)
 
 
+class Backlog:
+    """What one flow has yet to take from one queue. Discards can cut that into many stretches."""
+
+    def __init__(self, left: list[Span], count: Callable[[Span], int]) -> None:
+        self._left = left
+        self._stretches = [(span.after, span.until) for span in left]
+        self._count = count
+        # How many triggers lie before each stretch, as far as anyone has asked.
+        self._before = [0]
+
+    def __contains__(self, seq: int) -> bool:
+        return spans.find(self._stretches, seq) is not None
+
+    def ahead_of(self, seq: int) -> int:
+        """`seq` is one of its triggers."""
+        index = spans.find(self._stretches, seq) or 0
+        for span in self._left[len(self._before) - 1 : index]:
+            self._before.append(self._before[-1] + self._count(span))
+        return self._before[index] + self._count(self._left[index]._replace(until=seq - 1))
+
+
 class Snapshot:
     def __init__(self, db: sqlite3.Connection, catalog: Catalog) -> None:
         self.db = db
         self.catalog = catalog
         self._lanes: dict[str, dict[int, LaneRow]] = {}
+        self._backlogs: dict[tuple[str, str], Backlog] = {}
+        self._discarded: dict[str, dict[_Dropper, list[Stretch]]] = {}
 
     def lanes(self, flow_id: str) -> dict[int, LaneRow]:
         if flow_id not in self._lanes:
@@ -64,6 +91,20 @@ class Snapshot:
         running = (row.queue == queue and row.current) or 0
         left = self.catalog.waiting(flow, row.state, queue)
         return [Span(queue, max(after, running), until) for after, until in left if until > running]
+
+    def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> Backlog:
+        if (flow.id, queue) not in self._backlogs:
+            self._backlogs[flow.id, queue] = Backlog(self.waiting_in(flow, lane, queue), self.count)
+        return self._backlogs[flow.id, queue]
+
+    def discarded_for(self, queue: str, seq: int) -> list[_Dropper]:
+        if queue not in self._discarded:
+            found: dict[_Dropper, list[Stretch]] = {}
+            for d in self.catalog.discards_by_queue.get(queue, ()):
+                found.setdefault((d.flow, d.flow_id), []).append((d.after, d.until or END))
+            self._discarded[queue] = {who: spans.merge(some) for who, some in found.items()}
+        dropped = self._discarded[queue].items()
+        return [who for who, merged in dropped if spans.find(merged, seq) is not None]
 
     def rows(self, span: Span) -> int:
         """Slower than `count`, but right where triggers have been replaced or purged."""

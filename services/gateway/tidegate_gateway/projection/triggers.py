@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
-from tidegate import spans, subjects
+from tidegate import subjects
 from tidegate.catalog import ignores_switch, starts_run
 from tidegate.events import AppliedFlow
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
-from tidegate.spans import END
 from tidegate.statuses import Status, worst
 from tidegate_gateway.projection import logs
 from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, moment
@@ -29,9 +28,10 @@ def row_at(view: Snapshot, seq: int) -> sqlite3.Row | None:
     return row
 
 
-def at(view: Snapshot, seq: int) -> TriggerStatus | None:
+def at(view: Snapshot, seq: int, *, count_ahead: bool = True) -> TriggerStatus | None:
+    """Only `waiting_for` needs the count of the triggers ahead."""
     row = row_at(view, seq)
-    return _status(view, row, _cycles(view, seq)) if row else None
+    return _status(view, row, _cycles(view, seq), count_ahead) if row else None
 
 
 def detail(
@@ -77,10 +77,13 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
     ).fetchall()
 
 
-def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> TriggerStatus | None:
+def _status(
+    view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool = True
+) -> TriggerStatus | None:
     """None for a trigger that is still in its queue when all of its history has expired."""
     queue, seq, catalog = row["subject"], row["seq"], view.catalog
-    runs, due_at = list(_runs(view, row, cycles)), row["due_at"] and moment(row["due_at"])
+    runs = list(_runs(view, row, cycles, count_ahead))
+    due_at = row["due_at"] and moment(row["due_at"])
     owner = catalog.flows_by_id.get(subjects.queue_owner(queue))
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     if row["reason"]:
@@ -91,7 +94,7 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
     if runs:
         status = worst(run.status for run in runs)
         waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
-    elif spans.cover(catalog.discarded(queue, None), seq):
+    elif (None, None) in view.discarded_for(queue, seq):
         status, waiting_for = Status.SKIPPED, None
     elif webhook and not catalog.attached(webhook) and seq > webhook.places.get(queue, 0):
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
@@ -116,7 +119,9 @@ def _status(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Trig
     )
 
 
-def _runs(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Iterator[TriggerRun]:
+def _runs(
+    view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool
+) -> Iterator[TriggerRun]:
     """One entry for each flow that has finished it, has had it discarded, or has yet to take it."""
     queue, seq, only_for = row["subject"], row["seq"], row["only_for"]
     last = {cycle["flow_id"]: cycle for cycle in cycles}
@@ -127,24 +132,19 @@ def _runs(view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row]) -> Iterat
             run_ids = (c["run_id"] for c in reversed(cycles) if c["flow_id"] == flow_id)
             entry.run_id, entry.parked = next(filter(None, run_ids), None), final["parked"] == 1
             yield entry
-    for discard in view.catalog.discards_by_queue.get(queue, ()):
-        covered = discard.after < seq <= (discard.until or END)
-        if covered and discard.flow and discard.flow_id and discard.flow_id not in done:
-            done.add(discard.flow_id)
-            cycle = last.get(discard.flow_id)
-            running = _running(view, discard.flow, discard.flow_id, seq, cycle)
-            yield running or _entry(discard.flow, Status.SKIPPED, cycle)
+    for name, flow_id in view.discarded_for(queue, seq):
+        if name and flow_id and flow_id not in done:
+            done.add(flow_id)
+            cycle = last.get(flow_id)
+            running = _running(view, name, flow_id, seq, cycle)
+            yield running or _entry(name, Status.SKIPPED, cycle)
     for flow, lane in view.catalog.readers(queue):
         if flow.id not in done and (not only_for or flow.id in only_for.split()):
-            cycle, left = last.get(flow.id), view.waiting_in(flow, lane.number, queue)
+            cycle, left = last.get(flow.id), view.backlog(flow, lane.number, queue)
             if running := _running(view, flow.name, flow.id, seq, cycle):
                 yield running
-            elif any(span.after < seq <= span.until for span in left):
-                ahead = sum(
-                    view.count(s._replace(until=min(s.until, seq - 1)))
-                    for s in left
-                    if s.after < seq
-                )
+            elif seq in left:
+                ahead = left.ahead_of(seq) if count_ahead else 0
                 ahead += bool(view.lanes(flow.id).get(lane.number, LaneRow()).current)
                 yield _queued(view, flow, queue, ahead, cycle)
 
