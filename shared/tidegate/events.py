@@ -335,7 +335,7 @@ class TriggerParked(Event, frozen=True):
 
 
 class ParkingEnded(Event, frozen=True):
-    """The trigger was replayed or discarded, as `outcome` says."""
+    """The trigger was replayed or discarded, or its flow removed, as `outcome` says."""
 
     flow: str
     flow_id: str

@@ -1,11 +1,15 @@
 """Delayed and parked triggers. Each has a subject, and is held while it is that subject's last."""
 
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
 
 from tidegate import spans, streams, subjects
 from tidegate.catalog import Catalog
-from tidegate.events import TriggerParked, TriggerReceived
-from tidegate.log import Entry, Log
+from tidegate.events import ParkingEnded, TriggerParked, TriggerReceived
+from tidegate.log import Conflict, Entry, Log
+from tidegate.statuses import Status
 
 
 async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
@@ -26,6 +30,26 @@ async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
             entry = await log.last(streams.RUNS, subject)
             if entry and isinstance(entry.decode(), TriggerParked):
                 yield entry
+
+
+async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:
+    entry = await log.last(streams.RUNS, f"{subjects.parked(flow_id)}.{trigger_id}")
+    event = entry and entry.decode()
+    return (entry.seq, event) if entry and isinstance(event, TriggerParked) else None
+
+
+async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
+    while found := await parked_copy(log, flow_id, trigger_id):
+        seq, parked = found
+        now = datetime.now(UTC)
+        outcome = replace(
+            parked.outcome, status=status, reason=reason, parked=False, finished_at=now
+        )
+        ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
+        try:
+            await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)
+        except Conflict:
+            continue
 
 
 async def _lone(log: Log, stream: str, pattern: str) -> AsyncIterator[Entry]:

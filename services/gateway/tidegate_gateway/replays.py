@@ -1,24 +1,19 @@
-"""Stores replays, and ends the parking of triggers."""
+"""Stores replays."""
 
+import contextlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from tidegate import streams, subjects
+from tidegate import set_aside, streams, subjects
 from tidegate.catalog import Catalog
-from tidegate.events import ParkingEnded, TriggerEvent, TriggerParked, TriggerReceived
+from tidegate.events import TriggerEvent, TriggerReceived
 from tidegate.ids import new_id
-from tidegate.log import Conflict, Duplicate, Log, unique
+from tidegate.log import Duplicate, Log, Refused, Unavailable, unique
 from tidegate.objects import Gone, Objects
 from tidegate.statuses import Status
 from tidegate_gateway.projection.selection import Chosen
-
-
-async def _parked(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:
-    entry = await log.last(streams.RUNS, f"{subjects.parked(flow_id)}.{trigger_id}")
-    event = entry and entry.decode()
-    return (entry.seq, event) if entry and isinstance(event, TriggerParked) else None
 
 
 async def stored_trigger(
@@ -28,23 +23,9 @@ async def stored_trigger(
     if entry and isinstance(event := entry.decode(), TriggerEvent):
         return event.as_received()
     for flow_id in parked_by:
-        if parked := await _parked(log, flow_id, trigger_id):
+        if parked := await set_aside.parked_copy(log, flow_id, trigger_id):
             return parked[1].trigger
     raise Gone
-
-
-async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
-    while found := await _parked(log, flow_id, trigger_id):
-        seq, parked = found
-        now = datetime.now(UTC)
-        outcome = replace(
-            parked.outcome, status=status, reason=reason, parked=False, finished_at=now
-        )
-        ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
-        try:
-            await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)
-        except Conflict:
-            continue
 
 
 def _targets(
@@ -83,12 +64,16 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
         once = unique(f"{chosen.id}.{flows[0]}") if chosen.once else None
         try:
             await log.store(queue, log.encode(fresh), once)
+        except Refused:
+            with contextlib.suppress(Unavailable):
+                await objects.drop(fresh.trigger_id)
+            raise
         except Duplicate as repeat:
             await objects.drop(fresh.trigger_id)
             fresh = await stored_trigger(log, repeat.seq, "", [])
         await log.signal(subjects.WAKE, queue.encode())
         for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):
-            await end_parking(
+            await set_aside.end_parking(
                 log, flow_id, chosen.id, Status.ERROR, f"replayed as {fresh.trigger_id}"
             )
         new_ids.append(fresh.trigger_id)

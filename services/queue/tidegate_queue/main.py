@@ -15,8 +15,9 @@ from tidegate.live_catalog import LiveCatalog
 from tidegate.log import TIMEOUT, Log, Unavailable
 from tidegate.metrics import registry
 from tidegate.service import Service
-from tidegate_queue import history, idle_webhooks, payloads
+from tidegate_queue import history, idle_webhooks, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
+from tidegate_queue.stray_objects import StrayObjects
 
 logger = structlog.get_logger()
 
@@ -31,10 +32,11 @@ Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
 
 
-async def _retention(log: Log, live: LiveCatalog, now: datetime) -> None:
+async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime) -> None:
     # Payloads first: they need what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await history.run_once(log, live, now)
+    await strays.run_once(log, live, now)
 
 
 async def _dedupe_window(log: Log, live: LiveCatalog, _now: datetime) -> None:
@@ -61,8 +63,9 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
 
 async def work(service: Service) -> None:
     service.when_ready(StoppedFlows(service.log, service.catalog).run_forever)
+    service.when_ready(partial(removed_flows.watch, service.log, service.catalog))
     policies: dict[Policy, tuple[str, ...]] = {
-        _retention: ("payload_retention", "history_retention"),
+        partial(_retention, StrayObjects()): ("payload_retention", "history_retention"),
         idle_webhooks.run_once: ("unattached", "inactive", "delete_after"),
         _dedupe_window: ("dedupe_window",),
     }

@@ -23,15 +23,21 @@ from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Entry, Log
 from tidegate.objects import Objects
 from tidegate.statuses import Status
+from tidegate_queue import removed_flows
 
 _PER_EVENT = 1000
 
 
-async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
-    policies = live.current.general.policies
+def cutoff(catalog: Catalog, now: datetime) -> datetime:
+    policies = catalog.general.policies
     kept_for = min(map(units.seconds, (policies.payload_retention, policies.history_retention)))
-    cutoff = now - timedelta(seconds=kept_for)
-    old = await log.last_before(streams.TRIGGERS, cutoff)
+    return now - timedelta(seconds=kept_for)
+
+
+async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
+    await removed_flows.end_parking(log, live)
+    before = cutoff(live.current, now)
+    old = await log.last_before(streams.TRIGGERS, before)
     catalog = await live.catch_up()
     floors, prefix = await _floors(log, catalog, old)
     # After the places, since a trigger is parked in the same append that moves past it.
@@ -40,7 +46,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         return
     held = {subject.rpartition(".")[2] for subject in parked}
     bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
-    old_objects = await log.last_before(bucket, cutoff) >= max(
+    old_objects = await log.last_before(bucket, before) >= max(
         (await log.info(bucket)).state.first_seq, 1
     )
     objects: list[str] = []
@@ -59,7 +65,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     for subject, floor in floors.items():
         if floor > prefix:
             await log.purge(streams.TRIGGERS, floor, subject)
-    await _purge_unparked(log, catalog, held)
+    await _purge_unparked(log, held)
 
 
 async def _floors(log: Log, catalog: Catalog, old: int) -> tuple[Places, int]:
@@ -140,7 +146,7 @@ async def _write_off(
     return objects
 
 
-async def _purge_unparked(log: Log, catalog: Catalog, held: set[str]) -> None:
+async def _purge_unparked(log: Log, held: set[str]) -> None:
     """The copy of a trigger that is parked no longer goes once the trigger itself has gone."""
     for subject in await log.counts(streams.RUNS, subjects.ALL_PARKED):
         first, last = (
@@ -151,10 +157,8 @@ async def _purge_unparked(log: Log, catalog: Catalog, held: set[str]) -> None:
         if not (last and isinstance(copy, TriggerParked)) or copy.outcome.id in held:
             continue
         ended = not isinstance(last.decode(), TriggerParked)
-        if not (ended or copy.flow_id not in catalog.flows_by_id) or await log.at(
-            streams.TRIGGERS, copy.outcome.seq
-        ):
+        if not ended or await log.at(streams.TRIGGERS, copy.outcome.seq):
             continue
         if copy.trigger.object:
             await Objects(log).drop(copy.trigger.object)
-        await log.purge(streams.RUNS, last.seq - ended, subject)
+        await log.purge(streams.RUNS, last.seq - 1, subject)

@@ -2,7 +2,7 @@
 
 from litestar import Router, post
 
-from tidegate import shapes
+from tidegate import set_aside, shapes
 from tidegate.catalog import Catalog
 from tidegate.events import TriggersDiscarded
 from tidegate.objects import Gone
@@ -83,7 +83,7 @@ async def discard(gateway: Backend, request: AnyRequest) -> Handled:
         del discards[:_DISCARDS_PER_EVENT]
     for one in () if wanted.dry_run else chosen:
         for flow_id in one.parked_by:
-            await replays.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
+            await set_aside.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
     await gateway.projection.catch_up()
     return _handled(wanted, [Affected(one.id) for one in chosen], passed)
 

@@ -96,7 +96,8 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
     passed: list[Passed] = []
     for seq, trigger in _matches(view, wanted, passed):
         runs = [run for run in trigger.runs if wanted.flow in (None, run.flow) and run.status.final]
-        parked = _flow_ids(view, [run.flow for run in runs if run.parked])
+        holders = triggers.parked_by(view, seq, wanted.flow)
+        parked = [flow_id for flow_id in holders if flow_id in view.catalog.flows_by_id]
         # Where one flow has parked it, the others have done their work.
         flows = parked or _flow_ids(view, [run.flow for run in runs])
         replayed = "SELECT 1 FROM triggers WHERE replay_of = ?"
@@ -128,7 +129,8 @@ def for_discard(
         names: list[str | None] = [
             r.flow for r in runs if r.status in (Status.QUEUED, Status.SCHEDULED)
         ]
-        parked = _flow_ids(view, [run.flow for run in runs if run.parked])
+        # By id, since another flow may have taken the name of the one that parked it.
+        parked = triggers.parked_by(view, seq, wanted.flow)
         if wanted.status == Status.ERROR:
             names = []
         elif wanted.status:

@@ -64,9 +64,10 @@ def _arrival(trigger: TriggerStatus) -> str:
     return f"Due at {trigger.due_at.isoformat()}{stands_for}"
 
 
-def parked_by(view: Snapshot, seq: int) -> list[str]:
-    """The ids of the flows that have this trigger parked."""
-    return [cycle["flow_id"] for cycle in _cycles(view, seq) if cycle["parked"] == 1]
+def parked_by(view: Snapshot, seq: int, flow: str | None = None) -> list[str]:
+    """The ids of the flows that have this trigger parked, or of those with one name."""
+    cycles = _cycles(view, seq)
+    return [c["flow_id"] for c in cycles if c["parked"] == 1 and flow in (None, c["flow"])]
 
 
 def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:

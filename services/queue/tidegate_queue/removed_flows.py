@@ -1,0 +1,34 @@
+"""Ends the parking of triggers whose flow has been removed."""
+
+import asyncio
+import contextlib
+
+from tidegate import set_aside, streams, subjects
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Log, Unavailable
+from tidegate.statuses import Status
+
+REMOVED = "its flow was removed"
+_PAUSE = 0.5
+
+
+async def end_parking(log: Log, live: LiveCatalog) -> None:
+    parked = await log.counts(streams.RUNS, subjects.ALL_PARKED)
+    # After the subjects, so that a new flow is not taken for a removed one.
+    catalog = await live.catch_up()
+    for subject in parked:
+        if (flow_id := subjects.queue_owner(subject)) not in catalog.flows_by_id:
+            trigger_id = subject.rpartition(".")[2]
+            await set_aside.end_parking(log, flow_id, trigger_id, Status.SKIPPED, REMOVED)
+
+
+async def watch(log: Log, live: LiveCatalog) -> None:
+    """Acts on a removal at once. The next retention pass may be minutes away."""
+    known = live.current
+    while True:
+        await asyncio.sleep(_PAUSE)
+        catalog = live.current
+        with contextlib.suppress(Unavailable):
+            if catalog is not known and known.flows_by_id.keys() - catalog.flows_by_id.keys():
+                await end_parking(log, live)
+            known = catalog

@@ -1,0 +1,71 @@
+"""Drops large bodies whose trigger was never stored, as after an outage or a crash."""
+
+from datetime import datetime, timedelta
+
+import msgspec
+
+from tidegate import set_aside, streams
+from tidegate.events import TriggerEvent, TriggerParked
+from tidegate.live_catalog import LiveCatalog
+from tidegate.log import Log
+from tidegate.objects import Objects
+from tidegate_queue import payloads
+
+# An object is stored before its event, which must have time to follow however short retention is.
+_GRACE = timedelta(hours=1)
+_BUCKET = streams.bucket_stream(streams.PAYLOAD_BUCKET)
+_DESCRIPTIONS = f"$O.{streams.PAYLOAD_BUCKET}.M.>"
+_CHUNKS = f"$O.{streams.PAYLOAD_BUCKET}.C"
+
+
+class _Description(msgspec.Struct):
+    name: str
+    nuid: str
+
+
+_description = msgspec.json.Decoder(_Description)
+
+
+class StrayObjects:
+    def __init__(self) -> None:
+        # An object that a trigger names goes with that trigger, so one look at each is enough.
+        self._checked = 0
+
+    async def run_once(self, log: Log, live: LiveCatalog, now: datetime) -> None:
+        old = await log.last_before(_BUCKET, min(payloads.cutoff(live.current, now), now - _GRACE))
+        if old <= self._checked:
+            return
+        names = set()
+        async for entry in log.read_all(_BUCKET, _DESCRIPTIONS, self._checked):
+            if entry.seq > old:
+                break
+            names.add(_description.decode(entry.data).name)
+        for name in await _unnamed(log, live, names) if names else ():
+            await Objects(log).drop(name)
+        await _drop_unfinished(log, old)
+        self._checked = old
+
+
+async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
+    left = set(names)
+    async for entry in log.read_all(streams.TRIGGERS, ">"):
+        if isinstance(event := entry.decode(), TriggerEvent) and event.object:
+            left.discard(event.object)
+        if not left:
+            return left
+    # After the queues, since a trigger is parked before it is purged from them.
+    async for entry in set_aside.parked(log, await live.catch_up()):
+        left.discard(entry.expect(TriggerParked).trigger.object or "")
+    return left
+
+
+async def _drop_unfinished(log: Log, old: int) -> None:
+    """An upload that broke off has left chunks and no description."""
+    uploads = set(await log.counts(_BUCKET, f"{_CHUNKS}.>"))
+    if len(uploads) <= len(await log.counts(_BUCKET, _DESCRIPTIONS)):
+        return
+    async for entry in log.read_all(_BUCKET, _DESCRIPTIONS):
+        uploads.discard(f"{_CHUNKS}.{_description.decode(entry.data).nuid}")
+    for subject in uploads:
+        if (last := await log.last(_BUCKET, subject)) and last.seq <= old:
+            await log.purge(_BUCKET, last.seq, subject)
