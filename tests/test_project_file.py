@@ -11,6 +11,7 @@ from tidegate_cli import step_code
 
 FLOW = '[flows.a]\nsteps = [{ python = "shop:go" }]\n'
 SECRET = '[variables]\nkey = { type = "secret", env = "KEY" }\n'
+TWILIO = '[webhooks.a]\nverify = { scheme = "twilio", secret = "${key}", url = "%s" }'
 
 
 def step(text):
@@ -86,6 +87,11 @@ def step(text):
         ('[variables.a]\ntype = "number"\ndefault = "1"', 'does not fit type = "number"'),
         ("[variables]\nid = {}\nID = {}", "already taken"),
         (SECRET + FLOW + 'variables.b = { default = "${key}", public = true }', "holds a secret"),
+        ('[policies]\ndedupe_window = "10ms"', "dedupe_window: must be at least 1s"),
+        *(
+            (SECRET + TWILIO % url, "verify.url: must be like")
+            for url in ("https://a.example:80a/x", "https://a.example/x?y=1", "ftp://a", "http://[")
+        ),
     ],
     ids=lambda value: value[-40:],
 )

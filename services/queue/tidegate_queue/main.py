@@ -30,6 +30,8 @@ _last_pass = Gauge(
 
 Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
+# Fewer failures in a row are what a restart or an election looks like.
+_FAILURES_TO_WARN = 10
 
 
 async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime) -> None:
@@ -46,7 +48,7 @@ async def _dedupe_window(log: Log, live: LiveCatalog, _now: datetime) -> None:
 
 async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, ...]) -> None:
     """Twice in a tenth of the shortest period, and again when the policies change."""
-    applied, last = None, 0.0
+    applied, last, failures = None, 0.0, 0
     while True:
         policies = service.catalog.current.general.policies
         shortest = min(units.seconds(getattr(policies, name)) for name in periods)
@@ -54,10 +56,14 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
             try:
                 last, applied = time.monotonic(), None
                 await policy(service.log, service.catalog, datetime.now(UTC))
-                applied = policies
+                applied, failures = policies, 0
                 _last_pass.labels(periods[0]).set_to_current_time()
             except (Unavailable, nats.errors.Error) as error:
-                logger.debug("policy_put_off", error=str(error))
+                failures += 1
+                if failures == _FAILURES_TO_WARN:
+                    logger.warning("policy_keeps_failing", policy=periods[0], error=str(error))
+                else:
+                    logger.debug("policy_put_off", error=str(error))
         await asyncio.sleep(_SHORTEST_PAUSE)
 
 

@@ -1,6 +1,7 @@
 """Checks of webhooks, URL triggers and their mappings."""
 
 import re
+from urllib.parse import urlsplit
 
 from tidegate import overrides, selectors, templates, units
 from tidegate.checks.names import (
@@ -71,6 +72,21 @@ def _verify(path: str, verify: Verify, project: Project) -> Faults:
             yield Fault(f"{path}.{key}", f'goes with scheme = "{scheme}"')
     if verify.scheme == "hmac" and not verify.header:
         yield Fault(f"{path}.header", 'is needed for scheme = "hmac"')
+    if verify.url is not None and not _is_plain_url(verify.url):
+        yield Fault(
+            f"{path}.url",
+            'must be like "https://example.com/hooks/sms", with a valid port if any, and no query',
+        )
+
+
+def _is_plain_url(text: str) -> bool:
+    if not re.fullmatch(r"https?://[^?#\s\x00-\x1f]+", text):
+        return False
+    try:
+        url = urlsplit(text)
+        return bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
 
 
 def check_selector(path: str, text: str) -> Faults:
