@@ -29,6 +29,7 @@ TOML = "".join(
         flow("parks", 'on_error = "park"', ALARM),
         flow("filtered", 'when = { "header:X-Kind" = ["a", "b"], "json:n" = 1 }'),
         flow("throttled", 'throttle = "20/s"', webhook=LANES),
+        flow("choosy", 'throttle = "1/1h"', 'when = { "json:n" = 1 }'),
         flow("lanes", webhook=LANES),
         flow("hog", webhook='key = "json:key"\nlanes = 16'),
         flow("dropped"),
@@ -216,6 +217,27 @@ def test_a_throttle_holds_across_lanes(stack):
     assert {stack.settled(i)["status"] for i in ids} == {"SUCCESS"}
     times = sorted(start["time"] for start in stack.journal("start", flow="throttled"))
     assert times[-1] - times[0] > 1.7
+
+
+def test_what_when_skips_takes_no_turn_under_the_throttle(stack):
+    for size in (0, 100_000):
+        assert stack.settled(stack.send("choosy", {"pad": "x" * size}))["status"] == "SKIPPED"
+    stack.post("flows/choosy/deactivate")
+    ids = [stack.send("choosy", {"n": n}) for n in (0, 0, 1, 0, 1)]
+    stack.post("flows/choosy/activate")
+    assert [stack.settled(i)["status"] for i in ids[:4]] == [*["SKIPPED"] * 2, "SUCCESS", "SKIPPED"]
+    until(lambda: "throttle" in (stack.get(f"triggers/{ids[4]}")["waitingFor"] or ""))
+
+
+def test_a_throttled_tick_takes_its_whole_share_and_no_more(project):
+    paced = flow("paced", 'throttle = "2/3s"', "max_cycles = 3", 'schedule = { every = "9h" }')
+    stack = project(paced).up()
+    for _ in range(4):
+        stack.send("paced")
+    stack.apply(paced.replace("9h", "8s"))
+    until(lambda: len(stack.journal("start")) == 4, 40)
+    first, _, third, fourth = (start["time"] for start in stack.journal("start"))
+    assert 2.5 < third - first < 6.5 < fourth - first
 
 
 def test_lanes_run_side_by_side_and_keep_the_order_of_each_key(stack):

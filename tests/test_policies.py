@@ -1,7 +1,9 @@
 """The queue service's policies: with a given clock, and end to end with short periods."""
 
 import asyncio
+import io
 import shutil
+import time
 from datetime import UTC, datetime, timedelta
 
 import nats
@@ -16,7 +18,9 @@ from tidegate.catalog import Catalog, evolve
 from tidegate.events import FlowActivated, FlowDeactivated, WebhookDeactivated, WebhookDeleted
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log, Unavailable
+from tidegate.objects import Objects
 from tidegate_queue import history, idle_webhooks, payloads
+from tidegate_queue.stray_objects import StrayObjects
 
 DAY = timedelta(days=1)
 LARGE = b" " * 100_000
@@ -184,6 +188,85 @@ def test_retention_takes_only_what_is_finished_and_a_rebuild_agrees(project, bro
     assert datetime.fromisoformat(seen["props"]["prop_lastruntime"]) == datetime.fromisoformat(
         last_runtime
     )
+
+
+def with_log(url, act):
+    async def connected():
+        client, log = await nats.connect(url), Log("test")
+        await log.attach(client)
+        try:
+            return await act(log)
+        finally:
+            await client.close()
+
+    return asyncio.run(connected())
+
+
+def uploads(url):
+    bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
+    return len(with_log(url, lambda log: log.counts(bucket, "$O.*.C.>")))
+
+
+def test_bodies_that_no_trigger_names_are_dropped_when_old(project, broker):
+    stack = project(flow("parks", 'on_error = "park"') + url_flow("later") + HOOK)
+    stack.serve_all(broker, services=("gateway", "runner"))
+    parked = stack.settled(stack.send("parks", content=b'{"do": "fail"}' + LARGE))["id"]
+    waiting = stack.send("a", content=LARGE)
+    delayed = stack.called("later", delayMinutes=60, content=LARGE)
+
+    async def leak(log):
+        await Objects(log).put("never_stored", io.BytesIO(LARGE))
+        await log.store(f"$O.{streams.PAYLOAD_BUCKET}.C.broken_off", LARGE)
+
+    with_log(broker.url, leak)
+    run_policies(broker.url, 29, payloads, StrayObjects())
+    assert uploads(broker.url) == 5
+    run_policies(broker.url, 31, payloads, StrayObjects())
+    assert uploads(broker.url) == 3
+    for trigger in (parked, waiting, delayed):
+        assert stack.admin("GET", f"triggers/{trigger}/payload").content.endswith(LARGE)
+
+
+def test_a_refused_replay_leaves_no_body_behind(project):
+    stack = project(flow("done") + HOOK).up("--max-store", "4MiB")
+    trigger = stack.settled(stack.send("done", content=b"{}" + LARGE))["id"]
+    for size in (60_000, 2000, 0):
+        while stack.http.post("/hooks/a", content=b" " * size).status_code == 200:
+            pass
+    assert stack.admin("POST", "triggers/replay", json={"ids": [trigger]}).status_code == 503
+    assert uploads(stack.nats) == 1
+
+
+def test_a_rebuild_agrees_about_what_a_removed_flow_had_parked(project, broker):
+    parks = flow("parks", 'on_error = "park"')
+    stack = project(parks)
+    stack.serve_all(broker, services=("gateway", "runner"))
+    bodies = [b'{"do": "fail"}' + LARGE] * 2
+    left, discarded = (stack.settled(stack.send("parks", content=b))["id"] for b in bodies)
+    stack.apply("", "--discard-waiting")
+    stack.apply(parks)
+    assert "Discarded: 1" in stack.cli("discard", discarded)
+    assert stack.get(f"triggers/{discarded}")["status"] == "SKIPPED"
+    assert run_policies(broker.url, 31, payloads, history) == 0
+    until(lambda: stack.get(f"triggers/{left}")["status"] == "SKIPPED")
+    assert same_when_rebuilt(stack) == {left: "SKIPPED", discarded: "SKIPPED"}
+
+
+def test_a_policy_that_keeps_failing_warns_once(project, broker):
+    stack = project()
+    stack.serve_all(broker, services=("gateway", "queue"))
+
+    # The broker refuses a dedupe window that is longer than the stream's own age limit.
+    async def limit_age(log):
+        js = log.client.jetstream()
+        config = (await js.stream_info(streams.TRIGGERS)).config
+        await js.update_stream(config.evolve(max_age=(2 * DAY).total_seconds()))
+
+    with_log(broker.url, limit_age)
+    stack.apply('[policies]\ndedupe_window = "3d"')
+    until(lambda: "policy_keeps_failing" in stack.output())
+    time.sleep(1.5)
+    assert stack.output().count("policy_keeps_failing") == 1
 
 
 def test_all_five_policies_end_to_end_with_short_periods(project):
