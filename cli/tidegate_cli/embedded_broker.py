@@ -1,5 +1,6 @@
 """The configuration of the broker that `up` runs: loopback, credentials, synced writes."""
 
+import asyncio
 import contextlib
 import shutil
 from pathlib import Path
@@ -43,6 +44,13 @@ class EmbeddedBroker(NamedTuple):
     url: str
     command: list[str]
     folder: Path
+
+    async def listening(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                _, writer = await asyncio.open_connection("127.0.0.1", urlsplit(self.url).port)
+                return writer.close()
+            await asyncio.sleep(0.02)
 
     def last_words(self) -> str:
         with contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from tidegate.faults import Invalid
 from tidegate.replies import ApiError
 from tidegate.settings import CannotStart
 from tidegate_cli import (
+    backup_commands,
     project_commands,
     queue_commands,
     run_commands,
@@ -31,6 +32,7 @@ for module in (
     queue_commands,
     schedule_commands,
     watch_commands,
+    backup_commands,
 ):
     app.add_typer(module.commands)
 

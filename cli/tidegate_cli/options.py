@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tidegate import units
+from tidegate.settings import Settings
 from tidegate.statuses import Status
 
 
@@ -34,7 +35,17 @@ Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
 Data = Annotated[Path | None, flag("data", "The data folder.", show_default="DIR/.tidegate")]
 Nats = Annotated[str, flag("nats", "A broker's URL, or several with commas.", show_default=False)]
 NatsMonitor = Annotated[
-    str | None, flag("nats-monitor", "That broker's monitoring URL, if not on port 8222.")
+    str | None, flag("nats-monitor", "Each node's monitoring URL, if not on port 8222.")
+]
+_FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
+NatsCreds = Annotated[Path | None, flag("nats-creds", "A NATS credentials file.", **_FILE)]
+NatsCa = Annotated[Path | None, flag("nats-ca", "The broker's certificate authority.", **_FILE)]
+NatsCert = Annotated[
+    Path | None, flag("nats-cert", "A client certificate and its key, in one PEM file.", **_FILE)
+]
+Replicas = Annotated[
+    int | None,
+    flag("replicas", "Copies of the log.", min=1, max=5, show_default="3 on a cluster, else 1"),
 ]
 AcceptUnsynced = Annotated[
     bool, flag("accept-unsynced", "Accept a broker that can lose triggers in a power cut.")
@@ -65,3 +76,13 @@ Json = Annotated[bool, flag("json", "Print JSON.")]
 def project_folder(given: Path) -> Path:
     """People also name the file itself."""
     return (given.parent if given.is_file() else given).resolve()
+
+
+def settings(context: typer.Context) -> Settings:
+    """For commands that name their parameters after the settings."""
+    given = context.params
+    project = project_folder(Path(given["folder"]))
+    data = Path(given["data"] or project / ".tidegate").resolve()
+    named = {name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
+    named.update(project=project, data=data)
+    return Settings(**named)

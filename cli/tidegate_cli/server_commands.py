@@ -22,15 +22,9 @@ class ServiceName(StrEnum):
 
 
 def _settings(context: typer.Context) -> Settings:
-    """Both commands name their parameters after the settings."""
-    given = context.params
     # Child processes read it too.
-    os.environ["TIDEGATE_LOG_FORMAT"] = given["log_format"]
-    project = options.project_folder(Path(given["folder"]))
-    data = Path(given["data"] or project / ".tidegate").resolve()
-    named = {name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
-    named.update(project=project, data=data)
-    return Settings(**named)
+    os.environ["TIDEGATE_LOG_FORMAT"] = context.params["log_format"]
+    return options.settings(context)
 
 
 @commands.command()
@@ -41,6 +35,10 @@ def up(
     port: options.Port = Settings.port,
     data: options.Data = None,
     nats: options.Nats = "",
+    nats_creds: options.NatsCreds = None,
+    nats_ca: options.NatsCa = None,
+    nats_cert: options.NatsCert = None,
+    replicas: options.Replicas = None,
     nats_monitor: options.NatsMonitor = None,
     accept_unsynced: options.AcceptUnsynced = False,
     public_url: options.PublicUrl = None,
@@ -65,6 +63,10 @@ def serve(
     port: options.Port = Settings.port,
     data: options.Data = None,
     nats: options.Nats = "",
+    nats_creds: options.NatsCreds = None,
+    nats_ca: options.NatsCa = None,
+    nats_cert: options.NatsCert = None,
+    replicas: options.Replicas = None,
     nats_monitor: options.NatsMonitor = None,
     accept_unsynced: options.AcceptUnsynced = False,
     public_url: options.PublicUrl = None,

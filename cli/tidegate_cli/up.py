@@ -106,7 +106,7 @@ class _Up:
     async def _start(self, supervisor: Supervisor) -> None:
         if embedded := self._embedded:
             supervisor.start("broker", embedded.command, {}, embedded.folder, holds_lock=True)
-            await _listening("127.0.0.1", int(embedded.url.rpartition(":")[2]))
+            await embedded.listening()
         # Before any service, so that nothing runs or is refused under outdated definitions.
         catalog, changed = await self._apply()
         for name in SERVICES:
@@ -156,11 +156,3 @@ class _Up:
                 if b" 200 " in answer[:16] or b"store is full" in answer:
                     return
             await asyncio.sleep(0.05)
-
-
-async def _listening(host: str, port: int) -> None:
-    while True:
-        with contextlib.suppress(OSError):
-            _, writer = await asyncio.open_connection(host, port)
-            return writer.close()
-        await asyncio.sleep(0.02)

@@ -1,8 +1,10 @@
 """How to connect to a broker, and whether it is one that can keep the promises."""
 
 import asyncio
+import contextlib
 import json
 import re
+import ssl
 import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,7 +23,7 @@ SERVER_SETTINGS = "$SYS.REQ.SERVER.PING.VARZ"
 _NAME_IN_USE = 10058
 _NO_ROOM = 10047
 
-OPTIONS: dict[str, Any] = {
+_OPTIONS: dict[str, Any] = {
     "max_reconnect_attempts": -1,
     "reconnect_time_wait": RETRY_PAUSE,
     # Refuses a publish while disconnected, where it could be stored long after its 503.
@@ -34,6 +36,31 @@ OPTIONS: dict[str, Any] = {
 
 def servers(url: str) -> list[str]:
     return [server.strip() for server in url.split(",")]
+
+
+def options(settings: Settings) -> dict[str, Any]:
+    chosen = _OPTIONS | {"servers": servers(settings.nats)}
+    if settings.nats_creds:
+        chosen["user_credentials"] = str(settings.nats_creds)
+    if settings.nats_ca or settings.nats_cert:
+        try:
+            chosen["tls"] = context = ssl.create_default_context(cafile=settings.nats_ca)
+            if settings.nats_cert:
+                context.load_cert_chain(settings.nats_cert)
+        except ssl.SSLError as error:
+            raise CannotStart(
+                f"--nats-ca needs a PEM certificate, and --nats-cert one with its key: {error}"
+            ) from None
+    return chosen
+
+
+def replicas(client: Client, settings: Settings) -> int:
+    return settings.replicas or (3 if _greeting(client).get("cluster") else 1)
+
+
+def _greeting(client: Client) -> dict[str, Any]:
+    """What the broker said of itself, for which nats-py has no accessor."""
+    return dict(vars(client)["_server_info"])
 
 
 def without_credentials(url: str) -> str:
@@ -69,7 +96,7 @@ async def prepare(client: Client, settings: Settings) -> str:
     js = client.jetstream(timeout=TIMEOUT)
     while True:
         try:
-            await streams.declare(js, settings.max_store)
+            await streams.declare(js, settings.max_store, replicas(client, settings))
             info = await js.stream_info(streams.DEFINITIONS)
             return (info.config.metadata or {})[streams.LOG_ID]
         except APIError as error:
@@ -83,41 +110,43 @@ async def prepare(client: Client, settings: Settings) -> str:
 
 
 async def _check_sync(client: Client, settings: Settings) -> None:
-    server = await _server_settings(client, settings)
+    nodes = await _server_settings(client, settings)
     way_out = "or pass --accept-unsynced to accept that a power cut loses accepted triggers"
-    if server is None:
+    if not nodes:
         raise CannotStart(
             "cannot tell whether the broker syncs before it acknowledges. Give it "
-            "`sync_interval: always` and `http_port: 8222` (or name its monitoring address with "
-            f"--nats-monitor), {way_out}"
+            "`sync_interval: always` and `http_port: 8222` (or name each node's monitoring address "
+            f"with --nats-monitor), {way_out}"
         )
-    config = server.get("jetstream", {}).get("config")
-    if not config:
-        raise CannotStart("the broker runs without JetStream; add a `jetstream` block to it")
-    if not config.get("sync_always"):
-        raise CannotStart(
-            "the broker acknowledges writes before they are on disk. Set `sync_interval: always` "
-            f"in its `jetstream` block, {way_out}"
-        )
+    for node in nodes:
+        config = node.get("jetstream", {}).get("config")
+        if not config:
+            raise CannotStart("the broker runs without JetStream; add a `jetstream` block to it")
+        if not config.get("sync_always"):
+            raise CannotStart(
+                "the broker acknowledges writes before they are on disk. Set `sync_interval: "
+                f"always` in the `jetstream` block of each node, {way_out}"
+            )
 
 
-async def _server_settings(client: Client, settings: Settings) -> dict[str, Any] | None:
+async def _server_settings(client: Client, settings: Settings) -> list[dict[str, Any]]:
     """A broker tells its settings only to its system account and on its monitoring port."""
-    try:
-        return dict(json.loads((await client.request(SERVER_SETTINGS, b"", TIMEOUT)).data)["data"])
-    except (nats.errors.NoRespondersError, nats.errors.TimeoutError):
-        pass
-    address = client.connected_url
+    with contextlib.suppress(nats.errors.NoRespondersError, nats.errors.TimeoutError):
+        return [json.loads((await client.request(SERVER_SETTINGS, b"", TIMEOUT)).data)["data"]]
+    address, greeting = client.connected_url, _greeting(client)
     if address is None:
         raise nats.errors.ConnectionReconnectingError
     host = address.netloc.rpartition("@")[2].rpartition(":")[0]
-    monitor = (settings.nats_monitor or f"http://{host}:8222").rstrip("/")
-    try:
-        server = await asyncio.to_thread(_fetch_json, f"{monitor}/varz")
-    except (OSError, ValueError):
-        return None
+    monitors = servers(settings.nats_monitor or f"http://{host}:8222")
+    asked = (asyncio.to_thread(_fetch_json, f"{url.rstrip('/')}/varz") for url in monitors)
+    nodes = [n for n in await asyncio.gather(*asked, return_exceptions=True) if isinstance(n, dict)]
     # The usual port may belong to another server on that host.
-    return server if settings.nats_monitor or server.get("port") == address.port else None
+    if not settings.nats_monitor:
+        nodes = [node for node in nodes if node.get("server_id") == greeting["server_id"]]
+    if not nodes:
+        # A node that has just died or frozen is no reason to give up.
+        await client.flush(int(TIMEOUT))
+    return nodes
 
 
 def _fetch_json(url: str) -> dict[str, Any]:

@@ -26,8 +26,7 @@ class Connection:
 
     @property
     def options(self) -> dict[str, Any]:
-        return broker.OPTIONS | {
-            "servers": broker.servers(self._settings.nats),
+        return broker.options(self._settings) | {
             "error_cb": self._on_error,
             "closed_cb": self._on_closed,
             "reconnected_cb": self._on_reconnected,

@@ -13,6 +13,7 @@ import structlog
 import uvloop
 from faststream import FastStream
 from faststream.nats import NatsBroker, NatsMessage
+from faststream.nats.security import NatsCredentials, NatsSecurity
 from nats.aio.msg import Msg
 
 from tidegate import metrics, process_log, subjects, traces
@@ -24,6 +25,13 @@ from tidegate.settings import EXIT_CANNOT_START, CannotStart, Settings
 logger = structlog.get_logger()
 
 
+def _for_faststream(options: dict[str, Any]) -> dict[str, Any]:
+    tls, credentials = options.pop("tls", None), options.pop("user_credentials", None)
+    if credentials:
+        return options | {"security": NatsCredentials(credentials, ssl_context=tls)}
+    return options | {"security": NatsSecurity(ssl_context=tls)}
+
+
 class Service:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -32,8 +40,9 @@ class Service:
         self.log = self.connection.log
         self.catalog = LiveCatalog(self.log)
         self.stopping = asyncio.Event()
+        options = _for_faststream(self.connection.options)
         self._broker = NatsBroker(
-            **self.connection.options, name=f"tidegate-{name}", logger=None, apply_types=False
+            **options, name=f"tidegate-{name}", logger=None, apply_types=False
         )
         self._app = FastStream(self._broker, logger=None)
         self._tasks: set[asyncio.Task[None]] = set()

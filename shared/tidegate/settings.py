@@ -24,6 +24,10 @@ class Settings:
     health_port: int | None = None
     workers: int = 32
     max_store: int | None = None
+    nats_creds: Path | None = None
+    nats_ca: Path | None = None
+    nats_cert: Path | None = None
+    replicas: int | None = None
     nats_monitor: str | None = None
     accept_unsynced: bool = False
 

@@ -9,6 +9,7 @@ from nats.js.errors import NotFoundError
 from tidegate import subjects
 from tidegate.definitions import Policies
 from tidegate.ids import short_id
+from tidegate.settings import CannotStart
 from tidegate.units import GIB, seconds
 
 DEFINITIONS = "TIDEGATE_DEFINITIONS"
@@ -87,13 +88,27 @@ def _configs(max_store: int) -> list[StreamConfig]:
     ]
 
 
-async def declare(js: JetStreamContext, max_store: int | None) -> None:
+async def _exists(js: JetStreamContext, name: str) -> bool:
+    try:
+        await js.stream_info(name)
+    except NotFoundError:
+        return False
+    return True
+
+
+async def declare(js: JetStreamContext, max_store: int | None, replicas: int) -> None:
     """Creates what is missing. An existing stream changes only its cap, and only if asked."""
+    # The definitions are made first but restored last.
+    if await _exists(js, RUNS) and not await _exists(js, DEFINITIONS):
+        raise CannotStart(
+            "a restore into this broker has not finished; if it was cut off, empty the broker's "
+            "store and restore again"
+        )
     for config in _configs(max_store or DEFAULT_MAX_STORE):
         try:
             existing = await js.stream_info(config.name or "")
         except NotFoundError:
-            await js.add_stream(config)
+            await js.add_stream(replace(config, num_replicas=replicas))
             continue
         if max_store and config.max_bytes:
             # A cap below the stream's size would make the broker delete its oldest events.

@@ -13,27 +13,29 @@ from tidegate_cli import nats_binary
 
 IMAGE = f"nats:{nats_binary.RELEASE.removeprefix('v')}-alpine"
 
+PASSWORD = "authorization { user: test, password: broker-password }"
 
-def _config(folder, listen, monitor, store, synced):
+
+def _config(folder, listen, monitor, store, synced, more=PASSWORD):
     folder.mkdir(parents=True, exist_ok=True)
     sync = "sync_interval: always" if synced else ""
     http = f'http: "{monitor}"' if monitor else ""
     (folder / "nats.conf").write_text(
         f'listen: "{listen}"\n{http}\n'
         f'jetstream {{ store_dir: "{store}", max_file_store: 1TB\n {sync} }}\n'
-        "authorization { user: test, password: broker-password }\n"
+        f"{more}\n"
     )
     return folder / "nats.conf"
 
 
 class LocalBroker:
-    def __init__(self, folder, synced=True, monitored=True):
+    def __init__(self, folder, synced=True, monitored=True, more=PASSWORD):
         self.port, monitor = free_port(), f"127.0.0.1:{free_port()}"
         self.url = f"nats://test:broker-password@127.0.0.1:{self.port}"
         self.monitor = f"http://{monitor}"
         self.store = folder / "store"
         listen = f"127.0.0.1:{self.port}"
-        self.config = _config(folder, listen, monitored and monitor, self.store, synced)
+        self.config = _config(folder, listen, monitored and monitor, self.store, synced, more)
         self.start()
 
     def start(self):
@@ -52,6 +54,35 @@ class LocalBroker:
         self._process.send_signal(signal.SIGCONT)
 
     close = kill
+
+
+class Cluster:
+    """Three local nodes."""
+
+    def __init__(self, folder):
+        ports = [free_port() for _ in range(3)]
+        routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+        block = 'server_name: n{}\ncluster {{ name: test, listen: "127.0.0.1:{}", routes: [{}] }}\n'
+        self.nodes = [
+            LocalBroker(folder / f"n{n}", more=block.format(n, port, routes) + PASSWORD)
+            for n, port in enumerate(ports)
+        ]
+        self.url = ",".join(node.url for node in self.nodes)
+        self.monitor = ",".join(node.monitor for node in self.nodes)
+
+    def stream(self, name):
+        async def ask():
+            async with await nats.connect(self.url.split(",")) as client:
+                return await client.jetstream().stream_info(name)
+
+        return asyncio.run(ask())
+
+    def leader(self, stream):
+        return self.nodes[int(self.stream(stream).cluster.leader[1:])]
+
+    def close(self):
+        for node in self.nodes:
+            node.kill()
 
 
 class DockerBroker:

@@ -5,11 +5,12 @@ import fcntl
 import os
 import signal
 import sqlite3
-import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import nats
 import structlog
 import uvloop
@@ -75,9 +76,10 @@ def _end_with_gateway() -> None:
 
 async def _main() -> None:
     try:
-        data = Path(sys.argv[1])
+        given = os.environ["TIDEGATE_SETTINGS"]
+        settings = msgspec.json.decode(given, type=Settings, dec_hook=lambda _, path: Path(path))
         # The gateway has checked the broker already.
-        await _project(Settings(os.environ["TIDEGATE_NATS"], data, data, accept_unsynced=True))
+        await _project(replace(settings, accept_unsynced=True))
     except Exception as error:
         logger.error("projector_failed", error=repr(error))
     os._exit(1)

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+import msgspec
+
 from tidegate import streams
 from tidegate.log import Unavailable
 from tidegate.service import Service
@@ -40,9 +42,10 @@ class Projection:
         settings = self._service.settings
         while True:
             projector = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", f"{__package__}.projector", str(settings.data)),
+                *(sys.executable, "-P", "-m", f"{__package__}.projector"),
                 stdin=asyncio.subprocess.PIPE,
-                env=os.environ | {"TIDEGATE_NATS": settings.nats},
+                env=os.environ
+                | {"TIDEGATE_SETTINGS": msgspec.json.encode(settings, enc_hook=str).decode()},
             )
             await projector.wait()
             await asyncio.sleep(0.3)

@@ -1,0 +1,125 @@
+"""Backups: a zip file with the broker's own snapshot of each stream."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+from nats.aio.client import Client
+
+from tidegate import streams
+from tidegate.ids import short_id
+from tidegate.settings import CannotStart
+from tidegate.units import KIB
+
+# Each comes before what it refers to, so nothing in a live backup points at something missing.
+_STREAMS = (
+    streams.RUNS,
+    streams.TRIGGERS,
+    streams.bucket_stream(streams.PAYLOAD_BUCKET),
+    streams.bucket_stream(streams.DEFINITION_BUCKET),
+    streams.DEFINITIONS,
+)
+_CHUNK = 512 * KIB
+_PATIENCE = 60
+# The broker checks and indexes a whole stream before it answers the last chunk.
+_RESTORE_PATIENCE = 3600
+_TRIES = 3
+
+
+def _checked(data: bytes) -> dict[str, Any]:
+    reply: dict[str, Any] = json.loads(data or "{}")
+    if "error" in reply:
+        raise CannotStart(f"the broker refused: {reply['error']['description']}")
+    return reply
+
+
+async def _ask(client: Client, api: str, **request: Any) -> dict[str, Any]:
+    reply = await client.request(f"$JS.API.STREAM.{api}", json.dumps(request).encode(), _PATIENCE)
+    return _checked(reply.data)
+
+
+async def _present(client: Client) -> set[str]:
+    return set((await _ask(client, "NAMES"))["streams"] or ()) & set(_STREAMS)
+
+
+async def _snapshot(client: Client, stream: str, archive: zipfile.ZipFile) -> dict[str, Any]:
+    chunks = await client.subscribe(inbox := client.new_inbox())
+    reply = await _ask(client, f"SNAPSHOT.{stream}", deliver_subject=inbox, chunk_size=_CHUNK)
+    with archive.open(f"{stream}.snapshot", "w", force_zip64=True) as file:
+        while (chunk := await chunks.next_msg(_PATIENCE)).data:
+            file.write(chunk.data)
+            if chunk.reply:
+                await chunk.respond(b"")
+    if (headers := chunk.headers or {}).get("Status", "204") != "204":
+        raise CannotStart(f"the broker broke off the snapshot: {headers.get('Description')}")
+    archive.writestr(f"{stream}.json", json.dumps({k: reply[k] for k in ("config", "state")}))
+    return dict(reply["state"])
+
+
+async def _write(client: Client, file: IO[bytes]) -> int:
+    for _ in range(_TRIES):
+        file.seek(0)
+        file.truncate()
+        revision = (await _ask(client, f"INFO.{streams.DEFINITIONS}"))["state"]["last_seq"]
+        with zipfile.ZipFile(file, "w") as archive:
+            states = {stream: await _snapshot(client, stream, archive) for stream in _STREAMS}
+        # Definitions and triggers refer to each other, so no order of the two is safe.
+        if states[streams.DEFINITIONS]["last_seq"] == revision:
+            return int(states[streams.TRIGGERS]["messages"])
+    raise CannotStart("the definitions kept changing during the backup; try again without applying")
+
+
+async def save(client: Client, path: Path) -> int:
+    """Gives the number of triggers. The file appears only when it is whole."""
+    if await _present(client) != set(_STREAMS):
+        raise CannotStart("this broker holds no Tidegate log")
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            count = await _write(client, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return count
+
+
+def check(path: Path) -> None:
+    """Reads all of it, so that a damaged file is refused before anything is restored."""
+    wanted = {f"{stream}.{part}" for stream in _STREAMS for part in ("json", "snapshot")}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            whole = wanted <= set(archive.namelist()) and archive.testzip() is None
+    except zipfile.BadZipFile:
+        whole = False
+    if not whole:
+        raise CannotStart(f"{path} is not a Tidegate backup, or is damaged")
+
+
+async def _load(client: Client, stream: str, archive: zipfile.ZipFile, replicas: int) -> int:
+    saved = json.loads(archive.read(f"{stream}.json"))
+    saved["config"]["num_replicas"] = replicas
+    if stream == streams.DEFINITIONS:
+        # A projection of the log that was backed up may be ahead of this one.
+        saved["config"]["metadata"][streams.LOG_ID] = short_id()
+    subject = (await _ask(client, f"RESTORE.{stream}", **saved))["deliver_subject"]
+    with archive.open(f"{stream}.snapshot") as file:
+        while chunk := file.read(_CHUNK):
+            _checked((await client.request(subject, chunk, _PATIENCE)).data)
+    _checked((await client.request(subject, b"", _RESTORE_PATIENCE)).data)
+    return int(saved["state"]["messages"])
+
+
+async def restore(client: Client, path: Path, replicas: int) -> int:
+    """Gives the number of triggers. Services refuse a log that lacks the last stream."""
+    if await _present(client):
+        raise CannotStart(
+            "this broker already holds a Tidegate log, which restore never overwrites; "
+            "use an empty broker or data folder, before any service has started on it"
+        )
+    with zipfile.ZipFile(path) as archive:
+        counts = {stream: await _load(client, stream, archive, replicas) for stream in _STREAMS}
+    return counts[streams.TRIGGERS]
