@@ -37,6 +37,10 @@ ci:
 bench *arguments:
     scripts/bench "$@"
 
+# Break a cluster under load, and check the promises
+chaos *arguments: setup
+    .venv/bin/python -m chaos "$@"
+
 # Build the wheel into dist/
 wheel: setup
     .venv/bin/python -m build --wheel

@@ -14,6 +14,11 @@ from tidegate_cli import nats_binary
 IMAGE = f"nats:{nats_binary.RELEASE.removeprefix('v')}-alpine"
 
 PASSWORD = "authorization { user: test, password: broker-password }"
+ACCOUNTS = """accounts {
+  TEST { jetstream: enabled, users: [{ user: test, password: broker-password }] }
+  SYS { users: [{ user: system, password: broker-password }] }
+}
+system_account: SYS"""
 
 
 def _config(folder, listen, monitor, store, synced, more=PASSWORD):
@@ -64,7 +69,7 @@ class Cluster:
         routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
         block = 'server_name: n{}\ncluster {{ name: test, listen: "127.0.0.1:{}", routes: [{}] }}\n'
         self.nodes = [
-            LocalBroker(folder / f"n{n}", more=block.format(n, port, routes) + PASSWORD)
+            LocalBroker(folder / f"n{n}", more=block.format(n, port, routes) + ACCOUNTS)
             for n, port in enumerate(ports)
         ]
         self.url = ",".join(node.url for node in self.nodes)
@@ -79,6 +84,23 @@ class Cluster:
 
     def leader(self, stream):
         return self.nodes[int(self.stream(stream).cluster.leader[1:])]
+
+    def kick_clients(self, node):
+        """Has the node close every client's connection. Gives their number."""
+
+        async def kick():
+            async with await nats.connect(node.url.replace("test:", "system:")) as client:
+                reply = await client.request(
+                    "$SYS.REQ.SERVER.PING.CONNZ", json.dumps(only).encode(), 10
+                )
+                found = json.loads(reply.data)["data"]
+                for connection in found["connections"]:
+                    request = json.dumps({"cid": connection["cid"]}).encode()
+                    await client.request(f"$SYS.REQ.SERVER.{found['server_id']}.KICK", request, 10)
+                return len(found["connections"])
+
+        only = {"server_name": f"n{self.nodes.index(node)}", "acc": "TEST"}
+        return asyncio.run(kick())
 
     def close(self):
         for node in self.nodes:

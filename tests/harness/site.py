@@ -22,3 +22,9 @@ class Site:
     def start(self, name, copy):
         own = ("--port", self.gateways[copy].port, "--data", f"data{copy}")
         self.processes[name, copy] = self.stack.serve(name, self.cluster, *own)
+
+    def restart_the_dead(self):
+        """As a process manager would. A runner that was frozen for too long ends itself."""
+        for key, process in self.processes.items():
+            if process.poll() is not None:
+                self.start(*key)

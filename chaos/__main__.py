@@ -1,0 +1,33 @@
+"""Breaks a cluster under load, and checks the promises. It ends with 1 if one is broken."""
+
+import argparse
+import functools
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from chaos import checker, trial
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--triggers", type=int, default=100_000, help="to accept, at least")
+    options = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix=".bench-chaos-", dir=Path.cwd()))
+    say = functools.partial(print, flush=True)
+    evidence = trial.run(folder, options.seed, options.faults, options.triggers, say)
+    slowest = max((seconds for _, seconds in evidence.recoveries), default=0)
+    say(f"Faults: {len(evidence.recoveries)}. Slowest recovery: {slowest:.1f} s.")
+    say(f"Accepted: {len(evidence.accepted)}. Cycles that ran again: {evidence.reruns}.")
+    if broken := checker.broken(evidence):
+        for promise, found in broken.items():
+            say(f"Promise {promise} is broken {len(found)} times:", *found[:5], sep="\n  ")
+        sys.exit(f"The logs are in {folder}")
+    say("Every promise held.")
+    shutil.rmtree(folder)
+
+
+main()
