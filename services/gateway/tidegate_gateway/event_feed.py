@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import heapq
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,11 +18,14 @@ from tidegate import schemas, streams, subjects
 from tidegate.catalog import Catalog
 from tidegate.log import RETRY_PAUSE, Entry, Unavailable
 from tidegate.service import Service
-from tidegate.units import MIB
+from tidegate.units import KIB, MIB
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
 _WINDOW_BYTES = 4 * MIB
 _BATCH = 200
+_FIRST_BATCH = 4
+# The server holds several batches for a reader that has stalled.
+_BATCH_BYTES = 128 * KIB
 _KEEPALIVE_SECONDS = 10
 _CONTENT = ("body", "headers", "query", "object")
 
@@ -75,11 +78,25 @@ def _item(catalog: Catalog, stream: int, entry: Entry) -> Item:
     return Item(entry.seq, stream, event.time, event.type, flows, msgspec.json.encode(event))
 
 
-def _in_order(batches: list[list[Item]]) -> list[Item]:
+class _Batch(NamedTuple):
+    items: list[Item]
+    full: bool
+
+
+def _batch(candidates: Iterable[Item], limit: int) -> _Batch:
+    items, size = [], 0
+    for item in candidates:
+        items.append(item)
+        if (size := size + len(item.document)) >= _BATCH_BYTES or len(items) == limit:
+            return _Batch(items, full=True)
+    return _Batch(items, full=False)
+
+
+def _in_order(batches: Collection[_Batch]) -> list[Item]:
     """Up to the end of the first full batch, whose stream may have more before the rest."""
-    full_ends = {id(batch[-1]) for batch in batches if len(batch) == _BATCH}
+    full_ends = {id(batch.items[-1]) for batch in batches if batch.full}
     items = []
-    for item in heapq.merge(*batches, key=attrgetter("time")):
+    for item in heapq.merge(*(batch.items for batch in batches), key=attrgetter("time")):
         items.append(item)
         if id(item) in full_ends:
             break
@@ -126,15 +143,18 @@ class EventFeed:
     ) -> AsyncGenerator[list[Item], None]:
         """Batches past `position`, oldest first. An empty one says that nothing has happened."""
         news, at = asyncio.Event(), list(position)
+        limits = dict.fromkeys(wanted, _FIRST_BATCH)
         with self._reading(wanted, news):
             while not self._service.stopping.is_set():
                 news.clear()
                 try:
-                    batches = [await self._after(stream, at[stream]) for stream in wanted]
+                    batches = {s: await self._after(s, at[s], limits[s]) for s in wanted}
                 except Unavailable:
                     await asyncio.sleep(RETRY_PAUSE)
                     continue
-                items = _in_order(batches)
+                # The log is read by count, so ask for many only while they prove to be small.
+                limits = {s: min(2 * len(b.items), _BATCH) or 1 for s, b in batches.items()}
+                items = _in_order(batches.values())
                 for item in items:
                     at[item.stream] = item.seq
                 if items:
@@ -146,13 +166,14 @@ class EventFeed:
                 except TimeoutError:
                     yield []
 
-    async def _after(self, stream: int, after: int) -> list[Item]:
+    async def _after(self, stream: int, after: int, limit: int) -> _Batch:
         window = self._windows.get(stream)
         if window and after >= window.after:
             start = bisect_right(window.items, after, key=attrgetter("seq"))
-            return window.items[start : start + _BATCH]
-        entries = await self._log.read(STREAMS[stream], ">", after, _BATCH)
-        return [_item(self._service.catalog.current, stream, entry) for entry in entries]
+            return _batch(window.items[start : start + _BATCH], _BATCH)
+        entries = await self._log.read(STREAMS[stream], ">", after, limit)
+        catalog = self._service.catalog.current
+        return _batch((_item(catalog, stream, entry) for entry in entries), limit)
 
     @contextlib.contextmanager
     def _reading(self, wanted: Collection[int], news: asyncio.Event) -> Iterator[None]:
