@@ -81,7 +81,10 @@ def run(
                 call(context.commits.pop(0))
         except Exception as error:
             while context.rollbacks:
-                call(context.rollbacks.pop())
+                try:
+                    call(context.rollbacks.pop())
+                except Exception as failure:
+                    log.append(f"A rollback callback failed: {failure!r}")
             return Result(Status.ERROR, context.results, log, error, None)
         finally:
             context.trigger.close()
