@@ -37,7 +37,7 @@ def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> 
 
 
 def _of_flows(view: Snapshot) -> list[Metric]:
-    found = backlogs.of_all(view).items()
+    found, parked = backlogs.of_all(view).items(), backlogs.parked(view)
     return [
         _gauge("backlog", "Waiting triggers.", "flow", {n: b.waiting for n, b in found}),
         _gauge(
@@ -52,7 +52,7 @@ def _of_flows(view: Snapshot) -> list[Metric]:
             "flow",
             {n: not b.inactive_because for n, b in found},
         ),
-        _gauge("parked", "Parked triggers.", "flow", backlogs.parked(view)),
+        _gauge("parked", "Parked triggers.", "flow", {n: parked.get(n, 0) for n, _ in found}),
     ]
 
 

@@ -18,7 +18,10 @@ Address = TypeVar("Address", Webhook, UrlTrigger)
 
 
 def _with(address: Address, token: str) -> Address:
-    if name := templates.sole_name(address.token or ""):
+    if not address.token:
+        # A first token would lock out everyone who calls it today.
+        raise Refuse(409, "this address is public or signed, and has no token to replace")
+    if name := templates.sole_name(address.token):
         raise Refuse(409, f'this token is the secret "{name}"; change its value where it is kept')
     return replace(address, token=token)
 
