@@ -1,5 +1,6 @@
 """Routes that replace a token or a schedule."""
 
+import hashlib
 import json
 
 import pytest
@@ -49,6 +50,7 @@ def test_applying_the_unchanged_file_does_not_bring_an_old_token_back(stack):
     token = stack.post("webhooks/hook/token")["token"]
     stack.cli("apply")
     assert [knock(stack, "webhooks/hook", one) for one in (OLD, token)] == [401, 200]
+    assert f"sha256:{hashlib.sha256(token.encode()).hexdigest()}" in stack.cli("export")
 
 
 @pytest.mark.parametrize(

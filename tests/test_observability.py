@@ -195,8 +195,7 @@ def test_an_unsampled_trace_is_dropped_and_a_malformed_one_starts_afresh(stack):
 
 
 def test_a_failure_is_in_the_trace_and_the_json_log_without_secrets(stack):
-    script = {"do": "permanent"}
-    stack.settled(stack.send("parks", script))
+    stack.settled(stack.send("parks", {"do": "permanent"}))
     script = {"do": "fail", "text": f"refused {SECRET}"}
     sent = stack.send("locked", script, headers={"Authorization": f"Bearer {HOOK_TOKEN}"})
     status = all_spans(stack, sent, 3)["step scripted:step"].status
@@ -256,6 +255,7 @@ def test_the_doctor_names_a_missing_service_then_broker_then_gateway(stack):
 
     stack.broker.kill()
     assert value(scrape(stack), "broker_up") == 0
+    assert value(scrape(stack, "gateway"), "accepted_total") > 0
     assert re.match("senders get 503.* -> start the broker", problems()[0])
 
     stop("gateway")
