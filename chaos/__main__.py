@@ -3,6 +3,7 @@
 import argparse
 import functools
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,8 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--triggers", type=int, default=100_000, help="to accept, at least")
     options = parser.parse_args()
+    # So that the processes of the trial are ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix=".bench-chaos-", dir=Path.cwd()))
     say = functools.partial(print, flush=True)
     evidence = trial.run(folder, options.seed, options.faults, options.triggers, say)

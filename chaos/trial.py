@@ -56,7 +56,7 @@ class _Journal:
 def _statuses(gateway):
     found, cursor = {}, ""
     while cursor is not None:
-        reply = gateway.admin("GET", "triggers", params={"limit": 500, "cursor": cursor})
+        reply = gateway.admin("GET", "triggers", params={"limit": 1000, "cursor": cursor})
         if reply.status_code == 503:
             return None
         page = reply.raise_for_status().json()
@@ -85,7 +85,7 @@ def _evidence(site, folder, accepted, journal, recoveries):
     _let_drain(site)
     statuses.append(until(lambda: _statuses(site.stack), 120))
     outcomes = Counter(
-        outcome["triggerId"]
+        outcome["id"]
         for event in stored_events(site.cluster.nodes[0].url, faults.RUNS)
         for outcome in event["data"].get("triggers", ())
         if outcome["status"] != "QUEUED"

@@ -14,7 +14,7 @@ PROJECT = (
     + flow("parks", 'on_error = "park"')
     + flow("hangs")
     + flow("marked", 'on_error = "park"', f'description = "{MARKUP}"')
-    + flow("guarded")
+    + flow("guarded").replace("public = true", 'token = "the-first-token"')
     + url_flow(
         "report",
         'variables.days = { type = "number", default = 7 }',
@@ -164,10 +164,10 @@ def test_a_run_is_cancelled(page, stack):
 
 def test_a_token_is_rotated(page, stack):
     page.goto("/webhooks/guarded")
-    press(page, "Require a token")
+    press(page, "Rotate the token")
     expect(page.locator("#new-token")).to_be_visible()
     token = page.locator("#new-token code").inner_text()
-    assert stack.http.post("/hooks/guarded").status_code == 401
+    assert stack.http.post("/hooks/guarded?t=the-first-token").status_code == 401
     assert stack.send("guarded", params={"t": token})
     expect(page.locator("#live-history")).to_contain_text("401")
 

@@ -108,7 +108,7 @@ async function act(button) {
     if (!found.count) return say(`There is nothing to ${count.toLowerCase()}.`);
     if (!confirm(`${count} ${found.count} triggers?`)) return;
     // Only those that were counted, and only if they still match.
-    body.ids = found.items.map((item) => item.id);
+    Object.assign(body, { ids: found.items.map((item) => item.id), once: true });
   } else if (question && !confirm(question)) return;
   const answer = await api("POST", post, body);
   const replay = !count && body?.ids && answer.items[0].triggerIds[0];
