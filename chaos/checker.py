@@ -37,7 +37,7 @@ class Evidence:
     outcomes: Counter
     # For each fault: seconds from its end until every lane had done new work.
     recoveries: list[tuple[str, float]]
-    # The files and replies in which the secret's value was found.
+    # The files in which the secret's value was found.
     leaks: list[str]
 
     @property

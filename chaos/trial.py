@@ -18,11 +18,12 @@ from tests.harness.waiting import until
 
 SECRET = "value-of-the-chaos-secret"
 _STEPS = '[{ python = "steps:note" }]'
+_SECRETS = 'secrets = ["secret"]'
 _PROJECT = (
     '[variables]\nsecret = { type = "secret", env = "CHAOS_SECRET" }\n'
     + flow("orders", steps=_STEPS, webhook='key = "json:key"\nlanes = 4')
-    + url_flow("calls", steps=_STEPS, trigger='when_busy = "queue"')
-    + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_STEPS}\n'
+    + url_flow("calls", _SECRETS, steps=_STEPS, trigger='when_busy = "queue"')
+    + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_STEPS}\n{_SECRETS}\n'
 )
 _LINES = KEYS + 2
 # Longer than a runner's lease, so that another one takes over.
@@ -90,9 +91,13 @@ def _evidence(site, folder, accepted, journal, recoveries):
         for outcome in event["data"].get("triggers", ())
         if outcome["status"] != "QUEUED"
     )
+    return Evidence(accepted, journal.cycles, statuses, outcomes, recoveries, leaks(folder))
+
+
+def leaks(folder):
+    """Looks through the brokers' stores, the projections and the process logs."""
     files = (path for path in folder.rglob("*") if path.is_file())
-    leaks = [path.name for path in files if SECRET.encode() in _content(path)]
-    return Evidence(accepted, journal.cycles, statuses, outcomes, recoveries, leaks)
+    return [path.name for path in files if SECRET.encode() in _content(path)]
 
 
 def _content(path):
@@ -113,7 +118,7 @@ def run(folder, seed, fault_count, triggers, say=print):
         journal, site = _Journal(stack.folder / "cycles"), Site(stack, cluster)
         senders = Senders([gateway.port for gateway in site.gateways], seed)
         with senders.running():
-            journal.until_all_work()
+            assert journal.until_all_work() < _GIVE_UP_SECONDS, stack.output()
             for number, fault in enumerate(plan, 1):
                 seconds = _LONG_SECONDS if dice.random() < 0.04 else dice.uniform(0.1, 2)
                 with fault(site, dice) as target:
