@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from chaos.checker import Accepted
 
 KEYS = 16
-_PAUSE = 0.05
+_PAUSE = 0.04
 _TIMEOUT = 3
 
 

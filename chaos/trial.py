@@ -88,7 +88,8 @@ def _evidence(site, folder, accepted, journal, recoveries):
     outcomes = Counter(
         outcome["id"]
         for event in stored_events(site.cluster.nodes[0].url, faults.RUNS)
-        for outcome in event["data"].get("triggers", ())
+        # RunFinished repeats for subscribers what the run has reported already.
+        for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]
         if outcome["status"] != "QUEUED"
     )
     return Evidence(accepted, journal.cycles, statuses, outcomes, recoveries, leaks(folder))
