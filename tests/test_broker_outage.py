@@ -58,7 +58,7 @@ def test_services_stop_on_sigterm_and_start_while_the_broker_is_down(project, br
     broker.kill()
     for process in processes:
         process.terminate()
-    assert [process.wait(15) for process in processes] == [0, 0, 0]
+    assert [process.wait(15) for process in processes] == [0] * len(processes)
 
     stack.serve("gateway", broker)
     until(lambda: listening(stack.port))

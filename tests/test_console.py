@@ -116,7 +116,7 @@ def test_a_flow_runs_with_one_shot_values_a_file_and_a_time(page, stack):
     press(page, "Run")
     expect(page.locator("h1")).to_contain_text("SUCCESS")
     seen = stack.seen(page.url.rpartition("/")[2])
-    assert seen["vars"]["days"] == 3
+    assert seen["variables"]["days"] == 3
     assert "a.csv" in str(seen)
     assert "2026-03-01" in str(seen)
 

@@ -115,7 +115,7 @@ async def test_an_object_without_its_chunks_is_gone_and_does_not_hang(log):
 
 async def test_a_lower_cap_deletes_nothing(log):
     await log.store_batch([(A, b"x" * 50_000)] * 40, 5)
-    await streams.declare(log.client.jetstream(), 2**20)
+    await streams.declare(log.client.jetstream(), 2**20, 1)
     assert len(await stored(log)) == 40
     with pytest.raises(Refused, match="maximum bytes"):
         await log.store(A, b"x" * 1000)
