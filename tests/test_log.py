@@ -13,12 +13,11 @@ from tests.test_decisions import STARTED
 from tidegate import broker as brokers
 from tidegate import streams, subjects
 from tidegate.connection import Connection
+from tidegate.group_commit import GroupCommit
 from tidegate.lanes import Head
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Conflict, Refused, Unavailable, parse_headers
+from tidegate.log import Conflict, Refused, Unavailable, guard, parse_headers
 from tidegate.objects import Gone, Objects
 from tidegate.settings import CannotStart, Settings
-from tidegate_gateway.group_commit import GroupCommit
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import STALL_SECONDS, Stalls
 from tidegate_runner import ownership
@@ -76,16 +75,27 @@ async def test_an_append_whose_answer_was_lost_finds_itself(log, monkeypatch):
 
 
 async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
-    commit, bodies = GroupCommit(log, LiveCatalog(log)), [b"%d" % n for n in range(100)]
-    await asyncio.gather(*(commit.store(A, body) for body in bodies[:50]))
+    commit, bodies = GroupCommit(log), [b"%d" % n for n in range(100)]
+    await asyncio.gather(*(commit.store(A, body, None) for body in bodies[:50]))
     # Abandoned batches make the broker refuse new ones.
     for n in range(60):
         headers = {"Nats-Batch-Id": f"open{n}", "Nats-Batch-Sequence": "1"}
         await log.client.publish(B, b"never", headers=headers)
     with pytest.raises(Refused):
         await log.store_batch([(B, b"refused")] * 2, 2)
-    await asyncio.gather(*(commit.store(A, body) for body in bodies[50:]))
+    await asyncio.gather(*(commit.store(A, body, None) for body in bodies[50:]))
     assert await stored(log) == bodies
+
+
+async def test_each_write_of_a_group_gets_its_sequence_and_its_own_conflict(log):
+    commit, queues = GroupCommit(log), [subjects.webhook_queue(f"w{n}") for n in range(20)]
+    seqs = await asyncio.gather(*(commit.store(queue, b"1", guard(0)) for queue in queues))
+    assert seqs == [(await log.last(streams.TRIGGERS, queue)).seq for queue in queues]
+    seqs[7] = 0
+    again = (commit.store(q, b"2", guard(seq)) for q, seq in zip(queues, seqs, strict=True))
+    results = await asyncio.gather(*again, return_exceptions=True)
+    assert [type(result) for result in results] == [int] * 7 + [Conflict] + [int] * 12
+    assert (await stored(log)).count(b"2") == 19
 
 
 async def test_following_survives_a_broker_restart(log, broker):

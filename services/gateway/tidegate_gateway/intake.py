@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from tidegate import subjects, templates, tokens, traces, units
 from tidegate.catalog import Catalog
 from tidegate.events import Kind, TriggerReceived
+from tidegate.group_commit import GroupCommit
 from tidegate.ids import new_id
-from tidegate.log import TIMEOUT, Conflict, Duplicate, Refused, Unavailable
+from tidegate.log import TIMEOUT, Conflict, Duplicate, Refused, Unavailable, unique
 from tidegate.objects import Objects
 from tidegate.secrets import Secrets
 from tidegate.selectors import Request
@@ -24,7 +25,6 @@ from tidegate.service import Service
 from tidegate.traces import Span
 from tidegate_gateway import counters
 from tidegate_gateway.bodies import Body
-from tidegate_gateway.group_commit import GroupCommit
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import Stalls
@@ -41,7 +41,7 @@ class Intake:
         self._catalog = service.catalog
         self._inspecting = asyncio.Lock()
         self._objects = Objects(service.log)
-        self._commit = GroupCommit(service.log, service.catalog)
+        self._commit = GroupCommit(service.log, self._wake_runners)
         self._spool = service.settings.folder("spool")
         self._secrets = secrets
         self._admin_token = admin_token
@@ -147,7 +147,9 @@ class Intake:
                 await self._objects.put(event.object, body.file)
         try:
             if after is None:
-                await self._commit.store(queue, self._log.encode(event), key)
+                await self._commit.store(
+                    queue, self._log.encode(event), unique(key) if key else None
+                )
             else:
                 await self._log.append(queue, event, after=after)
                 await self._log.signal(subjects.WAKE, queue.encode())
@@ -157,6 +159,10 @@ class Intake:
                     await self._objects.drop(event.object)
             raise
         counters.accepted.labels(event.kind, event.webhook or event.flow).inc()
+
+    async def _wake_runners(self, queues: set[str]) -> None:
+        if awaited := " ".join(filter(self._catalog.current.active_lanes, queues)):
+            await self._log.signal(subjects.WAKE, awaited.encode())
 
     @contextlib.contextmanager
     def _upload(self, address: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ from granian.server.embed import Server
 
 from tidegate import ports
 from tidegate.apply import Applier
+from tidegate.group_commit import ANSWER_SECONDS
 from tidegate.secrets import Secrets
 from tidegate.service import Service
 from tidegate_gateway import app
@@ -18,7 +19,6 @@ from tidegate_gateway.backlog_history import BacklogHistory
 from tidegate_gateway.broker_requests import BrokerRequests
 from tidegate_gateway.event_feed import EventFeed
 from tidegate_gateway.front import Front
-from tidegate_gateway.group_commit import ANSWER_SECONDS
 from tidegate_gateway.hooks import Hooks
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.projection.reader import Projection

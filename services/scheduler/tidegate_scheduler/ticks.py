@@ -12,9 +12,10 @@ from tidegate import lanes, spans, streams, subjects
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.faults import Invalid
+from tidegate.group_commit import GroupCommit
 from tidegate.ids import new_id
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable, guard
 from tidegate.metrics import SECONDS, registry
 from tidegate.schedules import timetable
 from tidegate.schedules.timetable import Timetable
@@ -32,7 +33,7 @@ _lateness = Histogram(
     registry=registry,
 )
 
-_AT_ONCE = 128
+_AT_ONCE = 512
 _WAKE_AT_ONCE = 10_000
 # A replica that starts just after an instant must not call it missed while another is storing it.
 _START_GRACE = timedelta(seconds=1)
@@ -53,6 +54,7 @@ class Ticks:
     def __init__(self, log: Log, catalog: LiveCatalog) -> None:
         self._log = log
         self._catalog = catalog
+        self._commit = GroupCommit(log)
         self._agenda = Agenda()
         self._clocks: dict[str, _Clock] = {}
         self._tables: dict[str, Timetable] = {}
@@ -179,7 +181,7 @@ class Ticks:
                 ticks=tick.ticks,
                 through=tick.through,
             )
-        clock.seq = await self._log.append(queue, event, after=clock.seq)
+        clock.seq = await self._commit.store(queue, self._log.encode(event), guard(clock.seq))
         clock.cursor = tick.through or tick.due_at
         if not reason:
             _lateness.observe(time.time() - tick.due_at.timestamp())

@@ -3,11 +3,10 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from tidegate import subjects
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Duplicate, Log, Refused, Unavailable, unique
+from tidegate.log import Conflict, Duplicate, Log, Refused, Unavailable
 from tidegate.units import MIB
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
@@ -24,20 +23,25 @@ class _Write(NamedTuple):
     data: bytes
     headers: dict[str, str] | None
     deadline: float
-    stored: asyncio.Future[None]
+    stored: asyncio.Future[int]
 
 
 class GroupCommit:
-    def __init__(self, log: Log, catalog: LiveCatalog) -> None:
+    def __init__(
+        self, log: Log, written: Callable[[set[str]], Awaitable[None]] | None = None
+    ) -> None:
+        """`written` is told the subjects of each group."""
         self._log = log
-        self._catalog = catalog
+        self._written = written
         self._waiting: deque[_Write] = deque()
         self._bytes = 0
         self._writer: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
 
-    def store(self, subject: str, data: bytes, key: str | None = None) -> asyncio.Future[None]:
-        """Resolves once the event is on disk. Raises Duplicate if `key` was seen before."""
+    def store(
+        self, subject: str, data: bytes, headers: dict[str, str] | None
+    ) -> asyncio.Future[int]:
+        """Gives the sequence once the event is on disk, and raises as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
             raise Refused("more triggers arrive than the broker can store")
         stored = self._loop.create_future()
@@ -45,7 +49,7 @@ class GroupCommit:
             _Write(
                 subject,
                 data,
-                unique(key) if key else None,
+                headers,
                 time.monotonic() + ANSWER_SECONDS,
                 stored,
             )
@@ -60,13 +64,10 @@ class GroupCommit:
             while self._waiting:
                 group = self._next_group()
                 await self._write(group)
-                await self._wake_runners({write.subject for write in group})
+                if self._written:
+                    await self._written({write.subject for write in group})
         finally:
             self._writer = None
-
-    async def _wake_runners(self, queues: set[str]) -> None:
-        if awaited := " ".join(filter(self._catalog.current.active_lanes, queues)):
-            await self._log.signal(subjects.WAKE, awaited.encode())
 
     def _next_group(self) -> list[_Write]:
         group: list[_Write] = []
@@ -81,11 +82,11 @@ class GroupCommit:
         if len(group) >= _SMALLEST_BATCH:
             try:
                 messages = [(write.subject, write.data) for write in group]
-                await self._log.store_batch(
+                last = await self._log.store_batch(
                     messages, _time_left(group[0]), [write.headers for write in group]
                 )
-                return _settle(group, None)
-            except Refused:
+                return _settle(group, last)
+            except (Refused, Conflict):
                 # Nothing of it was stored. Singly, most of it may fit, and repeats are told apart.
                 pass
             except Exception as error:
@@ -97,11 +98,11 @@ class GroupCommit:
 
     async def _write_one(self, write: _Write) -> None:
         try:
-            await self._log.store(write.subject, write.data, write.headers, _time_left(write))
+            seq = await self._log.store(write.subject, write.data, write.headers, _time_left(write))
         except Exception as error:
             _settle([write], error)
         else:
-            _settle([write], None)
+            _settle([write], seq)
 
 
 def _time_left(write: _Write) -> float:
@@ -111,12 +112,13 @@ def _time_left(write: _Write) -> float:
     return left
 
 
-def _settle(group: list[_Write], error: Exception | None) -> None:
-    for write in group:
+def _settle(group: list[_Write], result: int | Exception) -> None:
+    """`result` is the last one's sequence. Those of a batch follow each other."""
+    for back, write in enumerate(group, 1 - len(group)):
         if write.stored.done():
             continue
-        if error is None:
-            write.stored.set_result(None)
+        if isinstance(result, int):
+            write.stored.set_result(result + back)
         else:
-            known = isinstance(error, Refused | Duplicate)
-            write.stored.set_exception(error if known else Unavailable(str(error)))
+            known = isinstance(result, Refused | Duplicate | Conflict)
+            write.stored.set_exception(result if known else Unavailable(str(result)))
