@@ -83,7 +83,12 @@ def apply(
 def export(json: options.Json = False) -> None:
     """Print the definitions in force as a project file, with edits made in the console."""
     project = connect.client().project()
-    return show.as_json(project) if json else print(project_file.render(project), end="")
+    # As bytes, since TOML is UTF-8 whatever the terminal's encoding.
+    return (
+        show.as_json(project)
+        if json
+        else typer.echo(project_file.render(project).encode(), nl=False)
+    )
 
 
 @commands.command()
