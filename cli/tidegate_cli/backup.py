@@ -1,7 +1,6 @@
 """Backups: a zip file with the broker's own snapshot of each stream."""
 
 import json
-import os
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -10,7 +9,7 @@ from nats.aio.client import Client
 
 from tidegate import streams
 from tidegate.ids import short_id
-from tidegate.settings import CannotStart
+from tidegate.settings import CannotStart, private_file
 from tidegate.units import KIB
 
 # Each comes before what it refers to, so nothing in a live backup points at something missing.
@@ -72,19 +71,11 @@ async def _write(client: Client, file: IO[bytes]) -> int:
 
 
 async def save(client: Client, path: Path) -> int:
-    """Gives the number of triggers. The file appears only when it is whole."""
+    """Gives the number of triggers."""
     if await _present(client) != set(_STREAMS):
         raise CannotStart("this broker holds no Tidegate log")
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            count = await _write(client, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return count
+    with private_file(path) as file:
+        return await _write(client, file)
 
 
 def check(path: Path) -> None:

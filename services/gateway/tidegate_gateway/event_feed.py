@@ -41,13 +41,9 @@ class Item(NamedTuple):
 
 def stream_of(address: str) -> int:
     kind = address.split(".")[1]
-    return (
-        0
-        if kind in ("definitions", "discards", "flows", "webhooks")
-        else 1
-        if kind == "triggers"
-        else 2
-    )
+    if kind in ("definitions", "discards", "flows", "webhooks"):
+        return STREAMS.index(streams.DEFINITIONS)
+    return STREAMS.index(streams.TRIGGERS if kind == "triggers" else streams.RUNS)
 
 
 STREAM_OF_TYPE = {kind: stream_of(a) for a, kinds in schemas.CHANNELS.items() for kind in kinds}
