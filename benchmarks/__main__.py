@@ -5,10 +5,23 @@ import shutil
 import statistics
 import sys
 
-from benchmarks import footprint, readers, requests, schedules, senders, throughput
+from benchmarks import (
+    endurance,
+    footprint,
+    readers,
+    requests,
+    scale,
+    schedules,
+    senders,
+    throughput,
+)
 
 BENCHMARKS = {
     "spine": throughput.spine,
+    "sustained": endurance.sustained,
+    "overload": endurance.overload,
+    "stored": scale.stored,
+    "flows": scale.flows,
     "idle": footprint.idle,
     "uploads": requests.uploads,
     "polling": requests.polling,
@@ -35,7 +48,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    if missing := [tool for tool in ("wrk", "redis-server") if not shutil.which(tool)]:
+    if missing := [tool for tool in ("wrk", "redis-server", "strace") if not shutil.which(tool)]:
         sys.exit(f"The benchmarks need these programs: apt-get install {' '.join(missing)}")
     for name in options.names or BENCHMARKS:
         rounds = [BENCHMARKS[name](options.seconds) for _ in range(options.rounds)]

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -9,18 +11,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.harness.stack import Stack, flow
+from tests.harness.stack import TIDEGATE, Stack, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.warden import kill_tree
+from tidegate_gateway.projection import schema
 
 NOTHING = '[{ python = "bench:nothing" }]'
-STEPS = "def nothing(ctx):\n    pass\n"
+STAMP = flow("stamp", steps='[{ python = "bench:stamp" }]')
+# strace cannot single out the two O_SYNC writes of an atomic batch, so their 4 ms are spread over
+# the batch's three renames.
+_SLOW_SYNC = [
+    *("strace", "--follow-forks", "--seccomp-bpf", "--output", os.devnull, "-e", "signal=none"),
+    *("-e", "trace=fsync,fdatasync,renameat", "-e", "inject=fsync,fdatasync:delay_enter=2000"),
+    *("-e", "inject=renameat:delay_enter=1333", "--daemonize"),
+]
 
 
 class Contender(NamedTuple):
     port: int
     # How many triggers have a readable, successful result.
     finished: Callable[[], int] | None = None
+    stack: Stack | None = None
 
 
 @contextlib.contextmanager
@@ -31,20 +42,35 @@ def scratch():
 
 
 @contextlib.contextmanager
-def project(toml, steps=STEPS, env=None):
+def project(toml, env=None):
     with scratch() as folder, contextlib.closing(Stack(folder, toml, env)) as stack:
-        (folder / "bench.py").write_text(steps)
+        shutil.copy(Path(__file__).with_name("steps.py"), folder / "bench.py")
         yield stack
         stack.stop()
 
 
+def succeeded(stack):
+    """Of all flows, from the tables that the API reads: listing thousands would be a load."""
+    path = schema.database(stack.data / "projection")
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        return int(
+            db.execute("SELECT total(count) FROM counts WHERE status = 'SUCCESS'").fetchone()[0]
+        )
+
+
+def many_flows(count):
+    return "".join(flow(f"bench{number}", steps=NOTHING) for number in range(count))
+
+
 @contextlib.contextmanager
-def tidegate(active=True):
-    with project(flow("bench", steps=NOTHING)) as stack:
-        stack.up().settled(stack.send("bench"))
+def tidegate(active=True, flows=0, slow_sync=False):
+    """With the flow `bench`, and `bench0` onwards if asked for."""
+    with project(flow("bench", steps=NOTHING) + STAMP + many_flows(flows)) as stack:
+        stack.up(command=[*(_SLOW_SYNC if slow_sync else ()), *TIDEGATE])
+        stack.settled(stack.send("bench"))
         if not active:
             stack.post("flows/bench/deactivate")
-        yield Contender(stack.port, lambda: stack.get("flows/bench")["counts"]["SUCCESS"])
+        yield Contender(stack.port, lambda: succeeded(stack), stack)
 
 
 @contextlib.contextmanager
@@ -100,3 +126,15 @@ def taskiq():
     ):
         # Each result is a key, and so is the stream.
         yield Contender(port, lambda: store.dbsize() - 1)
+
+
+@contextlib.contextmanager
+def celery():
+    worker = (sys.executable, "-m", "celery", "--app", "benchmarks.peers.with_celery:celery")
+    with (
+        _redis() as (store, env),
+        _process(*worker, "worker", "--concurrency", 2, "--loglevel", "WARNING", env=env),
+        _granian("with_celery", env) as port,
+    ):
+        # Each result is a key. Celery's few others come and go.
+        yield Contender(port, store.dbsize)

@@ -38,6 +38,19 @@ def posting(body):
     )
 
 
+def spread(body, path, count):
+    """Posts to `path` followed by each number below `count`, in turn."""
+    return f"""{posting(body)}
+        requests, n = {{}}, 0
+        init = function()
+          for i = 1, {count} do requests[i] = wrk.format(nil, "{path}" .. (i - 1)) end
+        end
+        request = function()
+          n = n % {count} + 1
+          return requests[n]
+        end"""
+
+
 def wrk(port, path, seconds, setup, connections=64):
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(_SCRIPT.format(setup=setup))

@@ -18,18 +18,6 @@ from tests.harness.waiting import until
 from tidegate import subjects
 from tidegate.log import Log, unique
 
-STEPS = """
-import time
-
-def nothing(ctx):
-    pass
-
-def sleep(ctx):
-    time.sleep(0.02)
-
-def reply(ctx):
-    ctx.respond(body={"started": time.time()})
-"""
 SECRET = "benchmark-secret"
 SIGNED = '[variables]\nkey = { type = "secret", env = "KEY" }\n' + flow(
     "bench", steps=contenders.NOTHING, webhook='verify = { scheme = "github", secret = "${key}" }'
@@ -93,7 +81,7 @@ async def _keys(with_keys):
 def _drain_rate(lanes, count):
     webhook = f'key = "json:key"\nlanes = {lanes}'
     toml = flow("bench", steps='[{ python = "bench:sleep" }]', webhook=webhook)
-    with contenders.project(toml, STEPS) as stack:
+    with contenders.project(toml) as stack:
         stack.up().post("flows/bench/deactivate")
         for key in range(count):
             stack.send("bench", {"key": key})
@@ -118,7 +106,7 @@ def _ask(stack):
 
 
 def replies(_seconds):
-    with contenders.project(flow("bench", steps=contenders.NOTHING) + REPLIES, STEPS) as stack:
+    with contenders.project(flow("bench", steps=contenders.NOTHING) + REPLIES) as stack:
         stack.up().post("flows/bench/deactivate")
         idle = [_ask(stack) for _ in range(220)][20:]
         fill(stack, throughput.PATH, 100_000)

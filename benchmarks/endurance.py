@@ -1,0 +1,73 @@
+"""A minute of steady load, and more load than the broker can store."""
+
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+
+from benchmarks import contenders
+from benchmarks.footprint import pss_mib
+from benchmarks.load import json_body
+from benchmarks.paced import paced
+from benchmarks.requests import percentile
+from benchmarks.throughput import PATH, end_to_end
+from tests.harness.waiting import until
+
+
+def _watched(sample, *load):
+    """The load's answers, and the samples of each third of its time."""
+    with ProcessPoolExecutor(1) as pool:
+        sending, samples = pool.submit(paced, *load), []
+        while not sending.done():
+            samples.append(sample())
+            time.sleep(1)
+        third = len(samples) // 3
+        return sending.result(), (samples[:third], samples[third:-third], samples[-third:])
+
+
+def sustained(seconds):
+    rate = 0.7 * end_to_end(contenders.tidegate(), seconds)
+    with contenders.tidegate() as (port, finished, stack):
+        broker, processes = stack.pid("nats-server"), stack.tree()
+
+        def sample():
+            resident = {process.pid: process.memory_info().rss / 2**20 for process in processes}
+            return {
+                "triggers waiting": stack.get("flows/bench")["waiting"],
+                "the broker's memory (MiB RSS)": resident.pop(broker),
+                "all other memory (MiB RSS)": sum(resident.values()),
+            }
+
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        answers, thirds = _watched(sample, port, PATH, json_body(), rate, 6 * seconds)
+        assert {status for status, _ in answers} == {200}
+        until(lambda: finished() > len(answers))
+        cpu = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+    return {
+        "sent at 70% of the end-to-end rate (triggers/s)": len(answers) / (6 * seconds),
+        "accepting, p99 (ms)": percentile([took for _, took in answers], 99),
+        "CPU of all processes for each trigger (µs)": 1e6 * cpu / len(answers),
+    } | {
+        f"most in third {number}: {name}": max(sample[name] for sample in samples)
+        for name in thirds[0][0]
+        for number, samples in enumerate(thirds, 1)
+    }
+
+
+def overload(seconds):
+    """4,000 connections offer 60 KB bodies as fast as they can, to a broker with slow syncs."""
+    with contenders.tidegate(active=False, slow_sync=True) as (port, _, stack):
+        gateway = [psutil.Process(stack.pid("serve gateway"))]
+        load = (port, PATH, json_body(60_000), 10**6, 2 * seconds, 4000)
+        answers, thirds = _watched(lambda: pss_mib(gateway), *load)
+        statuses = [status for status, _ in answers]
+        assert set(statuses) <= {200, 503}
+        until(lambda: stack.get("flows/bench")["waiting"] >= statuses.count(200), 120)
+        stack.send("bench")
+    return {
+        "answered 200": statuses.count(200),
+        "answered 503": statuses.count(503),
+    } | {
+        f"most in third {number}: the gateway's memory (MiB PSS)": max(samples)
+        for number, samples in enumerate(thirds, 1)
+    }
