@@ -2,21 +2,32 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import re
 import signal
+import socket
 
+import jsonschema
 import nats
 import pytest
 
 from tests.harness.stack import ADMIN_TOKEN, flow
 from tests.harness.waiting import until
+from tidegate import schemas
+from tidegate.client import Client
+from tidegate_gateway.access import WITHHELD
+from tidegate_gateway.event_feed import MAX_READERS
 
 OF_ALL, OF_ONE = "token-of-the-auditor", "token-of-the-partner"
 BODY = {"do": "fail", "card": "private-body"}
 FLOWS = (
     flow("mine", 'description = "private-definition"', 'on_error = "park"')
     + flow("theirs")
+    + flow("stops", 'on_failure = "alarm"')
+    + '[flows.alarm]\nsteps = [{ command = ["true"] }]\n'
+    + '[variables.rotating]\ntype = "secret"\nfile = "token"\n'
+    + '[readers.rotating]\ntoken = "${rotating}"\n'
     + f'[readers.auditor]\ntoken = "{OF_ALL}"\n'
 )
 PROJECT = FLOWS + f'[readers.partner]\ntoken = "{OF_ONE}"\nflows = ["mine"]\n'
@@ -35,7 +46,9 @@ FOR_READERS = {
 
 @pytest.fixture(scope="module")
 def stack(module_project):
-    stack = module_project(PROJECT).up()
+    stack = module_project(PROJECT)
+    (stack.folder / "token").write_text("the-first-token")
+    stack.up()
     stack.theirs = stack.send("theirs")
     stack.settled(stack.theirs)
     stack.talked = stack.send("mine", {"do": "print", "text": "private-output"})
@@ -179,8 +192,56 @@ def test_tail_prints_events_until_it_is_interrupted(stack):
         process.send_signal(signal.SIGINT)
         assert process.wait(10) == 0
     assert "flow=theirs" not in stack.output()
+    assert re.search(r"Resume with --after \d+-\d+-\d+", stack.output())
     (line,) = re.findall(r'\{"spec.*', stack.output())
     assert json.loads(line)["data"]["outcome"]["id"] == stack.parked
+
+
+def test_readers_learn_of_a_failure_but_not_its_message(stack):
+    script = {"do": "fail", "text": "card (4111): failed: private-error\nprivate-error"}
+    triggers = [stack.send(hook, script) for hook in ("mine", "stops", "stops")]
+    runs = [stack.settled(trigger)["runs"][0]["runId"] for trigger in triggers][:2]
+    until(lambda: "flow_deactivated" in stack.output())
+    for route in (
+        *("flows", "flows/stops", "triggers", "runs"),
+        *(f"triggers/{trigger}" for trigger in triggers),
+        *(f"runs/{run}" for run in runs),
+    ):
+        assert "private-error" in json.dumps(stack.get(route)), route
+        reply = stack.http.get(f"/api/{route}", headers=bearer(OF_ALL))
+        assert reply.status_code == 200 and "4111)" not in reply.text, route
+        assert "private-" not in reply.text, route
+    run = stack.http.get(f"/api/runs/{runs[0]}", headers=bearer(OF_ONE)).json()
+    assert (run["status"], run["error"]) == ("ERROR", WITHHELD)
+
+    events = history(stack, OF_ALL)
+    assert {"FlowDeactivated", "TriggerParked", "LaneRestated"} <= kinds(events)
+    assert "private-" not in json.dumps(events) and "scripted:step" not in json.dumps(events)
+    assert "private-error" in json.dumps(history(stack))
+    validator = jsonschema.Draft202012Validator(schemas.events())
+    for event in {event["type"]: event for event in events}.values():
+        validator.validate(event)
+
+
+def test_the_client_reads_output_with_unicode_line_breaks(stack):
+    text = "one\u2028two\x85three"
+    position = history(stack)[-1]["position"]
+    stack.settled(stack.send("mine", {"do": "print", "text": text}))
+    with Client(stack.url, ADMIN_TOKEN) as client:
+        _, event = next(client.events(types=["OutputLogged"], after=position))
+    assert event["data"]["lines"][0]["message"] == text
+
+
+def test_rotating_a_secret_file_ends_the_feed_of_the_old_token(stack):
+    def status(token):
+        return stack.http.get("/api/flows", headers=bearer(token)).status_code
+
+    with opened(stack, "the-first-token") as reply, opened(stack, OF_ALL) as other:
+        (stack.folder / "token").write_text("the-second-token")
+        until(lambda: status("the-second-token") == 200)
+        trigger = stack.send("mine")
+        assert next(parsed(reply), None) is None
+        assert up_to(parsed(other), trigger)
 
 
 def test_removing_a_reader_ends_its_feed(stack):
@@ -204,3 +265,34 @@ def test_a_purged_position_answers_410_and_the_start_is_what_is_left(stack):
     with opened(stack, after=first["position"], type="RunFinished") as reply:
         assert reply.status_code == 410
     assert history(stack, type="RunFinished")[0]["id"] == last["id"]
+
+
+def test_stalled_readers_hold_small_chunks_and_a_place_until_they_go(stack):
+    def connect(kind):
+        reader = sockets.enter_context(socket.socket())
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        reader.settimeout(20)
+        reader.connect(("127.0.0.1", stack.port))
+        head = f"GET /api/events?type={kind} HTTP/1.1\r\nAuthorization: Bearer {ADMIN_TOKEN}"
+        reader.sendall(f"{head}\r\nHost: here\r\n\r\n".encode())
+        return reader if b" 200 " in reader.recv(16) else None
+
+    def status():
+        with opened(stack) as reply:
+            return reply.status_code
+
+    with contextlib.ExitStack() as sockets:
+        stalled, slow = connect("OutputLogged"), connect("OutputLogged")
+        with opened(stack, type="RunFinished") as reply:
+            # More than the kernel's and the server's buffers take.
+            for _ in range(6):
+                last = stack.send("mine", {"do": "print", "text": "x" * 10_000, "times": 90})
+            assert up_to(parsed(reply), last)
+        for _ in range(MAX_READERS - 2):
+            until(lambda: connect("FlowActivated"))
+        until(lambda: status() == 503)
+        stalled.close()
+        until(lambda: status() == 200)
+        with slow.makefile("rb") as file:
+            sizes = re.findall(rb"\r\n([0-9A-Fa-f]+)\r\n", file.read(100_000))
+    assert max(int(size, 16) for size in sizes) == 16 * 1024

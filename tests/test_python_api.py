@@ -152,3 +152,8 @@ def test_an_export_applies_with_no_change_and_holds_no_secret(stack):
     assert (stack.get("webhooks"), stack.get("flows/nightly")["url"]) == before
     with Client(stack.url, "literal-reader-token") as reader:
         assert list(reader.flows()) == []
+
+
+def test_a_malformed_address_is_named():
+    with pytest.raises(ApiError, match="localhost:80a is not a gateway's address"):
+        Client("http://localhost:80a", "token")

@@ -20,19 +20,26 @@ from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 from tests.harness.waiting import until
 from tidegate import schemas
 from tidegate.client import Client
+from tidegate.ids import new_id
+from tidegate_gateway.feed_items import STREAM_OF_TYPE
 
 ROOT = Path(__file__).parents[1]
 STREAMS = ("TIDEGATE_DEFINITIONS", "TIDEGATE_TRIGGERS", "TIDEGATE_RUNS")
 PROJECT = (
     flow("good")
-    + flow("stops")
+    + flow("stops", 'on_failure = "later"')
     + flow("parks", 'on_error = "park"')
     + flow("picky", 'when = { "json:n" = 1 }')
+    + '[flows.twin]\nwebhook = "picky"\nsteps = [{ python = "scripted:step" }]\n'
     + flow("small", webhook="max_body = 20")
     + '[webhooks.guarded]\ntoken = "a-long-enough-token"\n'
     + "[webhooks.unused]\n"
     + url_flow("later")
 )
+OF_SCHEDULES_AND_RETENTION = {
+    *("RunDue", "TickSkipped", "RunCounted", "WebhookDeactivated", "WebhookDeleted"),
+    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff"),
+}
 PLAIN_READER = """
 import asyncio, json, sys
 import nats
@@ -84,17 +91,28 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     stack.settled(failed), stack.settled(skipped)
     stack.post("triggers/discard", json={"ids": [failed, delayed, stack.parked]})
     stack.post("flows/stops/activate")
+    stack.post("triggers/replay", json={"ids": [skipped], "flow": "twin"})
+    store_overdue_copy(broker, delayed)
     stack.post("flows/good/deactivate")
     for script in ({"sleep": 0.15}, {"sleep": 0.15}, {"do": "hang"}):
         hanging = stack.send("good", script)
     stack.post("flows/good/activate")
     stack.post(f"runs/{stack.running(hanging)}/cancel")
-    assert checked_types(broker) >= {
-        *("DefinitionsChanged", "FlowActivated", "FlowDeactivated", "TriggersDiscarded"),
-        *("TriggerReceived", "TriggerParked", "ParkingEnded"),
-        *("RunStarted", "RunProgressed", "RunFinished"),
-        *("OutputLogged", "CancelRequested"),
-    }
+    assert checked_types(broker) >= set(STREAM_OF_TYPE) - OF_SCHEDULES_AND_RETENTION
+
+
+def store_overdue_copy(broker, delayed):
+    """The shortest delay is a minute."""
+    (event,) = (e for e in stored_events(broker.url, STREAMS[1]) if delayed in e["natsSubject"])
+    copy, _ = new_id(), event.pop("storedAt")
+    subject = event.pop("natsSubject").replace(delayed, copy)
+    event["data"] |= {"triggerId": copy, "dueAt": event["time"]}
+
+    async def store():
+        async with await nats.connect(broker.url) as client:
+            await client.jetstream().publish(subject, json.dumps(event).encode())
+
+    asyncio.run(store())
 
 
 def checked_types(broker):
@@ -144,66 +162,65 @@ async def test_a_nats_request_triggers_a_webhook(stack, broker):
     assert stack.admin("GET", f"triggers/{trigger['id']}/payload").content == b'{"n": 7}'
 
 
-async def test_the_read_only_user_gets_run_events_and_nothing_else(stack, broker):
-    errors = asyncio.Queue()
-    reader = await nats.connect(
-        broker.reader_url, inbox_prefix="_INBOX_billing", error_cb=errors.put
-    )
+async def test_the_read_only_user_gets_run_events_and_reaches_nothing_else(stack, broker):
+    await new_consumer(broker)
+    async with await nats.connect(broker.reader_url) as reader:
+        overheard = await reader.subscribe(">")
+        stack.settled(stack.send("good"))
+        await reader.flush()
+        assert overheard.pending_msgs == 0
+        await overheard.unsubscribe()
 
-    async def refused(subject):
-        error = str(await asyncio.wait_for(errors.get(), 10))
-        return "permissions violation" in error and subject.lower() in error
-
-    create = "$JS.API.CONSUMER.CREATE.TIDEGATE_RUNS.billing"
-    async with reader:
-        for subject in (">", "_INBOX.>", "tidegate.triggers.>", "tidegate.parked.>", "$O.>"):
-            await reader.subscribe(subject)
-            assert await refused(subject)
         calls = ("STREAM.MSG.GET", "DIRECT.GET", "CONSUMER.CREATE", "STREAM.PURGE")
         for subject in (
             *(f"$JS.API.{call}.{stream}" for call in calls for stream in STREAMS),
             "$JS.API.DIRECT.GET.OBJ_tidegate-payloads",
             "$JS.API.CONSUMER.DURABLE.CREATE.TIDEGATE_RUNS.billing",
-            create,
-            f"{create}.tidegate.parked.>",
-            f"{create}.tidegate.>",
-            f"{create}.tidegate.*.>",
+            "$JS.API.CONSUMER.CREATE.TIDEGATE_RUNS.billing.tidegate.runs.>",
             "tidegate.in.good",
             "tidegate.runs.good.x.0",
         ):
-            await reader.publish(subject, b"{}")
-            assert await refused(subject)
-        for wider in (
-            {},
-            {"filter_subject": "tidegate.parked.>"},
-            {"filter_subjects": ["tidegate.runs.>", "tidegate.parked.>"]},
-        ):
-            asked = {"stream_name": "TIDEGATE_RUNS", "config": {"durable_name": "billing", **wider}}
-            reply = await reader.request(f"{create}.tidegate.runs.>", json.dumps(asked).encode(), 5)
-            assert "filter" in json.loads(reply.data)["error"]["description"].lower()
+            with pytest.raises(nats.errors.NoRespondersError):
+                await reader.request(subject, b"{}", 5)
 
         runs = await reader.jetstream().pull_subscribe(
             "tidegate.runs.>", "billing", "TIDEGATE_RUNS"
         )
         messages = await runs.fetch(200, timeout=1)
-        for message in messages:
+        for message in messages[:-1]:
             await message.ack_sync(5)
         everything = b"".join(message.data for message in messages)
         assert stack.parked.encode() in everything
         assert b'"body"' not in everything and b"by print" not in everything
-    await forget_consumer(broker)
+
+        stack.settled(newest := stack.send("good"))
+        answers = await reader.subscribe("tidegate.in.good")
+        for subject in (
+            "$JS.API.CONSUMER.INFO.TIDEGATE_RUNS.billing",
+            "$JS.API.CONSUMER.MSG.NEXT.TIDEGATE_RUNS.billing",
+            messages[-1].reply,
+        ):
+            await reader.publish(subject, reply="tidegate.in.good")
+            await answers.next_msg(5)
+    stack.settled(last := stack.send("good"))
+    assert [t["id"] for t in stack.get("triggers", limit=2)["items"]] == [last, newest]
 
 
-async def forget_consumer(broker):
+async def new_consumer(broker):
+    """As docs/events.md has the operator do it."""
     async with await nats.connect(broker.url) as client:
-        await client.jetstream().delete_consumer("TIDEGATE_RUNS", "billing")
+        js = client.jetstream()
+        with contextlib.suppress(nats.js.errors.NotFoundError):
+            await js.delete_consumer("TIDEGATE_RUNS", "billing")
+        await js.add_consumer(
+            "TIDEGATE_RUNS", durable_name="billing", filter_subject="tidegate.runs.>", ack_wait=5
+        )
 
 
 async def caught_up(broker):
     async with await nats.connect(broker.url) as client:
-        with contextlib.suppress(nats.js.errors.NotFoundError):
-            info = await client.jetstream().consumer_info("TIDEGATE_RUNS", "billing")
-            return info.num_pending == info.num_ack_pending == 0
+        info = await client.jetstream().consumer_info("TIDEGATE_RUNS", "billing")
+        return info.num_pending == info.num_ack_pending == 0
 
 
 def test_billing_misses_nothing_while_down_and_counts_nothing_twice(stack, broker):
@@ -220,12 +237,13 @@ def test_billing_misses_nothing_while_down_and_counts_nothing_twice(stack, broke
         assert billed == sorted((run["id"], run["cycles"]) for run in stack.get("runs")["items"])
         return billed
 
+    asyncio.run(new_consumer(broker))
     before = bill()
     stack.settled(stack.send("good"))
     after = bill()
     assert len(after) == len(before) + 1
     # With a new consumer, every event is delivered again.
-    asyncio.run(forget_consumer(broker))
+    asyncio.run(new_consumer(broker))
     assert bill() == after
 
 
@@ -238,10 +256,8 @@ def test_the_events_of_schedules_and_retention_fit_too(stack):
         + "[policies]\n"
         + "".join(f'{key} = "2s"\n' for key in periods)
     )
-    wanted = {"PayloadsExpired", "HistoryExpired", "WebhookDeactivated", "WebhookDeleted"}
-    wanted |= {"RunDue", "TickSkipped", "RunCounted"}
     with Client(stack.url, ADMIN_TOKEN) as client:
-        events, missing = client.events(after="0"), set(wanted)
+        events, missing = client.events(after="0"), set(OF_SCHEDULES_AND_RETENTION)
         deadline = time.monotonic() + 30
         while missing:
             assert time.monotonic() < deadline, missing

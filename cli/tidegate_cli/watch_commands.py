@@ -1,6 +1,5 @@
 """Commands for watching and diagnosing."""
 
-import contextlib
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -36,13 +35,18 @@ def tail(
     json: options.Json = False,
 ) -> None:
     """Follow events as they are stored. With --json, one CloudEvent a line."""
-    with contextlib.suppress(KeyboardInterrupt):
-        for _, event in connect.client().events(flow=name or flow, types=types or (), after=after):
+    events = connect.client().events(flow=name or flow, types=types or (), after=after)
+    try:
+        for position, event in events:
             if json:
                 print(msgspec.json.encode(event).decode(), flush=True)
             else:
                 for line in _lines(event):
                     show.say(line)
+            after = position
+    except KeyboardInterrupt:
+        if after:
+            show.complain(f"Resume with --after {after}")
 
 
 def _lines(event: dict[str, Any]) -> Iterator[str]:

@@ -39,13 +39,16 @@ _TIMEOUT = 90
 class Client:
     def __init__(self, url: str, token: str) -> None:
         self.url = url.rstrip("/")
-        # A proxy from the environment must not see the token on its way to this machine.
-        local = httpx.URL(self.url).host in ("localhost", "127.0.0.1", "::1")
+        try:
+            host = httpx.URL(self.url).host
+        except httpx.InvalidURL as error:
+            raise ApiError(0, f"{self.url} is not a gateway's address: {error}") from None
         self._http = httpx.Client(
             base_url=self.url,
             headers={b"Authorization": f"Bearer {token}".encode()},
             timeout=_TIMEOUT,
-            trust_env=not local,
+            # A proxy from the environment must not see the token on its way to this machine.
+            trust_env=host not in ("localhost", "127.0.0.1", "::1"),
         )
 
     def __enter__(self) -> "Client":
@@ -87,7 +90,7 @@ class Client:
                         reply.read()
                         raise self._refusal(reply)
                     connected = True
-                    for line in reply.iter_lines():
+                    for line in _lines(reply):
                         name, _, value = line.partition(": ")
                         if name == "id":
                             position = value
@@ -201,6 +204,14 @@ class Client:
         except msgspec.DecodeError:
             detail = f"{self.url} answered {reply.status_code}, and not as Tidegate does"
         return ApiError(reply.status_code, detail)
+
+
+def _lines(reply: httpx.Response) -> Iterator[str]:
+    """httpx's own also splits at U+2028 and U+0085, which JSON leaves as they are."""
+    rest = b""
+    for chunk in reply.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line.decode().removesuffix("\r") for line in lines)
 
 
 def _decode(body: bytes, kind: type[T]) -> T:

@@ -13,16 +13,24 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from tidegate.catalog import Catalog
-from tidegate.replies import FlowStatus, TriggerStatus
+from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerStatus
 from tidegate.statuses import worst
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
 
 T = TypeVar("T", bound=TriggerStatus)
+R = TypeVar("R", bound=RunStatus)
 
 SESSION_SECONDS = 12 * 3600
 _FOR_READERS = re.compile(r"/api/((flows|triggers|runs)(/[^/]+)?|events|openapi\.json)/?")
 _FOR_READERS_OF_ALL = ("/api/usage", "/metrics")
+# What readers get for an error's text, which can quote a body.
+WITHHELD = "failed; the message is for operators only"
+
+
+def without_cause(text: str) -> str:
+    """For a flow's reason, or a log line, that goes on to quote an error."""
+    return re.sub(r"(?<= failed): .*", "", text, flags=re.DOTALL)
 
 
 class Access(NamedTuple):
@@ -40,17 +48,41 @@ class Access(NamedTuple):
         return self.flows if flow is None else [flow] if self.sees(flow) else []
 
     def flow(self, status: FlowStatus) -> FlowStatus:
-        return status if self.admin else replace(status, definition=None, url=None)
+        if self.admin:
+            return status
+        reason = status.reason and without_cause(status.reason)
+        return replace(status, definition=None, url=None, reason=reason)
+
+    def run(self, status: R) -> R:
+        if self.admin:
+            return status
+        status = replace(status, error=status.error and WITHHELD)
+        if isinstance(status, RunDetail):
+            status.triggers = [replace(c, error=c.error and WITHHELD) for c in status.triggers]
+            status.log = [replace(line, message=without_cause(line.message)) for line in status.log]
+        return status
 
     def trigger(self, status: T) -> T | None:
-        if self.flows is None:
+        if self.admin:
             return status
-        if not (runs := [run for run in status.runs if run.flow in self.flows]):
-            return None
+        runs = [
+            replace(
+                run,
+                last_error=run.last_error and WITHHELD,
+                # The brackets hold the reason why its flow stopped.
+                waiting_for=run.waiting_for and run.waiting_for.partition(" (")[0],
+            )
+            for run in status.runs
+            if self.sees(run.flow)
+        ]
+        if not runs:
+            return status if self.flows is None else None
         return replace(
             status,
             runs=runs,
             status=worst(run.status for run in runs),
+            # It may be that of a flow which this reader does not see.
+            reason=status.reason if len(runs) == len(status.runs) else None,
             last_error=next((run.last_error for run in runs if run.last_error), None),
             waiting_for=next((run.waiting_for for run in runs if run.waiting_for), None),
         )

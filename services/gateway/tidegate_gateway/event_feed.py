@@ -10,68 +10,23 @@ import heapq
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-from tidegate import schemas, streams, subjects
-from tidegate.catalog import Catalog
-from tidegate.log import RETRY_PAUSE, Entry, Unavailable
+from tidegate.log import RETRY_PAUSE, Unavailable
 from tidegate.service import Service
 from tidegate.units import KIB, MIB
+from tidegate_gateway import feed_items
+from tidegate_gateway.feed_items import STREAMS, Item
 
-STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
+# granian cannot close a stalled connection, so its buffers are bounded only by this.
+MAX_READERS = 200
 _WINDOW_BYTES = 4 * MIB
 _BATCH = 200
 _FIRST_BATCH = 4
-# The server holds several batches for a reader that has stalled.
-_BATCH_BYTES = 128 * KIB
+_BATCH_BYTES = 32 * KIB
+# A read of the log brings the bodies along, up to some megabytes.
+_READS_AT_ONCE = 4
 _KEEPALIVE_SECONDS = 10
-_CONTENT = ("body", "headers", "query", "object")
-
-
-class Item(NamedTuple):
-    seq: int
-    stream: int
-    time: str
-    type: str
-    flows: Collection[str]
-    document: bytes
-
-
-def stream_of(address: str) -> int:
-    kind = address.split(".")[1]
-    if kind in ("definitions", "discards", "flows", "webhooks"):
-        return STREAMS.index(streams.DEFINITIONS)
-    return STREAMS.index(streams.TRIGGERS if kind == "triggers" else streams.RUNS)
-
-
-STREAM_OF_TYPE = {kind: stream_of(a) for a, kinds in schemas.CHANNELS.items() for kind in kinds}
-
-
-class _Envelope(msgspec.Struct):
-    specversion: str
-    id: str
-    source: str
-    type: str
-    time: str
-    datacontenttype: str
-    data: dict[str, msgspec.Raw]
-
-
-def _item(catalog: Catalog, stream: int, entry: Entry) -> Item:
-    """Without what a sender sent, which only the payload route gives."""
-    event = msgspec.json.decode(entry.data, type=_Envelope)
-    flows = [msgspec.json.decode(event.data["flow"], type=str)] if "flow" in event.data else []
-    if STREAMS[stream] == streams.TRIGGERS:
-        event.data = {key: value for key, value in event.data.items() if key not in _CONTENT}
-        webhook = catalog.webhooks_by_id.get(subjects.queue_owner(entry.subject))
-        flows += [flow.name for flow in catalog.attached(webhook)] if webhook else []
-    elif "trigger" in event.data:
-        parked: dict[str, Any] = msgspec.json.decode(event.data["trigger"])
-        bare = {key: value for key, value in parked.items() if key not in _CONTENT}
-        event.data["trigger"] = msgspec.Raw(msgspec.json.encode(bare))
-    return Item(entry.seq, stream, event.time, event.type, flows, msgspec.json.encode(event))
 
 
 class _Batch(NamedTuple):
@@ -121,11 +76,12 @@ class EventFeed:
         self._followers: dict[int, asyncio.Task[None]] = {}
         self._readers = [0] * len(STREAMS)
         self._news: set[asyncio.Event] = set()
+        self._own_reads = asyncio.Semaphore(_READS_AT_ONCE)
         service.spawn(self._end_readers())
 
     @property
-    def readers(self) -> int:
-        return len(self._news)
+    def is_full(self) -> bool:
+        return len(self._news) >= MAX_READERS
 
     async def ends(self) -> list[int]:
         return [await self._log.end(stream) for stream in STREAMS]
@@ -138,6 +94,9 @@ class EventFeed:
         self, position: list[int], wanted: Collection[int]
     ) -> AsyncGenerator[list[Item], None]:
         """Batches past `position`, oldest first. An empty one says that nothing has happened."""
+        if self.is_full:
+            # Others were let in at the same moment.
+            return
         news, at = asyncio.Event(), list(position)
         limits = dict.fromkeys(wanted, _FIRST_BATCH)
         with self._reading(wanted, news):
@@ -167,9 +126,10 @@ class EventFeed:
         if window and after >= window.after:
             start = bisect_right(window.items, after, key=attrgetter("seq"))
             return _batch(window.items[start : start + _BATCH], _BATCH)
-        entries = await self._log.read(STREAMS[stream], ">", after, limit)
+        async with self._own_reads:
+            entries = await self._log.read(STREAMS[stream], ">", after, limit)
         catalog = self._service.catalog.current
-        return _batch((_item(catalog, stream, entry) for entry in entries), limit)
+        return _batch((feed_items.of(catalog, stream, entry) for entry in entries), limit)
 
     @contextlib.contextmanager
     def _reading(self, wanted: Collection[int], news: asyncio.Event) -> Iterator[None]:
@@ -200,7 +160,8 @@ class EventFeed:
         async for entries, _ in self._log.follow(STREAMS[stream], window.after, _BATCH):
             if self._windows.get(stream) is not window:
                 return
-            window.add([_item(self._service.catalog.current, stream, entry) for entry in entries])
+            catalog = self._service.catalog.current
+            window.add([feed_items.of(catalog, stream, entry) for entry in entries])
             self._tell_readers()
 
     async def _end_readers(self) -> None:

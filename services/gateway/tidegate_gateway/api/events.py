@@ -3,21 +3,24 @@
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Annotated
 
 from litestar import Router, get
+from litestar.background_tasks import BackgroundTask
 from litestar.params import FromQuery, HeaderParameter, QueryParameter
 from litestar.response import Stream
 
 from tidegate.faults import suggest
+from tidegate.units import KIB
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
-from tidegate_gateway.event_feed import STREAM_OF_TYPE, STREAMS, Item
+from tidegate_gateway.event_feed import MAX_READERS
+from tidegate_gateway.feed_items import STREAM_OF_TYPE, STREAMS, Item
 from tidegate_gateway.problems import Refuse
 
-MAX_READERS = 1000
 FROM_THE_START = "0"
-_ADMIN_ONLY = {"DefinitionsChanged", "OutputLogged"}
+# granian holds several chunks for a reader that has stalled, however large they are.
+_CHUNK = 16 * KIB
 _POSITION_SECONDS = 10
 _MEDIA_TYPE = "text/event-stream"
 
@@ -51,34 +54,42 @@ def _id(position: list[int]) -> bytes:
     return b"id: %d-%d-%d\n" % tuple(position)
 
 
+def _still_admitted(gateway: Gateway, request: AnyRequest) -> bool:
+    """A token may be removed or rotated, and a session may end, while the feed is open."""
+    catalog, scope = gateway.service.catalog.current, request.scope
+    return access(request) == gateway.gate.admit(
+        catalog, "GET", scope["path"], dict(scope["headers"])
+    )
+
+
 async def _frames(
     gateway: Gateway,
+    request: AnyRequest,
     position: list[int],
     wanted: set[int],
-    shown: Callable[[Item], bool],
+    shown: Callable[[Item], bytes],
     gaps: bool,
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
+    """When it ends, the reader connects again, and is refused or told what it has missed."""
     yield _id(position) + b"\n"
-    catalog = gateway.service.catalog
-    readers, told = catalog.current.general.readers, time.monotonic()
+    told = time.monotonic()
     async with contextlib.aclosing(gateway.events.read(position, wanted)) as batches:
         async for items in batches:
-            # It connects again, and is then asked for its token or told what it has missed.
-            if catalog.current.general.readers != readers:
+            if not _still_admitted(gateway, request):
                 return
-            frames, missed = [], False
+            frames, missed = bytearray(), False
             for item in items:
                 if missed := not gaps and item.seq != position[item.stream] + 1:
                     break
                 position[item.stream] = item.seq
-                if shown(item):
-                    frames.append(
-                        b"%sevent: %s\ndata: %s\n\n"
-                        % (_id(position), item.type.encode(), item.document)
-                    )
-            if frames or missed or not items or time.monotonic() - told > _POSITION_SECONDS:
+                if document := shown(item):
+                    frames += _id(position)
+                    frames += b"event: %s\ndata: %s\n\n" % (item.type.encode(), document)
+            if not frames and (missed or not items or time.monotonic() - told > _POSITION_SECONDS):
                 # An id alone keeps the connection open, and a filtered reader's position fresh.
-                yield b"".join(frames) or _id(position) + b"\n"
+                frames += _id(position) + b"\n"
+            for start in range(0, len(frames), _CHUNK):
+                yield bytes(frames[start : start + _CHUNK])
                 told = time.monotonic()
             if missed:
                 return
@@ -92,18 +103,25 @@ async def events(
     types: Annotated[list[str] | None, QueryParameter(name="type")] = None,
     last_id: Annotated[str | None, HeaderParameter(name="Last-Event-ID")] = None,
 ) -> Stream:
-    asker = access(request)
-    kinds = _types(types) - (set() if asker.admin else _ADMIN_ONLY)
+    asker, kinds = access(request), _types(types)
     flows, wanted = asker.among(flow), {STREAM_OF_TYPE[kind] for kind in kinds}
-    if gateway.events.readers >= MAX_READERS:
-        raise Refuse(503, f"this gateway has {MAX_READERS} readers already")
+    if gateway.events.is_full:
+        raise Refuse(503, f"this gateway has {MAX_READERS} open feeds already")
 
-    def shown(item: Item) -> bool:
-        return item.type in kinds and (flows is None or any(name in flows for name in item.flows))
+    def shown(item: Item) -> bytes:
+        if item.type in kinds and (flows is None or any(name in flows for name in item.flows)):
+            return item.document if asker.admin else item.for_readers
+        return b""
 
     position = await _position(gateway, last_id, wanted)
-    frames = _frames(gateway, position, wanted, shown, gaps=last_id == FROM_THE_START)
-    return Stream(frames, media_type=_MEDIA_TYPE, headers={"X-Accel-Buffering": "no"})
+    frames = _frames(gateway, request, position, wanted, shown, gaps=last_id == FROM_THE_START)
+
+    async def close() -> None:
+        # If a stalled reader goes, Litestar leaves its frames to the garbage collector.
+        await frames.aclose()
+
+    headers = {"X-Accel-Buffering": "no"}
+    return Stream(frames, media_type=_MEDIA_TYPE, headers=headers, background=BackgroundTask(close))
 
 
 router = Router("/", route_handlers=[events], tags=["events"])

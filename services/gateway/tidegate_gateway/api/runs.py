@@ -30,7 +30,8 @@ async def detail_of(gateway: Gateway, asker: Access, run_id: str) -> RunDetail:
     run = await _status(gateway, run_id)
     if not asker.sees(run.flow):
         raise Refuse(404, "there is no such run")
-    return await gateway.projection.search(lambda view: runs.detail(view, run, output=asker.admin))
+    found = await gateway.projection.search(lambda view: runs.detail(view, run, output=asker.admin))
+    return asker.run(found)
 
 
 @get(summary="Search runs, newest first")
@@ -42,9 +43,11 @@ async def list_runs(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[RunStatus]:
-    return await gateway.projection.search(
-        lambda view: runs.search(view, access(request).among(flow), status, before(cursor), limit)
+    asker = access(request)
+    page = await gateway.projection.search(
+        lambda view: runs.search(view, asker.among(flow), status, before(cursor), limit)
     )
+    return Page(list(map(asker.run, page.items)), page.next)
 
 
 @get("/{run_id:str}", summary="One run, with its cycles and log")

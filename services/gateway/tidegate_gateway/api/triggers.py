@@ -60,8 +60,10 @@ async def list_triggers(
     return Page(list(filter(None, map(asker.trigger, page.items))), page.next)
 
 
-async def detail_of(gateway: Gateway, asker: Access, trigger_id: str) -> TriggerDetail:
-    output = logs.MAX_LINES if asker.admin else 0
+async def detail_of(
+    gateway: Gateway, asker: Access, trigger_id: str, lines: int = logs.MAX_LINES
+) -> TriggerDetail:
+    output = lines if asker.admin else 0
     found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
     if (trigger := found and asker.trigger(found)) is None:
         raise Refuse(404, _UNKNOWN)
@@ -80,22 +82,24 @@ async def get_trigger(
         QueryParameter(ge=0, description="Seconds to hold until it is final or its flow stops"),
     ] = 0,
 ) -> TriggerDetail:
-    projection = gateway.projection
-    trigger = await detail_of(gateway, access(request), trigger_id)
-    if not wait or trigger.status.final:
-        return trigger
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(min(wait, MAX_WAIT)):
-            while not gateway.service.stopping.is_set():
-                seen = projection.positions()
-                if (trigger := await detail_of(gateway, access(request), trigger_id)).at_rest:
-                    break
-                await projection.changed(seen)
-    if trigger.status.final:
-        return trigger
-    # The catalog can know of a stop before the projection knows its error.
-    await projection.catch_up()
+    if wait:
+        await _until_at_rest(gateway, access(request), trigger_id, min(wait, MAX_WAIT))
     return await detail_of(gateway, access(request), trigger_id)
+
+
+async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, seconds: float) -> None:
+    """It looks at each change of the projection, on the event loop, so it reads no output."""
+    projection = gateway.projection
+    seen, trigger = projection.positions(), await detail_of(gateway, asker, trigger_id, lines=0)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not (trigger.at_rest or gateway.service.stopping.is_set()):
+                await projection.changed(seen)
+                seen = projection.positions()
+                trigger = await detail_of(gateway, asker, trigger_id, lines=0)
+    if not trigger.status.final:
+        # The catalog can know of a stop before the projection knows its error.
+        await projection.catch_up()
 
 
 async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
