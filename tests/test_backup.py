@@ -65,7 +65,9 @@ def test_bad_files_and_places_are_named(saved, project):
     stack, whole = project(PROJECT), saved.file.read_bytes()
     middle = len(whole) // 2
     flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
-    for content in (b"", whole[:middle], flipped):
+    flags = whole.rindex(b"PK\x01\x02") + 8
+    as_encrypted = whole[:flags] + bytes([whole[flags] ^ 1]) + whole[flags + 1 :]
+    for content in (b"", whole[:middle], flipped, as_encrypted):
         (stack.folder / "bad.zip").write_bytes(content)
         assert "is damaged" in stack.cli("restore", "bad.zip", ok=False)
     assert "there is no log" in stack.cli("backup", "new.zip", ok=False)

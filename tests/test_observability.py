@@ -1,13 +1,17 @@
 """Metrics, alert rules, traces, process logs and the doctor."""
 
+import asyncio
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import nats
 import psutil
 import pytest
 import yaml
@@ -18,6 +22,8 @@ from tests.harness.brokers import new_broker
 from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 from tests.harness.waiting import free_port, until
+from tidegate import streams
+from tidegate_gateway.api.doctor import low_disk
 
 ROOT = Path(__file__).parents[1]
 SERVICES = ("gateway", "scheduler", "runner", "queue")
@@ -238,6 +244,46 @@ def test_alert_rules_and_the_manual_name_the_metrics_that_are_exported(stack):
     manual = (ROOT / "docs" / "observability.md").read_text()
     families = {re.sub("_(bucket|count|sum)$", "", name) for name in exported}
     assert set(re.findall(r"`(tidegate_\w+)`", manual)) == families
+
+
+def findings(stack, word):
+    return [(f["level"], f["what"]) for f in stack.get("doctor")["items"] if word in f["what"]]
+
+
+def test_the_doctor_warns_of_a_filling_store_and_then_names_it_a_problem(stack):
+    async def fill(share):
+        async with await nats.connect(stack.broker.url) as client:
+            info = await client.jetstream().stream_info(streams.TRIGGERS)
+            cap = int(info.state.bytes / share)
+            await client.jetstream().update_stream(replace(info.config, max_bytes=cap))
+
+    asyncio.run(fill(0.9))
+    assert findings(stack, "full") == [("warning", "the store for triggers is 90% full")]
+    asyncio.run(fill(0.99))
+    assert findings(stack, "full") == [("problem", "the store for triggers is 99% full")]
+    asyncio.run(fill(0.001))
+    assert findings(stack, "full") == []
+
+
+def test_the_doctor_names_a_used_up_plan_unless_it_is_metered(stack):
+    def apply(**plan):
+        project = stack.get("project") | {"plan": "tiny", "plans": {"tiny": plan}}
+        stack.post("apply", json=project, params={"force": True})
+
+    apply(monthlyRuns=1)
+    assert findings(stack, "plan") == []
+    stack.settled(stack.send("good"))
+    assert findings(stack, "plan") == [("problem", "the plan's monthly runs are used up")]
+    apply(monthlyRuns=1, metered=True)
+    assert findings(stack, "plan") == []
+
+
+@pytest.mark.parametrize(("free", "found"), [(1023, ["problem"]), (1024, [])])
+def test_the_doctor_names_a_disk_with_under_a_gibibyte_free(monkeypatch, tmp_path, free, found):
+    disk = shutil.disk_usage(tmp_path)._replace(free=free << 20)
+    monkeypatch.setattr(shutil, "disk_usage", {tmp_path: disk}.get)
+    said = [(finding.level, finding.what) for finding in low_disk(tmp_path)]
+    assert said == [(level, f"only {free} MiB are free for {tmp_path}") for level in found]
 
 
 def test_the_doctor_names_a_missing_service_then_broker_then_gateway(stack):

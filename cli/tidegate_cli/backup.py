@@ -84,7 +84,8 @@ def check(path: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             whole = wanted <= set(archive.namelist()) and archive.testzip() is None
-    except zipfile.BadZipFile:
+    # Damage to the zip's directory shows as an odd offset, name, method or flag.
+    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError):
         whole = False
     if not whole:
         raise CannotStart(f"{path} is not a Tidegate backup, or is damaged")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -94,7 +95,7 @@ async def scrape(gateway: Backend) -> Response[bytes]:
         )
         reports = await census.take(log)
     families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
-    with contextlib.suppress(Behind):
+    with contextlib.suppress(Behind, sqlite3.DatabaseError):
         families += await asyncio.to_thread(gateway.projection.read, _of_flows)
 
     def render() -> bytes:

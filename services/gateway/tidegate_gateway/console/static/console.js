@@ -94,7 +94,8 @@ async function refresh() {
 }
 
 async function stayLive() {
-  if (!document.hidden) await refresh();
+  // A reply that is cut off must not end the loop.
+  if (!document.hidden) await refresh().catch(() => (one("#offline").hidden = false));
   setTimeout(stayLive, REFRESH_MS);
 }
 
@@ -120,12 +121,22 @@ async function act(button) {
   await refresh();
 }
 
+async function copy(button) {
+  // Browsers offer the clipboard only over HTTPS and on localhost.
+  if (!navigator.clipboard) {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    return say("Selected. Copy it with your keyboard.");
+  }
+  await navigator.clipboard.writeText(button.dataset.copy);
+  say("Copied");
+}
+
 document.addEventListener("click", async ({ target }) => {
   const button = target.closest("button");
   if (!button) return;
   try {
     if (button.id === "theme") toggleTheme();
-    if (button.dataset.copy) await navigator.clipboard.writeText(button.dataset.copy).then(() => say("Copied"));
+    if (button.dataset.copy) await copy(button);
     if (button.dataset.post && !button.ariaBusy) {
       button.ariaBusy = "true";
       await act(button).finally(() => (button.ariaBusy = null));
