@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chaos import checker, trial
+from chaos import breaks, checker, trial
 
 
 def main():
@@ -16,12 +16,17 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--triggers", type=int, default=100_000, help="to accept, at least")
+    parser.add_argument(
+        "--break", dest="broken_by", choices=breaks.ALL, help="patch a service to break a promise"
+    )
     options = parser.parse_args()
     # So that the processes of the trial are ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix=".bench-chaos-", dir=Path.cwd()))
     say = functools.partial(print, flush=True)
-    evidence = trial.run(folder, options.seed, options.faults, options.triggers, say)
+    evidence = trial.run(
+        folder, options.seed, options.faults, options.triggers, say, options.broken_by
+    )
     slowest = max((seconds for _, seconds in evidence.recoveries), default=0)
     say(f"Faults: {len(evidence.recoveries)}. Slowest recovery: {slowest:.1f} s.")
     say(f"Accepted: {len(evidence.accepted)}. Cycles that ran again: {evidence.reruns}.")

@@ -6,9 +6,10 @@ import random
 import shutil
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
-from chaos import faults
+from chaos import breaks, faults
 from chaos.checker import Cycle, Evidence
 from chaos.senders import KEYS, Senders
 from tests.harness.brokers import Cluster, stored_events
@@ -82,7 +83,8 @@ def _evidence(site, folder, accepted, journal, recoveries):
     statuses = [until(lambda g=g: _statuses(g), 120) for g in site.gateways]
     shutil.rmtree(site.stack.folder / "data0" / "projection")
     time.sleep(2)
-    until(lambda: site.stack.admin("GET", f"triggers/{accepted[-1].id}").is_success, 300)
+    # An id is unknown only once the whole log is projected.
+    until(lambda: site.stack.admin("GET", "triggers/none").status_code == 404, 300)
     _let_drain(site)
     statuses.append(until(lambda: _statuses(site.stack), 120))
     outcomes = Counter(
@@ -107,7 +109,7 @@ def _content(path):
     return b""
 
 
-def run(folder, seed, fault_count, triggers, say=print):
+def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
     """Every kind of fault comes once before the dice choose."""
     dice, recoveries = random.Random(seed), []
     plan = [*faults.ALL, *dice.choices(faults.ALL, faults.WEIGHTS, k=fault_count)][:fault_count]
@@ -116,6 +118,8 @@ def run(folder, seed, fault_count, triggers, say=print):
         contextlib.closing(Stack(folder / "project", _PROJECT, {"CHAOS_SECRET": SECRET})) as stack,
     ):
         shutil.copy(Path(__file__).with_name("steps.py"), stack.folder)
+        if broken_by:
+            stack.start = partial(stack.start, command=breaks.command(broken_by))
         journal, site = _Journal(stack.folder / "cycles"), Site(stack, cluster)
         senders = Senders([gateway.port for gateway in site.gateways], seed)
         with senders.running():

@@ -1,11 +1,12 @@
 """A short trial of faults on a cluster, and that its checker can fail."""
 
+import pkgutil
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from chaos import checker, faults, trial
+from chaos import breaks, checker, faults, trial
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +19,16 @@ def test_one_fault_of_each_kind_breaks_no_promise(evidence):
     assert {trigger.flow for trigger in evidence.accepted} == {"orders", "calls"}
     # How soon work resumes depends on the machine's load, so only `just chaos` judges that.
     assert checker.broken(replace(evidence, recoveries=[])) == {}
+
+
+def test_the_checker_finds_what_a_patched_gateway_accepts_and_does_not_store(tmp_path):
+    assert 1 in checker.broken(trial.run(tmp_path, 1, 0, 100, broken_by="lose"))
+
+
+@pytest.mark.parametrize("name", breaks.ALL)
+def test_what_a_break_patches_is_still_there(name):
+    chosen = breaks.ALL[name]
+    assert chosen.method in vars(pkgutil.resolve_name(chosen.owner))
 
 
 def lose(evidence, first, _second):
@@ -62,7 +73,7 @@ def disagree(evidence, first, _second):
         (disagree, 6),
     ],
 )
-def test_the_checker_finds_a_promise_that_is_broken_on_purpose(evidence, spoil, promise):
+def test_the_checker_finds_a_broken_promise_in_spoiled_evidence(evidence, spoil, promise):
     first, second, *_ = (trigger.id for trigger in evidence.accepted if trigger.key == 0)
     spoiled = replace(evidence, **{"recoveries": [], **spoil(evidence, first, second)})
     assert promise in checker.broken(spoiled)

@@ -1,0 +1,70 @@
+"""Starts a service that breaks a promise on purpose, to show that the checker notices.
+
+`python breaks.py NAME serve ...` patches one method, then runs the `tidegate` command.
+"""
+
+import itertools
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Break(NamedTuple):
+    service: str
+    owner: str
+    method: str
+    wrap: Callable
+
+
+def _store_most(store):
+    count = itertools.count(1)
+
+    async def patched(*arguments, **options):
+        if next(count) % 50:
+            await store(*arguments, **options)
+
+    return patched
+
+
+def _last_first(job):
+    def patched(*arguments, **options):
+        made = job(*arguments, **options)
+        made.triggers.reverse()
+        return made
+
+    return patched
+
+
+def _twice(store):
+    async def patched(*arguments):
+        await store(*arguments)
+        await store(*arguments)
+
+    return patched
+
+
+def _mask_nothing(_mask):
+    return lambda _self, text: text
+
+
+ALL = {
+    "lose": Break("gateway", "tidegate_gateway.intake:Intake", "store", _store_most),
+    "reorder": Break("runner", "tidegate_runner.turn:Turn", "job", _last_first),
+    "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
+    "leak": Break("runner", "tidegate.secrets:Mask", "__call__", _mask_nothing),
+}
+
+
+def command(name):
+    """Stands in for `tidegate`."""
+    return [sys.executable, "-P", __file__, name]
+
+
+if __name__ == "__main__":
+    chosen = ALL[sys.argv.pop(1)]
+    if sys.argv[1:3] == ["serve", chosen.service]:
+        owner = pkgutil.resolve_name(chosen.owner)
+        setattr(owner, chosen.method, chosen.wrap(getattr(owner, chosen.method)))
+    runpy.run_module("tidegate_cli", run_name="__main__")
