@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.stack import DESCRIBE, flow
+from tests.harness.waiting import until
 from tidegate import project_file
 from tidegate.faults import Invalid
 
@@ -42,6 +43,11 @@ variables = {{ sheet = "${{sheet}}", count = "${{n}}" }}
 steps = [{{ flow = "fails", wait = true }}]
 [flows.does_not_wait]
 steps = [{{ flow = "fails" }}, {{ python = "scripted:describe" }}]
+[flows.rare]
+steps = {DESCRIBE}
+throttle = "1/1h"
+[flows.waits_for_rare]
+steps = [{{ flow = "rare", wait = true }}]
 {flow("stopped")}
 """
 
@@ -154,6 +160,16 @@ def test_a_childs_failure_fails_only_a_parent_that_waits(stack):
     assert stack.settled(child["triggerId"])["status"] == "ERROR"
     stack.post("flows/fails/deactivate")
     assert "inactive" in stack.cli("run", "waits_for_failure", "--wait", ok=False)
+
+
+def test_a_parent_stops_waiting_for_a_child_that_is_discarded(stack):
+    stack.seen(stack.post("flows/rare/runs")["triggerId"])
+    parent = stack.post("flows/waits_for_rare/runs")["triggerId"]
+    (child,) = until(lambda: stack.get("triggers", flow="rare", status="QUEUED")["items"])
+    stack.post("triggers/discard", json={"ids": [child["id"]]})
+    ended = stack.settled(parent)
+    assert ended["status"] == "ERROR"
+    assert f"trigger {child['id']} was discarded" in ended["lastError"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec.structs import replace
 
-from tidegate import lanes, overrides, streams, subjects
+from tidegate import lanes, overrides, spans, streams, subjects
 from tidegate.events import AppliedFlow, Kind, RunFinished, TriggerReceived
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
@@ -22,7 +22,7 @@ from tidegate.subjects import Lane
 from tidegate_runner import ownership
 from tidegate_runner.messages import ChildResult, ChildWanted
 
-_FINE = (Status.SUCCESS, Status.WARNING, Status.SKIPPED)
+_FINE = (Status.SUCCESS, Status.WARNING)
 
 
 class Children:
@@ -46,19 +46,21 @@ class Children:
         event = replace(
             self._trigger("flow", flow, wanted.content_type), from_caller=wanted.from_caller
         )
-        lane, head = Lane(flow.name, flow.id), None
+        lane, head, whole = Lane(flow.name, flow.id), None, None
         while True:
             try:
                 head = head or await lanes.load(self._log, lane)
                 if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
                     return _failed("", f"the flow is inactive ({reason})")
-                await self._store(flow, event, wanted.body, event.trigger_id)
+                # Once: storing a body again would purge the one that the child may be reading.
+                whole = whole or await Objects(self._log).attach(event, wanted.body)
+                seq = await self._store(flow, whole, event.trigger_id)
                 break
             except Unavailable:
                 await asyncio.sleep(RETRY_PAUSE)
         if not wanted.wait:
             return ChildResult(event.trigger_id, Status.QUEUED)
-        return await self._outcome(lane, head.seq, event.trigger_id)
+        return await self._outcome(lane, head.seq, event.trigger_id, seq)
 
     async def raise_alarms(self, lane: Lane, head: Head) -> Head:
         """Starts the `on_failure` flow. What a full store refuses stays pending in the lane."""
@@ -76,7 +78,8 @@ class Children:
                         "deactivated": alarm.deactivated,
                     }
                     event = self._trigger("alarm", flow, "application/json")
-                    await self._store(flow, event, msgspec.json.encode(body), alarm.run_id)
+                    event = await Objects(self._log).attach(event, msgspec.json.encode(body))
+                    await self._store(flow, event, alarm.run_id)
                 del pending[0]
         if pending == head.state.alarms:
             return head
@@ -88,16 +91,17 @@ class Children:
         headers = [("content-type", content_type)]
         return TriggerReceived(new_id(), kind, now, revision, flow=flow.name, headers=headers)
 
-    async def _store(
-        self, flow: AppliedFlow, event: TriggerReceived, body: bytes, key: str
-    ) -> None:
+    async def _store(self, flow: AppliedFlow, event: TriggerReceived, key: str) -> int:
         """The key makes the broker drop a second try of what it has stored."""
-        queue, event = subjects.call_queue(flow.id), await Objects(self._log).attach(event, body)
-        with contextlib.suppress(Duplicate):
-            await self._log.store(queue, self._log.encode(event), unique(key))
+        queue = subjects.call_queue(flow.id)
+        try:
+            seq = await self._log.store(queue, self._log.encode(event), unique(key))
+        except Duplicate as repeat:
+            seq = repeat.seq
         await self._log.signal(subjects.WAKE, queue.encode())
+        return seq
 
-    async def _outcome(self, lane: Lane, after: int, trigger_id: str) -> ChildResult:
+    async def _outcome(self, lane: Lane, after: int, trigger_id: str, seq: int) -> ChildResult:
         while flow := self._catalog.current.flow_of(lane):
             try:
                 head = await lanes.load(self._log, lane)
@@ -111,7 +115,13 @@ class Children:
                             return _failed(
                                 trigger_id, f"trigger {trigger_id} ended {outcome.status}{cause}"
                             )
-                reason = self._catalog.current.why_inactive(flow, head.state)
+                catalog = self._catalog.current
+                # A discard leaves no outcome, unless the child's run had begun already.
+                discarded = catalog.discarded(subjects.call_queue(flow.id), flow.id)
+                may_run = head.open_run and head.open_run.current in (seq, None)
+                if spans.cover(discarded, seq) and not may_run and head.seq >= after:
+                    return _failed(trigger_id, f"trigger {trigger_id} was discarded")
+                reason = catalog.why_inactive(flow, head.state)
                 if reason and not head.open_run and head.seq >= after:
                     return _failed(trigger_id, f"the flow is inactive ({reason})")
                 await self._log.wait(streams.RUNS, after, lane.subject)
