@@ -17,7 +17,7 @@ from tidegate import changes, project_file, streams
 from tidegate.catalog import Catalog, evolve
 from tidegate.events import FlowActivated, FlowDeactivated, WebhookDeactivated, WebhookDeleted
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log, Unavailable
+from tidegate.log import Conflict, Log, Unavailable
 from tidegate.objects import Objects
 from tidegate_queue import history, idle_webhooks, payloads
 from tidegate_queue.stray_objects import StrayObjects
@@ -169,6 +169,19 @@ def test_retention_takes_only_what_is_finished_and_a_rebuild_agrees(project, bro
         "Failed to read file from storage",
     )
 
+    async def lose_to_rivals_that_are_never_stored(log):
+        append, live = log.append, LiveCatalog(log)
+
+        async def contested(subject, event, after=None):
+            if after is not None:
+                raise Conflict
+            return await append(subject, event)
+
+        log.append = contested
+        await history.run_once(log, live, datetime.now(UTC) + 91 * DAY)
+
+    with_log(broker.url, lose_to_rivals_that_are_never_stored)
+    assert stored_events(broker.url, "TIDEGATE_RUNS", "RunFinished")
     for write in range(1, 8):
         run_policies(broker.url, 91, payloads, history, fail_at=write)
     run_policies(broker.url, 91, payloads, history)

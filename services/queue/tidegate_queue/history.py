@@ -1,6 +1,5 @@
 """Purges old runs. What is still needed is stored again first, so one purge takes all before."""
 
-import contextlib
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -35,10 +34,12 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         needed.append((month, counter.expect(RunCounted), counter.seq))
     if until < first.seq:
         return
-    for subject, event, seq in needed:
-        if seq <= until:
-            # A conflict means that the subject has a newer event, which serves as well.
-            with contextlib.suppress(Conflict):
+    try:
+        for subject, event, seq in needed:
+            if seq <= until:
                 await log.append(subject, event, after=seq)
+    except Conflict:
+        # In a cluster the rival may still be in flight, and can be lost. The next pass sees.
+        return
     await log.append(subjects.RETENTION, HistoryExpired(until))
     await log.purge(streams.RUNS, until)

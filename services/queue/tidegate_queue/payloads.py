@@ -41,14 +41,12 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     catalog = await live.catch_up()
     floors, prefix = await _floors(log, catalog, old)
     # After the places, since a trigger is parked in the same append that moves past it.
-    parked = {entry.subject async for entry in set_aside.parked(log, catalog)}
+    held = {entry.subject.rpartition(".")[2] async for entry in set_aside.parked(log, catalog)}
     if await live.catch_up() is not catalog:
         return
-    held = {subject.rpartition(".")[2] for subject in parked}
     bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
-    old_objects = await log.last_before(bucket, before) >= max(
-        (await log.info(bucket)).state.first_seq, 1
-    )
+    first_object = max((await log.info(bucket)).state.first_seq, 1)
+    old_objects = await log.last_before(bucket, before) >= first_object
     objects: list[str] = []
     for subject, floor in floors.items():
         objects += await _write_off(log, catalog, subject, floor, old_objects)
@@ -148,16 +146,16 @@ async def _write_off(
 
 async def _purge_unparked(log: Log, held: set[str]) -> None:
     """The copy of a trigger that is parked no longer goes once the trigger itself has gone."""
-    for subject in await log.counts(streams.RUNS, subjects.ALL_PARKED):
-        first, last = (
-            await log.next(streams.RUNS, subject, 0),
-            await log.last(streams.RUNS, subject),
-        )
-        copy = first and first.decode()
-        if not (last and isinstance(copy, TriggerParked)) or copy.outcome.id in held:
+    for subject, count in (await log.counts(streams.RUNS, subjects.ALL_PARKED)).items():
+        # One event alone is a trigger that is still parked, or one whose copy has gone.
+        if count == 1 or subject.rpartition(".")[2] in held:
             continue
-        ended = not isinstance(last.decode(), TriggerParked)
-        if not ended or await log.at(streams.TRIGGERS, copy.outcome.seq):
+        first = await log.next(streams.RUNS, subject, 0)
+        copy = first and first.decode()
+        if not isinstance(copy, TriggerParked) or await log.at(streams.TRIGGERS, copy.outcome.seq):
+            continue
+        last = await log.last(streams.RUNS, subject)
+        if last is None or isinstance(last.decode(), TriggerParked):
             continue
         if copy.trigger.object:
             await Objects(log).drop(copy.trigger.object)

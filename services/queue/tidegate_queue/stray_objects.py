@@ -47,16 +47,20 @@ class StrayObjects:
 
 
 async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
-    left = set(names)
+    # A parked trigger has mostly left its queue, and looking for it there would read them all.
+    left = names - await _parked(log, live)
     async for entry in log.read_all(streams.TRIGGERS, ">"):
         if isinstance(event := entry.decode(), TriggerEvent) and event.object:
             left.discard(event.object)
         if not left:
             return left
-    # After the queues, since a trigger is parked before it is purged from them.
-    async for entry in set_aside.parked(log, await live.catch_up()):
-        left.discard(entry.expect(TriggerParked).trigger.object or "")
-    return left
+    # Again, since one may have been parked and purged from its queue meanwhile.
+    return left - await _parked(log, live)
+
+
+async def _parked(log: Log, live: LiveCatalog) -> set[str | None]:
+    entries = set_aside.parked(log, await live.catch_up())
+    return {entry.expect(TriggerParked).trigger.object async for entry in entries}
 
 
 async def _drop_unfinished(log: Log, old: int) -> None:
