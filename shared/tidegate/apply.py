@@ -117,7 +117,9 @@ class Applier:
             for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
                 if await lanes.first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
                     waiting.add((None, queue))
-        for find in (set_aside.delayed, set_aside.parked) if flows else ():
+        # Only a removal strands these, and finding them takes a read for each.
+        removes = catalog.flows.keys() - wanted.flows.keys()
+        for find in (set_aside.delayed, set_aside.parked) if removes else ():
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
