@@ -95,11 +95,8 @@ class _Walk:
                 self.faults.append(Fault(_join(path, key), f"unknown key{hint}"))
         for field in shape.fields:
             if field.required and field.encode_name not in clean:
-                self.faults.append(
-                    Fault(
-                        _join(path, field.encode_name if self._camel else field.name), "is missing"
-                    )
-                )
+                key = field.encode_name if self._camel else field.name
+                self.faults.append(Fault(_join(path, key), "is missing"))
         return clean
 
     def _json(self, value: Any, path: str, depth: int) -> Any:

@@ -1,14 +1,14 @@
 """`${name}` in definitions. `$${` stands for a literal `${`."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 _PLACE = re.compile(r"\$\$\{|\$\{([^{}]*)(\}?)")
 # Stands for an earlier value when a later one asks what kind of place it is in.
 HOLE = "\0"
 
 
-def places(template: str) -> Iterator[tuple[str, str]]:
+def places(template: str) -> list[tuple[str, str]]:
     """Each name, with the text before it."""
     found: list[tuple[str, str]] = []
 
@@ -17,7 +17,7 @@ def places(template: str) -> Iterator[tuple[str, str]]:
         return ""
 
     fill(template, note)
-    return iter(found)
+    return found
 
 
 def names(template: object) -> set[str]:

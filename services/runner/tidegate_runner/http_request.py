@@ -56,7 +56,7 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
 def _url(template: str, scope: Scope) -> httpx.URL:
     # In "user:${password}@host" the value belongs to the credentials.
     authority = re.match(r"[^/?#]*//[^/?#]*@", template)
-    in_credentials = len(list(templates.places(authority[0]))) if authority else 0
+    in_credentials = len(templates.places(authority[0])) if authority else 0
 
     def render(name: str, before: str) -> str:
         text = scope.text(name)

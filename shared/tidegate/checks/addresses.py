@@ -4,20 +4,9 @@ import re
 from urllib.parse import urlsplit
 
 from tidegate import overrides, selectors, templates, units
-from tidegate.checks.names import (
-    Faults,
-    check_known,
-    check_template,
-)
+from tidegate.checks.names import Faults, check_known, check_template
 from tidegate.checks.steps import check_respond
-from tidegate.definitions import (
-    Flow,
-    Project,
-    UrlTrigger,
-    Variable,
-    Verify,
-    Webhook,
-)
+from tidegate.definitions import Flow, Project, UrlTrigger, Variable, Verify, Webhook
 from tidegate.faults import Fault
 
 MAX_BODY = 256 * units.MIB

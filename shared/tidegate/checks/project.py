@@ -21,10 +21,7 @@ from tidegate.checks.names import (
 from tidegate.checks.schedules import check_plan, check_schedule
 from tidegate.checks.steps import check_loops, check_step
 from tidegate.checks.values import check_variables
-from tidegate.definitions import (
-    Flow,
-    Project,
-)
+from tidegate.definitions import Flow, Project
 from tidegate.faults import Fault, Invalid
 
 MAX_STEPS = 200

@@ -4,19 +4,8 @@ import graphlib
 import re
 
 from tidegate import overrides, responses, templates, variables
-from tidegate.checks.names import (
-    Faults,
-    check_known,
-    check_template,
-)
-from tidegate.definitions import (
-    STEP_KINDS,
-    Flow,
-    Http,
-    Project,
-    Respond,
-    Step,
-)
+from tidegate.checks.names import Faults, check_known, check_template
+from tidegate.definitions import STEP_KINDS, Flow, Http, Project, Respond, Step
 from tidegate.faults import Fault
 
 _PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")

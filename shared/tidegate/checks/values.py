@@ -3,13 +3,8 @@
 import re
 
 from tidegate import variables
-from tidegate.checks.names import (
-    Faults,
-    check_unique,
-)
-from tidegate.definitions import (
-    Variable,
-)
+from tidegate.checks.names import Faults, check_unique
+from tidegate.definitions import Variable
 from tidegate.faults import Fault
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
