@@ -16,7 +16,7 @@ from benchmarks.requests import fill, percentile
 from tests.harness.stack import flow
 from tests.harness.waiting import until
 from tidegate import subjects
-from tidegate.log import Log, unique
+from tidegate.log import Log, Message, unique
 
 SECRET = "benchmark-secret"
 SIGNED = '[variables]\nkey = { type = "secret", env = "KEY" }\n' + flow(
@@ -66,9 +66,8 @@ async def _keys(with_keys):
         await log.attach(client)
         for batch in range(1000):
             keys = [unique(f"{batch:010}{n:010}") if with_keys else None for n in range(1000)]
-            await log.store_batch(
-                [(subjects.webhook_queue("none"), _UNKNOWN_EVENT)] * 1000, 30, keys
-            )
+            queue = subjects.webhook_queue("none")
+            await log.store_batch([Message(queue, _UNKNOWN_EVENT, key) for key in keys], 30)
         await client.close()
         stack.stop()
         stack.up()

@@ -15,7 +15,7 @@ from tidegate import streams, subjects
 from tidegate.connection import Connection
 from tidegate.group_commit import GroupCommit
 from tidegate.lanes import Head
-from tidegate.log import Conflict, Refused, Unavailable, guard, parse_headers
+from tidegate.log import Conflict, Message, Refused, Unavailable, guard
 from tidegate.objects import Gone, Objects
 from tidegate.settings import CannotStart, Settings
 from tidegate_gateway.problems import Refuse
@@ -40,11 +40,11 @@ async def stored(log, subject=">"):
 
 
 async def test_reads_give_one_subject_in_order_whether_dense_or_sparse(log):
-    messages = [(B if n % 97 else A, b"%d" % n) for n in range(2000)]
+    messages = [Message(B if n % 97 else A, b"%d" % n) for n in range(2000)]
     for start in range(0, 2000, 500):
         await log.store_batch(messages[start : start + 500], 5)
     for subject in (A, B):
-        assert await stored(log, subject) == [data for s, data in messages if s == subject]
+        assert await stored(log, subject) == [data for s, data, _ in messages if s == subject]
 
 
 async def test_an_oversized_event_is_refused_and_the_connection_survives(log):
@@ -82,7 +82,7 @@ async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
         headers = {"Nats-Batch-Id": f"open{n}", "Nats-Batch-Sequence": "1"}
         await log.client.publish(B, b"never", headers=headers)
     with pytest.raises(Refused):
-        await log.store_batch([(B, b"refused")] * 2, 2)
+        await log.store_batch([Message(B, b"refused")] * 2, 2)
     await asyncio.gather(*(commit.store(A, body, None) for body in bodies[50:]))
     assert await stored(log) == bodies
 
@@ -124,16 +124,38 @@ async def test_an_object_without_its_chunks_is_gone_and_does_not_hang(log):
 
 
 async def test_a_lower_cap_deletes_nothing(log):
-    await log.store_batch([(A, b"x" * 50_000)] * 40, 5)
+    await log.store_batch([Message(A, b"x" * 50_000)] * 40, 5)
     await streams.declare(log.client.jetstream(), 2**20, 1)
     assert len(await stored(log)) == 40
     with pytest.raises(Refused, match="maximum bytes"):
         await log.store(A, b"x" * 1000)
 
 
-def test_the_faster_header_parser_agrees_with_the_one_it_replaces():
-    raw = b"Nats-Sequence: 7\r\nNats-Time-Stamp: 2026-01-01T10:00:00Z\r\nEmpty:\r\n\r\n"
-    assert parse_headers(raw) == nats.NATS._parse_header_lines(raw)
+async def test_answers_pass_the_client_by_and_other_messages_do_not(log):
+    others = await log.client.subscribe("other")
+    before = log.client.stats["in_msgs"]
+    # A stored header that looks like one of those which a read adds.
+    await log.store_batch([Message(A, b"%d" % n, {"Nats-Sequence": "9"}) for n in range(3)])
+    assert await log.read(streams.TRIGGERS, A, 0, 9) == [(n + 1, A, b"%d" % n) for n in range(3)]
+    assert log.client.stats["in_msgs"] == before
+    with pytest.raises(Unavailable, match="timeout"):
+        await log.store("other", b"unanswered", timeout=0.05)
+    assert (await others.next_msg()).data == b"unanswered"
+    with pytest.raises(Refused, match="not ready"):
+        await log.store("nobody", b"")
+
+
+async def test_writes_that_arrive_while_a_batch_opens_join_it(log):
+    groups = []
+
+    async def written(queues):
+        groups.append(queues)
+
+    commit = GroupCommit(log, written)
+    early = [commit.store(A, b"early", None) for _ in range(8)]
+    await asyncio.sleep(0)
+    assert await asyncio.gather(*early, commit.store(B, b"late", None)) == list(range(1, 10))
+    assert groups == [{A, B}]
 
 
 def test_an_old_broker_is_refused():

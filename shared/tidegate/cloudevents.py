@@ -31,6 +31,7 @@ def event_types(parent: type[Event] = Event) -> Iterator[type[Event]]:
         yield from event_types(child) if child.__subclasses__() else (child,)
 
 
+_BODY = b',"body":"'
 _encoder = msgspec.json.Encoder()
 _envelope = msgspec.json.Decoder(_Incoming)
 _decoders = {kind.__name__: msgspec.json.Decoder(kind) for kind in event_types()}
@@ -40,6 +41,17 @@ def encode(event: Event, service: str) -> bytes:
     source, kind = f"/tidegate/{service}", type(event).__name__
     return _encoder.encode(
         _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
+    )
+
+
+def without_body(document: bytes) -> bytes:
+    """A trigger's document for those who need no body, and would spend most of their time on it."""
+    # Within a string every quote is escaped, and base64 has none.
+    key = document.find(_BODY)
+    return (
+        document
+        if key < 0
+        else document[:key] + document[document.index(b'"', key + len(_BODY)) + 1 :]
     )
 
 

@@ -1,16 +1,20 @@
 """Stores triggers in groups: while one write is in flight, the next one collects."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from tidegate.log import Conflict, Duplicate, Log, Refused, Unavailable
+from tidegate.log import Conflict, Duplicate, Log, Message, Refused, Unavailable
 from tidegate.units import MIB
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
 ANSWER_SECONDS = 2.5
+# A write with less time left is not sent: it would leave its whole group's outcome unknown.
+_LEAST_SECONDS = 0.5
+_TOO_SLOW = "the broker is too slow"
 # An atomic batch costs about six syncs, whatever its size, and a single message one.
 _SMALLEST_BATCH = 8
 _LARGEST_BATCH = 500
@@ -19,9 +23,7 @@ _MAX_WAITING_BYTES = 64 * MIB
 
 
 class _Write(NamedTuple):
-    subject: str
-    data: bytes
-    headers: dict[str, str] | None
+    message: Message
     deadline: float
     stored: asyncio.Future[int]
 
@@ -45,15 +47,8 @@ class GroupCommit:
         if self._bytes > _MAX_WAITING_BYTES:
             raise Refused("more triggers arrive than the broker can store")
         stored = self._loop.create_future()
-        self._waiting.append(
-            _Write(
-                subject,
-                data,
-                headers,
-                time.monotonic() + ANSWER_SECONDS,
-                stored,
-            )
-        )
+        deadline = time.monotonic() + ANSWER_SECONDS
+        self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))
         self._bytes += len(data)
         if self._writer is None:
             self._writer = self._loop.create_task(self._write_all())
@@ -62,10 +57,9 @@ class GroupCommit:
     async def _write_all(self) -> None:
         try:
             while self._waiting:
-                group = self._next_group()
-                await self._write(group)
+                group = await self._write_group()
                 if self._written:
-                    await self._written({write.subject for write in group})
+                    await self._written({write.message.subject for write in group})
         finally:
             self._writer = None
 
@@ -74,31 +68,47 @@ class GroupCommit:
         size = 0
         while self._waiting and len(group) < _LARGEST_BATCH and size < _BATCH_BYTES:
             group.append(self._waiting.popleft())
-            size += len(group[-1].data)
+            size += len(group[-1].message.data)
         self._bytes -= size
         return group
 
-    async def _write(self, group: list[_Write]) -> None:
-        if len(group) >= _SMALLEST_BATCH:
-            try:
-                messages = [(write.subject, write.data) for write in group]
-                last = await self._log.store_batch(
-                    messages, _time_left(group[0]), [write.headers for write in group]
-                )
-                return _settle(group, last)
-            except (Refused, Conflict):
-                # Nothing of it was stored. Singly, most of it may fit, and repeats are told apart.
-                pass
-            except Exception as error:
-                return _settle(group, error)
-        if len(group) == 1:
-            return await self._write_one(group[0])
-        await asyncio.gather(*map(self._write_one, group))
+    def _refuse_late(self) -> None:
+        soon = time.monotonic() + _LEAST_SECONDS
+        while self._waiting and self._waiting[0].deadline < soon:
+            self._bytes -= len(self._waiting[0].message.data)
+            _settle([self._waiting.popleft()], Refused(_TOO_SLOW))
+
+    async def _write_group(self) -> list[_Write]:
+        self._refuse_late()
+        batch = await self._open_batch() if len(self._waiting) >= _SMALLEST_BATCH else None
+        group = self._next_group()
+        if not (batch and await self._commit(batch, group)):
+            if len(group) == 1:
+                await self._write_one(group[0])
+            else:
+                await asyncio.gather(*map(self._write_one, group))
+        return group
+
+    async def _open_batch(self) -> str | None:
+        first = self._waiting[0]
+        with contextlib.suppress(Refused, Conflict):
+            return await self._log.open_batch(first.message, _time_left(first))
         return None
+
+    async def _commit(self, batch: str, group: list[_Write]) -> bool:
+        """False if nothing was stored. Singly, most may fit, and repeats are told apart."""
+        rest = [write.message for write in group[1:]]
+        try:
+            _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
+        except (Refused, Conflict):
+            return False
+        except Exception as error:
+            _settle(group, error)
+        return True
 
     async def _write_one(self, write: _Write) -> None:
         try:
-            seq = await self._log.store(write.subject, write.data, write.headers, _time_left(write))
+            seq = await self._log.store(*write.message, _time_left(write))
         except Exception as error:
             _settle([write], error)
         else:
@@ -108,7 +118,7 @@ class GroupCommit:
 def _time_left(write: _Write) -> float:
     left = write.deadline - time.monotonic()
     if left <= 0:
-        raise Refused("the broker is too slow")
+        raise Refused(_TOO_SLOW)
     return left
 
 

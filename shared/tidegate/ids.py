@@ -3,10 +3,18 @@
 import os
 import time
 
+# Drawn in bulk: each call to the system hands the interpreter to the HTTP server's thread.
+_random: list[str] = []
+os.register_at_fork(after_in_child=_random.clear)
+
 
 def new_id() -> str:
     """48 bits of time, which keep the projection's indexes compact, and 80 random bits."""
-    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
+    while True:
+        try:
+            return f"{time.time_ns() // 1_000_000:012x}{_random.pop()}"
+        except IndexError:
+            _random.extend(os.urandom(2560).hex(" ", 10).split())
 
 
 def short_id() -> str:

@@ -48,7 +48,9 @@ async def first_waiting(
     log: Log, catalog: Catalog, flow: AppliedFlow, state: LaneState, queues: Iterable[str]
 ) -> Entry | None:
     """The oldest trigger past the flow's places. One in progress is still among them."""
-    reads = (first_within(log, queue, catalog.waiting(flow, state, queue)) for queue in queues)
+    reads = [first_within(log, queue, catalog.waiting(flow, state, queue)) for queue in queues]
+    if len(reads) == 1:
+        return await reads[0]
     return min(filter(None, await asyncio.gather(*reads)), default=None)
 
 

@@ -6,7 +6,7 @@ follower may answer, only fetch what comes after.
 
 import asyncio
 import contextlib
-import itertools
+import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +15,11 @@ import msgspec
 import nats.errors
 from msgspec import Struct
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from tidegate import cloudevents, subjects
 from tidegate.events import Event
 from tidegate.ids import short_id
+from tidegate.inbox import Inbox
 from tidegate.units import KIB, MIB
 
 E = TypeVar("E", bound=Event)
@@ -33,6 +33,12 @@ _DENSE_GAP = 50
 _IDLE_POLL = 2.0
 _NOT_FOUND = 10037
 _CONFLICTS = (10071, 10164)
+# The broker adds these after the headers that the message was stored with.
+_DIRECT = re.compile(
+    rb".*\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n.*"
+    rb"\nNats-Num-Pending: (\d+)\r\nNats-Last-Sequence: (\d+)",
+    re.DOTALL,
+)
 
 
 class Unavailable(Exception):
@@ -52,6 +58,12 @@ class Duplicate(Exception):
 
     def __init__(self, seq: int) -> None:
         self.seq = seq
+
+
+class Message(NamedTuple):
+    subject: str
+    data: bytes
+    headers: dict[str, str] | None = None
 
 
 class Entry(NamedTuple):
@@ -113,24 +125,22 @@ _reply = msgspec.json.Decoder(_Reply)
 class Log:
     def __init__(self, service: str) -> None:
         self._service = service
-        self._client: Client | None = None
-        self._inbox = ""
-        self._tokens = itertools.count()
-        self._reads: dict[str, tuple[list[Msg], asyncio.Future[None]]] = {}
+        self._attached: tuple[Client, Inbox] | None = None
 
     async def attach(self, client: Client) -> None:
         """Until then every call is refused, as it is while the broker is away."""
-        # nats-py's own parser is a quarter of the cost of reading a message.
-        vars(client)["_parse_header_lines"] = parse_headers
-        self._inbox = client.new_inbox()
-        await client.subscribe(f"{self._inbox}.*", cb=self._collect)
-        self._client = client
+        inbox = Inbox(client)
+        await inbox.open()
+        self._attached = (client, inbox)
 
     @property
     def client(self) -> Client:
-        if self._client is None or not self._client.is_connected:
+        return self._connected()[0]
+
+    def _connected(self) -> tuple[Client, Inbox]:
+        if self._attached is None or not self._attached[0].is_connected:
             raise Refused("the broker is not connected")
-        return self._client
+        return self._attached
 
     def encode(self, event: Event) -> bytes:
         return cloudevents.encode(event, self._service)
@@ -159,32 +169,44 @@ class Log:
 
     async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
         """Each is a subject, an event and its guard. Gives the last one's sequence."""
-        messages = [(subject, self.encode(event)) for subject, event, _ in appends]
-        guards = [None if after is None else guard(after) for *_, after in appends]
-        return await self.store_batch(messages, TIMEOUT, guards)
+        return await self.store_batch(
+            [
+                Message(subject, self.encode(event), None if after is None else guard(after))
+                for subject, event, after in appends
+            ]
+        )
 
-    async def store_batch(
-        self,
-        messages: Sequence[tuple[str, bytes]],
-        timeout: float,
-        extra: Sequence[dict[str, str] | None] = (),
-    ) -> int:
-        """Stores all or none, with the syncs of one. Gives the last one's sequence."""
-        for _, data in messages:
-            self._check_size(data)
-        client, batch = self.client, short_id()
+    async def store_batch(self, messages: Sequence[Message], timeout: float = TIMEOUT) -> int:
+        """Stores all or none. Gives the last one's sequence."""
+        return await self._commit(short_id(), messages, 1, timeout)
 
-        def headers(number: int) -> dict[str, str]:
-            place = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
-            return place | (extra[number - 1] or {}) if extra else place
-
+    async def open_batch(self, first: Message, timeout: float) -> str:
+        """Most of a batch's syncs are for opening it, so it pays to choose the rest afterwards."""
+        self._check_size(first.data)
+        batch = short_id()
         try:
-            for number, (subject, data) in enumerate(messages[:-1], 1):
-                await client.publish(subject, data, headers=headers(number))
+            await self._ask(first.subject, first.data, _placed(first, batch, 1), timeout)
+        except Unavailable as error:
+            raise Refused(str(error)) from error
+        return batch
+
+    async def commit_batch(self, batch: str, rest: Sequence[Message], timeout: float) -> int:
+        return await self._commit(batch, rest, 2, timeout)
+
+    async def _commit(
+        self, batch: str, messages: Sequence[Message], number: int, timeout: float
+    ) -> int:
+        self._check_size(max((message.data for message in messages), key=len))
+        client, (*middle, last) = self.client, messages
+        try:
+            for place, message in enumerate(middle, number):
+                await client.publish(
+                    message.subject, message.data, "", _placed(message, batch, place)
+                )
         except nats.errors.Error as error:
             raise Refused(str(error)) from error
-        commit = headers(len(messages)) | {"Nats-Batch-Commit": "1"}
-        return (await self._ask(*messages[-1], commit, timeout)).seq
+        commit = _placed(last, batch, number + len(middle)) | {"Nats-Batch-Commit": "1"}
+        return (await self._ask(last.subject, last.data, commit, timeout)).seq
 
     async def signal(self, subject: str, data: bytes) -> None:
         """A hint that is not stored. Whoever waits for one also looks for themselves."""
@@ -330,7 +352,7 @@ class Log:
         timeout: float = TIMEOUT,
     ) -> bytes:
         try:
-            return (await self.client.request(subject, data, timeout, headers=headers or None)).data
+            return await self._connected()[1].ask(subject, data, headers, timeout)
         except nats.errors.NoRespondersError as error:
             raise Refused("the broker's streams are not ready") from error
         except nats.errors.Error as error:
@@ -339,35 +361,23 @@ class Log:
     async def _direct(
         self, stream: str, subject: str, after: int, batch: int
     ) -> tuple[list[Entry], bool]:
-        inbox = f"{self._inbox}.{next(self._tokens)}"
-        messages, ended = self._reads[inbox] = ([], asyncio.get_running_loop().create_future())
         query = {"seq": after + 1, "next_by_subj": subject, "batch": batch}
+        request = msgspec.json.encode(query | {"max_bytes": _READ_BYTES})
         try:
-            request = msgspec.json.encode(query | {"max_bytes": _READ_BYTES})
-            await self.client.publish(f"$JS.API.DIRECT.GET.{stream}", request, reply=inbox)
-            async with asyncio.timeout(TIMEOUT):
-                await ended
-        except (nats.errors.Error, TimeoutError) as error:
+            answers = await self._connected()[1].ask_many(
+                f"$JS.API.DIRECT.GET.{stream}", request, TIMEOUT
+            )
+        except nats.errors.Error as error:
             raise Unavailable("the broker did not finish a read") from error
-        finally:
-            del self._reads[inbox]
-        entries, previous, more = [], "0", False
-        for message in messages:
-            headers = message.headers or {}
+        entries, previous, pending = [], b"0", b"0"
+        for headers, data in answers:
+            found = _DIRECT.match(headers)
             # Replies can be dropped on the way. Each names the one before, so a gap shows.
-            if headers["Nats-Last-Sequence"] != previous:
+            if not found or found[4] != previous:
                 break
-            previous, more = headers["Nats-Sequence"], headers["Nats-Num-Pending"] != "0"
-            entries.append(Entry(int(previous), headers["Nats-Subject"], message.data))
-        return entries, more
-
-    async def _collect(self, message: Msg) -> None:
-        if read := self._reads.get(message.subject):
-            messages, ended = read
-            if "Status" not in (message.headers or ()):
-                messages.append(message)
-            elif not ended.done():
-                ended.set_result(None)
+            previous, pending = found[2], found[3]
+            entries.append(Entry(int(previous), found[1].decode(), data))
+        return entries, pending != b"0"
 
 
 def guard(after: int) -> dict[str, str]:
@@ -379,13 +389,13 @@ def unique(key: str) -> dict[str, str]:
     return {"Nats-Msg-Id": key}
 
 
-def parse_headers(raw: bytes) -> dict[str, str]:
-    lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n") if line]
-    return {name: value.strip() for name, _, value in lines}
+def _placed(message: Message, batch: str, place: int) -> dict[str, str]:
+    return {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place), **(message.headers or {})}
 
 
 def _checked(data: bytes) -> _Reply:
-    reply = _reply.decode(data)
+    # The answer to a batch's first message is empty.
+    reply = _reply.decode(data or b"{}")
     if reply.error is None or reply.error.err_code == _NOT_FOUND:
         return reply
     if reply.error.err_code in _CONFLICTS:

@@ -158,7 +158,7 @@ class Intake:
                 with contextlib.suppress(Unavailable):
                     await self._objects.drop(event.object)
             raise
-        counters.accepted.labels(event.kind, event.webhook or event.flow).inc()
+        counters.accepted(event.kind, event.webhook or event.flow).inc()
 
     async def _wake_runners(self, queues: set[str]) -> None:
         if awaited := " ".join(filter(self._catalog.current.active_lanes, queues)):

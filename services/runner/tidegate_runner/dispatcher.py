@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from functools import partial
 
 from nats.aio.msg import Msg
 
@@ -60,6 +61,8 @@ class Dispatcher:
         # The first load is left to the sweep, which skips flows that have no triggers.
         for flow in after.flows.values() if self._swept_to >= 0 else ():
             if before.flows.get(flow.name) is not flow or before.switch(flow) != after.switch(flow):
+                if flow.name in before.flows:
+                    self._driver.with_own_triggers.add(flow.id)
                 for lane in after.lanes(flow):
                     self._poke(lane)
 
@@ -122,6 +125,8 @@ class Dispatcher:
                 await run.heed_cancel()
 
     def _wake(self, queue: str) -> None:
+        if subjects.queue_kind(queue) != "webhook":
+            self._driver.with_own_triggers.add(subjects.queue_owner(queue))
         for lane in self._service.catalog.current.active_lanes(queue):
             self._poke(lane)
 
@@ -135,7 +140,7 @@ class Dispatcher:
         while lane in self._poked:
             self._poked.discard(lane)
             try:
-                rest = await self._driver.drive(lane)
+                rest = await self._driver.drive(lane, partial(self._poked.discard, lane))
             except Unavailable:
                 self._poked.add(lane)
                 await asyncio.sleep(RETRY_PAUSE)

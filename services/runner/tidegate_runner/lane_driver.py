@@ -1,9 +1,9 @@
 """Works one lane until it has nothing to do or belongs to another runner."""
 
-import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class Rest(NamedTuple):
 class LaneDriver:
     def __init__(self, service: Service, presence: Presence, pool: Pool) -> None:
         self.runs: dict[Lane, Run] = {}
+        # The ids of flows that may have triggers of their own. Most with a webhook never do.
+        self.with_own_triggers: set[str] = set()
         self._quota = Quota(service.log)
         self._service = service
         self._log = service.log
@@ -59,7 +61,8 @@ class LaneDriver:
         own = {*broker.passwords(service.settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
         self._mask = Mask(frozenset(filter(None, own)))
 
-    async def drive(self, lane: Lane) -> Rest:
+    async def drive(self, lane: Lane, looking: Callable[[], None]) -> Rest:
+        """Calls `looking` after each append, from when it will see all that was stored before."""
         head = await lanes.load(self._log, lane)
         while not self._service.stopping.is_set():
             await self._presence.leased.wait()
@@ -75,6 +78,8 @@ class LaneDriver:
                 waits = [time.time() + _LOOK_AGAIN_SECONDS] if head.state.alarms else []
                 for turn in await self._turns(lane, head):
                     if isinstance(result := await self._take(turn), Head):
+                        if result is not head:
+                            looking()
                         head = result
                         break
                     waits.append(result)
@@ -96,11 +101,11 @@ class LaneDriver:
         if catalog.why_inactive(flow, head.state):
             queues = list(filter(ignores_switch, queues))
         own = [queue for queue in queues if subjects.queue_kind(queue) != "webhook"]
-        groups = filter(None, (queues[: len(queues) - len(own)], own))
-        heads = (
-            lanes.first_waiting(self._log, catalog, flow, head.state, group) for group in groups
-        )
-        entries = sorted(filter(None, await asyncio.gather(*heads)))
+        fed = queues[: len(queues) - len(own)]
+        if fed and flow.id not in self.with_own_triggers:
+            own = []
+        first = partial(lanes.first_waiting, self._log, catalog, flow, head.state)
+        entries = sorted(filter(None, [await first(group) for group in (fed, own) if group]))
         return [Turn(catalog, flow, lane, head, e.subject, _waiting(e)) for e in entries]
 
     async def _take(self, turn: Turn) -> Head | float:

@@ -57,13 +57,14 @@ class Pool:
             turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
             self._waiting.append(turn)
             self._hand_out()
-            worker, lent_at = await turn, time.monotonic()
+            worker = await turn
+            worker.worked = 0
             try:
                 yield worker
             finally:
                 now = time.monotonic()
-                # Runs that take longer than this gain from more workers, however many return.
-                if now - lent_at < _PATIENCE:
+                # Slow steps gain from more workers, however many return. A busy broker does not.
+                if worker.worked < _PATIENCE:
                     self._last_return = now
                 self._lent.discard(worker)
                 self._idle.append((worker, now))

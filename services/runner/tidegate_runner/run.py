@@ -125,6 +125,8 @@ class Run:
             # Before RunFinished, so that nothing of this run overlaps the next.
             if self._cause or not self._over:
                 self._worker.kill()
+        if ended := self._outcomes:
+            self._worker.worked = (ended[-1].finished_at - ended[0].started_at).total_seconds()
         await self._output.write()
         now, left = datetime.now(UTC), self._waiting[len(self._outcomes) :]
         unfinished = left[0].seq if left else None

@@ -29,6 +29,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
     def __init__(self, code_revision: int, warden: Warden, output: int) -> None:
         self.code_revision = code_revision
         self.alive = True
+        # The seconds that its last run spent on cycles.
+        self.worked = 0.0
         self._warden = warden
         self._output = output
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))

@@ -13,7 +13,7 @@ from tidegate.catalog import Catalog
 from tidegate.definitions import Record, Time
 from tidegate.events import AppliedFlow, TriggerReceived
 from tidegate.ids import new_id
-from tidegate.log import TIMEOUT
+from tidegate.log import TIMEOUT, Message
 from tidegate.replies import Backfilled, Preview, Usage
 from tidegate.schedules import timetable
 from tidegate.schedules.preview import PreviewRequest, preview
@@ -82,7 +82,7 @@ async def backfill(gateway: Backend, request: AnyRequest, name: FromPath[str]) -
     flow = named(catalog.flows, "flow", name)
     if events := await asyncio.to_thread(_past_ticks, catalog, flow, wanted):
         queue = subjects.manual_queue(flow.id)
-        await log.store_batch([(queue, log.encode(event)) for event in events], 5 * TIMEOUT)
+        await log.store_batch([Message(queue, log.encode(event)) for event in events], 5 * TIMEOUT)
         await log.signal(subjects.WAKE, queue.encode())
     return Backfilled([event.trigger_id for event in events])
 
