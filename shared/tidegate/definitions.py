@@ -144,10 +144,6 @@ class Flow(Record, frozen=True):
     when: dict[str, Any] = {}
     throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
 
-    @property
-    def drains_on_ticks(self) -> bool:
-        return self.webhook is not None and self.schedule is not None
-
 
 class Verify(Record, frozen=True):
     scheme: Scheme

@@ -7,6 +7,7 @@ follower may answer, only fetch what comes after.
 import asyncio
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +32,9 @@ _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
 _DENSE_GAP = 50
 _IDLE_POLL = 2.0
+_REPLICATION_PAUSE = 0.02
 _NOT_FOUND = 10037
+_ID_IN_PROCESS = 10158
 _CONFLICTS = (10071, 10164)
 # The broker adds these after the headers that the message was stored with.
 _DIRECT = re.compile(
@@ -47,6 +50,10 @@ class Unavailable(Exception):
 
 class Refused(Unavailable):
     """Nothing was stored."""
+
+
+class _InProcess(Refused):
+    """A cluster is still replicating a message with this id."""
 
 
 class Conflict(Exception):
@@ -162,10 +169,18 @@ class Log:
         timeout: float = TIMEOUT,
     ) -> int:
         self._check_size(data)
-        reply = await self._ask(subject, data, headers, timeout)
-        if reply.duplicate:
-            raise Duplicate(reply.seq)
-        return reply.seq
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                reply = await self._ask(subject, data, headers, timeout)
+            except _InProcess:
+                await asyncio.sleep(_REPLICATION_PAUSE)
+                if (timeout := deadline - time.monotonic()) <= 0:
+                    raise
+                continue
+            if reply.duplicate:
+                raise Duplicate(reply.seq)
+            return reply.seq
 
     async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
         """Each is a subject, an event and its guard. Gives the last one's sequence."""
@@ -299,7 +314,7 @@ class Log:
                 f"$JS.API.STREAM.PURGE.{stream}", msgspec.json.encode(query), timeout=60
             )
 
-    async def last_before(self, stream: str, time: datetime) -> int:
+    async def last_before(self, stream: str, moment: datetime) -> int:
         """The last sequence that was stored before a time."""
         state = (await self.info(stream)).state
         low, high = state.first_seq - 1, state.last_seq
@@ -307,7 +322,7 @@ class Log:
             middle = (low + high + 1) // 2
             query = msgspec.json.encode({"seq": middle, "next_by_subj": ">"})
             found = (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
-            if found and found.time < time:
+            if found and found.time < moment:
                 low = min(found.seq, high)
             else:
                 high = middle - 1
@@ -400,4 +415,5 @@ def _checked(data: bytes) -> _Reply:
         return reply
     if reply.error.err_code in _CONFLICTS:
         raise Conflict(reply.error.description)
-    raise Refused(f"the broker refused: {reply.error.description}")
+    refusal = _InProcess if reply.error.err_code == _ID_IN_PROCESS else Refused
+    raise refusal(f"the broker refused: {reply.error.description}")

@@ -7,6 +7,7 @@ DISCARDS = "tidegate.discards"
 # Requests, not events: `tidegate.in.<webhook>` triggers without HTTP.
 IN = "tidegate.in"
 ALL_QUEUES = "tidegate.triggers.>"
+WORKED_QUEUES = ("tidegate.triggers.webhook.>", "tidegate.triggers.flow.>")
 ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
 RETENTION = "tidegate.retention"

@@ -35,12 +35,13 @@ class Body:
         self._packed = Body(spool, limit, stalls) if keep_packed else None
 
     async def read(self, receive: Receive, length: str | None, encoding: str) -> None:
-        declared = int(length) if length and length.isdecimal() else None
+        declared = int(length) if length else None
         self.unpacked = encoding.strip().lower() in _PACKED
         self._check_size(declared or 0)
         unpacker = _Unpacker() if self.unpacked else None
         received, more = 0, True
-        while more:
+        # granian announces the end in a message of its own, which costs as much as the body's.
+        while more and received != declared:
             message = await self._stalls.guard(receive)
             if message["type"] != "http.request":
                 raise Refuse(400, "the connection closed before the end of the body")

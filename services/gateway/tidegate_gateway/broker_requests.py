@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import structlog
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
@@ -14,6 +15,10 @@ from tidegate_gateway.hooks import REFUSALS, Hooks
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
+
+logger = structlog.get_logger()
+
+_NOT_THE_SENDERS = (b"nats-", b"content-length")
 
 
 class BrokerRequests:
@@ -43,6 +48,10 @@ class BrokerRequests:
             answer = self._hooks.refused(
                 self._service.catalog.current.webhooks.get(name), error
             ).body
+        except Exception:
+            # As over HTTP, one request's failure must not end the gateway.
+            logger.exception("request_failed")
+            answer = Refuse(500, "the gateway failed; its process log has the cause").body
         if request.reply:
             await self._service.log.signal(
                 request.reply, answer.body if isinstance(answer, Response) else answer
@@ -56,5 +65,5 @@ def _as_incoming(request: Msg) -> Incoming:
     given = (
         (name.lower().encode(), value.encode()) for name, value in (request.headers or {}).items()
     )
-    headers = [header for header in given if not header[0].startswith(b"nats-")]
+    headers = [header for header in given if not header[0].startswith(_NOT_THE_SENDERS)]
     return Incoming({"method": "POST", "headers": headers, "query_string": b""}, receive)

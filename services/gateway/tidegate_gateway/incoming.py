@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from string import punctuation
-from urllib.parse import quote, unquote_plus, unquote_to_bytes
+from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes
 
 from tidegate.secrets import is_secret_header
 from tidegate.units import KIB
@@ -104,8 +104,8 @@ class Incoming:
         return headers, query
 
     async def read(self, body: bodies.Body) -> None:
-        length, encoding = self.headers.get("content-length"), self.headers.get("content-encoding")
-        await body.read(self._receive, length, encoding or "")
+        length = None if "transfer-encoding" in self.headers else self.headers.get("content-length")
+        await body.read(self._receive, length, self.headers.get("content-encoding", ""))
         self._body_read = True
 
     async def skip_body(self) -> None:
@@ -114,8 +114,10 @@ class Incoming:
 
 
 def _plain(text: str) -> str:
-    """The text, followed by its percent-decoded form if it has one."""
-    return f"{text}\n{unquote_to_bytes(text).decode('latin-1')}" if "%" in text else text
+    """The text, followed by what it would mean in a path and in a query."""
+    if "%" not in text and "+" not in text:
+        return text
+    return "\n".join((text, unquote(text, "latin-1"), unquote_plus(text, "latin-1")))
 
 
 def _carries(value: str, secrets: list[str]) -> bool:

@@ -58,6 +58,8 @@ class Rules(NamedTuple):
 
 
 MAX_PENDING_ALARMS = 20
+# More could take RunFinished over the 1 MiB of an event. RunProgressed has reported them.
+_MAX_STEP_TIMES = 20_000
 FILTERED = "it does not match `when`"
 _TIDEGATES_OWN = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
 _SUCCEEDED = (Status.SUCCESS, Status.WARNING)
@@ -180,6 +182,8 @@ def finished(
     reason = ended[-1].reason if status is Status.ERROR_SKIP else None
     if retry_at:
         reason = f"to be retried at {retry_at.isoformat(timespec='seconds')}"
+    if sum(len(o.steps) for o in ended) > _MAX_STEP_TIMES:
+        ended = [replace(o, steps=[]) for o in ended[:reported]] + ended[reported:]
     return RunFinished(
         **_carried(last),
         state=state,

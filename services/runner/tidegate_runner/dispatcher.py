@@ -110,7 +110,9 @@ class Dispatcher:
         state = (await self._log.info(streams.TRIGGERS)).state
         end, purged = state.last_seq, state.last_seq - state.messages
         if end != self._swept_to:
-            counts = await self._log.counts(streams.TRIGGERS, subjects.ALL_QUEUES)
+            counts: dict[str, int] = {}
+            for pattern in subjects.WORKED_QUEUES:
+                counts |= await self._log.counts(streams.TRIGGERS, pattern)
             await self._service.catalog.catch_up()
             # After a purge, a queue that has grown can have the count that it had before.
             known = self._counts if purged == self._purged else {}

@@ -1,5 +1,6 @@
 """Works one lane until it has nothing to do or belongs to another runner."""
 
+import asyncio
 import contextlib
 import os
 import time
@@ -37,6 +38,8 @@ OVER_LIMIT = "the plan's monthly runs are used up"
 
 # How often deliveries that wait for the plan, or an alarm for a full store, are looked at.
 _LOOK_AGAIN_SECONDS = 2.0
+# A start wakes every lane, and the beat shares their connection.
+_READS_AT_ONCE = 32
 
 
 class Rest(NamedTuple):
@@ -51,6 +54,7 @@ class LaneDriver:
         self.runs: dict[Lane, Run] = {}
         # The ids of flows that may have triggers of their own. Most with a webhook never do.
         self.with_own_triggers: set[str] = set()
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._quota = Quota(service.log)
         self._service = service
         self._log = service.log
@@ -63,7 +67,7 @@ class LaneDriver:
 
     async def drive(self, lane: Lane, looking: Callable[[], None]) -> Rest:
         """Calls `looking` after each append, from when it will see all that was stored before."""
-        head = await lanes.load(self._log, lane)
+        head = await self._load(lane)
         while not self._service.stopping.is_set():
             await self._presence.leased.wait()
             try:
@@ -86,8 +90,12 @@ class LaneDriver:
                 else:
                     return Rest(until=min(waits, default=None))
             except Conflict:
-                head = await lanes.load(self._log, lane)
+                head = await self._load(lane)
         return Rest()
+
+    async def _load(self, lane: Lane) -> Head:
+        async with self._reading:
+            return await lanes.load(self._log, lane)
 
     async def _turns(self, lane: Lane, head: Head) -> list[Turn]:
         """The heads of the webhook's lane and of the flow's own, oldest first.
@@ -105,7 +113,8 @@ class LaneDriver:
         if fed and flow.id not in self.with_own_triggers:
             own = []
         first = partial(lanes.first_waiting, self._log, catalog, flow, head.state)
-        entries = sorted(filter(None, [await first(group) for group in (fed, own) if group]))
+        async with self._reading:
+            entries = sorted(filter(None, [await first(group) for group in (fed, own) if group]))
         return [Turn(catalog, flow, lane, head, e.subject, _waiting(e)) for e in entries]
 
     async def _take(self, turn: Turn) -> Head | float:
@@ -129,6 +138,8 @@ class LaneDriver:
             return await self._over_limit(turn)
         # Only now, so that lanes that wait for a worker hold no bodies.
         async with self._pool.lend(turn.flow.id) as worker:
+            if self._service.catalog.current is not turn.catalog:
+                return turn.head
             try:
                 throttled = await throttle.needs_turn(self._log, turn.flow, first.trigger)
                 if throttled and (later := await throttle.take_turn(self._log, turn.flow)):
