@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -13,7 +15,7 @@ from tests.harness.waiting import until
 
 @pytest.fixture(scope="module")
 def stack(module_project):
-    stack = module_project(flow("good") + flow("bad")).up()
+    stack = module_project('timezone = "Asia/Tokyo"\n' + flow("good") + flow("bad")).up()
     stack.good = [stack.send("good", {"do": "talk"}) for _ in range(5)]
     stack.bad = [stack.send("bad", script) for script in ({"do": "warn"}, {"do": "fail"}, {})]
     stack.settled(stack.good[-1]), stack.settled(stack.bad[-1])
@@ -42,6 +44,8 @@ def test_triggers_are_searched_by_flow_status_and_time(stack):
     assert found(stack, flow="good", status="QUEUED") == found(stack, flow="' OR 1 --") == []
     split = stack.get(f"triggers/{stack.bad[0]}")["receivedAt"]
     assert (found(stack, until=split), found(stack, since=split)) == (stack.good, stack.bad)
+    local = datetime.fromisoformat(split).astimezone(ZoneInfo("Asia/Tokyo")).replace(tzinfo=None)
+    assert found(stack, since=local.isoformat()) == stack.bad
 
 
 def test_flows_and_runs_show_their_counts(stack):

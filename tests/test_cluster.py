@@ -1,18 +1,23 @@
 """Two of each service on three broker nodes."""
 
+import asyncio
 import contextlib
 import itertools
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import nats
 import pytest
 
 from tests.harness.brokers import Cluster
+from tests.harness.contexts import received
 from tests.harness.site import Site
 from tests.harness.stack import flow
 from tests.harness.waiting import until
-from tidegate import streams
+from tidegate import streams, subjects
+from tidegate.log import Duplicate, Log, unique
 
 
 @contextlib.contextmanager
@@ -61,6 +66,15 @@ def more_arrive(accepted):
 def test_the_log_has_three_copies_by_default(site):
     for name in (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS):
         assert site.cluster.stream(name).config.num_replicas == 3
+
+
+async def test_simultaneous_repeats_are_duplicates_while_the_first_is_replicated(site):
+    async with await nats.connect(site.cluster.url.split(",")) as client:
+        await (log := Log("test")).attach(client)
+        event = log.encode(received("repeated"))
+        stores = (log.store(subjects.webhook_queue("none"), event, unique("key")) for _ in range(5))
+        results = await asyncio.gather(*stores, return_exceptions=True)
+    assert Counter(map(type, results)) == {int: 1, Duplicate: 4}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.harness.contexts import NOON, received
 from tidegate import cloudevents
@@ -110,3 +111,17 @@ def test_unknown_types_and_fields_are_ignored():
     document = cloudevents.encode(STARTED, "runner")
     assert cloudevents.decode(document.replace(b'"data":{', b'"data":{"new":1,')) == STARTED
     assert cloudevents.decode(document.replace(b"RunStarted", b"RunInvented")) is None
+
+
+def test_the_longest_run_of_a_flow_with_many_steps_fits_one_event():
+    ended = [outcome(10 + n, steps=[1234.56] * 200) for n in range(1000)]
+    run = decisions.finished(STARTED, ended, 990, None, RULES, NOON)
+    assert len(cloudevents.encode(run, "runner")) < 2**20
+    assert (len(run.triggers), run.triggers[990:]) == (1000, ended[990:])
+
+
+@given(st.binary(), st.text() | st.just(',"body":"x"'))
+def test_leaving_out_a_body_changes_nothing_else(body, text):
+    event = replace(received("t1"), body=body, query=text, headers=[("body", text)])
+    document = cloudevents.without_body(cloudevents.encode(event, "gateway"))
+    assert cloudevents.decode(document) == replace(event, body=b"")

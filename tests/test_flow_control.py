@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.harness.contexts import NOON
 from tests.harness.stack import DESCRIBE, flow, url_flow
 from tests.harness.waiting import until
-from tidegate import spans
+from tidegate import stretches
 from tidegate.definitions import Retry
 from tidegate_runner.retries import next_try
 
@@ -71,9 +71,9 @@ def test_retries_end_by_count_or_time():
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20))), st.integers(0, 20))
 def test_what_is_left_of_a_queue_is_what_was_not_dropped(dropped, place):
-    left = spans.gaps(spans.merge(dropped), place)
+    left = stretches.gaps(stretches.merge(dropped), place)
     for seq in range(1, 23):
-        assert spans.cover(left, seq) == (seq > place and not spans.cover(dropped, seq))
+        assert stretches.cover(left, seq) == (seq > place and not stretches.cover(dropped, seq))
 
 
 def test_retries_keep_the_order_and_their_waits_are_no_run_time(stack):

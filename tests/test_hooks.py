@@ -56,6 +56,13 @@ def test_a_chunked_body_arrives_whole(stack):
     assert seen["sha256"] == hashlib.sha256(b"".join(chunks)).hexdigest()
 
 
+def test_a_length_beside_chunks_cuts_nothing_off(stack):
+    head = b"POST /hooks/any HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\nTransfer-Encoding: chunked"
+    reply = raw(stack, head + b"\r\n\r\n2\r\nab\r\n2\r\ncd\r\n0\r\n\r\n")
+    trigger = json.loads(reply.partition(b"\r\n\r\n")[2])["triggerId"]
+    assert stack.seen(trigger)["sha256"] == hashlib.sha256(b"abcd").hexdigest()
+
+
 @pytest.mark.parametrize("method", ["GET", "POST", "PUT", "PATCH", "DELETE"])
 def test_method_query_and_headers_reach_the_step(stack, method):
     headers = [("X-Tag", "a"), ("X-Tag", "b"), ("Status", "404"), ("Nats-Rollup", "all")]

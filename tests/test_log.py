@@ -87,6 +87,17 @@ async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
     assert await stored(log) == bodies
 
 
+async def test_a_write_with_little_time_left_is_refused_and_spares_its_group(log, monkeypatch):
+    commit = GroupCommit(log)
+    with monkeypatch.context() as patch:
+        patch.setattr("tidegate.group_commit.ANSWER_SECONDS", 0.3)
+        late = commit.store(A, b"late", None)
+    await asyncio.gather(*(commit.store(A, b"fresh", None) for _ in range(10)))
+    with pytest.raises(Refused, match="too slow"):
+        await late
+    assert await stored(log) == [b"fresh"] * 10
+
+
 async def test_each_write_of_a_group_gets_its_sequence_and_its_own_conflict(log):
     commit, queues = GroupCommit(log), [subjects.webhook_queue(f"w{n}") for n in range(20)]
     seqs = await asyncio.gather(*(commit.store(queue, b"1", guard(0)) for queue in queues))

@@ -117,6 +117,7 @@ def test_a_missing_value_is_named(stack):
 def test_no_secret_is_in_the_log_the_projection_the_output_or_a_reply(stack):
     stack.send("literal", headers={"Authorization": f"Bearer {LITERAL}"})
     stack.send(f"literal?t={LITERAL}", headers={"Referer": f"http://shop/?t={LITERAL}"})
+    stack.send("literal", params={"t": LITERAL, "copy": SECRETS["ERP"]})
     assert stack.settled(stack.send("leaks"))["lastError"].endswith("ValueError: ***")
     replies = [stack.get(route) for route in ("flows", "webhooks", "project", "triggers", "runs")]
     replies += [stack.get(f"runs/{run['id']}") for run in replies[-1]["items"]]

@@ -155,6 +155,7 @@ async def test_a_nats_request_triggers_a_webhook(stack, broker):
 
         accepted = await ask("good", b'{"n": 7}', **{"Content-Type": "application/json"})
         assert (await ask("guarded", b""))["status"] == "QUEUED"
+        assert (await ask("guarded", b"", **{"Content-Length": "9" * 5000}))["status"] == "QUEUED"
         assert (await ask("nope", b"{}"))["status"] == 404
         assert (await ask("small", b"x" * 21))["status"] == 413
     trigger = stack.settled(accepted["triggerId"])

@@ -18,12 +18,11 @@ from tidegate.faults import Invalid
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Unavailable
 from tidegate.secrets import Secrets
-from tidegate.settings import CannotStart, Settings
+from tidegate.settings import SERVICES, CannotStart, Settings
 from tidegate_cli import banner, data_lock, discovery, embedded_broker, nats_binary, step_code
 from tidegate_cli.embedded_broker import EmbeddedBroker
 from tidegate_cli.supervisor import Supervisor
 
-SERVICES = ("gateway", "scheduler", "runner", "queue")
 _BROKER_PATIENCE = 15
 
 

@@ -12,9 +12,7 @@ from faststream.nats import ConsumerConfig, JStream, NatsBroker, NatsMessage, Pu
 ledger = sqlite3.connect(os.environ.get("BILLING_LEDGER", "ledger.sqlite"))
 ledger.execute("CREATE TABLE IF NOT EXISTS runs (id PRIMARY KEY, flow, status, cycles, seconds)")
 
-# The user in deploy/nats-reader.conf may listen only under this prefix.
-INBOX = "_INBOX_billing"
-broker = NatsBroker(os.environ["BILLING_NATS"], inbox_prefix=INBOX)
+broker = NatsBroker(os.environ["BILLING_NATS"])
 app = FastStream(broker)
 
 
@@ -24,7 +22,6 @@ app = FastStream(broker)
     # The broker keeps a durable consumer's place while this service is down.
     durable="billing",
     pull_sub=PullSub(batch_size=50),
-    inbox_prefix=f"{INBOX}.".encode(),
     config=ConsumerConfig(ack_wait=5),
     # Acknowledged only after the commit, so a crash repeats an event and never drops one.
     ack_policy=AckPolicy.NACK_ON_ERROR,

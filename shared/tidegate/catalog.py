@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict
 
-from tidegate import spans, subjects, times
+from tidegate import stretches, subjects, times
 from tidegate.definitions import General, Project, Variable
 from tidegate.events import (
     AppliedFlow,
@@ -24,7 +24,7 @@ from tidegate.events import (
     WebhookDeactivated,
     WebhookDeleted,
 )
-from tidegate.spans import Stretch
+from tidegate.stretches import Stretch
 from tidegate.subjects import Lane
 
 T = TypeVar("T")
@@ -142,16 +142,16 @@ class Catalog:
     def discarded(self, queue: str, flow_id: str | None) -> list[Stretch]:
         """What was dropped for this flow, or for every flow."""
         mine = (d for d in self.discards_by_queue.get(queue, ()) if d.flow_id in (None, flow_id))
-        return spans.merge((d.after, d.until or spans.END) for d in mine)
+        return stretches.merge((d.after, d.until or stretches.END) for d in mine)
 
     def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Stretch]:
         """The parts of a queue that a flow has yet to deal with."""
         after = max(flow.places.get(queue, 0), state.places.get(queue, 0))
-        return spans.gaps(self.discarded(queue, flow.id), after)
+        return stretches.gaps(self.discarded(queue, flow.id), after)
 
     def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Stretch]:
         """The parts of a queue that wait for a flow to be attached."""
-        return spans.gaps(self.discarded(queue, None), webhook.places.get(queue, 0))
+        return stretches.gaps(self.discarded(queue, None), webhook.places.get(queue, 0))
 
     def parks(self, flow: AppliedFlow) -> bool:
         # One caller's bad request must not keep the next from being answered.

@@ -16,7 +16,7 @@ from tidegate.events import (
     RunStarted,
 )
 from tidegate.log import Entry, Log
-from tidegate.spans import Stretch
+from tidegate.stretches import Stretch
 from tidegate.subjects import Lane
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from tidegate import spans, streams, subjects
+from tidegate import streams, stretches, subjects
 from tidegate.catalog import Catalog
 from tidegate.events import ParkingEnded, TriggerParked, TriggerReceived
 from tidegate.log import Conflict, Entry, Log
@@ -21,7 +21,7 @@ async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
 def still_wanted(catalog: Catalog, delayed: Entry) -> bool:
     flow_id = subjects.queue_owner(delayed.subject)
     discarded = catalog.discarded(subjects.delayed(flow_id), flow_id)
-    return flow_id in catalog.flows_by_id and not spans.cover(discarded, delayed.seq)
+    return flow_id in catalog.flows_by_id and not stretches.cover(discarded, delayed.seq)
 
 
 async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:

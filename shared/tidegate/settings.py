@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 # sysexits' EX_CONFIG: starting again will not help.
+SERVICES = ("gateway", "scheduler", "runner", "queue")
 EXIT_CANNOT_START = 78
 
 

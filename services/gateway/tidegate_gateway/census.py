@@ -9,8 +9,8 @@ import nats.errors
 from tidegate import subjects
 from tidegate.log import Log, Unavailable
 from tidegate.metrics import Report
+from tidegate.settings import SERVICES
 
-SERVICES = ("gateway", "scheduler", "runner", "queue")
 # No one knows how many will answer: so long for a missing service, so long for one more replica.
 _PATIENCE, _QUIET = 1.5, 0.1
 

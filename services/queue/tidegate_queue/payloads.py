@@ -7,7 +7,7 @@ a pass that was killed halfway, only repeats itself.
 from collections import defaultdict
 from datetime import datetime, timedelta
 
-from tidegate import lanes, outcomes, set_aside, spans, streams, subjects, units
+from tidegate import lanes, outcomes, set_aside, streams, stretches, subjects, units
 from tidegate.catalog import Catalog
 from tidegate.events import (
     Outcome,
@@ -110,8 +110,8 @@ async def _write_off(
     """Keeps the status of what never had an outcome. Gives the objects that go with the events."""
     kind = subjects.queue_kind(subject)
     queue = subject.rpartition(".")[0] if kind == "delayed" else subject
-    discarded = spans.merge(
-        (d.after, d.until or spans.END) for d in catalog.discards_by_queue.get(queue, ())
+    discarded = stretches.merge(
+        (d.after, d.until or stretches.END) for d in catalog.discards_by_queue.get(queue, ())
     )
     if not (old_objects or discarded or kind == "ticks"):
         return []
@@ -120,7 +120,7 @@ async def _write_off(
     async for entry in log.read_all(streams.TRIGGERS, subject):
         if entry.seq > floor:
             break
-        event, dropped = entry.decode(), spans.cover(discarded, entry.seq)
+        event, dropped = entry.decode(), stretches.cover(discarded, entry.seq)
         if kind == "delayed" and dropped:
             last = await log.last(streams.TRIGGERS, subject)
             dropped = last is not None and last.seq == entry.seq

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec.structs import replace
 
-from tidegate import lanes, overrides, spans, streams, subjects
+from tidegate import lanes, overrides, streams, stretches, subjects
 from tidegate.events import AppliedFlow, Kind, RunFinished, TriggerReceived
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
@@ -119,7 +119,7 @@ class Children:
                 # A discard leaves no outcome, unless the child's run had begun already.
                 discarded = catalog.discarded(subjects.call_queue(flow.id), flow.id)
                 may_run = head.open_run and head.open_run.current in (seq, None)
-                if spans.cover(discarded, seq) and not may_run and head.seq >= after:
+                if stretches.cover(discarded, seq) and not may_run and head.seq >= after:
                     return _failed(trigger_id, f"trigger {trigger_id} was discarded")
                 reason = catalog.why_inactive(flow, head.state)
                 if reason and not head.open_run and head.seq >= after:

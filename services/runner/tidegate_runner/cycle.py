@@ -30,7 +30,7 @@ _PROJECT = str(Path.cwd())
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
-class Runner(NamedTuple):
+class Outside(NamedTuple):
     """What a cycle needs of the world outside its worker."""
 
     output: Output
@@ -38,8 +38,8 @@ class Runner(NamedTuple):
     respond: Callable[[Response], None]
 
 
-def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner) -> Ended:
-    started_at, output = datetime.now(UTC), runner.output
+def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outside) -> Ended:
+    started_at, output = datetime.now(UTC), outside.output
     request = Request(event.headers, event.query, io.BytesIO(body))
     if filters.applies(job.flow, event) and not filters.matches(job.flow.when, request):
         return Ended(started_at, started_at, filtered=True)
@@ -60,7 +60,7 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner
     try:
         scope = Scope(context, job.values)
         scope.assign(job.flow, event, request)
-        _steps(job, context, scope, runner, ended.steps, event)
+        _steps(job, context, scope, outside, ended.steps, event)
     except Interrupted:
         ended.interrupted, ended.step = True, _where(job, output.step)
         _roll_back(context, output)
@@ -77,11 +77,16 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, runner: Runner
 
 
 def _steps(
-    job: Job, context: Context, scope: Scope, runner: Runner, took: list[float], event: TriggerEvent
+    job: Job,
+    context: Context,
+    scope: Scope,
+    outside: Outside,
+    took: list[float],
+    event: TriggerEvent,
 ) -> None:
     span = step_spans.of_cycle(job.run_id, event)
     for number, step in enumerate(job.flow.steps, 1):
-        runner.output.step = number
+        outside.output.step = number
         os.chdir(_PROJECT)
         context.traceparent, began = (
             span.child(number).traceparent if span else None,
@@ -89,17 +94,19 @@ def _steps(
         )
         try:
             with interruptible:
-                result = python_step.settle(_call(step, number, context, scope, runner.start_child))
+                result = python_step.settle(
+                    _call(step, number, context, scope, outside.start_child)
+                )
         finally:
             took.append(round(1000 * (time.perf_counter() - began), 2))
         context.results.append(result)
         if not (job.flow.auto_commit or number == len(job.flow.steps)):
-            runner.output.flush()
+            outside.output.flush()
             continue
         _commit(context)
         if response := context.response:
             context.response = None
-            runner.respond(response)
+            outside.respond(response)
 
 
 def _call(step: Step, number: int, context: Context, scope: Scope, start_child: StartChild) -> Any:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import structlog
 
-from tidegate import broker, lanes, outcomes, spans, streams, subjects
+from tidegate import broker, lanes, outcomes, streams, stretches, subjects
 from tidegate.catalog import Catalog, ignores_switch, starts_run
 from tidegate.events import TriggerEvent
 from tidegate.lanes import Head
@@ -165,7 +165,7 @@ class LaneDriver:
             # A tick's share is a promise, so it is read from the leader and in full.
             read = self._log.read if turn.drains else self._log.prefetch
             more = await read(streams.TRIGGERS, turn.source, after, room)
-            kept = (_waiting(entry) for entry in more if spans.cover(turn.left, entry.seq))
+            kept = (_waiting(entry) for entry in more if stretches.cover(turn.left, entry.seq))
             waiting += [one for one in kept if one.trigger.is_for(turn.flow.id)]
             if not (more and turn.drains):
                 break

@@ -15,8 +15,8 @@ from tidegate.definitions import Plan
 from tidegate.events import AppliedFlow, LaneState, RunStarted, TriggersSkipped
 from tidegate.ids import new_id
 from tidegate.lanes import Head
-from tidegate.spans import Stretch
 from tidegate.statuses import Status
+from tidegate.stretches import Stretch
 from tidegate.subjects import Lane
 from tidegate_runner import decisions
 from tidegate_runner.decisions import MAX_CYCLES, Rules, Waiting

@@ -32,7 +32,9 @@ MAX_UNRECORDED_SECONDS = 0.1
 class Worker:
     def __init__(self, channel: Channel, output: Output) -> None:
         self._channel = channel
-        self._runner = cycle.Runner(output, self._start_child, lambda r: channel.send(Responded(r)))
+        self._outside = cycle.Outside(
+            output, self._start_child, lambda r: channel.send(Responded(r))
+        )
         self._turn = False
         self._job: Job | None = None
         self._payload: Payload | None = None
@@ -65,7 +67,7 @@ class Worker:
                 now = datetime.now(UTC)
                 ended = Ended(now, now, error="Failed to read file from storage", permanent=True)
             else:
-                ended = cycle.run(job, trigger, body, 1 if index else job.attempt, self._runner)
+                ended = cycle.run(job, trigger, body, 1 if index else job.attempt, self._outside)
             self._channel.send(ended)
             ended_at.append(time.monotonic())
             if ended.error or ended.interrupted:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import structlog
 from prometheus_client import Histogram
 
-from tidegate import lanes, spans, streams, subjects
+from tidegate import lanes, streams, stretches, subjects
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.faults import Invalid
@@ -159,7 +159,7 @@ class Ticks:
         head = await lanes.load(self._log, Lane(flow.name, flow.id))
         started = head.open_run and seq in (head.open_run.tick, head.open_run.current)
         left = self._catalog.current.waiting(flow, head.state, subjects.tick_queue(flow.id))
-        return not started and spans.cover(left, seq)
+        return not started and stretches.cover(left, seq)
 
     async def _store(self, catalog: Catalog, flow: AppliedFlow, clock: _Clock, tick: Tick) -> None:
         queue = subjects.tick_queue(flow.id)

@@ -17,7 +17,7 @@ from tidegate.faults import suggest
 from tidegate.replies import Page
 from tidegate.secrets import Secrets
 from tidegate.service import Service
-from tidegate.spans import END
+from tidegate.stretches import END
 from tidegate_gateway.access import Access, Gate
 from tidegate_gateway.backlog_history import BacklogHistory
 from tidegate_gateway.event_feed import EventFeed

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from tidegate import metrics, streams
 from tidegate.log import Log, Unavailable
 from tidegate.metrics import Report
+from tidegate.settings import SERVICES
 from tidegate_gateway import census
 from tidegate_gateway.api.backend import Backend
 from tidegate_gateway.projection import backlogs
@@ -67,7 +68,7 @@ def _of_processes(reports: list[Report]) -> list[Metric]:
             merged.samples += [
                 s._replace(labels=s.labels | {"process": report.process}) for s in family.samples
             ]
-    running = dict.fromkeys(census.SERVICES, 0) | Counter(report.service for report in reports)
+    running = dict.fromkeys(SERVICES, 0) | Counter(report.service for report in reports)
     return [*families.values(), _gauge("processes", "Running replicas.", "service", running)]
 
 

@@ -24,15 +24,17 @@ from tidegate_gateway.replays import stored_trigger
 MAX_WAIT = 60
 _BYTES = "application/octet-stream"
 _UNKNOWN = "there is no such trigger"
-Time = Annotated[str | None, QueryParameter(description="ISO 8601; UTC if it has no offset")]
+Time = Annotated[
+    str | None, QueryParameter(description="ISO 8601; in the project's zone if it has no offset")
+]
 
 
-def _time(name: str, text: str | None) -> datetime | None:
+def _time(name: str, text: str | None, zone: str) -> datetime | None:
     if not text:
         return None
     try:
         # An unescaped "+" before the offset arrives as a space.
-        return times.parse(text[:11] + text[11:].replace(" ", "+"))
+        return times.parse(text[:11] + text[11:].replace(" ", "+"), zone)
     except ValueError as error:
         raise Refuse(400, f"{name}: {error}") from None
 
@@ -49,7 +51,8 @@ async def list_triggers(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[TriggerStatus]:
-    asker, bounds = access(request), (_time("since", since), _time("until", until))
+    asker, zone = access(request), gateway.service.catalog.current.timezone
+    bounds = (_time("since", since, zone), _time("until", until, zone))
     flows: Collection[str | None] | None = asker.among(flow)
     wanted = [
         search.Filter(f, webhook, status, *bounds) for f in ([None] if flows is None else flows)

@@ -14,8 +14,8 @@ from tidegate.definitions import Flow
 from tidegate.objects import Gone
 from tidegate.replies import LogLine, RunDetail
 from tidegate.schedules import sentences, timetable, weekday_times
-from tidegate.spans import END
 from tidegate.statuses import Status
+from tidegate.stretches import END
 from tidegate_gateway.api import flows, runs, triggers, webhooks
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
 from tidegate_gateway.console import charts, payloads

@@ -15,12 +15,12 @@ class Backlog(NamedTuple):
 
 def of(view: Snapshot, flow: AppliedFlow) -> Backlog:
     waiting, oldest = 0, time.time()
-    for span in view.waiting(flow):
-        if count := view.count(span):
+    for part in view.waiting(flow):
+        if count := view.count(part):
             first = view.db.execute(
                 "SELECT max(received_at, coalesce(due_at, 0)) FROM queues JOIN triggers"
                 " ON queue = queues.id WHERE subject = ? AND seq > ? ORDER BY seq LIMIT 1",
-                span[:2],
+                part[:2],
             ).fetchone()
             waiting, oldest = waiting + count, min(oldest, first[0])
     return Backlog(waiting, time.time() - oldest if waiting else 0, view.why_inactive(flow))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from tidegate import spans, subjects
+from tidegate import stretches, subjects
 from tidegate.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
 from tidegate.schedules import timetable
-from tidegate.spans import END
 from tidegate.statuses import Status
+from tidegate.stretches import END
 from tidegate_gateway.projection import schema
-from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, Span
+from tidegate_gateway.projection.snapshot import LaneRow, Part, Snapshot
 
 
 def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
@@ -20,8 +20,8 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts[Status.RUNNING] = sum(lane.current is not None for lane in view.lanes(flow.id).values())
     counts[Status.QUEUED] = sum(map(view.count, view.waiting(flow)))
     delayed = subjects.delayed(flow.id)
-    left = spans.gaps(view.catalog.discarded(delayed, flow.id), 0)
-    counts[Status.SCHEDULED] = sum(view.rows(Span(delayed, *stretch)) for stretch in left)
+    left = stretches.gaps(view.catalog.discarded(delayed, flow.id), 0)
+    counts[Status.SCHEDULED] = sum(view.rows(Part(delayed, *stretch)) for stretch in left)
     counts[Status.SKIPPED] += sum(map(view.rows, _skipped(view, flow)))
     reason = view.why_inactive(flow)
     return FlowStatus(
@@ -44,22 +44,22 @@ def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
     return instant.astimezone(table.zone) if table and instant else None
 
 
-def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[Span]:
+def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[Part]:
     """What was skipped without an outcome."""
-    yield Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
+    yield Part(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
     own = [discard for discard in view.catalog.discards if discard.flow_id == flow.id]
     for queue in {discard.queue for discard in own}:
-        stretches = spans.merge((d.after, d.until or END) for d in own if d.queue == queue)
-        yield from (Span(queue, *stretch) for stretch in stretches)
+        dropped = stretches.merge((d.after, d.until or END) for d in own if d.queue == queue)
+        yield from (Part(queue, *stretch) for stretch in dropped)
 
 
-def webhook_spans(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Span]:
+def webhook_parts(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Part]:
     """What waits for at least one flow, or for a flow to be attached."""
     flows = view.catalog.attached(webhook)
     for lane, queue in enumerate(view.catalog.webhook_queues(webhook)):
-        left = [span[1:] for flow in flows for span in view.waiting_in(flow, lane, queue)]
-        for stretch in spans.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
-            yield Span(queue, *stretch)
+        left = [part[1:] for flow in flows for part in view.waiting_in(flow, lane, queue)]
+        for stretch in stretches.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
+            yield Part(queue, *stretch)
 
 
 def webhook_status(
@@ -73,6 +73,6 @@ def webhook_status(
         active=closed is None,
         reason=closed.reason if closed else None,
         flows=[flow.name for flow in view.catalog.attached(webhook)],
-        waiting=sum(map(view.count, webhook_spans(view, webhook))),
+        waiting=sum(map(view.count, webhook_parts(view, webhook))),
         refusals=refusals,
     )

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tidegate import subjects
 from tidegate.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
-from tidegate.spans import END
 from tidegate.statuses import Status
+from tidegate.stretches import END
 from tidegate_gateway.projection import schema, triggers
-from tidegate_gateway.projection.flows import webhook_spans
+from tidegate_gateway.projection.flows import webhook_parts
 from tidegate_gateway.projection.runs import status_condition
-from tidegate_gateway.projection.snapshot import Snapshot, Span
+from tidegate_gateway.projection.snapshot import Part, Snapshot
 
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
 
@@ -91,10 +91,10 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
         return (row[0] for row in view.db.execute(query, values | more))
 
     of_webhook = "(:webhook IS NULL OR webhook = :webhook)"
-    for span in _spans(view, wanted):
+    for part in _parts(view, wanted):
         within = "queue = (SELECT id FROM queues WHERE subject = :q)"
-        low, high = max(values["low"], span.after + 1), min(values["before"] - 1, span.until) + 1
-        yield select("triggers", within, q=span.queue, low=low, before=high)
+        low, high = max(values["low"], part.after + 1), min(values["before"] - 1, part.until) + 1
+        yield select("triggers", within, q=part.queue, low=low, before=high)
     if wanted.status in (None, Status.RUNNING):
         running = view.db.execute("SELECT current FROM lanes WHERE current < ?", (before,))
         yield iter(sorted((row[0] for row in running), reverse=True))
@@ -109,27 +109,27 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
         yield select(f"{cycles} CROSS JOIN triggers USING (seq)", of_webhook, *conditions)
 
 
-def _spans(view: Snapshot, wanted: Filter) -> Iterator[Span]:
+def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
     """The matches that have no cycle to be found by."""
     catalog = view.catalog
     if wanted.flow is None and wanted.status is None:
         if webhook := catalog.webhooks.get(wanted.webhook or ""):
-            yield from (Span(queue, 0) for queue in catalog.webhook_queues(webhook))
+            yield from (Part(queue, 0) for queue in catalog.webhook_queues(webhook))
         return
     if wanted.status in (None, Status.SKIPPED):
         for flow in _flows(view, wanted):
             if flow.definition.schedule or wanted.flow:
-                yield Span(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
+                yield Part(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
         for discard in catalog.discards:
             if wanted.flow in (None, discard.flow):
-                yield Span(discard.queue, discard.after, discard.until or END)
+                yield Part(discard.queue, discard.after, discard.until or END)
     if wanted.status in (None, Status.SCHEDULED):
-        yield from (Span(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
+        yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):
-        yield from (span for flow in _flows(view, wanted) for span in view.waiting(flow))
+        yield from (part for flow in _flows(view, wanted) for part in view.waiting(flow))
         for webhook in catalog.webhooks.values() if wanted.flow is None else ():
             if not catalog.attached(webhook):
-                yield from webhook_spans(view, webhook)
+                yield from webhook_parts(view, webhook)
 
 
 def _flows(view: Snapshot, wanted: Filter) -> Iterator[AppliedFlow]:

@@ -11,8 +11,8 @@ from tidegate.definitions import Record, Time
 from tidegate.events import Discard
 from tidegate.faults import Fault, Invalid, suggest
 from tidegate.replies import Passed, TriggerStatus
-from tidegate.spans import END
 from tidegate.statuses import Status
+from tidegate.stretches import END
 from tidegate_gateway.projection import search, triggers
 from tidegate_gateway.projection.snapshot import Snapshot
 

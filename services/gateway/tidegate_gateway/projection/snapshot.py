@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate import spans
+from tidegate import stretches
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, LaneState
-from tidegate.spans import END, Stretch
+from tidegate.stretches import END, Stretch
 
 _state = msgspec.json.Decoder(LaneState)
 # A flow's name and id, or neither for all flows.
@@ -24,7 +24,7 @@ class LaneRow(NamedTuple):
     current: int | None = None
 
 
-class Span(NamedTuple):
+class Part(NamedTuple):
     """The triggers of a queue with `after < seq <= until`."""
 
     queue: str
@@ -39,21 +39,21 @@ def moment(timestamp: float) -> datetime:
 class Backlog:
     """What one flow has yet to take from one queue. Discards can cut that into many stretches."""
 
-    def __init__(self, left: list[Span], count: Callable[[Span], int]) -> None:
+    def __init__(self, left: list[Part], count: Callable[[Part], int]) -> None:
         self._left = left
-        self._stretches = [(span.after, span.until) for span in left]
+        self._stretches = [(part.after, part.until) for part in left]
         self._count = count
         # How many triggers lie before each stretch, as far as anyone has asked.
         self._before = [0]
 
     def __contains__(self, seq: int) -> bool:
-        return spans.find(self._stretches, seq) is not None
+        return stretches.find(self._stretches, seq) is not None
 
     def ahead_of(self, seq: int) -> int:
         """`seq` is one of its triggers."""
-        index = spans.find(self._stretches, seq) or 0
-        for span in self._left[len(self._before) - 1 : index]:
-            self._before.append(self._before[-1] + self._count(span))
+        index = stretches.find(self._stretches, seq) or 0
+        for part in self._left[len(self._before) - 1 : index]:
+            self._before.append(self._before[-1] + self._count(part))
         return self._before[index] + self._count(self._left[index]._replace(until=seq - 1))
 
 
@@ -78,7 +78,7 @@ class Snapshot:
         states = (lane.state for lane in self.lanes(flow.id).values())
         return self.catalog.why_inactive(flow, *states)
 
-    def waiting(self, flow: AppliedFlow) -> list[Span]:
+    def waiting(self, flow: AppliedFlow) -> list[Part]:
         """What the flow has yet to deal with, less the cycles in progress."""
         found = []
         for lane in self.catalog.lanes(flow):
@@ -86,11 +86,11 @@ class Snapshot:
                 found += self.waiting_in(flow, lane.number, queue)
         return found
 
-    def waiting_in(self, flow: AppliedFlow, lane: int, queue: str) -> list[Span]:
+    def waiting_in(self, flow: AppliedFlow, lane: int, queue: str) -> list[Part]:
         row = self.lanes(flow.id).get(lane, LaneRow())
         running = (row.queue == queue and row.current) or 0
         left = self.catalog.waiting(flow, row.state, queue)
-        return [Span(queue, max(after, running), until) for after, until in left if until > running]
+        return [Part(queue, max(after, running), until) for after, until in left if until > running]
 
     def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> Backlog:
         if (flow.id, queue) not in self._backlogs:
@@ -102,28 +102,28 @@ class Snapshot:
             found: dict[_Dropper, list[Stretch]] = {}
             for d in self.catalog.discards_by_queue.get(queue, ()):
                 found.setdefault((d.flow, d.flow_id), []).append((d.after, d.until or END))
-            self._discarded[queue] = {who: spans.merge(some) for who, some in found.items()}
+            self._discarded[queue] = {who: stretches.merge(some) for who, some in found.items()}
         dropped = self._discarded[queue].items()
-        return [who for who, merged in dropped if spans.find(merged, seq) is not None]
+        return [who for who, merged in dropped if stretches.find(merged, seq) is not None]
 
-    def rows(self, span: Span) -> int:
+    def rows(self, part: Part) -> int:
         """Slower than `count`, but right where triggers have been replaced or purged."""
         return int(
             self.db.execute(
                 "SELECT count(*) FROM queues JOIN triggers ON queue = queues.id"
                 " WHERE subject = ? AND seq > ? AND seq <= ?",
-                span,
+                part,
             ).fetchone()[0]
         )
 
-    def count(self, span: Span) -> int:
-        if span.until != END:
-            return self.count(Span(span.queue, span.after)) - self.count(
-                Span(span.queue, span.until)
+    def count(self, part: Part) -> int:
+        if part.until != END:
+            return self.count(Part(part.queue, part.after)) - self.count(
+                Part(part.queue, part.until)
             )
         row = self.db.execute(
             "SELECT total - ordinal + 1 FROM queues JOIN triggers ON queue = queues.id"
             " WHERE subject = ? AND seq > ? AND ordinal IS NOT NULL ORDER BY seq LIMIT 1",
-            (span.queue, span.after),
+            (part.queue, part.after),
         ).fetchone()
         return int(row[0]) if row else 0
