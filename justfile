@@ -51,7 +51,19 @@ pin:
     { head -n 1 constraints.txt; .venv/bin/pip freeze --exclude-editable; } > constraints.new
     mv constraints.new constraints.txt
 
-# Start the Compose stack, with generated credentials in .env
-compose:
-    test -f .env || (umask 077; python3 -c "import os, secrets; print(f'NATS_PASSWORD={secrets.token_hex(24)}\nTIDEGATE_ADMIN_TOKEN={secrets.token_hex(24)}\nTIDEGATE_USER={os.getuid()}:{os.getgid()}')" > .env)
-    docker compose up --build --detach
+# Start one broker and one of each service with Compose
+compose: _credentials
+    docker compose --profile single up --build --detach
+
+# Start three brokers, two of each service and a proxy with Compose
+compose-cluster: _credentials _certificate
+    docker compose --profile cluster up --build --detach
+    # nginx looks the gateways up only when it starts, and new containers may have new addresses.
+    docker compose --profile cluster restart proxy
+
+_credentials:
+    test -f .env || (umask 077; python3 -c "import os, secrets; [print(f'{name}={secrets.token_hex(24)}') for name in ('NATS_PASSWORD', 'NATS_ROUTE_PASSWORD', 'TIDEGATE_ADMIN_TOKEN')]; print(f'TIDEGATE_USER={os.getuid()}:{os.getgid()}')" > .env)
+
+_certificate:
+    mkdir -p .tidegate/tls
+    test -f .tidegate/tls/cert.pem || openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=localhost -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout .tidegate/tls/key.pem -out .tidegate/tls/cert.pem

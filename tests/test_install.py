@@ -78,6 +78,22 @@ def test_compose_runs_each_service_with_a_health_check_and_a_synced_broker():
     subprocess.run(check, check=True, env={"NATS_PASSWORD": '"0123abc"'})
 
 
+def test_the_compose_cluster_has_three_nodes_and_two_of_each_service_behind_the_proxy():
+    text = re.sub(r"\$\{NATS_\w+[^}]*\}", "0123abc", (ROOT / "compose.yaml").read_text())
+    services = yaml.safe_load(text)["services"]
+    cluster = {name: one for name, one in services.items() if one["profiles"] == ["cluster"]}
+    for name in SERVICES:
+        assert [one.get("command") for one in cluster.values()].count(["serve", name]) == 2
+    for one in cluster.values():
+        assert set(one.get("depends_on", ())) <= set(cluster)
+    proxied = re.findall(r"server ([\w-]+):8080", (ROOT / "deploy/nginx.conf").read_text())
+    assert proxied == list(cluster["proxy"]["depends_on"])
+    check = [nats_binary.find(), "-t", "--config", ROOT / "deploy/nats-cluster.conf"]
+    for name in ("nats-1", "nats-2", "nats-3"):
+        assert cluster[name]["environment"]["NATS_NAME"] == name
+        subprocess.run(check, check=True, env=cluster[name]["environment"])
+
+
 @pytest.mark.parametrize("tampered", [False, True])
 def test_a_release_is_checked_against_its_published_checksum(tmp_path, tampered):
     machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
