@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import sqlite3
 import subprocess
@@ -11,20 +12,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.harness.stack import TIDEGATE, Stack, flow
+from tests.harness.stack import Stack, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.warden import kill_tree
+from tidegate_cli import nats_binary
 from tidegate_gateway.projection import schema
 
 NOTHING = '[{ python = "bench:nothing" }]'
 STAMP = flow("stamp", steps='[{ python = "bench:stamp" }]')
+_SLOW_BROKER = """#!/bin/sh
+exec strace --daemonize --follow-forks --seccomp-bpf --output /dev/null -e signal=none \\
+  -e trace=fsync,fdatasync,renameat -e inject=fsync,fdatasync:delay_enter=2000 {more} {broker} "$@"
+"""
 # strace cannot single out the two O_SYNC writes of an atomic batch, so their 4 ms are spread over
 # the batch's three renames.
-_SLOW_SYNC = [
-    *("strace", "--follow-forks", "--seccomp-bpf", "--output", os.devnull, "-e", "signal=none"),
-    *("-e", "trace=fsync,fdatasync,renameat", "-e", "inject=fsync,fdatasync:delay_enter=2000"),
-    *("-e", "inject=renameat:delay_enter=1333", "--daemonize"),
-]
+SLOW_FSYNC, SLOW_O_SYNC_TOO = "", "-e inject=renameat:delay_enter=1333"
 
 
 class Contender(NamedTuple):
@@ -63,11 +65,16 @@ def many_flows(count):
 
 
 @contextlib.contextmanager
-def tidegate(active=True, flows=0, slow_sync=False):
+def tidegate(active=True, flows=0, slow=None):
     """With the flow `bench`, and `bench0` onwards if asked for."""
     with project(flow("bench", steps=NOTHING) + STAMP + many_flows(flows)) as stack:
-        stack.up(command=[*(_SLOW_SYNC if slow_sync else ()), *TIDEGATE])
-        stack.settled(stack.send("bench"))
+        if slow is not None:
+            stack.env["TIDEGATE_NATS_SERVER"] = str(wrapper := stack.folder / "slow-broker")
+            wrapper.write_text(
+                _SLOW_BROKER.format(more=slow, broker=shlex.quote(str(nats_binary.find())))
+            )
+            wrapper.chmod(0o700)
+        stack.up().settled(stack.send("bench"))
         if not active:
             stack.post("flows/bench/deactivate")
         yield Contender(stack.port, lambda: succeeded(stack), stack)

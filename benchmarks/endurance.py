@@ -56,7 +56,7 @@ def sustained(seconds):
 
 def overload(seconds):
     """4,000 connections offer 60 KB bodies as fast as they can, to a broker with slow syncs."""
-    with contenders.tidegate(active=False, slow_sync=True) as (port, _, stack):
+    with contenders.tidegate(active=False, slow=contenders.SLOW_O_SYNC_TOO) as (port, _, stack):
         gateway = [psutil.Process(stack.pid("serve gateway"))]
         load = (port, PATH, json_body(60_000), 10**6, 2 * seconds, 4000)
         answers, thirds = _watched(lambda: pss_mib(gateway), *load)

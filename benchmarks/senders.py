@@ -16,7 +16,8 @@ from benchmarks.requests import fill, percentile
 from tests.harness.stack import flow
 from tests.harness.waiting import until
 from tidegate import subjects
-from tidegate.log import Log, Message, unique
+from tidegate.exchange import Message
+from tidegate.log import Log, unique
 
 SECRET = "benchmark-secret"
 SIGNED = '[variables]\nkey = { type = "secret", env = "KEY" }\n' + flow(

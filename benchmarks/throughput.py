@@ -58,7 +58,10 @@ def spine(seconds):
     peer_large = end_to_end(contenders.taskiq(), seconds, LARGE)
     ceiling = accepting(contenders.no_store(), seconds)
     accepted = accepting(contenders.tidegate(active=False), seconds)
-    slowly = accepting(contenders.tidegate(active=False, slow_sync=True), seconds)
+    slowly, slower = (
+        accepting(contenders.tidegate(active=False, slow=slow), seconds)
+        for slow in (contenders.SLOW_FSYNC, contenders.SLOW_O_SYNC_TOO)
+    )
     wait, peer_wait = idle_start(contenders.tidegate()), idle_start(contenders.taskiq())
     return {
         "end to end, Tidegate (triggers/s)": ours,
@@ -74,8 +77,10 @@ def spine(seconds):
         "accepting, Tidegate (requests/s)": accepted,
         "accepting, no-store handler (requests/s)": ceiling,
         "accepting, ratio": accepted / ceiling,
-        "accepting with 2 ms more for each sync (requests/s)": slowly,
+        "accepting with 2 ms more for each fsync (requests/s)": slowly,
         "the same, ratio to accepting without": slowly / accepted,
+        "and for each O_SYNC write too (requests/s)": slower,
+        "that, ratio to accepting without": slower / accepted,
         "idle: POST to the step's start, Tidegate, p50 (ms)": wait,
         "idle: the same, Litestar + taskiq (ms)": peer_wait,
         "idle: ratio": wait / peer_wait,

@@ -13,9 +13,10 @@ from tests.test_decisions import STARTED
 from tidegate import broker as brokers
 from tidegate import streams, subjects
 from tidegate.connection import Connection
+from tidegate.exchange import Message
 from tidegate.group_commit import GroupCommit
 from tidegate.lanes import Head
-from tidegate.log import Conflict, Message, Refused, Unavailable, guard
+from tidegate.log import Conflict, Refused, Unavailable, guard, unique
 from tidegate.objects import Gone, Objects
 from tidegate.settings import CannotStart, Settings
 from tidegate_gateway.problems import Refuse
@@ -85,6 +86,14 @@ async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
         await log.store_batch([Message(B, b"refused")] * 2, 2)
     await asyncio.gather(*(commit.store(A, body, None) for body in bodies[50:]))
     assert await stored(log) == bodies
+
+
+async def test_a_crowd_that_does_not_send_again_is_stored_whole(log):
+    commit, bodies = GroupCommit(log), [b"%d" % n for n in range(40)]
+    seqs = await asyncio.gather(*(commit.store(A, body, unique(body.hex())) for body in bodies))
+    assert (seqs, await stored(log)) == (list(range(1, 41)), bodies)
+    again = (commit.store(A, body, unique(body.hex())) for body in bodies)
+    assert [repeat.seq for repeat in await asyncio.gather(*again, return_exceptions=True)] == seqs
 
 
 async def test_a_write_with_little_time_left_is_refused_and_spares_its_group(log, monkeypatch):

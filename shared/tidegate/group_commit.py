@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from tidegate.log import Conflict, Duplicate, Log, Message, Refused, Unavailable
+from tidegate.exchange import Message
+from tidegate.log import Conflict, Duplicate, Log, Refused, Unavailable
 from tidegate.units import MIB
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
@@ -17,6 +18,11 @@ _LEAST_SECONDS = 0.5
 _TOO_SLOW = "the broker is too slow"
 # An atomic batch costs about six syncs, whatever its size, and a single message one.
 _SMALLEST_BATCH = 8
+# Senders who were answered together send again together. Two writes of such a crowd stay behind
+# to open the next batch meanwhile, and that batch waits a moment for the others.
+_CROWD = 16
+_KEPT_BACK = 2
+_LINGER_SECONDS = 0.006
 _LARGEST_BATCH = 500
 _BATCH_BYTES = 4 * MIB
 _MAX_WAITING_BYTES = 64 * MIB
@@ -37,6 +43,8 @@ class GroupCommit:
         self._written = written
         self._waiting: deque[_Write] = deque()
         self._bytes = 0
+        self._expected = 0
+        self._gathered = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -50,23 +58,26 @@ class GroupCommit:
         deadline = time.monotonic() + ANSWER_SECONDS
         self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))
         self._bytes += len(data)
+        if len(self._waiting) == self._expected:
+            self._gathered.set()
         if self._writer is None:
             self._writer = self._loop.create_task(self._write_all())
         return stored
 
     async def _write_all(self) -> None:
         try:
+            group: list[_Write] = []
             while self._waiting:
-                group = await self._write_group()
+                group = await self._write_group(len(group) if len(group) >= _CROWD else 0)
                 if self._written:
                     await self._written({write.message.subject for write in group})
         finally:
             self._writer = None
 
-    def _next_group(self) -> list[_Write]:
+    def _next_group(self, most: int) -> list[_Write]:
         group: list[_Write] = []
         size = 0
-        while self._waiting and len(group) < _LARGEST_BATCH and size < _BATCH_BYTES:
+        while self._waiting and len(group) < min(most, _LARGEST_BATCH) and size < _BATCH_BYTES:
             group.append(self._waiting.popleft())
             size += len(group[-1].message.data)
         self._bytes -= size
@@ -78,10 +89,15 @@ class GroupCommit:
             self._bytes -= len(self._waiting[0].message.data)
             _settle([self._waiting.popleft()], Refused(_TOO_SLOW))
 
-    async def _write_group(self) -> list[_Write]:
+    async def _write_group(self, crowd: int) -> list[_Write]:
         self._refuse_late()
-        batch = await self._open_batch() if len(self._waiting) >= _SMALLEST_BATCH else None
-        group = self._next_group()
+        count, batch = len(self._waiting), None
+        if count >= (_KEPT_BACK if crowd else _SMALLEST_BATCH):
+            batch = await self._open_batch()
+        if batch and crowd:
+            await self._gather(min(count + crowd, _LARGEST_BATCH))
+        count = len(self._waiting)
+        group = self._next_group(count - _KEPT_BACK if count >= _CROWD + _KEPT_BACK else count)
         if not (batch and await self._commit(batch, group)):
             if len(group) == 1:
                 await self._write_one(group[0])
@@ -94,6 +110,14 @@ class GroupCommit:
         with contextlib.suppress(Refused, Conflict):
             return await self._log.open_batch(first.message, _time_left(first))
         return None
+
+    async def _gather(self, expected: int) -> None:
+        if len(self._waiting) < expected and self._bytes < _BATCH_BYTES:
+            self._expected = expected
+            self._gathered.clear()
+            timer = self._loop.call_later(_LINGER_SECONDS, self._gathered.set)
+            await self._gathered.wait()
+            timer.cancel()
 
     async def _commit(self, batch: str, group: list[_Write]) -> bool:
         """False if nothing was stored. Singly, most may fit, and repeats are told apart."""

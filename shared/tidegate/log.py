@@ -19,8 +19,8 @@ from nats.aio.client import Client
 
 from tidegate import cloudevents, subjects
 from tidegate.events import Event
+from tidegate.exchange import Exchange, Message
 from tidegate.ids import short_id
-from tidegate.inbox import Inbox
 from tidegate.units import KIB, MIB
 
 E = TypeVar("E", bound=Event)
@@ -65,12 +65,6 @@ class Duplicate(Exception):
 
     def __init__(self, seq: int) -> None:
         self.seq = seq
-
-
-class Message(NamedTuple):
-    subject: str
-    data: bytes
-    headers: dict[str, str] | None = None
 
 
 class Entry(NamedTuple):
@@ -132,19 +126,19 @@ _reply = msgspec.json.Decoder(_Reply)
 class Log:
     def __init__(self, service: str) -> None:
         self._service = service
-        self._attached: tuple[Client, Inbox] | None = None
+        self._attached: tuple[Client, Exchange] | None = None
 
     async def attach(self, client: Client) -> None:
         """Until then every call is refused, as it is while the broker is away."""
-        inbox = Inbox(client)
-        await inbox.open()
-        self._attached = (client, inbox)
+        exchange = Exchange(client)
+        await exchange.open()
+        self._attached = (client, exchange)
 
     @property
     def client(self) -> Client:
         return self._connected()[0]
 
-    def _connected(self) -> tuple[Client, Inbox]:
+    def _connected(self) -> tuple[Client, Exchange]:
         if self._attached is None or not self._attached[0].is_connected:
             raise Refused("the broker is not connected")
         return self._attached
@@ -200,7 +194,7 @@ class Log:
         self._check_size(first.data)
         batch = short_id()
         try:
-            await self._ask(first.subject, first.data, _placed(first, batch, 1), timeout)
+            await self._ask(*_placed(first, batch, 1), timeout)
         except Unavailable as error:
             raise Refused(str(error)) from error
         return batch
@@ -212,15 +206,9 @@ class Log:
         self, batch: str, messages: Sequence[Message], number: int, timeout: float
     ) -> int:
         self._check_size(max((message.data for message in messages), key=len))
-        client, (*middle, last) = self.client, messages
-        try:
-            for place, message in enumerate(middle, number):
-                await client.publish(
-                    message.subject, message.data, "", _placed(message, batch, place)
-                )
-        except nats.errors.Error as error:
-            raise Refused(str(error)) from error
-        commit = _placed(last, batch, number + len(middle)) | {"Nats-Batch-Commit": "1"}
+        *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
+        await self._connected()[1].send_ahead(middle)
+        commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
         return (await self._ask(last.subject, last.data, commit, timeout)).seq
 
     async def signal(self, subject: str, data: bytes) -> None:
@@ -404,8 +392,10 @@ def unique(key: str) -> dict[str, str]:
     return {"Nats-Msg-Id": key}
 
 
-def _placed(message: Message, batch: str, place: int) -> dict[str, str]:
-    return {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place), **(message.headers or {})}
+def _placed(message: Message, batch: str, place: int) -> Message:
+    subject, data, own = message
+    headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place)}
+    return Message(subject, data, headers | own if own else headers)
 
 
 def _checked(data: bytes) -> _Reply:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-# sysexits' EX_CONFIG: starting again will not help.
 SERVICES = ("gateway", "scheduler", "runner", "queue")
+# sysexits' EX_CONFIG: starting again will not help.
 EXIT_CANNOT_START = 78
 
 

@@ -6,7 +6,7 @@ import hmac
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -119,17 +119,21 @@ class Intake:
         async with self._inspecting:
             return await asyncio.to_thread(look, request)
 
-    async def store(
+    def store(
         self,
         queue: str,
         event: TriggerReceived,
         body: Body,
         after: int | None = None,
         key: str | None = None,
-    ) -> None:
+    ) -> Awaitable[None]:
         """With `after`, only if that is still the queue's last sequence. `key` dedupes."""
-        if not traces.enabled():
-            return await self._store(queue, event, body, after, key)
+        store = self._store_traced if traces.enabled() else self._store
+        return store(queue, event, body, after, key)
+
+    async def _store_traced(
+        self, queue: str, event: TriggerReceived, body: Body, after: int | None, key: str | None
+    ) -> None:
         parent = Span.of(dict(event.headers).get("traceparent"))
         span = parent.child(event.trigger_id) if parent else traces.root()
         await self._store(queue, replace(event, traceparent=span.traceparent), body, after, key)

@@ -12,8 +12,9 @@ from tidegate import shapes, subjects, times, usage
 from tidegate.catalog import Catalog
 from tidegate.definitions import Record, Time
 from tidegate.events import AppliedFlow, TriggerReceived
+from tidegate.exchange import Message
 from tidegate.ids import new_id
-from tidegate.log import TIMEOUT, Message
+from tidegate.log import TIMEOUT
 from tidegate.replies import Backfilled, Preview, Usage
 from tidegate.schedules import timetable
 from tidegate.schedules.preview import PreviewRequest, preview

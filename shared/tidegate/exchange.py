@@ -1,12 +1,12 @@
-"""Where the broker's answers arrive.
+"""Requests to the broker, and their answers.
 
-nats-py spends more on each answer than the broker does: a random token, a task for the timeout,
-a parsed message and a queue. So answers are taken from its parser as they are.
+nats-py spends more on each message than the broker does: checks, a random token, a task for the
+timeout, parsed headers and a queue. So this uses only its connection and its parser.
 """
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import nats.errors
@@ -17,12 +17,18 @@ _NO_RESPONDERS = b"NATS/1.0 503"
 _STATUS = b"NATS/1.0 "
 
 
+class Message(NamedTuple):
+    subject: str
+    data: bytes
+    headers: dict[str, str] | None = None
+
+
 class Answer(NamedTuple):
     headers: bytes
     data: bytes
 
 
-class Inbox:
+class Exchange:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._prefix = client.new_inbox()
@@ -44,16 +50,26 @@ class Inbox:
     async def ask(
         self, subject: str, data: bytes, headers: dict[str, str] | None, timeout: float
     ) -> bytes:
-        (answer,) = await self._exchange(subject, data, headers, timeout, many=False)
+        (answer,) = await self._send(subject, data, headers, timeout, many=False)
         if answer.headers.startswith(_NO_RESPONDERS):
             raise nats.errors.NoRespondersError
         return answer.data
 
     async def ask_many(self, subject: str, data: bytes, timeout: float) -> list[Answer]:
         """Every answer before the status that ends them."""
-        return (await self._exchange(subject, data, None, timeout, many=True))[:-1]
+        return (await self._send(subject, data, None, timeout, many=True))[:-1]
 
-    async def _exchange(
+    async def send_ahead(self, messages: Iterable[Message]) -> None:
+        """They leave with the next request. Their subjects and headers must need no checking."""
+        frames: list[bytes] = []
+        for subject, data, headers in messages:
+            lines = "\r\n".join(["NATS/1.0", *map(": ".join, (headers or {}).items()), "\r\n"])
+            head = lines.encode()
+            sizes = (subject.encode(), len(head), len(head) + len(data))
+            frames += (b"HPUB %s %d %d\r\n" % sizes, head, data, b"\r\n")
+        await self._client._send_command(b"".join(frames))
+
+    async def _send(
         self,
         subject: str,
         data: bytes,
