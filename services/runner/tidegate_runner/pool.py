@@ -20,6 +20,8 @@ logger = structlog.get_logger()
 
 # Starting a worker takes longer than most runs, so a run first waits this long for one to be free.
 _PATIENCE = 0.02
+# A short run is mostly a wait for the broker, which this many can spend together.
+_OVERLAPPING = 4
 _IDLE_SECONDS = 60
 
 
@@ -98,10 +100,17 @@ class Pool:
             self._retire()
             if self._idle or len(self._lent) >= self._size:
                 await self._pause(_IDLE_SECONDS)
-            elif self._lent and time.monotonic() - self._last_return < _PATIENCE:
+            elif self._lent and self._keeps_up():
                 await asyncio.sleep(_PATIENCE)
             else:
                 await self._add()
+
+    def _keeps_up(self) -> bool:
+        """Runs that wait only for the broker return together, and more workers would not help."""
+        if len(self._lent) < _OVERLAPPING < len(self._waiting):
+            return False
+        patience = _PATIENCE * min(len(self._lent), _OVERLAPPING)
+        return time.monotonic() - self._last_return < patience
 
     async def _pause(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
