@@ -6,6 +6,7 @@ import io
 import json
 import zlib
 
+import httpx
 import psutil
 import pytest
 from hypothesis import given
@@ -27,6 +28,12 @@ MAPPINGS = {
         "first": ("json", "json:[0]"),
     },
     "as_text": {"payload": ("text", "body"), "kind": ("text", "header:content-TYPE")},
+    "as_any": {
+        "payload": ("text", "body"),
+        "order": ("text", "parameter:order"),
+        "sheet": ("file", "parameterFile:upload"),
+        "sku": ("text", "json:item.sku"),
+    },
     "as_form": {
         **{
             name: ("text", f"parameter:{name}")
@@ -119,6 +126,18 @@ def test_a_body_labelled_as_a_form_is_still_exactly_its_text(address, body):
 def test_a_form_is_read_in_its_charset(address, body, charset):
     seen = address.seen("as_form", body, f"{FORM}; charset={charset}")
     assert seen["variables"] == dict(seen["form"]) == {"city": "Köln", "price": "5€"}
+
+
+def test_one_mapping_serves_json_forms_and_uploads(stack):
+    url = "/api/flow/v1?id=%s"
+    address = Address(stack, url)
+    assert address.seen("as_any", b'{"item":{"sku":"A"}}', FORM)["variables"]["sku"] == "A"
+    form = address.seen("as_any", b"order=7", FORM)["variables"]
+    assert form == {"order": "7", "payload": "order=7"}
+    upload = httpx.Request("POST", "http://x", files={"upload": ("a.xlsx", b"PK\xff\x00")})
+    seen = address.seen("as_any", upload.read(), upload.headers["Content-Type"])
+    assert list(seen["variables"]) == ["sheet"]
+    assert "not JSON" in address.request("as_any", b'{"item":"a=b', FORM).json()["detail"]
 
 
 def test_bytes_that_fit_no_declared_charset_are_named_and_not_guessed(stack):

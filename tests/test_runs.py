@@ -1,10 +1,12 @@
 """Order, commit and rollback, failure and resumption, limits and cancelling."""
 
+import nats
 import pytest
 
 from tests.harness.brokers import stored_events
 from tests.harness.stack import alive, flow
 from tests.harness.waiting import until
+from tidegate.log import Log
 
 STEPS = """
 from scripted import note
@@ -23,6 +25,7 @@ PLAIN = ("backlog", "resumes", "talks", "floods", "dies", "exits", "cancelled", 
 TOML = "".join(
     [
         *map(flow, PLAIN),
+        flow("future"),
         flow("two", steps=TWO),
         flow("auto", "auto_commit = true", steps=TWO),
         flow("commit", steps='[{ python = "more:first" }, { python = "more:bad_commit" }]'),
@@ -237,3 +240,22 @@ def test_a_hanging_flow_holds_up_no_other(stack):
     assert stack.settled(stack.send("talks"))["status"] == "SUCCESS"
     assert stack.get(f"triggers/{hanging}", wait=0.2)["status"] == "RUNNING"
     stack.cli("cancel", hanging)
+
+
+async def test_types_from_a_later_release_are_passed_over_in_a_queue_and_in_a_lane(stack):
+    first = stack.send("future")
+    stack.settled(first)
+    unknown = b'{"type":"FromTheFuture","time":"2030-01-01T00:00:00Z","data":{}}'
+    stack.post("flows/future/deactivate")
+    async with await nats.connect(stack.nats) as client:
+        await (log := Log("test")).attach(client)
+        (lane,) = await log.counts("TIDEGATE_RUNS", "tidegate.runs.future.>")
+        queue = next(iter((await log.last("TIDEGATE_RUNS", lane)).decode().state.places))
+        ids = [first]
+        for _ in range(2):
+            await log.store(lane, unknown), await log.store(queue, unknown)
+            ids.append(stack.send("future"))
+    stack.post("flows/future/activate")
+    assert stack.settled(ids[-1])["status"] == "SUCCESS"
+    assert [start["id"] for start in stack.journal("start", flow="future")] == ids
+    assert "Traceback" not in stack.output()

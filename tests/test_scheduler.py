@@ -3,6 +3,7 @@
 import json
 import time
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -138,8 +139,10 @@ def test_windows_leave_no_gap_across_failures(stack):
 
 def test_a_scheduled_webhook_flow_takes_max_cycles_a_tick_and_stops_after_three_failures(stack):
     stack.apply(flow("batched", EACH_SECOND, "max_cycles = 2"))
-    until(lambda: stack.get("triggers", flow="batched", status="SKIPPED")["items"])
+    idle_ticks = partial(stored_events, stack.nats, "TIDEGATE_RUNS", "TriggersSkipped")
+    until(lambda: any(event["data"]["flow"] == "batched" for event in idle_ticks()))
     assert not stack.get("runs", flow="batched")["items"]
+    assert not stack.get("triggers", flow="batched", status="SKIPPED")["items"]
     stack.post("flows/batched/deactivate")
     (stack.folder / "down").touch()
     ids = [stack.send("batched") for _ in range(4)]

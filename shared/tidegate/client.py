@@ -49,6 +49,8 @@ class Client:
             timeout=_TIMEOUT,
             # A proxy from the environment must not see the token on its way to this machine.
             trust_env=host not in ("localhost", "127.0.0.1", "::1"),
+            # That also turns off httpx's own reading of SSL_CERT_FILE.
+            verify=httpx.create_ssl_context(),
         )
 
     def __enter__(self) -> "Client":

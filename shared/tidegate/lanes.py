@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tidegate import streams, subjects
+from tidegate import cloudevents, streams
 from tidegate.catalog import Catalog
 from tidegate.events import (
     AppliedFlow,
     LaneEvent,
     LaneRestated,
     LaneState,
-    RunDue,
     RunProgressed,
     RunStarted,
+    TriggerEvent,
 )
 from tidegate.log import Entry, Log
 from tidegate.stretches import Stretch
@@ -37,7 +37,16 @@ class Head(NamedTuple):
 
 async def load(log: Log, lane: Lane) -> Head:
     entry = await log.last(streams.RUNS, lane.subject)
-    return Head(entry.seq, entry.expect(LaneEvent)) if entry else Head()
+    if entry is None:
+        return Head()
+    if isinstance(event := entry.decode(), LaneEvent):
+        return Head(entry.seq, event)
+    # A type that this release does not know. The next append must still expect it.
+    head = Head(entry.seq)
+    async for earlier in log.read_all(streams.RUNS, lane.subject):
+        if earlier.seq < entry.seq and isinstance(event := earlier.decode(), LaneEvent):
+            head = Head(entry.seq, event)
+    return head
 
 
 def restated(lane: Lane, state: LaneState) -> LaneRestated:
@@ -65,9 +74,15 @@ async def first_within(log: Log, queue: str, stretches: Iterable[Stretch]) -> En
 
 
 async def _first(log: Log, queue: str, after: int) -> Entry | None:
-    if subjects.queue_kind(queue) != "ticks":
-        return await log.next(streams.TRIGGERS, queue, after)
-    async for entry in log.read_all(streams.TRIGGERS, queue, after):
-        if isinstance(entry.decode(), RunDue):
-            return entry
+    """Passes over skipped ticks, and types that this release does not know."""
+    entry = await log.next(streams.TRIGGERS, queue, after)
+    if entry is None or _is_trigger(entry):
+        return entry
+    async for later in log.read_all(streams.TRIGGERS, queue, entry.seq):
+        if _is_trigger(later):
+            return later
     return None
+
+
+def _is_trigger(entry: Entry) -> bool:
+    return isinstance(cloudevents.decode(cloudevents.without_body(entry.data)), TriggerEvent)

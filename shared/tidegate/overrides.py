@@ -138,6 +138,14 @@ def as_text(value: Found, request: Request) -> str:
     return value
 
 
+def _has_binary_upload(request: Request) -> bool:
+    """Such a body has no text, which must not keep `parameterFile` from taking the file."""
+    if forms.media_type(request.content_type) != forms.MULTIPART:
+        return False
+    text = forms.decode(request.body, "utf-8")
+    return forms.readable(text) != text
+
+
 def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -> Override | None:
     if value is None:
         return None
@@ -150,6 +158,8 @@ def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -
         return value if isinstance(value, Upload) else Upload(name, value)
     if kind == "json" and isinstance(value, Json):
         value = forms.decode(value.raw, "utf-8")
+    if isinstance(value, bytes) and _has_binary_upload(request):
+        return None
     text = as_text(value, request)
     if kind == "text":
         return text

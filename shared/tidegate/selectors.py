@@ -21,6 +21,7 @@ _PATH = re.compile(rf"(?:{_KEY.pattern}|\[\d+\])(?:\.{_KEY.pattern}|\[\d+\])*")
 _ESCAPE = re.compile(
     rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
 )
+_PAIR = re.compile(rb"[\w%+.-][\w%+.\[\]-]*=")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _list = msgspec.json.Decoder(list[Raw])
 _table = msgspec.json.Decoder(dict[str, Raw])
@@ -115,12 +116,21 @@ class Request:
 
     @cached_property
     def _document(self) -> Raw | None:
+        if self._is_form():
+            return None
         data, encoding = self.body, forms.charset(self.content_type)
         try:
             data = data if encoding == "utf-8" else data.decode(encoding).encode()
             return valid_json(data) if data.strip() else None
         except ValueError as error:
             raise ValueError(f"the body is not JSON ({error})") from None
+
+    def _is_form(self) -> bool:
+        """`curl -d` labels JSON as a form too, so that label alone does not tell."""
+        kind = forms.media_type(self.content_type)
+        return kind == forms.MULTIPART or (
+            kind == forms.URLENCODED and bool(_PAIR.match(self.body))
+        )
 
     def text(self, selector: str) -> str | None:
         """For comparing: None also if the body is malformed or the value is a file."""

@@ -74,7 +74,7 @@ def _configs(max_store: int) -> list[StreamConfig]:
         ),
         _events(
             RUNS,
-            subjects.ALL_LANES,
+            subjects.ALL_RUNS,
             "tidegate.output.>",
             subjects.cancel("*"),
             subjects.usage("*"),

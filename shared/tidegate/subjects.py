@@ -11,7 +11,8 @@ WORKED_QUEUES = ("tidegate.triggers.webhook.>", "tidegate.triggers.flow.>")
 ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
 RETENTION = "tidegate.retention"
-ALL_LANES = "tidegate.runs.>"
+ALL_RUNS = "tidegate.runs.>"
+ALL_LANES = "tidegate.runs.*.*.*"
 
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
 REPLIES = "_TIDEGATE.replies"

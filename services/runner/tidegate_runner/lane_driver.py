@@ -124,10 +124,9 @@ class LaneDriver:
         first, reason, now = turn.first, turn.outdated, datetime.now(UTC)
         if turn.drains and not reason:
             entry = await lanes.first_within(self._log, turn.source, turn.left)
-            if entry and turn.max_cycles > 0:
-                first = _waiting(entry)
-            else:
-                reason = "nothing waited in the webhook's queue"
+            if entry is None or turn.max_cycles <= 0:
+                return await ownership.append(self._log, turn.head, turn.skipped(None, now))
+            first = _waiting(entry)
         if reason:
             return await ownership.append(self._log, turn.head, turn.skipped(reason, now))
         if not first.trigger.is_for(turn.flow.id):
@@ -165,8 +164,10 @@ class LaneDriver:
             # A tick's share is a promise, so it is read from the leader and in full.
             read = self._log.read if turn.drains else self._log.prefetch
             more = await read(streams.TRIGGERS, turn.source, after, room)
-            kept = (_waiting(entry) for entry in more if stretches.cover(turn.left, entry.seq))
-            waiting += [one for one in kept if one.trigger.is_for(turn.flow.id)]
+            for entry in more:
+                event = entry.decode() if stretches.cover(turn.left, entry.seq) else None
+                if isinstance(event, TriggerEvent) and event.is_for(turn.flow.id):
+                    waiting.append(Waiting(entry.seq, event))
             if not (more and turn.drains):
                 break
             after = more[-1].seq

@@ -70,28 +70,18 @@ async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed)
     outcomes: list[Outcome] = []
     if isinstance(run, RunProgressed):
         async for entry in log.read_all(streams.RUNS, run.lane.subject, run.opened):
-            if entry.seq <= head.seq:
-                outcomes += entry.expect(RunProgressed).triggers
+            if entry.seq <= head.seq and isinstance(step := entry.decode(), RunProgressed):
+                outcomes += step.triggers
     now, reported = datetime.now(UTC), len(outcomes)
     current = run.current
     if current and (found := await log.at(streams.TRIGGERS, current)):
         waiting = Waiting(current, found.expect(TriggerEvent))
         if await is_cancelled(log, run.run_id, waiting.trigger.trigger_id):
-            ended = Ended(
-                outcomes[-1].finished_at if outcomes else run.started_at, now, interrupted=True
-            )
-            outcomes += filter(
-                None,
-                [
-                    decisions.outcome(
-                        waiting,
-                        ended,
-                        decisions.failure_of(run.state, run.queue, current),
-                        Cause.CANCELLED,
-                        Rules(),
-                    )
-                ],
-            )
+            began = outcomes[-1].finished_at if outcomes else run.started_at
+            ended = Ended(began, now, interrupted=True)
+            before = decisions.failure_of(run.state, run.queue, current)
+            if outcome := decisions.outcome(waiting, ended, before, Cause.CANCELLED, Rules()):
+                outcomes.append(outcome)
     event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now, current)
     return await append(log, head, event)
 

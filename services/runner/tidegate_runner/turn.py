@@ -86,7 +86,8 @@ class Turn:
             state = replace(state, stop=None, failed_runs=0)
         return replace(state, prepaid=None) if state.prepaid == self.first.seq else state
 
-    def skipped(self, reason: str, now: datetime) -> TriggersSkipped:
+    def skipped(self, reason: str | None, now: datetime) -> TriggersSkipped:
+        """Without a reason it is a tick with nothing to take, which leaves no status."""
         ran = self.drains and self.head.state.tick_cycles
         return TriggersSkipped(
             flow=self.lane.flow,
@@ -96,7 +97,7 @@ class Turn:
             queue=self.queue,
             state=decisions.past(self._state, self.queue, self.first.seq),
             triggers=[]
-            if ran
+            if ran or reason is None
             else [outcomes.of(*self.first, Status.SKIPPED, now, now, reason=reason)],
         )
 
