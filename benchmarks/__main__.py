@@ -56,7 +56,7 @@ def main():
         for figure in rounds[0]:
             values = [figures[figure] for figures in rounds]
             median, each = _shown(statistics.median(values)), ", ".join(map(_shown, values))
-            print(f"  {figure:<58}{median:>9}   ({each})", flush=True)
+            print(f"  {figure:<66}{median:>9}   ({each})", flush=True)
 
 
 main()

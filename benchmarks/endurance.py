@@ -1,5 +1,6 @@
 """A minute of steady load, and more load than the broker can store."""
 
+import contextlib
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -28,21 +29,28 @@ def _watched(sample, *load):
 def sustained(seconds):
     rate = 0.7 * end_to_end(contenders.tidegate(), seconds)
     with contenders.tidegate() as (port, finished, stack):
-        broker, processes = stack.pid("nats-server"), stack.tree()
+        broker, used = stack.pid("nats-server"), {}
 
         def sample():
-            resident = {process.pid: process.memory_info().rss / 2**20 for process in processes}
+            resident = {}
+            for process in stack.tree():
+                # A spare worker ends after a minute.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    resident[process.pid] = process.memory_info().rss / 2**20
+                    used[process.pid] = sum(process.cpu_times()[:2])
             return {
                 "triggers waiting": stack.get("flows/bench")["waiting"],
                 "the broker's memory (MiB RSS)": resident.pop(broker),
                 "all other memory (MiB RSS)": sum(resident.values()),
             }
 
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        sample()
+        before = sum(used.values())
         answers, thirds = _watched(sample, port, PATH, json_body(), rate, 6 * seconds)
         assert {status for status, _ in answers} == {200}
         until(lambda: finished() > len(answers))
-        cpu = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+        sample()
+        cpu = sum(used.values()) - before
     return {
         "sent at 70% of the end-to-end rate (triggers/s)": len(answers) / (6 * seconds),
         "accepting, p99 (ms)": percentile([took for _, took in answers], 99),
@@ -63,10 +71,12 @@ def overload(seconds):
         statuses = [status for status, _ in answers]
         assert set(statuses) <= {200, 503}
         until(lambda: stack.get("flows/bench")["waiting"] >= statuses.count(200), 120)
+        stored = stack.get("flows/bench")["waiting"]
         stack.send("bench")
     return {
         "answered 200": statuses.count(200),
         "answered 503": statuses.count(503),
+        "stored beyond those answered 200": stored - statuses.count(200),
     } | {
         f"most in third {number}: the gateway's memory (MiB PSS)": max(samples)
         for number, samples in enumerate(thirds, 1)

@@ -79,7 +79,7 @@ def spine(seconds):
         "accepting, ratio": accepted / ceiling,
         "accepting with 2 ms more for each fsync (requests/s)": slowly,
         "the same, ratio to accepting without": slowly / accepted,
-        "and for each O_SYNC write too (requests/s)": slower,
+        "and 4 ms in renames for the O_SYNC writes (requests/s)": slower,
         "that, ratio to accepting without": slower / accepted,
         "idle: POST to the step's start, Tidegate, p50 (ms)": wait,
         "idle: the same, Litestar + taskiq (ms)": peer_wait,

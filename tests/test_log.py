@@ -165,6 +165,20 @@ async def test_answers_pass_the_client_by_and_other_messages_do_not(log):
         await log.store("nobody", b"")
 
 
+@pytest.mark.parametrize("answer", [b"", b"{}", b"+ACK"])
+async def test_a_subscribers_answer_is_not_taken_for_the_brokers(log, answer):
+    async def reply(message):
+        if message.reply:
+            await message.respond(answer)
+
+    # No stream has this subject, so the subscriber alone answers.
+    await log.client.subscribe("other", cb=reply)
+    with pytest.raises(Unavailable):
+        await log.store("other", b"single", timeout=0.1)
+    with pytest.raises(Unavailable):
+        await log.store_batch([Message("other", b"batched")] * 2, 0.1)
+
+
 async def test_writes_that_arrive_while_a_batch_opens_join_it(log):
     groups = []
 

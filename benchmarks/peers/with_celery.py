@@ -1,5 +1,6 @@
 """Litestar and Celery on Redis, with late acknowledgements and stored results."""
 
+import asyncio
 import os
 
 from celery import Celery
@@ -17,7 +18,8 @@ def nothing(body: str) -> None:
 
 @post("/hooks/bench", status_code=200)
 async def hook(request: Request) -> dict[str, str]:
-    return {"id": nothing.delay((await request.body()).decode()).id}
+    task = await asyncio.to_thread(nothing.delay, (await request.body()).decode())
+    return {"id": task.id}
 
 
 app = Litestar([hook])

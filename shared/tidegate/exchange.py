@@ -47,17 +47,16 @@ class Exchange:
 
         vars(self._client)["_process_msg"] = route
 
-    async def ask(
-        self, subject: str, data: bytes, headers: dict[str, str] | None, timeout: float
-    ) -> bytes:
-        (answer,) = await self._send(subject, data, headers, timeout, many=False)
-        if answer.headers.startswith(_NO_RESPONDERS):
+    async def ask(self, message: Message, timeout: float, *, empty: bool = False) -> bytes:
+        """Waits past empty answers, which a plain subscriber to the subject may send by default."""
+        last = (await self._send(message, timeout, lambda answer: empty or bool(answer.data)))[-1]
+        if last.headers.startswith(_NO_RESPONDERS):
             raise nats.errors.NoRespondersError
-        return answer.data
+        return last.data
 
-    async def ask_many(self, subject: str, data: bytes, timeout: float) -> list[Answer]:
+    async def ask_many(self, message: Message, timeout: float) -> list[Answer]:
         """Every answer before the status that ends them."""
-        return (await self._send(subject, data, None, timeout, many=True))[:-1]
+        return (await self._send(message, timeout, lambda _: False))[:-1]
 
     async def send_ahead(self, messages: Iterable[Message]) -> None:
         """They leave with the next request. Their subjects and headers must need no checking."""
@@ -70,13 +69,7 @@ class Exchange:
         await self._client._send_command(b"".join(frames))
 
     async def _send(
-        self,
-        subject: str,
-        data: bytes,
-        headers: dict[str, str] | None,
-        timeout: float,
-        *,
-        many: bool,
+        self, message: Message, timeout: float, is_last: Callable[[Answer], bool]
     ) -> list[Answer]:
         loop, address = asyncio.get_running_loop(), f"{self._prefix}.{next(self._tokens)}"
         answers: list[Answer] = []
@@ -89,13 +82,15 @@ class Exchange:
         def take(answer: Answer) -> None:
             if not complete.done():
                 answers.append(answer)
-                if not many or answer.headers.startswith(_STATUS):
+                if is_last(answer) or answer.headers.startswith(_STATUS):
                     end(True)
 
         self._takers[address.encode()] = take
         timer = loop.call_later(timeout, end, False)
         try:
-            await self._client.publish(subject, data, address, headers or None)
+            await self._client.publish(
+                message.subject, message.data, address, message.headers or None
+            )
             if not await complete:
                 raise nats.errors.TimeoutError
         finally:

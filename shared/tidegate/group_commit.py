@@ -1,7 +1,6 @@
 """Stores triggers in groups: while one write is in flight, the next one collects."""
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -15,6 +14,7 @@ from tidegate.units import MIB
 ANSWER_SECONDS = 2.5
 # A write with less time left is not sent: it would leave its whole group's outcome unknown.
 _LEAST_SECONDS = 0.5
+_OPENING_SECONDS = 0.25
 _TOO_SLOW = "the broker is too slow"
 # An atomic batch costs about six syncs, whatever its size, and a single message one.
 _SMALLEST_BATCH = 8
@@ -84,7 +84,7 @@ class GroupCommit:
         return group
 
     def _refuse_late(self) -> None:
-        soon = time.monotonic() + _LEAST_SECONDS
+        soon = time.monotonic() + _LEAST_SECONDS + _OPENING_SECONDS
         while self._waiting and self._waiting[0].deadline < soon:
             self._bytes -= len(self._waiting[0].message.data)
             _settle([self._waiting.popleft()], Refused(_TOO_SLOW))
@@ -107,9 +107,11 @@ class GroupCommit:
 
     async def _open_batch(self) -> str | None:
         first = self._waiting[0]
-        with contextlib.suppress(Refused, Conflict):
-            return await self._log.open_batch(first.message, _time_left(first))
-        return None
+        try:
+            return await self._log.open_batch(first.message, _time_left(first) - _LEAST_SECONDS)
+        except (Refused, Conflict):
+            self._refuse_late()
+            return None
 
     async def _gather(self, expected: int) -> None:
         if len(self._waiting) < expected and self._bytes < _BATCH_BYTES:

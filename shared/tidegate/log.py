@@ -33,6 +33,7 @@ _SPARSE_BATCH = 8
 _DENSE_GAP = 50
 _IDLE_POLL = 2.0
 _REPLICATION_PAUSE = 0.02
+_FOREIGN = "a subscriber answered in the broker's place"
 _NOT_FOUND = 10037
 _ID_IN_PROCESS = 10158
 _CONFLICTS = (10071, 10164)
@@ -166,15 +167,11 @@ class Log:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                reply = await self._ask(subject, data, headers, timeout)
+                return _stored(await self._ask(Message(subject, data, headers), timeout))
             except _InProcess:
                 await asyncio.sleep(_REPLICATION_PAUSE)
                 if (timeout := deadline - time.monotonic()) <= 0:
                     raise
-                continue
-            if reply.duplicate:
-                raise Duplicate(reply.seq)
-            return reply.seq
 
     async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
         """Each is a subject, an event and its guard. Gives the last one's sequence."""
@@ -194,7 +191,8 @@ class Log:
         self._check_size(first.data)
         batch = short_id()
         try:
-            await self._ask(*_placed(first, batch, 1), timeout)
+            if refusal := await self._ask(_placed(first, batch, 1), timeout, empty=True):
+                _checked(refusal)
         except Unavailable as error:
             raise Refused(str(error)) from error
         return batch
@@ -209,7 +207,7 @@ class Log:
         *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
         await self._connected()[1].send_ahead(middle)
         commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
-        return (await self._ask(last.subject, last.data, commit, timeout)).seq
+        return _stored(await self._ask(last._replace(headers=commit), timeout))
 
     async def signal(self, subject: str, data: bytes) -> None:
         """A hint that is not stored. Whoever waits for one also looks for themselves."""
@@ -290,7 +288,7 @@ class Log:
         return True
 
     async def info(self, stream: str, **options: Any) -> StreamInfo:
-        data = await self._request(f"$JS.API.STREAM.INFO.{stream}", msgspec.json.encode(options))
+        data = await self._api(f"STREAM.INFO.{stream}", options)
         _checked(data)
         return msgspec.json.decode(data, type=StreamInfo)
 
@@ -298,9 +296,7 @@ class Log:
         """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
         if until > 0:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
-            await self._ask(
-                f"$JS.API.STREAM.PURGE.{stream}", msgspec.json.encode(query), timeout=60
-            )
+            _checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout=60))
 
     async def last_before(self, stream: str, moment: datetime) -> int:
         """The last sequence that was stored before a time."""
@@ -308,8 +304,8 @@ class Log:
         low, high = state.first_seq - 1, state.last_seq
         while low < high:
             middle = (low + high + 1) // 2
-            query = msgspec.json.encode({"seq": middle, "next_by_subj": ">"})
-            found = (await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", query)).message
+            query = {"seq": middle, "next_by_subj": ">"}
+            found = _checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
             if found and found.time < moment:
                 low = min(found.seq, high)
             else:
@@ -334,28 +330,15 @@ class Log:
             raise Refused(f"an event of {len(data)} bytes is over the broker's max_payload")
 
     async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
-        reply = await self._ask(f"$JS.API.STREAM.MSG.GET.{stream}", msgspec.json.encode(query))
-        found = reply.message
+        found = _checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
         return Entry(found.seq, found.subject, found.data) if found else None
 
-    async def _ask(
-        self,
-        subject: str,
-        data: bytes,
-        headers: dict[str, str] | None = None,
-        timeout: float = TIMEOUT,
-    ) -> _Reply:
-        return _checked(await self._request(subject, data, headers, timeout))
+    async def _api(self, call: str, query: dict[str, Any], timeout: float = TIMEOUT) -> bytes:
+        return await self._ask(Message(f"$JS.API.{call}", msgspec.json.encode(query)), timeout)
 
-    async def _request(
-        self,
-        subject: str,
-        data: bytes,
-        headers: dict[str, str] | None = None,
-        timeout: float = TIMEOUT,
-    ) -> bytes:
+    async def _ask(self, message: Message, timeout: float, *, empty: bool = False) -> bytes:
         try:
-            return await self._connected()[1].ask(subject, data, headers, timeout)
+            return await self._connected()[1].ask(message, timeout, empty=empty)
         except nats.errors.NoRespondersError as error:
             raise Refused("the broker's streams are not ready") from error
         except nats.errors.Error as error:
@@ -364,12 +347,15 @@ class Log:
     async def _direct(
         self, stream: str, subject: str, after: int, batch: int
     ) -> tuple[list[Entry], bool]:
-        query = {"seq": after + 1, "next_by_subj": subject, "batch": batch}
-        request = msgspec.json.encode(query | {"max_bytes": _READ_BYTES})
+        query = {
+            "seq": after + 1,
+            "next_by_subj": subject,
+            "batch": batch,
+            "max_bytes": _READ_BYTES,
+        }
+        request = Message(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query))
         try:
-            answers = await self._connected()[1].ask_many(
-                f"$JS.API.DIRECT.GET.{stream}", request, TIMEOUT
-            )
+            answers = await self._connected()[1].ask_many(request, TIMEOUT)
         except nats.errors.Error as error:
             raise Unavailable("the broker did not finish a read") from error
         entries, previous, pending = [], b"0", b"0"
@@ -398,9 +384,20 @@ def _placed(message: Message, batch: str, place: int) -> Message:
     return Message(subject, data, headers | own if own else headers)
 
 
-def _checked(data: bytes) -> _Reply:
-    # The answer to a batch's first message is empty.
-    reply = _reply.decode(data or b"{}")
+def _stored(answer: bytes) -> int:
+    reply = _checked(answer)
+    if reply.duplicate:
+        raise Duplicate(reply.seq)
+    if not reply.seq:
+        raise Unavailable(_FOREIGN)
+    return reply.seq
+
+
+def _checked(answer: bytes) -> _Reply:
+    try:
+        reply = _reply.decode(answer)
+    except msgspec.DecodeError:
+        raise Unavailable(_FOREIGN) from None
     if reply.error is None or reply.error.err_code == _NOT_FOUND:
         return reply
     if reply.error.err_code in _CONFLICTS:

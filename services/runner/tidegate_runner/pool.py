@@ -22,6 +22,7 @@ logger = structlog.get_logger()
 _PATIENCE = 0.02
 # A short run is mostly a wait for the broker, which this many can spend together.
 _OVERLAPPING = 4
+_LIGHT_SECONDS = 0.005
 _IDLE_SECONDS = 60
 
 
@@ -66,7 +67,7 @@ class Pool:
             finally:
                 now = time.monotonic()
                 # Slow steps gain from more workers, however many return. A busy broker does not.
-                if worker.worked < _PATIENCE:
+                if worker.worked < _LIGHT_SECONDS:
                     self._last_return = now
                 self._lent.discard(worker)
                 self._idle.append((worker, now))
