@@ -41,6 +41,8 @@ def scratch():
     """Beside the checkout: /tmp may be memory, where a sync costs nothing."""
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=Path.cwd()) as folder:
         yield Path(folder)
+    # So that the next contender does not pay for this one's writes.
+    os.sync()
 
 
 @contextlib.contextmanager

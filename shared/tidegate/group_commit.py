@@ -48,6 +48,10 @@ class GroupCommit:
         self._writer: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
 
+    def has_room(self) -> bool:
+        """Beyond two full batches, more waiting writes would only wait longer."""
+        return len(self._waiting) < 2 * _LARGEST_BATCH and self._bytes < 2 * _BATCH_BYTES
+
     def store(
         self, subject: str, data: bytes, headers: dict[str, str] | None
     ) -> asyncio.Future[int]:

@@ -24,6 +24,7 @@ from tidegate.selectors import Request
 from tidegate.service import Service
 from tidegate.traces import Span
 from tidegate_gateway import counters
+from tidegate_gateway.admission import Admission
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
@@ -42,6 +43,7 @@ class Intake:
         self._inspecting = asyncio.Lock()
         self._objects = Objects(service.log)
         self._commit = GroupCommit(service.log, self._wake_runners)
+        self._admission = Admission(self._commit.has_room)
         self._spool = service.settings.folder("spool")
         self._secrets = secrets
         self._admin_token = admin_token
@@ -91,6 +93,8 @@ class Intake:
         keep_packed: bool = False,
     ) -> tuple[TriggerReceived, Body]:
         """Reads the request into a trigger. The caller closes the body."""
+        if not self._admission.enter():
+            await self._admission.wait()
         headers, query = request.storable(self.known_secrets(catalog))
         body = Body(self._spool, units.size(max_body), self._stalls, keep_packed)
         try:
