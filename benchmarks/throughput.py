@@ -50,12 +50,6 @@ def idle_start(start):
 
 
 def spine(seconds):
-    ours = end_to_end(contenders.tidegate(), seconds)
-    peer = end_to_end(contenders.taskiq(), seconds)
-    many = end_to_end(contenders.tidegate(flows=1000), seconds, flows=1000)
-    celery = end_to_end(contenders.celery(), seconds)
-    large = end_to_end(contenders.tidegate(), seconds, LARGE)
-    peer_large = end_to_end(contenders.taskiq(), seconds, LARGE)
     ceiling = accepting(contenders.no_store(), seconds)
     accepted = accepting(contenders.tidegate(active=False), seconds)
     slowly, slower = (
@@ -63,6 +57,12 @@ def spine(seconds):
         for slow in (contenders.SLOW_FSYNC, contenders.SLOW_O_SYNC_TOO)
     )
     wait, peer_wait = idle_start(contenders.tidegate()), idle_start(contenders.taskiq())
+    ours = end_to_end(contenders.tidegate(), seconds)
+    peer = end_to_end(contenders.taskiq(), seconds)
+    many = end_to_end(contenders.tidegate(flows=1000), seconds, flows=1000)
+    celery = end_to_end(contenders.celery(), seconds)
+    large = end_to_end(contenders.tidegate(), seconds, LARGE)
+    peer_large = end_to_end(contenders.taskiq(), seconds, LARGE)
     return {
         "end to end, Tidegate (triggers/s)": ours,
         "end to end, Litestar + taskiq (triggers/s)": peer,
