@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
+from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from tidegate.events import Event
 from tidegate.ids import new_id
@@ -20,10 +23,8 @@ class _Outgoing(Struct, gc=False):
     data: Event
 
 
-class _Incoming(Struct, gc=False):
+class _Typed(Struct):
     type: str
-    time: datetime
-    data: Raw
 
 
 def event_types(parent: type[Event] = Event) -> Iterator[type[Event]]:
@@ -33,8 +34,11 @@ def event_types(parent: type[Event] = Event) -> Iterator[type[Event]]:
 
 _BODY = b',"body":"'
 _encoder = msgspec.json.Encoder()
-_envelope = msgspec.json.Decoder(_Incoming)
-_decoders = {kind.__name__: msgspec.json.Decoder(kind) for kind in event_types()}
+_envelopes = {
+    kind.__name__: msgspec.defstruct(kind.__name__, [("data", kind)], tag_field="type", gc=False)
+    for kind in event_types()
+}
+_decoder: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder(reduce(or_, _envelopes.values()))
 
 
 def encode(event: Event, service: str) -> bytes:
@@ -57,6 +61,10 @@ def without_body(document: bytes) -> bytes:
 
 def decode(document: bytes) -> Event | None:
     """None for a type that this release does not know."""
-    envelope = _envelope.decode(document)
-    decoder = _decoders.get(envelope.type)
-    return decoder.decode(envelope.data) if decoder else None
+    try:
+        event: Event = _decoder.decode(document).data
+    except msgspec.ValidationError:
+        if msgspec.json.decode(document, type=_Typed).type in _envelopes:
+            raise
+        return None
+    return event

@@ -152,7 +152,10 @@ class TriggerEvent(Event, frozen=True):
 
     @property
     def content_type(self) -> str:
-        return next((value for name, value in self.headers if name == "content-type"), "")
+        for name, value in self.headers:
+            if name == "content-type":
+                return value
+        return ""
 
 
 class TriggerReceived(TriggerEvent, frozen=True):

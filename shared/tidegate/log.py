@@ -236,17 +236,22 @@ class Log:
                 yield entry
             after = entries[-1].seq
 
-    async def prefetch(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
+    async def prefetch(
+        self, stream: str, subject: str, after: int, limit: int, recent: Sequence[int] = ()
+    ) -> list[Entry]:
+        """`recent` are sequences that were read last, which tell how dense the subject is."""
         # A large read of a sparse subject stalls every publisher, so it grows only when dense.
         entries: list[Entry] = []
-        dense = subject == ">"
+        dense = subject == ">" or (
+            len(recent) >= _SPARSE_BATCH and _is_dense(recent[0], after, len(recent))
+        )
         while (room := limit - len(entries)) > 0:
             batch = room if dense else min(room, _SPARSE_BATCH)
             found, more = await self._direct(stream, subject, after, batch)
             entries += found
             if not (found and more) or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
                 break
-            dense = found[-1].seq - after <= _DENSE_GAP * len(found)
+            dense = _is_dense(after, found[-1].seq, len(found))
             after = found[-1].seq
         return entries
 
@@ -376,6 +381,10 @@ def guard(after: int) -> dict[str, str]:
 def unique(key: str) -> dict[str, str]:
     """Makes a second message with this key, within the dedupe window, a Duplicate."""
     return {"Nats-Msg-Id": key}
+
+
+def _is_dense(after: int, until: int, count: int) -> bool:
+    return until - after <= _DENSE_GAP * count
 
 
 def _placed(message: Message, batch: str, place: int) -> Message:

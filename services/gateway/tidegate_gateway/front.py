@@ -1,6 +1,7 @@
 """Sends each request to its handler. Whatever is not open to senders needs credentials."""
 
 import re
+from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import quote
 
@@ -29,12 +30,17 @@ class Front:
         self._gate = gate
         self._catalog = catalog
 
-    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+    def __call__(
+        self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+    ) -> Awaitable[None]:
+        if scope["path"].startswith(hooks.PREFIX):
+            return self._hooks(scope, receive, send)
+        if scope["path"] in url_triggers.PATHS:
+            return self._urls(scope, receive, send)
+        return self._guarded(scope, receive, send)
+
+    async def _guarded(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         path = scope["path"]
-        if path.startswith(hooks.PREFIX):
-            return await self._hooks(scope, receive, send)
-        if path in url_triggers.PATHS:
-            return await self._urls(scope, receive, send)
         if not (path in _OPEN or _STATIC.fullmatch(path)):
             try:
                 scope["access"] = self._gate.admit(

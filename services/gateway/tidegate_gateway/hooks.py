@@ -96,7 +96,8 @@ class Hooks:
                 found = await self._inspect(catalog, webhook, request, event, body)
             if found.handshake:
                 return found.handshake
-            await self._check_rate(catalog, webhook)
+            if limit := _rate_limit(catalog, webhook):
+                await self._check_rate(webhook, limit)
             if found.redacted is not None:
                 event = body.replace(event, found.redacted)
             # A slow upload can outlast its webhook, and would then wait for ever.
@@ -150,11 +151,8 @@ class Hooks:
             raise Refuse(503, "the twilio scheme needs verify.url, or the gateway's --public-url")
         return f"{url}?{request.query}" if request.query else url
 
-    async def _check_rate(self, catalog: Catalog, webhook: AppliedWebhook) -> None:
-        plan, limit = catalog.general.plan_for(), webhook.definition.rate_limit
-        if plan and plan.rate_limit:
-            limit = min(plan.rate_limit, limit or plan.rate_limit)
-        if limit and not await asyncio.wait_for(self._rates.admit(webhook.id, limit), TIMEOUT):
+    async def _check_rate(self, webhook: AppliedWebhook, limit: int) -> None:
+        if not await asyncio.wait_for(self._rates.admit(webhook.id, limit), TIMEOUT):
             raise Refuse(429, f"more than {limit} deliveries in a second", {"Retry-After": "1"})
 
     async def _ask_flow(
@@ -187,6 +185,11 @@ class Hooks:
             first = self._projection.read(lambda view: triggers.at(view, seq))
             return first.id if first else None
         return None
+
+
+def _rate_limit(catalog: Catalog, webhook: AppliedWebhook) -> int | None:
+    plan, limit = catalog.general.plan_for(), webhook.definition.rate_limit
+    return min(plan.rate_limit, limit or plan.rate_limit) if plan and plan.rate_limit else limit
 
 
 def _accepted(event: TriggerReceived) -> bytes:

@@ -13,7 +13,7 @@ import structlog
 
 from tidegate import broker, lanes, outcomes, streams, stretches, subjects
 from tidegate.catalog import Catalog, ignores_switch, starts_run
-from tidegate.events import TriggerEvent
+from tidegate.events import RunFinished, TriggerEvent
 from tidegate.lanes import Head
 from tidegate.log import Conflict, Entry
 from tidegate.secrets import Mask, Secrets
@@ -159,10 +159,11 @@ class LaneDriver:
         return await ownership.append(self._log, head, finished)
 
     async def _read(self, turn: Turn, first: Waiting) -> list[Waiting]:
-        waiting, after = [first], first.seq
+        waiting, after, last = [first], first.seq, turn.head.event
+        recent = [o.seq for o in last.triggers] if isinstance(last, RunFinished) else []
         while (room := turn.max_cycles - len(waiting)) > 0:
             # A tick's share is a promise, so it is read from the leader and in full.
-            read = self._log.read if turn.drains else self._log.prefetch
+            read = self._log.read if turn.drains else partial(self._log.prefetch, recent=recent)
             more = await read(streams.TRIGGERS, turn.source, after, room)
             for entry in more:
                 event = entry.decode() if stretches.cover(turn.left, entry.seq) else None

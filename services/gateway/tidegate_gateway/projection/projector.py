@@ -3,7 +3,6 @@
 import asyncio
 import fcntl
 import os
-import signal
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -86,7 +85,6 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     process_log.configure("projector")
     threading.Thread(target=_end_with_gateway, daemon=True).start()
     uvloop.run(_main())

@@ -44,6 +44,8 @@ class Projection:
             projector = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", f"{__package__}.projector"),
                 stdin=asyncio.subprocess.PIPE,
+                # Linux shares the CPU between sessions, and the gateway needs all of its own share.
+                start_new_session=True,
                 env=os.environ
                 | {"TIDEGATE_SETTINGS": msgspec.json.encode(settings, enc_hook=str).decode()},
             )

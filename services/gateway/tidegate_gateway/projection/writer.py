@@ -213,10 +213,14 @@ class Writer:
         ended: list[Outcome],
     ) -> None:
         # The trigger stream may be behind, or may have purged these triggers.
-        self._insert(
-            f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
-            [(*self._described(event.queue, kind, webhook, o), *[None] * 4) for o in ended],
-        )
+        listed = msgspec.json.encode([o.seq for o in ended]).decode()
+        query = "SELECT seq FROM json_each(?) CROSS JOIN triggers ON seq = value"
+        known = {seq for (seq,) in self._db.execute(query, (listed,))}
+        if unknown := [o for o in ended if o.seq not in known]:
+            self._insert(
+                f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
+                [(*self._described(event.queue, kind, webhook, o), *[None] * 4) for o in unknown],
+            )
         self._db.executemany(
             "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
             [
