@@ -22,6 +22,7 @@ BENCHMARKS = {
     "overload": endurance.overload,
     "stored": scale.stored,
     "flows": scale.flows,
+    "cluster": scale.cluster,
     "idle": footprint.idle,
     "uploads": requests.uploads,
     "polling": requests.polling,

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.harness.brokers import Cluster
+from tests.harness.site import Site
 from tests.harness.stack import Stack, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.warden import kill_tree
@@ -19,6 +21,7 @@ from tidegate_cli import nats_binary
 from tidegate_gateway.projection import schema
 
 NOTHING = '[{ python = "bench:nothing" }]'
+_STEPS = Path(__file__).with_name("steps.py")
 STAMP = flow("stamp", steps='[{ python = "bench:stamp" }]')
 _SLOW_BROKER = """#!/bin/sh
 exec strace --daemonize --follow-forks --seccomp-bpf --output /dev/null -e signal=none \\
@@ -48,14 +51,14 @@ def scratch():
 @contextlib.contextmanager
 def project(toml, env=None):
     with scratch() as folder, contextlib.closing(Stack(folder, toml, env)) as stack:
-        shutil.copy(Path(__file__).with_name("steps.py"), folder / "bench.py")
+        shutil.copy(_STEPS, folder / "bench.py")
         yield stack
         stack.stop()
 
 
-def succeeded(stack):
+def succeeded(data):
     """Of all flows, from the tables that the API reads: listing thousands would be a load."""
-    path = schema.database(stack.data / "projection")
+    path = schema.database(data / "projection")
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
         return int(
             db.execute("SELECT total(count) FROM counts WHERE status = 'SUCCESS'").fetchone()[0]
@@ -79,7 +82,21 @@ def tidegate(active=True, flows=0, slow=None):
         stack.up().settled(stack.send("bench"))
         if not active:
             stack.post("flows/bench/deactivate")
-        yield Contender(stack.port, lambda: succeeded(stack), stack)
+        yield Contender(stack.port, lambda: succeeded(stack.data), stack)
+
+
+@contextlib.contextmanager
+def cluster():
+    """Three nodes and two of each service. The load goes to one gateway."""
+    with (
+        scratch() as folder,
+        contextlib.closing(Cluster(folder)) as nodes,
+        contextlib.closing(Stack(folder / "project", flow("bench", steps=NOTHING))) as stack,
+    ):
+        shutil.copy(_STEPS, stack.folder / "bench.py")
+        Site(stack, nodes)
+        stack.settled(stack.send("bench"))
+        yield Contender(stack.port, lambda: succeeded(stack.folder / "data0"), stack)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import time
 from benchmarks import contenders
 from benchmarks.load import json_body, posting, spread
 from benchmarks.requests import fill
-from benchmarks.throughput import PATH, worked_off
+from benchmarks.throughput import PATH, end_to_end, worked_off
 from tests.harness.waiting import until
 
 
@@ -23,13 +23,13 @@ def _restart(stack):
 
 def _rebuild(stack):
     """Seconds from the start until status is whole again, and the slowest delivery meanwhile."""
-    count, took = contenders.succeeded(stack), []
+    count, took = contenders.succeeded(stack.data), []
     stack.stop()
     shutil.rmtree(stack.data / "projection")
     began = time.monotonic()
     stack.up()
     until((stack.data / "projection" / "status.sqlite").exists)
-    while contenders.succeeded(stack) < count + len(took):
+    while contenders.succeeded(stack.data) < count + len(took):
         sent = time.monotonic()
         stack.send("bench", content=json_body())
         took.append(1000 * (time.monotonic() - sent))
@@ -96,3 +96,7 @@ def flows(seconds):
     """Load goes to every flow in turn, for long enough that each of 10,000 gets several runs."""
     few, many = (_over_flows(count, 6 * seconds) for count in (1000, 10_000))
     return _compared("1,000 flows", few, "10,000 flows", many)
+
+
+def cluster(seconds):
+    return {"end to end on three nodes (triggers/s)": end_to_end(contenders.cluster(), seconds)}
