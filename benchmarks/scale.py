@@ -52,10 +52,11 @@ def _with_stored(contender, count, seconds):
     goal += fill(stack, PATH, count - goal)
     until(lambda: contender.finished() >= goal, 600)
     time.sleep(0.5)
+    rates = [worked_off(contender, seconds, posting(json_body())) for _ in range(3)]
     stored, (restart, first) = contender.finished(), _restart(stack)
     rebuild, accept = _rebuild(stack)
     return {
-        "end to end (triggers/s)": worked_off(contender, seconds, posting(json_body())),
+        "end to end (triggers/s)": statistics.median(rates),
         "restart to ready (s)": restart,
         "restart to the first SUCCESS (s)": first,
         "restart with a rebuild of the projection (s)": rebuild,
