@@ -17,7 +17,8 @@ from tests.harness.site import Site
 from tests.harness.stack import flow
 from tests.harness.waiting import until
 from tidegate import streams, subjects
-from tidegate.log import Duplicate, Log, unique
+from tidegate.answers import Duplicate
+from tidegate.log import Log, unique
 
 
 @contextlib.contextmanager

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from tests.test_decisions import STARTED
 from tidegate import broker as brokers
 from tidegate import streams, subjects
+from tidegate.answers import Conflict, Refused, Unavailable
 from tidegate.connection import Connection
 from tidegate.exchange import Message
 from tidegate.group_commit import GroupCommit
 from tidegate.lanes import Head
-from tidegate.log import Conflict, Refused, Unavailable, guard, unique
+from tidegate.log import guard, unique
 from tidegate.objects import Gone, Objects
 from tidegate.settings import CannotStart, Settings
 from tidegate_gateway.problems import Refuse

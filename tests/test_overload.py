@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.stack import flow
 from tests.harness.waiting import until
-from tidegate.log import Refused
+from tidegate.answers import Refused
 from tidegate_gateway import admission
 
 

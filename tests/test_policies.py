@@ -14,10 +14,11 @@ from tests.harness.contexts import NOON
 from tests.harness.stack import DESCRIBE, flow, url_flow
 from tests.harness.waiting import until
 from tidegate import changes, project_file, streams
+from tidegate.answers import Conflict, Unavailable
 from tidegate.catalog import Catalog, evolve
 from tidegate.events import FlowActivated, FlowDeactivated, WebhookDeactivated, WebhookDeleted
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Conflict, Log, Unavailable
+from tidegate.log import Log
 from tidegate.objects import Objects
 from tidegate_queue import history, idle_webhooks, payloads
 from tidegate_queue.stray_objects import StrayObjects

@@ -10,13 +10,13 @@ from dataclasses import asdict, replace
 from nats.aio.client import Client
 
 from tidegate import broker, ports, process_log, project_file
+from tidegate.answers import Unavailable
 from tidegate.apply import Applier, missing_tokens
 from tidegate.catalog import Catalog
 from tidegate.connection import Connection
 from tidegate.definitions import Project
 from tidegate.faults import Invalid
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Unavailable
 from tidegate.secrets import Secrets
 from tidegate.settings import SERVICES, CannotStart, Settings
 from tidegate_cli import banner, data_lock, discovery, embedded_broker, nats_binary, step_code

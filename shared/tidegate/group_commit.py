@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from tidegate.answers import Conflict, Duplicate, Refused, Unavailable
 from tidegate.exchange import Message
-from tidegate.log import Conflict, Duplicate, Log, Refused, Unavailable
+from tidegate.log import Log
 from tidegate.units import MIB
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
@@ -15,6 +16,7 @@ ANSWER_SECONDS = 2.5
 # A write with less time left is not sent: it would leave its whole group's outcome unknown.
 _LEAST_SECONDS = 0.5
 _OPENING_SECONDS = 0.25
+OVERLOADED = "more triggers arrive than the broker can store"
 _TOO_SLOW = "the broker is too slow"
 # An atomic batch costs about six syncs, whatever its size, and a single message one.
 _SMALLEST_BATCH = 8
@@ -57,7 +59,7 @@ class GroupCommit:
     ) -> asyncio.Future[int]:
         """Gives the sequence once the event is on disk, and raises as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
-            raise Refused("more triggers arrive than the broker can store")
+            raise Refused(OVERLOADED)
         stored = self._loop.create_future()
         deadline = time.monotonic() + ANSWER_SECONDS
         self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tidegate import cloudevents, streams
+from tidegate import streams
 from tidegate.catalog import Catalog
 from tidegate.events import (
     AppliedFlow,
@@ -85,4 +85,4 @@ async def _first(log: Log, queue: str, after: int) -> Entry | None:
 
 
 def _is_trigger(entry: Entry) -> bool:
-    return isinstance(cloudevents.decode(cloudevents.without_body(entry.data)), TriggerEvent)
+    return isinstance(entry.decode_without_body(), TriggerEvent)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from tidegate import streams, subjects
+from tidegate.answers import Conflict, Unavailable
 from tidegate.catalog import Catalog, evolve
 from tidegate.events import (
     DefinitionsChanged,
@@ -18,7 +19,7 @@ from tidegate.events import (
     WebhookDeleted,
 )
 from tidegate.ids import new_id
-from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate.objects import Objects
 from tidegate.shared_read import SharedRead
 from tidegate.units import KIB

@@ -1,12 +1,11 @@
 """Appends to the event log and reads it.
 
-An append is stored, refused or unknown. Decisions read the stream's leader; direct gets, which a
-follower may answer, only fetch what comes after.
+Decisions read the stream's leader; direct gets, which a follower may answer, only fetch what comes
+after.
 """
 
 import asyncio
 import contextlib
-import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
@@ -14,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import nats.errors
-from msgspec import Struct
 from nats.aio.client import Client
 
-from tidegate import cloudevents, subjects
+from tidegate import answers, cloudevents, subjects
+from tidegate.answers import Refused, Unavailable
 from tidegate.events import Event
 from tidegate.exchange import Exchange, Message
 from tidegate.ids import short_id
@@ -33,39 +32,6 @@ _SPARSE_BATCH = 8
 _DENSE_GAP = 50
 _IDLE_POLL = 2.0
 _REPLICATION_PAUSE = 0.02
-_FOREIGN = "a subscriber answered in the broker's place"
-_NOT_FOUND = 10037
-_ID_IN_PROCESS = 10158
-_CONFLICTS = (10071, 10164)
-# The broker adds these after the headers that the message was stored with.
-_DIRECT = re.compile(
-    rb".*\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n.*"
-    rb"\nNats-Num-Pending: (\d+)\r\nNats-Last-Sequence: (\d+)",
-    re.DOTALL,
-)
-
-
-class Unavailable(Exception):
-    """The broker gave no answer. An append may or may not have been stored."""
-
-
-class Refused(Unavailable):
-    """Nothing was stored."""
-
-
-class _InProcess(Refused):
-    """A cluster is still replicating a message with this id."""
-
-
-class Conflict(Exception):
-    """Someone else appended first, or an earlier try of this very append succeeded."""
-
-
-class Duplicate(Exception):
-    """A message with this id was stored before, at `seq`."""
-
-    def __init__(self, seq: int) -> None:
-        self.seq = seq
 
 
 class Entry(NamedTuple):
@@ -76,52 +42,14 @@ class Entry(NamedTuple):
     def decode(self) -> Event | None:
         return cloudevents.decode(self.data)
 
+    def decode_without_body(self) -> Event | None:
+        return cloudevents.decode(cloudevents.without_body(self.data))
+
     def expect(self, kind: type[E]) -> E:
         event = self.decode()
         if not isinstance(event, kind):
             raise TypeError(f"{self.subject} holds no {kind.__name__} at {self.seq}")
         return event
-
-
-class StreamState(Struct):
-    last_seq: int
-    first_seq: int
-    messages: int
-    bytes: int
-    subjects: dict[str, int] = {}
-
-
-class StreamConfig(Struct):
-    max_bytes: int
-    metadata: dict[str, str] = {}
-
-
-class StreamInfo(Struct):
-    config: StreamConfig
-    state: StreamState
-    total: int = 0
-
-
-class _Error(Struct):
-    err_code: int = 0
-    description: str = ""
-
-
-class _Message(Struct):
-    seq: int
-    subject: str
-    time: datetime
-    data: bytes = b""
-
-
-class _Reply(Struct):
-    error: _Error | None = None
-    seq: int = 0
-    duplicate: bool = False
-    message: _Message | None = None
-
-
-_reply = msgspec.json.Decoder(_Reply)
 
 
 class Log:
@@ -167,8 +95,8 @@ class Log:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                return _stored(await self._ask(Message(subject, data, headers), timeout))
-            except _InProcess:
+                return answers.stored(await self._ask(Message(subject, data, headers), timeout))
+            except answers.InProcess:
                 await asyncio.sleep(_REPLICATION_PAUSE)
                 if (timeout := deadline - time.monotonic()) <= 0:
                     raise
@@ -192,7 +120,7 @@ class Log:
         batch = short_id()
         try:
             if refusal := await self._ask(_placed(first, batch, 1), timeout, empty=True):
-                _checked(refusal)
+                answers.checked(refusal)
         except Unavailable as error:
             raise Refused(str(error)) from error
         return batch
@@ -207,7 +135,7 @@ class Log:
         *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
         await self._connected()[1].send_ahead(middle)
         commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
-        return _stored(await self._ask(last._replace(headers=commit), timeout))
+        return answers.stored(await self._ask(last._replace(headers=commit), timeout))
 
     async def signal(self, subject: str, data: bytes) -> None:
         """A hint that is not stored. Whoever waits for one also looks for themselves."""
@@ -292,16 +220,14 @@ class Log:
             raise Unavailable(str(error)) from error
         return True
 
-    async def info(self, stream: str, **options: Any) -> StreamInfo:
-        data = await self._api(f"STREAM.INFO.{stream}", options)
-        _checked(data)
-        return msgspec.json.decode(data, type=StreamInfo)
+    async def info(self, stream: str, **options: Any) -> answers.StreamInfo:
+        return answers.stream_info(await self._api(f"STREAM.INFO.{stream}", options))
 
     async def purge(self, stream: str, until: int, subject: str | None = None) -> None:
         """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
         if until > 0:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
-            _checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout=60))
+            answers.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout=60))
 
     async def last_before(self, stream: str, moment: datetime) -> int:
         """The last sequence that was stored before a time."""
@@ -310,7 +236,7 @@ class Log:
         while low < high:
             middle = (low + high + 1) // 2
             query = {"seq": middle, "next_by_subj": ">"}
-            found = _checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
+            found = await self._find(stream, query)
             if found and found.time < moment:
                 low = min(found.seq, high)
             else:
@@ -335,8 +261,11 @@ class Log:
             raise Refused(f"an event of {len(data)} bytes is over the broker's max_payload")
 
     async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
-        found = _checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
+        found = await self._find(stream, query)
         return Entry(found.seq, found.subject, found.data) if found else None
+
+    async def _find(self, stream: str, query: dict[str, Any]) -> answers.Found | None:
+        return answers.checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
 
     async def _api(self, call: str, query: dict[str, Any], timeout: float = TIMEOUT) -> bytes:
         return await self._ask(Message(f"$JS.API.{call}", msgspec.json.encode(query)), timeout)
@@ -360,18 +289,11 @@ class Log:
         }
         request = Message(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query))
         try:
-            answers = await self._connected()[1].ask_many(request, TIMEOUT)
+            replies = await self._connected()[1].ask_many(request, TIMEOUT)
         except nats.errors.Error as error:
             raise Unavailable("the broker did not finish a read") from error
-        entries, previous, pending = [], b"0", b"0"
-        for headers, data in answers:
-            found = _DIRECT.match(headers)
-            # Replies can be dropped on the way. Each names the one before, so a gap shows.
-            if not found or found[4] != previous:
-                break
-            previous, pending = found[2], found[3]
-            entries.append(Entry(int(previous), found[1].decode(), data))
-        return entries, pending != b"0"
+        found, more = answers.batch_read(replies)
+        return list(map(Entry._make, found)), more
 
 
 def guard(after: int) -> dict[str, str]:
@@ -391,25 +313,3 @@ def _placed(message: Message, batch: str, place: int) -> Message:
     subject, data, own = message
     headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place)}
     return Message(subject, data, headers | own if own else headers)
-
-
-def _stored(answer: bytes) -> int:
-    reply = _checked(answer)
-    if reply.duplicate:
-        raise Duplicate(reply.seq)
-    if not reply.seq:
-        raise Unavailable(_FOREIGN)
-    return reply.seq
-
-
-def _checked(answer: bytes) -> _Reply:
-    try:
-        reply = _reply.decode(answer)
-    except msgspec.DecodeError:
-        raise Unavailable(_FOREIGN) from None
-    if reply.error is None or reply.error.err_code == _NOT_FOUND:
-        return reply
-    if reply.error.err_code in _CONFLICTS:
-        raise Conflict(reply.error.description)
-    refusal = _InProcess if reply.error.err_code == _ID_IN_PROCESS else Refused
-    raise refusal(f"the broker refused: {reply.error.description}")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tidegate import streams
-from tidegate.log import Conflict, Log, guard
+from tidegate.answers import Conflict
+from tidegate.log import Log, guard
 
 Reading = tuple[float, ...]
 

@@ -13,8 +13,9 @@ from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
 from tidegate import streams
+from tidegate.answers import Unavailable
 from tidegate.events import TriggerReceived
-from tidegate.log import TIMEOUT, Log, Unavailable
+from tidegate.log import TIMEOUT, Log
 from tidegate.units import KIB
 
 # Larger bodies go to the object store, so that a run of 100 triggers is a small read.

@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from tidegate import streams, stretches, subjects
+from tidegate.answers import Conflict
 from tidegate.catalog import Catalog
 from tidegate.events import ParkingEnded, TriggerParked, TriggerReceived
-from tidegate.log import Conflict, Entry, Log
+from tidegate.log import Entry, Log
 from tidegate.statuses import Status
 
 

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tidegate.log import Refused
+from tidegate.answers import Refused
+from tidegate.group_commit import OVERLOADED
 
 _PATIENCE = 2.0
 _PAUSE = 0.005
@@ -40,7 +41,7 @@ class Admission:
         admitted: asyncio.Future[bool] = loop.create_future()
         self._waiting.append((time.monotonic() + _PATIENCE, admitted))
         if not await admitted:
-            raise Refused("more triggers arrive than the broker can store")
+            raise Refused(OVERLOADED)
 
     def _admit(self) -> None:
         now, room = time.monotonic(), self._has_room()

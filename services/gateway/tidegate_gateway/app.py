@@ -4,7 +4,6 @@ import sqlite3
 from importlib.metadata import version
 from typing import Any
 
-import structlog
 from litestar import Litestar, Response, Router, get
 from litestar.di import Provide
 from litestar.exceptions import HTTPException, ValidationException
@@ -13,9 +12,9 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
 from tidegate import streams
+from tidegate.answers import Unavailable
 from tidegate.changes import NeedsConsent
 from tidegate.faults import Invalid
-from tidegate.log import Unavailable
 from tidegate.objects import Gone
 from tidegate.replies import Problem
 from tidegate.units import KIB, MIB
@@ -38,8 +37,6 @@ from tidegate_gateway.api.backend import BODY_SCHEMAS, AnyRequest, Backend, Gate
 from tidegate_gateway.console import pages, rendering, sign_in
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection.reader import Behind
-
-logger = structlog.get_logger()
 
 MAX_REQUEST = 64 * MIB
 _ROOM_FOR_A_TRIGGER = 128 * KIB
@@ -79,8 +76,7 @@ def _as_refusal(error: Exception) -> Refuse:
             return Refuse(400, "; ".join(f"{f.get('key')}: {f.get('message')}" for f in faults))
         case HTTPException(status_code=status) if status < 500:
             return Refuse(status, error.detail, error.headers)
-    logger.error("request_failed", exc_info=error)
-    return Refuse(500, "the gateway failed; its process log has the cause")
+    return problems.unexpected(error)
 
 
 def _problem(request: AnyRequest, error: Exception) -> Response[Any]:

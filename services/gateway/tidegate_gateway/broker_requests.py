@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import structlog
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
@@ -14,9 +13,7 @@ from tidegate.service import Service
 from tidegate_gateway.hooks import REFUSALS, Hooks
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.intake import Intake
-from tidegate_gateway.problems import Refuse
-
-logger = structlog.get_logger()
+from tidegate_gateway.problems import Refuse, unexpected
 
 _NOT_THE_SENDERS = (b"nats-", b"content-length")
 
@@ -48,10 +45,9 @@ class BrokerRequests:
             answer = self._hooks.refused(
                 self._service.catalog.current.webhooks.get(name), error
             ).body
-        except Exception:
+        except Exception as error:
             # As over HTTP, one request's failure must not end the gateway.
-            logger.exception("request_failed")
-            answer = Refuse(500, "the gateway failed; its process log has the cause").body
+            answer = unexpected(error).body
         if request.reply:
             await self._service.log.signal(
                 request.reply, answer.body if isinstance(answer, Response) else answer

@@ -7,7 +7,8 @@ import msgspec
 import nats.errors
 
 from tidegate import subjects
-from tidegate.log import Log, Unavailable
+from tidegate.answers import Unavailable
+from tidegate.log import Log
 from tidegate.metrics import Report
 from tidegate.settings import SERVICES
 

@@ -12,7 +12,8 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from tidegate.log import RETRY_PAUSE, Unavailable
+from tidegate.answers import Unavailable
+from tidegate.log import RETRY_PAUSE
 from tidegate.service import Service
 from tidegate.units import KIB, MIB
 from tidegate_gateway import feed_items

@@ -9,11 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tidegate import responses, streams, subjects, units
+from tidegate.answers import Duplicate, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.definitions import Verify
 from tidegate.events import AppliedWebhook, TriggerEvent, TriggerReceived
 from tidegate.forms import BadForm
-from tidegate.log import TIMEOUT, Duplicate, Unavailable
+from tidegate.log import TIMEOUT
 from tidegate.responses import Response
 from tidegate.service import Service
 from tidegate_gateway import asgi, counters, handshakes, inspection

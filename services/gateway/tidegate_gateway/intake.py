@@ -13,11 +13,12 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tidegate import subjects, templates, tokens, traces, units
+from tidegate.answers import Conflict, Duplicate, Refused, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.events import Kind, TriggerReceived
 from tidegate.group_commit import GroupCommit
 from tidegate.ids import new_id
-from tidegate.log import TIMEOUT, Conflict, Duplicate, Refused, Unavailable, unique
+from tidegate.log import TIMEOUT, unique
 from tidegate.objects import Objects
 from tidegate.secrets import Secrets
 from tidegate.selectors import Request

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 import msgspec
+import structlog
 
 from tidegate import forms
 from tidegate.faults import Invalid
@@ -32,3 +33,8 @@ class Refuse(Exception):
         title = HTTPStatus(self.status).phrase
         problem = Problem("about:blank", title, self.status, self.detail, self.errors)
         return msgspec.json.encode(problem)
+
+
+def unexpected(error: Exception) -> Refuse:
+    structlog.get_logger().error("request_failed", exc_info=error)
+    return Refuse(500, "the gateway failed; its process log has the cause")

@@ -9,8 +9,9 @@ from operator import attrgetter
 import msgspec
 
 from tidegate import streams, subjects
+from tidegate.answers import Unavailable
 from tidegate.ids import short_id
-from tidegate.log import Log, Unavailable
+from tidegate.log import Log
 from tidegate.replies import Refusal
 
 KEPT = 20

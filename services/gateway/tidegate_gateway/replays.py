@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from tidegate import set_aside, streams, subjects
+from tidegate.answers import Duplicate, Refused, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.events import TriggerEvent, TriggerReceived
 from tidegate.ids import new_id
-from tidegate.log import Duplicate, Log, Refused, Unavailable, unique
+from tidegate.log import Log, unique
 from tidegate.objects import Gone, Objects
 from tidegate.statuses import Status
 from tidegate_gateway.projection.selection import Chosen

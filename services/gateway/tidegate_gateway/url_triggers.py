@@ -9,11 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from tidegate import lanes, overrides, streams, subjects, templates, variables
+from tidegate.answers import Conflict, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.definitions import UrlTrigger
 from tidegate.events import AppliedFlow
 from tidegate.faults import Invalid
-from tidegate.log import Conflict, Unavailable
 from tidegate.service import Service
 from tidegate.statuses import Status
 from tidegate_gateway import asgi, counters, url_status

@@ -5,9 +5,10 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from tidegate import lanes, set_aside, streams, subjects, units
+from tidegate.answers import Conflict
 from tidegate.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Conflict, Log
+from tidegate.log import Log
 from tidegate.subjects import Lane
 
 

@@ -11,8 +11,9 @@ import structlog
 from prometheus_client import Gauge
 
 from tidegate import streams, units
+from tidegate.answers import Unavailable
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import TIMEOUT, Log, Unavailable
+from tidegate.log import TIMEOUT, Log
 from tidegate.metrics import registry
 from tidegate.service import Service
 from tidegate_queue import history, idle_webhooks, payloads, removed_flows

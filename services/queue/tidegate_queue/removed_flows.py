@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 
 from tidegate import set_aside, streams, subjects
+from tidegate.answers import Unavailable
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log, Unavailable
+from tidegate.log import Log
 from tidegate.statuses import Status
 
 REMOVED = "its flow was removed"

@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 import structlog
 
 from tidegate import lanes, streams, subjects
+from tidegate.answers import Unavailable
 from tidegate.catalog import Catalog, stop_reason
 from tidegate.events import FlowDeactivated, LaneState
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate.subjects import Lane
 
 logger = structlog.get_logger()

@@ -50,7 +50,7 @@ async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
     # A parked trigger has mostly left its queue, and looking for it there would read them all.
     left = names - await _parked(log, live)
     async for entry in log.read_all(streams.TRIGGERS, ">"):
-        if isinstance(event := entry.decode(), TriggerEvent) and event.object:
+        if isinstance(event := entry.decode_without_body(), TriggerEvent) and event.object:
             left.discard(event.object)
         if not left:
             return left

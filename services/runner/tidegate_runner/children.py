@@ -9,20 +9,20 @@ import msgspec
 from msgspec.structs import replace
 
 from tidegate import lanes, overrides, streams, stretches, subjects
+from tidegate.answers import Duplicate, Refused, Unavailable
 from tidegate.events import AppliedFlow, Kind, RunFinished, TriggerReceived
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
 from tidegate.lanes import Head
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Duplicate, Log, Refused, Unavailable, unique
+from tidegate.log import RETRY_PAUSE, Log, unique
 from tidegate.objects import Objects
 from tidegate.selectors import Request
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
 from tidegate_runner import ownership
+from tidegate_runner.decisions import SUCCEEDED
 from tidegate_runner.messages import ChildResult, ChildWanted
-
-_FINE = (Status.SUCCESS, Status.WARNING)
 
 
 class Children:
@@ -108,7 +108,7 @@ class Children:
                 async for entry in self._log.read_all(streams.RUNS, lane.subject, after):
                     after, event = entry.seq, entry.decode()
                     for outcome in event.triggers if isinstance(event, RunFinished) else ():
-                        if outcome.id == trigger_id and outcome.status in _FINE:
+                        if outcome.id == trigger_id and outcome.status in SUCCEEDED:
                             return ChildResult(trigger_id, outcome.status)
                         if outcome.id == trigger_id and outcome.status.final:
                             cause = f": {outcome.error}" if outcome.error else ""

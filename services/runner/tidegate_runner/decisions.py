@@ -62,7 +62,7 @@ MAX_PENDING_ALARMS = 20
 _MAX_STEP_TIMES = 20_000
 FILTERED = "it does not match `when`"
 _TIDEGATES_OWN = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
-_SUCCEEDED = (Status.SUCCESS, Status.WARNING)
+SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
 def failure_of(state: LaneState, queue: str, seq: int) -> Failure:
@@ -110,7 +110,7 @@ def evolve(run: RunEvent, ended: Sequence[Outcome], rules: Rules) -> LaneState:
         state = past(state, run.queue, passed[-1])
     if run.tick:
         state = replace(state, tick_cycles=state.tick_cycles + len(passed))
-    elif ended and rules.last_runtime and ended[-1].status in _SUCCEEDED:
+    elif ended and rules.last_runtime and ended[-1].status in SUCCEEDED:
         state = replace(state, last_runtime=rules.last_runtime)
     return _failed(run, state, ended[-1], rules) if ended and ended[-1].error else state
 
@@ -177,7 +177,7 @@ def finished(
         state = replace(state, prepaid=last.tick or unfinished)
     elif last.tick and not retry_at:
         state = past(state, subjects.tick_queue(last.flow_id), last.tick)
-    if status in _SUCCEEDED and last.kind == "webhook" and not (retry_at or goes_on):
+    if status in SUCCEEDED and last.kind == "webhook" and not (retry_at or goes_on):
         state = replace(state, failed_runs=0, last_runtime=rules.last_runtime or state.last_runtime)
     reason = ended[-1].reason if status is Status.ERROR_SKIP else None
     if retry_at:

@@ -8,8 +8,9 @@ from functools import partial
 from nats.aio.msg import Msg
 
 from tidegate import streams, subjects
+from tidegate.answers import Unavailable
 from tidegate.catalog import Catalog
-from tidegate.log import RETRY_PAUSE, Unavailable
+from tidegate.log import RETRY_PAUSE
 from tidegate.service import Service
 from tidegate.subjects import Lane
 from tidegate_runner.decisions import Cause

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import structlog
 
 from tidegate import broker, lanes, outcomes, streams, stretches, subjects
+from tidegate.answers import Conflict
 from tidegate.catalog import Catalog, ignores_switch, starts_run
 from tidegate.events import RunFinished, TriggerEvent
 from tidegate.lanes import Head
-from tidegate.log import Conflict, Entry
+from tidegate.log import Entry
 from tidegate.secrets import Mask, Secrets
 from tidegate.service import Service
 from tidegate.statuses import Status

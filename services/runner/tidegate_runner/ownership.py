@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from tidegate import streams, subjects
+from tidegate.answers import Conflict, Unavailable
 from tidegate.events import (
     CancelRequested,
     Event,
@@ -16,7 +17,7 @@ from tidegate.events import (
     TriggerEvent,
 )
 from tidegate.lanes import Head
-from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate_runner import decisions, run_metrics
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended

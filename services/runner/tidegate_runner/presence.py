@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tidegate import streams, subjects
+from tidegate.answers import Unavailable
 from tidegate.ids import short_id
-from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate.warden import Warden
 
 BEAT_SECONDS = 1.0

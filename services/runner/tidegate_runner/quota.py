@@ -4,10 +4,11 @@ import asyncio
 from datetime import UTC, datetime
 
 from tidegate import subjects, times, usage
+from tidegate.answers import Conflict
 from tidegate.definitions import Plan
 from tidegate.events import RunCounted, RunStarted
 from tidegate.lanes import Head
-from tidegate.log import Conflict, Log
+from tidegate.log import Log
 from tidegate_runner import ownership
 
 

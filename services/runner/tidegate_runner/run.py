@@ -11,9 +11,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidegate import subjects
+from tidegate.answers import Unavailable
 from tidegate.events import Event, Outcome, RunEvent, RunStarted, TriggerParked
 from tidegate.lanes import Head
-from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate.objects import Gone, Objects
 from tidegate.secrets import Mask
 from tidegate_runner import decisions, ownership, step_spans

@@ -3,8 +3,9 @@
 import asyncio
 from datetime import UTC, datetime
 
+from tidegate.answers import Unavailable
 from tidegate.events import Line, OutputLogged
-from tidegate.log import RETRY_PAUSE, Log, Unavailable
+from tidegate.log import RETRY_PAUSE, Log
 from tidegate.secrets import Mask
 from tidegate.subjects import Lane
 from tidegate.units import KIB

@@ -5,9 +5,10 @@ import time
 from msgspec.structs import asdict
 
 from tidegate import set_aside, streams, subjects
+from tidegate.answers import Conflict, Unavailable
 from tidegate.events import DelayEnded, RunDue, TriggerReceived
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Conflict, Log, Unavailable
+from tidegate.log import Log
 from tidegate_scheduler.agenda import Agenda
 
 _RETRY_SECONDS = 1.0

@@ -9,13 +9,14 @@ import structlog
 from prometheus_client import Histogram
 
 from tidegate import lanes, streams, stretches, subjects
+from tidegate.answers import Conflict, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.faults import Invalid
 from tidegate.group_commit import GroupCommit
 from tidegate.ids import new_id
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Conflict, Log, Unavailable, guard
+from tidegate.log import RETRY_PAUSE, Log, guard
 from tidegate.metrics import SECONDS, registry
 from tidegate.schedules import timetable
 from tidegate.schedules.timetable import Timetable

@@ -9,8 +9,8 @@ from pathlib import Path
 from litestar import Router, get
 
 from tidegate import times, usage
+from tidegate.answers import Unavailable
 from tidegate.apply import missing_tokens
-from tidegate.log import Unavailable
 from tidegate.replies import Finding, Page
 from tidegate.units import GIB
 from tidegate_gateway import census

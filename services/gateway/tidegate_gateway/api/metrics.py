@@ -13,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from tidegate import metrics, streams
-from tidegate.log import Log, Unavailable
+from tidegate.answers import Unavailable
+from tidegate.log import Log
 from tidegate.metrics import Report
 from tidegate.settings import SERVICES
 from tidegate_gateway import census

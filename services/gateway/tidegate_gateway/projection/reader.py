@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from tidegate import streams
-from tidegate.log import Unavailable
+from tidegate.answers import Unavailable
 from tidegate.service import Service
 from tidegate.shared_read import SharedRead
 from tidegate_gateway.projection import schema

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tidegate import cloudevents, outcomes
+from tidegate import outcomes
 from tidegate.events import (
     Event,
     HistoryExpired,
@@ -69,7 +69,7 @@ class Writer:
             self._db.execute("UPDATE meta SET runs = ?", (position,))
 
     def _received(self, entry: Entry) -> Row | None:
-        event = cloudevents.decode(cloudevents.without_body(entry.data))
+        event = entry.decode_without_body()
         if isinstance(event, TickSkipped):
             tick = outcomes.of_skipped_tick(entry.seq, event)
             return (

@@ -1,0 +1,125 @@
+"""What the broker's answers mean. An append is stored, refused or unknown."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from tidegate.exchange import Answer
+
+_FOREIGN = "a subscriber answered in the broker's place"
+_NOT_FOUND = 10037
+_ID_IN_PROCESS = 10158
+_CONFLICTS = (10071, 10164)
+# The broker adds these after the headers that the message was stored with.
+_DIRECT = re.compile(
+    rb".*\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n.*"
+    rb"\nNats-Num-Pending: (\d+)\r\nNats-Last-Sequence: (\d+)",
+    re.DOTALL,
+)
+
+
+class Unavailable(Exception):
+    """The broker gave no answer. An append may or may not have been stored."""
+
+
+class Refused(Unavailable):
+    """Nothing was stored."""
+
+
+class InProcess(Refused):
+    """A cluster is still replicating a message with this id."""
+
+
+class Conflict(Exception):
+    """Someone else appended first, or an earlier try of this very append succeeded."""
+
+
+class Duplicate(Exception):
+    """A message with this id was stored before, at `seq`."""
+
+    def __init__(self, seq: int) -> None:
+        self.seq = seq
+
+
+class StreamState(Struct):
+    last_seq: int
+    first_seq: int
+    messages: int
+    bytes: int
+    subjects: dict[str, int] = {}
+
+
+class StreamConfig(Struct):
+    max_bytes: int
+    metadata: dict[str, str] = {}
+
+
+class StreamInfo(Struct):
+    config: StreamConfig
+    state: StreamState
+    total: int = 0
+
+
+class _Error(Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class Found(Struct):
+    seq: int
+    subject: str
+    time: datetime
+    data: bytes = b""
+
+
+class _Reply(Struct):
+    error: _Error | None = None
+    seq: int = 0
+    duplicate: bool = False
+    message: Found | None = None
+
+
+_reply = msgspec.json.Decoder(_Reply)
+
+
+def stored(answer: bytes) -> int:
+    reply = checked(answer)
+    if reply.duplicate:
+        raise Duplicate(reply.seq)
+    if not reply.seq:
+        raise Unavailable(_FOREIGN)
+    return reply.seq
+
+
+def checked(answer: bytes) -> _Reply:
+    try:
+        reply = _reply.decode(answer)
+    except msgspec.DecodeError:
+        raise Unavailable(_FOREIGN) from None
+    if reply.error is None or reply.error.err_code == _NOT_FOUND:
+        return reply
+    if reply.error.err_code in _CONFLICTS:
+        raise Conflict(reply.error.description)
+    refusal = InProcess if reply.error.err_code == _ID_IN_PROCESS else Refused
+    raise refusal(f"the broker refused: {reply.error.description}")
+
+
+def stream_info(answer: bytes) -> StreamInfo:
+    checked(answer)
+    return msgspec.json.decode(answer, type=StreamInfo)
+
+
+def batch_read(answers: Iterable[Answer]) -> tuple[list[tuple[int, str, bytes]], bool]:
+    """Each message's sequence, subject and data, and whether the stream has more."""
+    entries, previous, pending = [], b"0", b"0"
+    for headers, data in answers:
+        found = _DIRECT.match(headers)
+        # Replies can be dropped on the way. Each names the one before, so a gap shows.
+        if not found or found[4] != previous:
+            break
+        previous, pending = found[2], found[3]
+        entries.append((int(previous), found[1].decode(), data))
+    return entries, pending != b"0"
