@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import tarfile
 from pathlib import Path
 
 import nats
 import pytest
 
 from tests.harness.waiting import until
+from tests.stored.record import LARGE
 from tidegate import streams
 
 RECORDED = sorted(Path(__file__).with_name("stored").glob("*.jsonl"))
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/expected.json"))
 assert RECORDED
+assert FOLDERS
 
 
 async def load(url, events):
@@ -47,3 +51,53 @@ def test_a_released_log_opens_whole(project, broker, path):
     replay = stack.post("triggers/replay", json={"ids": [expected["parked"]]})["items"][0]
     for one in (*expected["waiting"], *replay["triggerIds"]):
         until(lambda one=one: stack.settled(one)["status"] == "SUCCESS")
+
+
+def ran(stack, flow):
+    lines = (stack.folder / "ran").read_text().splitlines()
+    return [line.split()[1] for line in lines if line.split()[0] == flow]
+
+
+@pytest.mark.parametrize("source", ["data folder", "backup"])
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_released_store_opens_with_every_kind_of_unfinished_work(project, folder, source):
+    stack, expected = project(), json.loads((folder / "expected.json").read_text())
+    with tarfile.open(folder / "project.tar.gz") as tar:
+        members = [tar.getmember("tidegate.toml")] if source == "backup" else None
+        tar.extractall(stack.folder, members, filter="data")
+    if source == "backup":
+        stack.cli("restore", folder / "backup.zip")
+    (stack.folder / "mended").touch()
+    stack.up()
+    assert "definitions changed: 0" in stack.output()
+
+    # The run that was open and the pending alarm go on unaided. All else is as it was left.
+    resumed = {one: "SUCCESS" for one, _ in expected["waiting"]["hangs"]}
+    until(
+        lambda: (
+            {one: stack.get(f"triggers/{one}")["status"] for one in expected["statuses"]}
+            == expected["statuses"] | resumed
+        ),
+        40,
+    )
+    until(lambda: stack.get("flows/alarmed")["counts"]["SUCCESS"] == 1)
+    assert stack.get(f"triggers/{expected['waiting']['retries'][0][0]}")["runs"][0]["retryAt"]
+    assert stack.get(f"triggers/{expected['delayed']}")["status"] != "SKIPPED"
+    for large in (expected["parked"], expected["waiting"]["stops"][-1][0]):
+        assert stack.admin("GET", f"triggers/{large}/payload").content == LARGE
+
+    for flow, waiting in expected["waiting"].items():
+        stack.post(f"flows/{flow}/activate")
+        until(lambda w=waiting: all(stack.settled(one)["status"] == "SUCCESS" for one, _ in w))
+        keys = dict(waiting)
+        assert sorted(ran(stack, flow), key=keys.get) == sorted(keys, key=keys.get)
+    replay = stack.post("triggers/replay", json={"ids": [expected["parked"]]})["items"][0]
+    assert stack.settled(replay["triggerIds"][0])["status"] == "SUCCESS"
+    fresh = stack.settled(stack.send("rests"))["id"]
+    assert ran(stack, "rests") == [fresh]
+    assert len(ran(stack, "alarmed")) == 1
+    assert stack.send("orders", {"id": 1}) == expected["repeated"]
+    assert stack.http.post(expected["url"] + "&t=from-the-file").status_code == 200
+    hook = expected["webhook"]
+    assert stack.http.post(hook, params={"t": expected["token"]}).status_code == 200
+    assert stack.http.post(hook, params={"t": "from-the-file"}).status_code == 401
