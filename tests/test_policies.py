@@ -278,9 +278,9 @@ def test_a_policy_that_keeps_failing_warns_once(project, broker):
 
     with_log(broker.url, limit_age)
     stack.apply('[policies]\ndedupe_window = "3d"')
-    until(lambda: "policy_keeps_failing" in stack.output())
+    until(lambda: "cannot apply the policy dedupe_window" in stack.output())
     time.sleep(1.5)
-    assert stack.output().count("policy_keeps_failing") == 1
+    assert stack.output().count("cannot apply the policy dedupe_window") == 1
 
 
 def test_all_five_policies_end_to_end_with_short_periods(project):

@@ -14,8 +14,9 @@ from nats.aio.client import Client
 from nats.js.errors import APIError
 
 from tidegate import streams
-from tidegate.log import RETRY_PAUSE, TIMEOUT
+from tidegate.log import TIMEOUT
 from tidegate.settings import CannotStart, Settings
+from tidegate.troubles import RETRY_PAUSE
 from tidegate.units import MIB
 
 OLDEST_VERSION = (2, 12, 1)

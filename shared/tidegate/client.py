@@ -66,8 +66,10 @@ class Client:
         force: bool = False,
         discard_waiting: bool = False,
         dry_run: bool = False,
+        code: str | None = None,
     ) -> Applied:
-        flags = {"force": force, "discardWaiting": discard_waiting, "dryRun": dry_run}
+        """`code` is the digest of the Python code that goes with the project."""
+        flags = {"force": force, "discardWaiting": discard_waiting, "dryRun": dry_run, "code": code}
         body = msgspec.json.encode(project)
         return _decode(self._send("POST", "apply", params=flags, content=body), Applied)
 

@@ -9,8 +9,9 @@ import structlog
 from nats.aio.client import Client
 
 from tidegate import broker
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
 from tidegate.settings import CannotStart, Settings
+from tidegate.troubles import RETRY_PAUSE
 
 logger = structlog.get_logger()
 

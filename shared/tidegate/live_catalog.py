@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from tidegate import streams, subjects
-from tidegate.answers import Conflict, Unavailable
+from tidegate.answers import Conflict
 from tidegate.catalog import Catalog, evolve
 from tidegate.events import (
     DefinitionsChanged,
@@ -19,9 +19,10 @@ from tidegate.events import (
     WebhookDeleted,
 )
 from tidegate.ids import new_id
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
 from tidegate.objects import Objects
 from tidegate.shared_read import SharedRead
+from tidegate.troubles import persist
 from tidegate.units import KIB
 
 CatalogEvent = (
@@ -45,12 +46,11 @@ class LiveCatalog:
         self.catch_up = SharedRead(self._read)
 
     async def follow(self) -> None:
+        async def read_and_wait() -> None:
+            await self._log.wait(streams.DEFINITIONS, (await self.catch_up()).revision)
+
         while True:
-            try:
-                catalog = await self.catch_up()
-                await self._log.wait(streams.DEFINITIONS, catalog.revision)
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+            await persist("read the definitions", read_and_wait, holds_triggers=True)
 
     async def at_least(self, revision: int) -> Catalog:
         return self.current if self.current.revision >= revision else await self.catch_up()

@@ -20,12 +20,12 @@ from tidegate.answers import Refused, Unavailable
 from tidegate.events import Event
 from tidegate.exchange import Exchange, Message
 from tidegate.ids import short_id
+from tidegate.troubles import persist
 from tidegate.units import KIB, MIB
 
 E = TypeVar("E", bound=Event)
 
 TIMEOUT = 2.0
-RETRY_PAUSE = 0.2
 _HEADER_ROOM = KIB
 _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
@@ -188,19 +188,22 @@ class Log:
     ) -> AsyncIterator[tuple[list[Entry], int]]:
         """Everything after a sequence, through any outage, with how far the stream is read."""
         end = None
+
+        async def read_on() -> tuple[list[Entry], int] | None:
+            nonlocal end
+            end = await self.end(stream) if end is None else end
+            if entries := await self.read(stream, subject, after, limit):
+                return entries, entries[-1].seq
+            if end > after:
+                # What lay before the end was purged or has other subjects.
+                return [], end
+            end = end if await self.wait(stream, after, subject) else None
+            return None
+
         while True:
-            try:
-                end = await self.end(stream) if end is None else end
-                entries = await self.read(stream, subject, after, limit)
-                if not entries and end <= after:
-                    end = end if await self.wait(stream, after, subject) else None
-                    continue
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
-                continue
-            # With no entries, what lay before the end was purged or has other subjects.
-            after = entries[-1].seq if entries else end
-            yield entries, after
+            if news := await persist("follow the log", read_on):
+                after = news[1]
+                yield news
 
     async def wait(self, stream: str, after: int, subject: str = ">") -> bool:
         """Whether the stream grew past a sequence within a short while."""

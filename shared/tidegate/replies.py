@@ -217,3 +217,5 @@ class Applied(Reply):
     changes: list[Change]
     # The address of each webhook or URL trigger that was added or changed.
     urls: dict[str, str]
+    # What the operator must know besides, such as code that no runner has loaded.
+    warnings: list[str] = []

@@ -9,12 +9,12 @@ import contextlib
 import heapq
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from tidegate.answers import Unavailable
-from tidegate.log import RETRY_PAUSE
 from tidegate.service import Service
+from tidegate.troubles import persist
 from tidegate.units import KIB, MIB
 from tidegate_gateway import feed_items
 from tidegate_gateway.feed_items import STREAMS, Item
@@ -103,11 +103,10 @@ class EventFeed:
         with self._reading(wanted, news):
             while not self._service.stopping.is_set():
                 news.clear()
-                try:
-                    batches = {s: await self._after(s, at[s], limits[s]) for s in wanted}
-                except Unavailable:
-                    await asyncio.sleep(RETRY_PAUSE)
-                    continue
+                batches = {
+                    s: await persist("follow the log", partial(self._after, s, at[s], limits[s]))
+                    for s in wanted
+                }
                 # The log is read by count, so ask for many only while they prove to be small.
                 limits = {s: min(2 * len(b.items), _BATCH) or 1 for s, b in batches.items()}
                 items = _in_order(batches.values())
@@ -151,12 +150,8 @@ class EventFeed:
                     self._windows.pop(stream, None)
 
     async def _follow(self, stream: int) -> None:
-        while True:
-            try:
-                window = self._windows[stream] = _Window(await self._log.end(STREAMS[stream]))
-                break
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+        end = await persist("follow the log", partial(self._log.end, STREAMS[stream]))
+        window = self._windows[stream] = _Window(end)
         self._tell_readers()
         async for entries, _ in self._log.follow(STREAMS[stream], window.after, _BATCH):
             if self._windows.get(stream) is not window:

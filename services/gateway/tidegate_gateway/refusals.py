@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import defaultdict, deque
 from datetime import UTC, datetime
+from functools import partial
 from operator import attrgetter
 
 import msgspec
@@ -13,6 +14,7 @@ from tidegate.answers import Unavailable
 from tidegate.ids import short_id
 from tidegate.log import Log
 from tidegate.replies import Refusal
+from tidegate.troubles import persist
 
 KEPT = 20
 
@@ -34,15 +36,13 @@ class Refusals:
     async def share_forever(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for webhook_id in list(self._unshared):
-                self._unshared.discard(webhook_id)
-                subject = subjects.meter("refusals", f"{webhook_id}.{self._gateway}")
-                try:
-                    await self._log.store(
-                        subject, msgspec.json.encode(list(self._recent[webhook_id]))
-                    )
-                except Unavailable:
-                    self._unshared.add(webhook_id)
+            unshared, self._unshared = self._unshared, set()
+            for webhook_id in unshared:
+                await persist("share refusals", partial(self._share, webhook_id))
+
+    async def _share(self, webhook_id: str) -> None:
+        subject = subjects.meter("refusals", f"{webhook_id}.{self._gateway}")
+        await self._log.store(subject, msgspec.json.encode(list(self._recent[webhook_id])))
 
     async def of(self, webhook_id: str = "*") -> dict[str, list[Refusal]]:
         """By webhook id, newest first. While the broker is away, only this gateway's."""

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from functools import partial
 
 import nats.errors
-import structlog
 from prometheus_client import Gauge
 
 from tidegate import streams, units
@@ -16,11 +15,10 @@ from tidegate.live_catalog import LiveCatalog
 from tidegate.log import TIMEOUT, Log
 from tidegate.metrics import registry
 from tidegate.service import Service
+from tidegate.troubles import persist
 from tidegate_queue import history, idle_webhooks, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
 from tidegate_queue.stray_objects import StrayObjects
-
-logger = structlog.get_logger()
 
 _last_pass = Gauge(
     "tidegate_policy_pass_timestamp_seconds",
@@ -31,8 +29,6 @@ _last_pass = Gauge(
 
 Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
-# Fewer failures in a row are what a restart or an election looks like.
-_FAILURES_TO_WARN = 10
 
 
 async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime) -> None:
@@ -49,22 +45,21 @@ async def _dedupe_window(log: Log, live: LiveCatalog, _now: datetime) -> None:
 
 async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, ...]) -> None:
     """Twice in a tenth of the shortest period, and again when the policies change."""
-    applied, last, failures = None, 0.0, 0
+    applied, last = None, 0.0
+
+    async def apply() -> None:
+        try:
+            await policy(service.log, service.catalog, datetime.now(UTC))
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+
     while True:
         policies = service.catalog.current.general.policies
         shortest = min(units.seconds(getattr(policies, name)) for name in periods)
         if policies != applied or time.monotonic() - last >= min(shortest / 20, _LONGEST_PAUSE):
-            try:
-                last, applied = time.monotonic(), None
-                await policy(service.log, service.catalog, datetime.now(UTC))
-                applied, failures = policies, 0
-                _last_pass.labels(periods[0]).set_to_current_time()
-            except (Unavailable, nats.errors.Error) as error:
-                failures += 1
-                if failures == _FAILURES_TO_WARN:
-                    logger.warning("policy_keeps_failing", policy=periods[0], error=str(error))
-                else:
-                    logger.debug("policy_put_off", error=str(error))
+            last, applied = time.monotonic(), policies
+            await persist(f"apply the policy {periods[0]}", apply)
+            _last_pass.labels(periods[0]).set_to_current_time()
         await asyncio.sleep(_SHORTEST_PAUSE)
 
 

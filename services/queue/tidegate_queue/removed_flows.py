@@ -1,13 +1,12 @@
 """Ends the parking of triggers whose flow has been removed."""
 
 import asyncio
-import contextlib
 
 from tidegate import set_aside, streams, subjects
-from tidegate.answers import Unavailable
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
 from tidegate.statuses import Status
+from tidegate.troubles import persist
 
 REMOVED = "its flow was removed"
 _PAUSE = 0.5
@@ -29,7 +28,6 @@ async def watch(log: Log, live: LiveCatalog) -> None:
     while True:
         await asyncio.sleep(_PAUSE)
         catalog = live.current
-        with contextlib.suppress(Unavailable):
-            if catalog is not known and known.flows_by_id.keys() - catalog.flows_by_id.keys():
-                await end_parking(log, live)
-            known = catalog
+        if catalog is not known and known.flows_by_id.keys() - catalog.flows_by_id.keys():
+            await persist("end a removed flow's parking", lambda: end_parking(log, live))
+        known = catalog

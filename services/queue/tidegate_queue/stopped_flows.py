@@ -4,18 +4,17 @@ The runner holds the lane back by itself, so nothing runs while this service is 
 """
 
 import asyncio
-import contextlib
 from datetime import UTC, datetime
 
 import structlog
 
 from tidegate import lanes, streams, subjects
-from tidegate.answers import Unavailable
 from tidegate.catalog import Catalog, stop_reason
 from tidegate.events import FlowDeactivated, LaneState
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
 from tidegate.subjects import Lane
+from tidegate.troubles import persist
 
 logger = structlog.get_logger()
 
@@ -39,13 +38,13 @@ class StoppedFlows:
         self._position: int | None = None
 
     async def run_forever(self) -> None:
+        async def look_and_wait() -> None:
+            await self.run_once()
+            await asyncio.sleep(_PAUSE)
+            await self._log.wait(streams.RUNS, self._position or 0)
+
         while True:
-            with contextlib.suppress(Unavailable):
-                await self.run_once()
-                await asyncio.sleep(_PAUSE)
-                await self._log.wait(streams.RUNS, self._position or 0)
-                continue
-            await asyncio.sleep(RETRY_PAUSE)
+            await persist("record which flows have stopped", look_and_wait)
 
     async def run_once(self) -> None:
         """Looks at every lane the first time, and after that at those with a new stop."""

@@ -1,25 +1,25 @@
 """Stores the triggers by which one flow starts another, and waits for their outcomes."""
 
-import asyncio
-import contextlib
 import io
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from tidegate import lanes, overrides, streams, stretches, subjects
-from tidegate.answers import Duplicate, Refused, Unavailable
+from tidegate.answers import Duplicate, Refused
 from tidegate.events import AppliedFlow, Kind, RunFinished, TriggerReceived
 from tidegate.faults import Invalid
 from tidegate.ids import new_id
 from tidegate.lanes import Head
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Log, unique
+from tidegate.log import Log, unique
 from tidegate.objects import Objects
 from tidegate.selectors import Request
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
+from tidegate.troubles import Holdup, Trouble, persist
 from tidegate_runner import ownership
 from tidegate_runner.decisions import SUCCEEDED
 from tidegate_runner.messages import ChildResult, ChildWanted
@@ -29,6 +29,7 @@ class Children:
     def __init__(self, log: Log, catalog: LiveCatalog) -> None:
         self._log = log
         self._catalog = catalog
+        self._alarms: dict[Lane, Holdup] = {}
 
     async def start(self, wanted: ChildWanted) -> ChildResult:
         """Tries for as long as the broker is away: that is not the flow's error."""
@@ -46,28 +47,24 @@ class Children:
         event = replace(
             self._trigger("flow", flow, wanted.content_type), from_caller=wanted.from_caller
         )
-        lane, head, whole = Lane(flow.name, flow.id), None, None
-        while True:
-            try:
-                head = head or await lanes.load(self._log, lane)
-                if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
-                    return _failed("", f"the flow is inactive ({reason})")
-                # Once: storing a body again would purge the one that the child may be reading.
-                whole = whole or await Objects(self._log).attach(event, wanted.body)
-                seq = await self._store(flow, whole, event.trigger_id)
-                break
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+        lane, doing = Lane(flow.name, flow.id), f'start the flow "{flow.name}" from a step'
+        head = await persist(doing, lambda: lanes.load(self._log, lane))
+        if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
+            return _failed("", f"the flow is inactive ({reason})")
+        # Apart from the trigger: storing a body again would purge one that the child is reading.
+        whole = await persist(doing, lambda: Objects(self._log).attach(event, wanted.body))
+        seq = await persist(doing, lambda: self._store(flow, whole, event.trigger_id))
         if not wanted.wait:
             return ChildResult(event.trigger_id, Status.QUEUED)
-        return await self._outcome(lane, head.seq, event.trigger_id, seq)
+        outcome = partial(self._outcome, lane, head.seq, event.trigger_id, seq)
+        return await persist(f'wait for the flow "{flow.name}"', outcome)
 
     async def raise_alarms(self, lane: Lane, head: Head) -> Head:
         """Starts the `on_failure` flow. What a full store refuses stays pending in the lane."""
         catalog, pending = self._catalog.current, list(head.state.alarms)
         failed = catalog.flow_of(lane)
         flow = catalog.flows.get(failed.definition.on_failure or "") if failed else None
-        with contextlib.suppress(Refused):
+        try:
             while pending:
                 alarm = pending[0]
                 if flow:
@@ -81,6 +78,11 @@ class Children:
                     event = await Objects(self._log).attach(event, msgspec.json.encode(body))
                     await self._store(flow, event, alarm.run_id)
                 del pending[0]
+        except Refused as error:
+            trouble = Trouble(f'cannot start on_failure of the flow "{lane.flow}"', str(error))
+            self._alarms.setdefault(lane, Holdup()).set(trouble)
+        else:
+            self._alarms.pop(lane, Holdup()).set(None)
         if pending == head.state.alarms:
             return head
         state = replace(head.state, alarms=pending)
@@ -103,30 +105,27 @@ class Children:
 
     async def _outcome(self, lane: Lane, after: int, trigger_id: str, seq: int) -> ChildResult:
         while flow := self._catalog.current.flow_of(lane):
-            try:
-                head = await lanes.load(self._log, lane)
-                async for entry in self._log.read_all(streams.RUNS, lane.subject, after):
-                    after, event = entry.seq, entry.decode()
-                    for outcome in event.triggers if isinstance(event, RunFinished) else ():
-                        if outcome.id == trigger_id and outcome.status in SUCCEEDED:
-                            return ChildResult(trigger_id, outcome.status)
-                        if outcome.id == trigger_id and outcome.status.final:
-                            cause = f": {outcome.error}" if outcome.error else ""
-                            return _failed(
-                                trigger_id, f"trigger {trigger_id} ended {outcome.status}{cause}"
-                            )
-                catalog = self._catalog.current
-                # A discard leaves no outcome, unless the child's run had begun already.
-                discarded = catalog.discarded(subjects.call_queue(flow.id), flow.id)
-                may_run = head.open_run and head.open_run.current in (seq, None)
-                if stretches.cover(discarded, seq) and not may_run and head.seq >= after:
-                    return _failed(trigger_id, f"trigger {trigger_id} was discarded")
-                reason = catalog.why_inactive(flow, head.state)
-                if reason and not head.open_run and head.seq >= after:
-                    return _failed(trigger_id, f"the flow is inactive ({reason})")
-                await self._log.wait(streams.RUNS, after, lane.subject)
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+            head = await lanes.load(self._log, lane)
+            async for entry in self._log.read_all(streams.RUNS, lane.subject, after):
+                after, event = entry.seq, entry.decode()
+                for outcome in event.triggers if isinstance(event, RunFinished) else ():
+                    if outcome.id == trigger_id and outcome.status in SUCCEEDED:
+                        return ChildResult(trigger_id, outcome.status)
+                    if outcome.id == trigger_id and outcome.status.final:
+                        cause = f": {outcome.error}" if outcome.error else ""
+                        return _failed(
+                            trigger_id, f"trigger {trigger_id} ended {outcome.status}{cause}"
+                        )
+            catalog = self._catalog.current
+            # A discard leaves no outcome, unless the child's run had begun already.
+            discarded = catalog.discarded(subjects.call_queue(flow.id), flow.id)
+            may_run = head.open_run and head.open_run.current in (seq, None)
+            if stretches.cover(discarded, seq) and not may_run and head.seq >= after:
+                return _failed(trigger_id, f"trigger {trigger_id} was discarded")
+            reason = catalog.why_inactive(flow, head.state)
+            if reason and not head.open_run and head.seq >= after:
+                return _failed(trigger_id, f"the flow is inactive ({reason})")
+            await self._log.wait(streams.RUNS, after, lane.subject)
         return _failed(trigger_id, "the flow has been removed")
 
 

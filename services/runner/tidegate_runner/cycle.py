@@ -41,8 +41,11 @@ class Outside(NamedTuple):
 def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outside) -> Ended:
     started_at, output = datetime.now(UTC), outside.output
     request = Request(event.headers, event.query, io.BytesIO(body))
-    if filters.applies(job.flow, event) and not filters.matches(job.flow.when, request):
-        return Ended(started_at, started_at, filtered=True)
+    try:
+        if filters.applies(job.flow, event) and not filters.matches(job.flow.when, request):
+            return Ended(started_at, started_at, filtered=True)
+    except StepFailed as failure:
+        return Ended(started_at, started_at, error=clean(str(failure))[:_MAX_ERROR], permanent=True)
     # A manual start's request only carries its variables, and is not for steps to forward.
     bare = event.kind in ("manual", "flow")
     context = Context(

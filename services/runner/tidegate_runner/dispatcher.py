@@ -8,11 +8,10 @@ from functools import partial
 from nats.aio.msg import Msg
 
 from tidegate import streams, subjects
-from tidegate.answers import Unavailable
 from tidegate.catalog import Catalog
-from tidegate.log import RETRY_PAUSE
 from tidegate.service import Service
 from tidegate.subjects import Lane
+from tidegate.troubles import persist
 from tidegate_runner.decisions import Cause
 from tidegate_runner.lane_driver import LaneDriver
 from tidegate_runner.pool import Pool
@@ -82,11 +81,8 @@ class Dispatcher:
     async def sweep_forever(self) -> None:
         """Makes up for every signal that was lost, or that went to a runner that then died."""
         while True:
-            try:
-                await self._sweep()
-                await asyncio.sleep(_SWEEP_SECONDS)
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
+            await persist("look for waiting triggers", self._sweep, holds_triggers=True)
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     async def wind_down(self) -> None:
         """Gives cycles in progress a few seconds. Those cut off run again, with no error."""
@@ -140,14 +136,10 @@ class Dispatcher:
             self._service.spawn(self._drive(lane))
 
     async def _drive(self, lane: Lane) -> None:
+        drive = partial(self._driver.drive, lane, partial(self._poked.discard, lane))
         while lane in self._poked:
             self._poked.discard(lane)
-            try:
-                rest = await self._driver.drive(lane, partial(self._poked.discard, lane))
-            except Unavailable:
-                self._poked.add(lane)
-                await asyncio.sleep(RETRY_PAUSE)
-                continue
+            rest = await persist("start a run", drive, holds_triggers=True)
             self._owned_by_others.pop(lane, None)
             if rest.owner:
                 self._owned_by_others[lane] = rest.owner

@@ -1,6 +1,5 @@
 """Guarded appends to a lane. Whoever appended last owns it, and everyone else is fenced off."""
 
-import asyncio
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -17,7 +16,8 @@ from tidegate.events import (
     TriggerEvent,
 )
 from tidegate.lanes import Head
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
+from tidegate.troubles import persist
 from tidegate_runner import decisions, run_metrics
 from tidegate_runner.decisions import Cause, Rules, Waiting
 from tidegate_runner.messages import Ended
@@ -36,23 +36,22 @@ async def append(
 async def _append(
     log: Log, head: Head, event: LaneEvent, also: Sequence[tuple[str, Event, int | None]]
 ) -> Head:
-    unsure = False
-    while True:
+    subject, tries = event.lane.subject, 0
+
+    async def attempt() -> Head:
+        nonlocal tries
+        tries += 1
         try:
-            try:
-                subject = event.lane.subject
-                if also:
-                    return Head(await log.append_together(*also, (subject, event, head.seq)), event)
-                return Head(await log.append(subject, event, after=head.seq), event)
-            except Conflict:
-                if unsure and (
-                    stored := await _find(log, head, event, any(a[2] is not None for a in also))
-                ):
-                    return stored
-                raise
-        except Unavailable:
-            unsure = True
-            await asyncio.sleep(RETRY_PAUSE)
+            if also:
+                return Head(await log.append_together(*also, (subject, event, head.seq)), event)
+            return Head(await log.append(subject, event, after=head.seq), event)
+        except Conflict:
+            other_guards = any(guard is not None for _, _, guard in also)
+            if tries > 1 and (stored := await _find(log, head, event, other_guards)):
+                return stored
+            raise
+
+    return await persist("record a run", attempt, holds_triggers=True)
 
 
 async def _find(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> Head | None:
@@ -62,7 +61,7 @@ async def _find(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> H
         return None
     if entry is None:
         # A cluster also refuses while that first try is still being replicated.
-        raise Unavailable
+        raise Unavailable("an earlier try is still being replicated")
     return Head(entry.seq, event) if entry.decode() == event else None
 
 

@@ -10,12 +10,14 @@ import fcntl
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tidegate import streams, subjects
 from tidegate.answers import Unavailable
 from tidegate.ids import short_id
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
+from tidegate.troubles import persist
 from tidegate.warden import Warden
 
 BEAT_SECONDS = 1.0
@@ -76,23 +78,25 @@ class Presence:
 
     async def beat(self, on_beat: Callable[[], None], on_lapse: Callable[[], None]) -> None:
         while True:
-            sent = time.monotonic()
-            try:
-                await self._announce_the_dead()
-                seq = await self._log.store(subjects.heartbeat(self.id), _ALIVE)
-                self._renew(sent, on_lapse)
-                self.silence.answered(time.monotonic())
-                if seq == self._position + 1:
-                    self._position = seq
-                else:
-                    await self._listen()
-            except Unavailable:
-                self.silence.unanswered()
-                self._check_lease(on_lapse)
-                await asyncio.sleep(RETRY_PAUSE)
-                continue
+            await persist("store a heartbeat", partial(self._beat, on_lapse), holds_triggers=True)
             on_beat()
             await asyncio.sleep(BEAT_SECONDS)
+
+    async def _beat(self, on_lapse: Callable[[], None]) -> None:
+        sent = time.monotonic()
+        try:
+            await self._announce_the_dead()
+            seq = await self._log.store(subjects.heartbeat(self.id), _ALIVE)
+            self._renew(sent, on_lapse)
+            self.silence.answered(time.monotonic())
+            if seq == self._position + 1:
+                self._position = seq
+            else:
+                await self._listen()
+        except Unavailable:
+            self.silence.unanswered()
+            self._check_lease(on_lapse)
+            raise
 
     async def leave(self) -> None:
         self.warden.close()

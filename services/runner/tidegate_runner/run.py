@@ -14,9 +14,10 @@ from tidegate import subjects
 from tidegate.answers import Unavailable
 from tidegate.events import Event, Outcome, RunEvent, RunStarted, TriggerParked
 from tidegate.lanes import Head
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
 from tidegate.objects import Gone, Objects
 from tidegate.secrets import Mask
+from tidegate.troubles import persist
 from tidegate_runner import decisions, ownership, step_spans
 from tidegate_runner.callers import Callers
 from tidegate_runner.command_step import describe_exit
@@ -258,11 +259,11 @@ class Run:
         self._worker.send(await self._start_child(wanted))
 
     async def _deliver(self, name: str) -> None:
-        while not self._halted:
-            try:
-                return self._worker.send(Payload(await Objects(self._log).get(name)))
-            except Gone:
-                return self._worker.send(Payload(None))
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
-        return None
+        async def read() -> bytes | None:
+            return None if self._halted else await Objects(self._log).get(name)
+
+        try:
+            if (body := await persist("read a large body", read, holds_triggers=True)) is not None:
+                self._worker.send(Payload(body))
+        except Gone:
+            self._worker.send(Payload(None))

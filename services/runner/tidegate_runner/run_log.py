@@ -1,13 +1,13 @@
 """Masks a run's output and appends it in pieces that fit one event."""
 
-import asyncio
 from datetime import UTC, datetime
+from functools import partial
 
-from tidegate.answers import Unavailable
 from tidegate.events import Line, OutputLogged
-from tidegate.log import RETRY_PAUSE, Log
+from tidegate.log import Log
 from tidegate.secrets import Mask
 from tidegate.subjects import Lane
+from tidegate.troubles import persist
 from tidegate.units import KIB
 from tidegate_runner.messages import Printed
 from tidegate_runner.output import MAX_LINE
@@ -51,14 +51,10 @@ class RunLog:
             while count < len(self.unwritten) and characters < _CHARACTERS_PER_EVENT:
                 characters += len(self.unwritten[count].message) + _LINE_OVERHEAD
                 count += 1
-            lines = self.unwritten[:count]
-            try:
-                await self._log.append(
-                    self._lane.output,
-                    OutputLogged(self._run_id, self._lane.flow, self._written, lines),
-                )
-            except Unavailable:
-                await asyncio.sleep(RETRY_PAUSE)
-                continue
+            event = OutputLogged(
+                self._run_id, self._lane.flow, self._written, self.unwritten[:count]
+            )
+            append = partial(self._log.append, self._lane.output, event)
+            await persist("store a step's output", append, holds_triggers=True)
             self._written += count
             del self.unwritten[:count]

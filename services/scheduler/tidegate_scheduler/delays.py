@@ -1,14 +1,16 @@
 """Moves each delayed trigger into its flow's queue when it is due."""
 
 import time
+from functools import partial
 
 from msgspec.structs import asdict
 
 from tidegate import set_aside, streams, subjects
-from tidegate.answers import Conflict, Unavailable
+from tidegate.answers import Conflict
 from tidegate.events import DelayEnded, RunDue, TriggerReceived
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
+from tidegate.troubles import persist
 from tidegate_scheduler.agenda import Agenda
 
 _RETRY_SECONDS = 1.0
@@ -33,8 +35,8 @@ class Delays:
         while True:
             subject = await self._agenda.next_due()
             try:
-                await self._release(subject)
-            except (Conflict, Unavailable):
+                await persist("release a delayed trigger", partial(self._release, subject))
+            except Conflict:
                 self._agenda.put(subject, time.time() + _RETRY_SECONDS)
 
     async def _release(self, subject: str) -> None:

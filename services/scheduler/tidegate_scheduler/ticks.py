@@ -16,11 +16,12 @@ from tidegate.faults import Invalid
 from tidegate.group_commit import GroupCommit
 from tidegate.ids import new_id
 from tidegate.live_catalog import LiveCatalog
-from tidegate.log import RETRY_PAUSE, Log, guard
+from tidegate.log import Log, guard
 from tidegate.metrics import SECONDS, registry
 from tidegate.schedules import timetable
 from tidegate.schedules.timetable import Timetable
 from tidegate.subjects import Lane
+from tidegate.troubles import persist
 from tidegate_scheduler import decisions
 from tidegate_scheduler.agenda import Agenda
 from tidegate_scheduler.decisions import Tick
@@ -101,14 +102,9 @@ class Ticks:
 
     async def _tend(self, flow_id: str) -> None:
         try:
-            wake_at = await self.run_once(flow_id)
+            wake_at = await persist("store a tick", lambda: self._try_once(flow_id))
         except Conflict:
             self._clocks.pop(flow_id, None)
-            wake_at = time.time()
-        except Unavailable:
-            self._clocks.pop(flow_id, None)
-            self._working_since = datetime.now(UTC) - _START_GRACE
-            await asyncio.sleep(RETRY_PAUSE)
             wake_at = time.time()
         finally:
             self._room.release()
@@ -120,6 +116,15 @@ class Ticks:
         if wake_at is not None and not self._agenda.has(flow_id):
             self._agenda.put(flow_id, wake_at)
         await self._wake_runners()
+
+    async def _try_once(self, flow_id: str) -> float | None:
+        try:
+            return await self.run_once(flow_id)
+        except Unavailable:
+            # The tick may have been stored, and those that pass meanwhile count as missed.
+            self._clocks.pop(flow_id, None)
+            self._working_since = datetime.now(UTC) - _START_GRACE
+            raise
 
     async def run_once(self, flow_id: str) -> float | None:
         """Stores what is due for one flow, and tells when to look at it again."""
