@@ -191,6 +191,10 @@ class DelayEnded(Event, frozen=True):
     trigger_id: str
 
 
+class SequenceFilled(Event, frozen=True):
+    """Takes the sequence of an event that the broker has lost, so that no new event gets it."""
+
+
 # The run stream
 
 
@@ -366,6 +370,21 @@ class HistoryExpired(Event, frozen=True):
     """The run stream is purged up to this sequence."""
 
     until: int
+
+
+class LostTrigger(Record, frozen=True):
+    id: str
+    received_at: datetime
+    webhook: str | None = None
+
+
+class LogDamaged(Event, frozen=True):
+    """The broker has lost events that it had acknowledged. `triggers` are those known by name."""
+
+    stream: str
+    count: int
+    noticed_at: datetime
+    triggers: list[LostTrigger] = []
 
 
 class Line(Record, frozen=True):

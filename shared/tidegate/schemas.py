@@ -19,6 +19,7 @@ CHANNELS = {
     _TRIGGERS + ".webhook.{webhookId}.{lane}": ["TriggerReceived"],
     _TRIGGERS + ".flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],
     _TRIGGERS + ".delayed.{flowId}.{triggerId}": ["TriggerReceived", "DelayEnded"],
+    _TRIGGERS + ".lost.log.0": ["SequenceFilled"],
     "tidegate.runs.{flow}.{flowId}.{lane}": [
         "RunStarted",
         "RunProgressed",
@@ -30,7 +31,7 @@ CHANNELS = {
     "tidegate.parked.trigger.{flowId}.{triggerId}": ["TriggerParked", "ParkingEnded"],
     "tidegate.cancels.{runId}": ["CancelRequested"],
     "tidegate.usage.{month}": ["RunCounted"],
-    "tidegate.retention": ["PayloadsExpired", "HistoryExpired", "TriggersWrittenOff"],
+    "tidegate.retention": ["PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "LogDamaged"],
 }
 
 Json = dict[str, Any]
