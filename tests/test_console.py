@@ -13,6 +13,12 @@ PROJECT = (
     flow("stops")
     + flow("parks", 'on_error = "park"')
     + flow("hangs")
+    + flow("pair")
+    + f'[flows.pair_too]\nwebhook = "pair"\nsteps = {DESCRIBE}\n'
+    + flow("mixed", 'on_error = "park"')
+    + url_flow("timed", 'schedule = { every = "9h" }').replace(
+        "public = true", 'token = "the-first-token"'
+    )
     + flow("marked", 'on_error = "park"', f'description = "{MARKUP}"')
     + flow("guarded").replace("public = true", 'token = "the-first-token"')
     + url_flow(
@@ -44,7 +50,14 @@ def visitor(browser, stack):
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda sent: sent.url.startswith(stack.url) or faults.append(sent.url))
-        page.on("dialog", lambda d: (d.type == "confirm" or faults.append(d.message), d.accept()))
+        page.questions, page.meanwhile = [], lambda: None
+
+        def answer(dialog):
+            (page.questions if dialog.type == "confirm" else faults).append(dialog.message)
+            page.meanwhile()
+            dialog.accept()
+
+        page.on("dialog", answer)
         yield page
     assert faults == []
 
@@ -59,6 +72,13 @@ def page(visitor):
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+
+
+def slow_down(page, milliseconds=150):
+    network = page.context.new_cdp_session(page)
+    network.send("Network.enable")
+    unlimited = {"offline": False, "downloadThroughput": -1, "uploadThroughput": -1}
+    network.send("Network.emulateNetworkConditions", unlimited | {"latency": milliseconds})
 
 
 def failing(stack, hook):
@@ -76,8 +96,10 @@ def test_signing_in_leads_to_the_page_that_was_asked_for(visitor):
     sign_in(visitor)
     expect(visitor.locator("h1")).to_contain_text("report")
     assert visitor.evaluate("document.cookie") == ""
+    cookies = visitor.context.cookies()
     press(visitor, "Sign out")
     expect(visitor.locator("h1")).to_have_text("Sign in")
+    visitor.context.add_cookies(cookies)
     assert visitor.request.get("/api/flows").status == 401
 
 
@@ -160,6 +182,115 @@ def test_a_run_is_cancelled(page, stack):
     press(page, "Cancel the run")
     expect(page.locator("h1")).to_contain_text("CANCELLED")
     assert stack.settled(trigger_id)["status"] == "CANCELLED"
+
+
+@pytest.mark.parametrize("button", ["Cancel the run", "Cancel"])
+def test_a_cancel_that_is_confirmed_late_spares_the_next_delivery(page, stack, button):
+    stack.post("flows/hangs/deactivate")
+    for name in ("slow", "next"):
+        (stack.folder / name).touch()
+    slow, following = (stack.send("hangs", {"do": "hang", "while": n}) for n in ("slow", "next"))
+    stack.post("flows/hangs/activate")
+    run_id = stack.running(slow)
+    page.goto(f"/triggers/{slow}" if button == "Cancel" else f"/runs/{run_id}")
+    page.meanwhile = lambda: ((stack.folder / "slow").unlink(), stack.running(following))
+    press(page, button)
+    expect(page.locator("#notice")).to_contain_text("already ended SUCCESS; nothing was cancelled")
+    (stack.folder / "next").unlink()
+    assert stack.settled(following)["status"] == "SUCCESS"
+
+
+def test_a_shared_trigger_is_discarded_and_replayed_for_one_flow(page, stack):
+    stack.post("flows/pair_too/deactivate")
+    trigger_id = failing(stack, "pair")
+    page.goto(f"/triggers/{trigger_id}")
+    press(page, "Discard for pair")
+    expect(page.locator("#notice")).to_have_text("Discarded")
+    runs = stack.get(f"triggers/{trigger_id}")["runs"]
+    assert {run["flow"]: run["status"] for run in runs} == {"pair": "SKIPPED", "pair_too": "QUEUED"}
+    replays = []
+    for _ in range(2):
+        page.goto(f"/triggers/{trigger_id}")
+        press(page, "Replay for pair")
+        expect(page.locator("#live")).to_contain_text("Replay of")
+        replays.append(page.url.rpartition("/")[2])
+    assert page.questions[:2] == ["Discard this trigger for pair?", "Replay this trigger for pair?"]
+    assert f"already replayed as {replays[0]} for pair" in page.questions[2]
+    assert replays[0] != replays[1]
+
+
+def test_replay_all_acts_on_the_filter_that_is_shown(page, stack):
+    failing(stack, "mixed")
+    good = [stack.settled(stack.send("mixed"))["id"] for _ in range(2)]
+    page.goto("/triggers?flow=mixed&status=ERROR")
+    slow_down(page)
+    page.get_by_label("Status").select_option("SUCCESS")
+    press(page, "Replay all")
+    expect(page.locator("#notice")).to_have_text("Replayed: 2")
+    assert page.questions == ["Replay 2 triggers?\nFilter: flow mixed, status SUCCESS"]
+    expect(page.locator("#live")).not_to_contain_text("ERROR")
+    replayed = [t["replayOf"] for t in stack.get("triggers", flow="mixed")["items"]]
+    assert list(filter(None, replayed)) == good[::-1]
+
+
+def test_a_stale_schedule_form_is_a_conflict_and_its_own_changes_are_none(page, stack):
+    def saved():
+        return stack.get("flows/timed/schedule")["every"]
+
+    def save(every):
+        page.locator("[name=every]").fill(every)
+        press(page, "Save the schedule")
+
+    page.goto("/flows/timed")
+    press(page, "Rotate the token")
+    expect(page.locator("#new-token")).to_be_visible()
+    for every in ("8h", "7h"):
+        with page.expect_response("**/timed/schedule"):
+            save(every)
+        assert saved() == every
+    stack.admin("PUT", "flows/timed/schedule", json={"every": "6h"})
+    save("5h")
+    expect(page.locator("#schedule .error")).to_contain_text("has changed since you loaded it")
+    assert saved() == "6h"
+
+
+def click_on_and_on(page, name):
+    """Single clicks, for longer than an answer takes, and until the next page has come."""
+    page.get_by_role("button", name=name, exact=True).evaluate(
+        "button => setInterval(() => button.click(), 20)"
+    )
+
+
+def test_run_and_replay_start_once_however_often_they_are_clicked(page, stack):
+    before = len(stack.get("triggers", flow="timed")["items"])
+    slow_down(page)
+    page.goto("/flows/timed")
+    click_on_and_on(page, "Run")
+    expect(page.locator("h1")).to_contain_text("SUCCESS")
+    click_on_and_on(page, "Replay")
+    expect(page.locator("#live")).to_contain_text("Replay of")
+    assert len(stack.get("triggers", flow="timed")["items"]) == before + 2
+
+
+def test_run_is_safe_to_press_again_when_its_answer_was_lost(page, stack):
+    answers = []
+    page.goto("/flows/timed")
+    page.route("**/runs", lambda sent: (answers.append(sent.fetch().json()), sent.abort()), times=1)
+    press(page, "Run")
+    expect(page.locator("#run .error")).to_be_visible()
+    press(page, "Run")
+    page.wait_for_url(f"**/triggers/{answers[0]['triggerId']}")
+
+
+def test_the_second_click_of_a_double_click_rotates_nothing(page, stack):
+    page.goto("/flows/timed")
+    press(page, "Rotate the token")
+    expect(page.locator("#new-token")).to_be_visible()
+    expect(page.locator("[aria-busy]")).to_have_count(0)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    assert len(page.questions) == 1
+    assert stack.called("timed", t=page.locator("#new-token code").inner_text())
 
 
 def test_a_token_is_rotated(page, stack):

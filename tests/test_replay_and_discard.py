@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,7 +28,9 @@ TOML = "".join(
         flow("retried", 'retry = { attempts = 2, delay = "1h" }', PARK),
         flow("raced", PARK),
         flow("halfway", PARK),
-        *map(partner, ("ticks", "keyed", "retried", "raced", "halfway")),
+        flow("stops"),
+        flow("twice", PARK),
+        *map(partner, ("ticks", "keyed", "retried", "raced", "halfway", "stops", "twice")),
     ]
 )
 
@@ -96,6 +99,75 @@ def test_two_operators_with_the_same_filter_replay_once(stack, by):
     selection = {"ids": [trigger], "flow": "raced", "dryRun": True}
     assert stack.post("triggers/replay", json=selection)["count"] == 1
     assert stack.post("triggers/replay", json=selection | {"once": True})["count"] == 0
+
+
+def stopped_by(stack):
+    """A trigger that has stopped one flow, while the other is switched off."""
+    stack.post("flows/stops_too/deactivate")
+    stack.post("flows/stops/activate")
+    trigger = stack.send("stops", {"do": "fail"})
+    until(lambda: not stack.get("flows/stops")["active"])
+    return trigger
+
+
+def test_an_unclear_discard_is_refused_with_the_choices(stack):
+    trigger = stopped_by(stack)
+    for selection in ({"ids": [trigger]}, {"webhook": "stops"}):
+        refused = stack.admin("POST", "triggers/discard", json=selection)
+        assert refused.status_code == 409
+        assert "stops (stopped by it), stops_too (inactive)" in refused.json()["detail"]
+    said = stack.cli("discard", trigger, "--yes", ok=False)
+    assert "--flow stops, --flow stops_too or --all-flows" in said
+    assert runs(stack, trigger) == {"stops": "QUEUED", "stops_too": "QUEUED"}
+    assert f"{trigger} for stops\n" in stack.cli("discard", trigger, "--flow", "stops")
+    stack.post("flows/stops_too/activate")
+    until(lambda: runs(stack, trigger) == {"stops": "SKIPPED", "stops_too": "SUCCESS"})
+
+
+def test_a_discard_is_for_all_flows_if_that_is_said_or_the_trigger_only_waits(stack):
+    trigger = stopped_by(stack)
+    behind = stack.send("stops")
+    (item,) = stack.post("triggers/discard", json={"ids": [behind]})["items"]
+    assert item["flows"] == ["stops", "stops_too"]
+    stack.cli("discard", trigger, "--all-flows")
+    for one in (trigger, behind):
+        assert runs(stack, one) == {"stops": "SKIPPED", "stops_too": "SKIPPED"}
+
+
+def test_a_replay_asks_before_it_repeats_what_only_one_flow_has_finished(stack):
+    trigger = stopped_by(stack)
+    stack.post("flows/stops_too/activate")
+    until(lambda: runs(stack, trigger)["stops_too"] == "SUCCESS")
+    assert stack.admin("POST", "triggers/replay", json={"ids": [trigger]}).status_code == 409
+    with asked(stack, "replay", trigger) as confirm:
+        # The question named one flow, so the other does not get the replay.
+        stack.post("triggers/discard", json={"ids": [trigger]})
+        new = confirm().split()[2]
+    assert list(runs(stack, new)) == ["stops_too"]
+
+
+def test_a_replay_names_the_earlier_one_and_asks(stack):
+    trigger = failed_once(stack, "twice")
+    stack.settled(trigger)
+    first = stack.settled(replayed(stack, trigger))["id"]
+    refused = stack.admin("POST", "triggers/replay", json={"ids": [trigger]})
+    assert refused.status_code == 409
+    for said in (refused.json()["detail"], stack.cli("replay", trigger, typed="n\n", ok=False)):
+        assert f"already replayed as {first} for twice (SUCCESS)" in said
+        assert "twice_too (SUCCESS)" in said
+    assert len(stack.get("triggers", webhook="twice")["items"]) == 2
+    second = stack.cli("replay", trigger, "--flow", "twice", "--yes").split()[2]
+    assert len({first, second, replayed(stack, trigger, flow="twice", again=True)}) == 3
+
+
+def test_replays_at_the_same_moment_are_one(stack):
+    selection = {"ids": [stack.settled(stack.send("twice"))["id"]]}
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(
+            pool.map(lambda _: stack.admin("POST", "triggers/replay", json=selection), "abcd")
+        )
+    assert {reply.status_code for reply in replies} <= {200, 409}
+    assert len({r.json()["items"][0]["triggerIds"][0] for r in replies if r.is_success}) == 1
 
 
 def test_error_finds_a_parked_trigger_that_another_flow_has_yet_to_take(stack):

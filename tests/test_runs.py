@@ -222,6 +222,18 @@ def test_cancel_ends_the_cycle_in_progress_and_the_flow_goes_on(stack):
     assert stack.admin("POST", f"runs/{run}/cancel").status_code == 409
 
 
+def test_a_cancel_for_another_cycle_cancels_nothing_and_says_so(stack):
+    stack.post("flows/cancelled/deactivate")
+    done, hanging, later = (stack.send("cancelled", s) for s in ({}, {"do": "hang"}, {}))
+    stack.post("flows/cancelled/activate")
+    run = stack.running(hanging)
+    for trigger, why in ((done, "already ended SUCCESS"), (later, "not at that trigger")):
+        refused = stack.admin("POST", f"runs/{run}/cancel", params={"triggerId": trigger})
+        assert (refused.status_code, why in refused.json()["detail"]) == (409, True)
+    assert stack.post(f"runs/{run}/cancel?triggerId={hanging}")["status"] == "CANCELLED"
+    assert stack.settled(later)["status"] == "SUCCESS"
+
+
 def test_deactivating_lets_the_cycle_in_progress_end_and_starts_no_other(stack):
     (stack.folder / "pause").touch()
     stack.post("flows/paused/deactivate")

@@ -18,6 +18,9 @@ commands = typer.Typer()
 _EXIT_CODES = {Status.SUCCESS: 0, Status.WARNING: 0, Status.ERROR: 1}
 _OTHER_OUTCOME = 3
 _LOG_POLL_SECONDS = 0.25
+IdempotencyKey = Annotated[
+    str | None, typer.Option(metavar="KEY", help="A repeat with the same key starts nothing new.")
+]
 
 
 def _assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -47,6 +50,7 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="Show the log as it comes, and exit with the outcome.")
     ] = False,
+    idempotency_key: IdempotencyKey = None,
     json: options.Json = False,
 ) -> None:
     """Start a flow by hand, even an inactive one."""
@@ -56,13 +60,21 @@ def run(
     }
     client = connect.client()
     try:
-        trigger_id = client.start(flow, variables, at=at, set_last_runtime=set_last_runtime)
+        trigger_id = client.start(
+            flow,
+            variables,
+            at=at,
+            set_last_runtime=set_last_runtime,
+            idempotency_key=idempotency_key,
+        )
     except OSError as error:
         raise typer.BadParameter(
             f"{error.filename}: {error.strerror}", param_hint="--file"
         ) from None
     if not json:
-        show.say(f"Trigger {trigger_id} is QUEUED")
+        # The trigger of a repeat may have run long ago.
+        status = client.trigger(trigger_id).status if idempotency_key else Status.QUEUED
+        show.say(f"Trigger {trigger_id} is {status}")
     if not wait:
         return show.as_json(Started(trigger_id)) if json else None
     trigger = _follow(client, trigger_id, quiet=json)

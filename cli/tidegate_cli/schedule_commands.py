@@ -11,6 +11,7 @@ from tidegate import project_file, shapes
 from tidegate.definitions import Project
 from tidegate.faults import Fault, Invalid, suggest
 from tidegate_cli import connect, options, show
+from tidegate_cli.run_commands import IdempotencyKey
 
 commands = typer.Typer()
 schedule = typer.Typer(no_args_is_help=True, help="Work with schedules.")
@@ -82,10 +83,11 @@ def backfill(
     flow: options.FlowName,
     start: Annotated[str, typer.Option("--from", metavar="TIME", help="The first time, included.")],
     end: Annotated[str, typer.Option("--to", metavar="TIME", help="The last time, included.")],
+    idempotency_key: IdempotencyKey = None,
     json: options.Json = False,
 ) -> None:
     """Run a schedule's past instants in order. The stored last run time stays as it is."""
-    result = connect.client().backfill(flow, start, end)
+    result = connect.client().backfill(flow, start, end, idempotency_key=idempotency_key)
     if json:
         return show.as_json(result)
     return show.say(f"Runs queued: {len(result.trigger_ids)}. See them with: tidegate runs {flow}")

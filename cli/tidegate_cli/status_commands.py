@@ -91,19 +91,36 @@ def cancel(
     identifier: Annotated[
         str, typer.Argument(metavar="ID", help="A run's id, or that of its running trigger.")
     ],
+    flow: Annotated[
+        str | None, typer.Option(help="Which flow's cycle, if several run the trigger.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """End a run. Its cycle in progress is rolled back and ends CANCELLED."""
     client = connect.client()
     found = _look_up(client, identifier.strip())
-    run_ids = [found.id]
     if isinstance(found, TriggerDetail):
-        run_ids = [run.run_id for run in found.runs if run.status is Status.RUNNING and run.run_id]
-        if not run_ids:
-            raise ApiError(409, f"the trigger is {found.status}, so there is no run to cancel")
-    for run_id in run_ids:
-        run = client.cancel(run_id, found.id if run_id != found.id else None)
-        (show.as_json if json else show.run)(run)
+        run = client.cancel(_run_at(found, flow), found.id)
+    elif flow in (None, found.flow):
+        run = client.cancel(found.id)
+    else:
+        raise ApiError(409, f"that is a run of {found.flow}; nothing was cancelled")
+    (show.as_json if json else show.run)(run)
+    if not run.status.final:
+        show.complain("Not cancelled yet. The request stands until the run's runner answers.")
+
+
+def _run_at(trigger: TriggerDetail, flow: str | None) -> str:
+    runs = [run for run in trigger.runs if flow in (None, run.flow)]
+    running = {run.flow: run.run_id for run in runs if run.status is Status.RUNNING and run.run_id}
+    if len(running) > 1:
+        choices = " or ".join(f"--flow {name}" for name in running)
+        raise ApiError(409, f"several flows are running the trigger; choose with {choices}")
+    if not running:
+        own = f"{runs[0].status} in {flow}" if runs else f"not for {flow}"
+        state = own if flow else trigger.status
+        raise ApiError(409, f"the trigger is {state}, so there is no run to cancel")
+    return running.popitem()[1]
 
 
 def _look_up(client: "Client", identifier: str) -> TriggerDetail | RunDetail:

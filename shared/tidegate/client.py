@@ -129,8 +129,12 @@ class Client:
         *,
         at: str | None = None,
         set_last_runtime: bool = False,
+        idempotency_key: str | None = None,
     ) -> str:
-        """Gives the trigger's id. Values are text, read as each variable's type, or files."""
+        """Gives the trigger's id. Values are text, read as each variable's type, or files.
+
+        Here and elsewhere, a repeat with the same `idempotency_key` only gets the first answer.
+        """
         fields: list[forms.Part] = [("at", at or ""), ("setLastRuntime", str(set_last_runtime))]
         for name, value in (variables or {}).items():
             part = (
@@ -138,13 +142,15 @@ class Client:
             )
             fields.append((overrides.PREFIX + name, part))
         content_type, body = forms.encode(fields)
-        reply = self._send(
-            "POST", "flows", flow, "runs", content=body, headers={"Content-Type": content_type}
-        )
+        headers = {b"Content-Type": content_type.encode(), **_keyed(idempotency_key)}
+        reply = self._send("POST", "flows", flow, "runs", content=body, headers=headers)
         return _decode(reply, Started).trigger_id
 
-    def backfill(self, flow: str, start: str, end: str) -> Backfilled:
-        reply = self._send("POST", "flows", flow, "backfill", json={"from": start, "to": end})
+    def backfill(
+        self, flow: str, start: str, end: str, *, idempotency_key: str | None = None
+    ) -> Backfilled:
+        times, headers = {"from": start, "to": end}, _keyed(idempotency_key)
+        reply = self._send("POST", "flows", flow, "backfill", json=times, headers=headers)
         return _decode(reply, Backfilled)
 
     def usage(self) -> Usage:
@@ -161,13 +167,16 @@ class Client:
         reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
         return _decode(reply, TriggerDetail)
 
-    def replay(self, **selection: object) -> Handled:
-        """By `ids`, or by flow, webhook, status, since and until. `dry_run` only counts."""
-        return _decode(self._send("POST", "triggers", "replay", json=selection), Handled)
+    def replay(self, *, idempotency_key: str | None = None, **selection: object) -> Handled:
+        """By `ids`, or by flow, webhook, status, since and until, and for no flows but `flows`.
 
-    def discard(self, **selection: object) -> Handled:
-        """Selects as `replay` does."""
-        return _decode(self._send("POST", "triggers", "discard", json=selection), Handled)
+        `dry_run` only counts. If its answer has a `question`, the replay needs `again=True`.
+        """
+        return self._select("replay", selection, idempotency_key)
+
+    def discard(self, *, idempotency_key: str | None = None, **selection: object) -> Handled:
+        """Selects as `replay` does. If a dry run has a `question`, it needs `flow` or `flows`."""
+        return self._select("discard", selection, idempotency_key)
 
     def payload(self, trigger_id: str) -> bytes:
         return self._send("GET", "triggers", trigger_id, "payload")
@@ -180,8 +189,13 @@ class Client:
         return _decode(self._send("GET", "runs", run_id), RunDetail)
 
     def cancel(self, run_id: str, trigger_id: str | None = None) -> RunDetail:
+        """Raises if it ends otherwise. The run is still RUNNING if no runner has answered yet."""
         only = {"triggerId": trigger_id}
         return _decode(self._send("POST", "runs", run_id, "cancel", params=only), RunDetail)
+
+    def _select(self, verb: str, selection: dict[str, object], key: str | None) -> Handled:
+        reply = self._send("POST", "triggers", verb, json=selection, headers=_keyed(key))
+        return _decode(reply, Handled)
 
     def _pages(self, route: str, kind: type[Page[T]], **filters: str | None) -> Iterator[T]:
         params = {name: value for name, value in filters.items() if value is not None}
@@ -208,6 +222,10 @@ class Client:
         except msgspec.DecodeError:
             detail = f"{self.url} answered {reply.status_code}, and not as Tidegate does"
         return ApiError(reply.status_code, detail)
+
+
+def _keyed(idempotency_key: str | None) -> dict[bytes, bytes]:
+    return {b"Idempotency-Key": idempotency_key.encode()} if idempotency_key else {}
 
 
 def _lines(reply: httpx.Response) -> Iterator[str]:

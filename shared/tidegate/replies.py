@@ -166,6 +166,8 @@ class Affected(Reply):
 
     id: str
     trigger_ids: list[str] = []
+    # The flows that it was taken for.
+    flows: list[str] = []
 
 
 class Passed(Reply):
@@ -177,6 +179,12 @@ class Handled(Reply):
     count: int
     items: list[Affected]
     passed_over: list[Passed]
+    # Of a dry run: what the operator has to decide before the request is carried out.
+    question: str | None = None
+
+    @property
+    def flows(self) -> list[str]:
+        return sorted({flow for item in self.items for flow in item.flows})
 
 
 class Backfilled(Reply):

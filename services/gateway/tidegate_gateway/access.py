@@ -17,6 +17,7 @@ from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerStatus
 from tidegate.statuses import worst
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.problems import Refuse
+from tidegate_gateway.sign_outs import SignOuts
 
 T = TypeVar("T", bound=TriggerStatus)
 R = TypeVar("R", bound=RunStatus)
@@ -38,6 +39,7 @@ class Access(NamedTuple):
     # The flows that it may see. None is all.
     flows: frozenset[str] | None = None
     # Of a console session.
+    session: str = ""
     csrf: str = ""
 
     def sees(self, flow: str) -> bool:
@@ -92,6 +94,7 @@ class Gate:
     def __init__(self, admin_token: str, intake: Intake) -> None:
         self._admin_token = os.fsencode(admin_token)
         self._intake = intake
+        self.sign_outs = SignOuts(intake._log)
         # Cookies ignore the port, so two gateways on one host need different names.
         digest = hashlib.scrypt(self._admin_token, salt=b"cookie", n=1024, r=8, p=1)
         self.cookie = f"tidegate-{digest.hex()[:4]}"
@@ -102,15 +105,15 @@ class Gate:
     def new_session(self) -> str:
         """Signed with the admin token, so any gateway knows it and a new token ends it."""
         claim = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(12)}"
-        return f"{claim}.{self._sign('session', claim)}"
+        return f"{claim}.{self.sign('session', claim)}"
 
-    def admit(
+    async def admit(
         self, catalog: Catalog, method: str, path: str, headers: dict[bytes, bytes]
     ) -> Access | None:
         """None if it has no valid credentials. Raises Refuse if they do not reach this far."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
-            return self._session(method, headers)
+            return await self._session(method, headers)
         if self.is_admin_token(token):
             return Access(admin=True)
         for reader in catalog.general.readers.values():
@@ -126,22 +129,24 @@ class Gate:
             raise Refuse(403, "a reader's token reads status and events, and nothing else")
         return Access(admin=False, flows=None if reader.flows is None else frozenset(reader.flows))
 
-    def _session(self, method: str, headers: dict[bytes, bytes]) -> Access | None:
-        session = rf"\b{self.cookie}=(([0-9]{{1,12}})\.[0-9a-f]+)\.([0-9a-f]+)"
+    async def _session(self, method: str, headers: dict[bytes, bytes]) -> Access | None:
+        session = rf"\b{self.cookie}=(([0-9]{{1,12}})\.([0-9a-f]+))\.([0-9a-f]+)"
         if not (match := re.search(session, headers.get(b"cookie", b"").decode("latin-1"))):
             return None
-        claim, ends, signature = match.groups()
+        claim, ends, session, signature = match.groups()
         if (
-            not hmac.compare_digest(signature, self._sign("session", claim))
+            not hmac.compare_digest(signature, self.sign("session", claim))
             or int(ends) < time.time()
+            or await self.sign_outs.has(session)
         ):
             return None
-        csrf = self._sign("csrf", claim)
+        csrf = self.sign("csrf", claim)
         if method not in ("GET", "HEAD") and not hmac.compare_digest(
             headers.get(b"x-csrf-token", b""), csrf.encode()
         ):
             raise Refuse(403, "the page's CSRF token is missing or wrong; reload the page")
-        return Access(admin=True, csrf=csrf)
+        return Access(admin=True, session=session, csrf=csrf)
 
-    def _sign(self, purpose: str, claim: str) -> str:
+    def sign(self, purpose: str, claim: str) -> str:
+        """The same on every gateway, and not to be guessed without the admin token."""
         return hmac.new(self._admin_token, f"{purpose}:{claim}".encode(), "sha256").hexdigest()

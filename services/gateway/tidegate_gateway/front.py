@@ -1,10 +1,12 @@
 """Sends each request to its handler. Whatever is not open to senders needs credentials."""
 
+import asyncio
 import re
 from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import quote
 
+from tidegate.answers import Unavailable
 from tidegate.live_catalog import LiveCatalog
 from tidegate_gateway import asgi, hooks, url_triggers
 from tidegate_gateway.access import Gate
@@ -29,6 +31,11 @@ class Front:
         self._app = app
         self._gate = gate
         self._catalog = catalog
+        self._following = asyncio.create_task(self._follow_sign_outs())
+
+    async def _follow_sign_outs(self) -> None:
+        await self._catalog.loaded.wait()
+        await self._gate.sign_outs.follow()
 
     def __call__(
         self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
@@ -43,11 +50,13 @@ class Front:
         path = scope["path"]
         if not (path in _OPEN or _STATIC.fullmatch(path)):
             try:
-                scope["access"] = self._gate.admit(
+                scope["access"] = await self._gate.admit(
                     self._catalog.current, scope["method"], path, dict(scope["headers"])
                 )
             except Refuse as refusal:
                 return await asgi.refuse(send, refusal)
+            except Unavailable as error:
+                return await asgi.refuse(send, Refuse(503, str(error)))
             if scope["access"] is None:
                 return await self._turn_away(path, send)
         # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
@@ -61,7 +70,7 @@ class Front:
         if first in _PAGES:
             back = "" if path == "/" else f"?to={quote(path, safe='')}"
             await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
-        elif first in ("api", "metrics"):
+        elif first in ("api", "metrics", "sign-out"):
             await asgi.refuse(send, Refuse(401, "send the admin token as Authorization: Bearer"))
         else:
             await asgi.refuse(send, Refuse(404, "there is nothing at this address"))

@@ -42,8 +42,11 @@ def _targets(
     yield from ((queue(flow), [flow], []) for flow in chosen.flows if flow not in attached)
 
 
-async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
-    """Gives the ids of the new triggers. Raises Gone if the payload has been purged."""
+async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> list[str]:
+    """Gives the ids of the new triggers. Raises Gone if the payload has been purged.
+
+    A trigger is replayed once for each `occasion`.
+    """
     old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
     # A copy, so that each trigger's retention is its own.
     body = await objects.get(old.object) if old.object else old.body
@@ -62,7 +65,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen) -> list[str]:
         )
         fresh = await objects.attach(fresh, body)
         # This holds even for two operators at the same moment, or after a crash halfway.
-        once = unique(f"{chosen.id}.{flows[0]}") if chosen.once else None
+        once = unique(f"{chosen.id}.{flows[0]}.{occasion}")
         try:
             await log.store(queue, log.encode(fresh), once)
         except Refused:

@@ -54,12 +54,24 @@ def _id(position: list[int]) -> bytes:
     return b"id: %d-%d-%d\n" % tuple(position)
 
 
-def _still_admitted(gateway: Gateway, request: AnyRequest) -> bool:
+async def _still_admitted(gateway: Gateway, request: AnyRequest) -> bool:
     """A token may be removed or rotated, and a session may end, while the feed is open."""
     catalog, scope = gateway.service.catalog.current, request.scope
-    return access(request) == gateway.gate.admit(
+    return access(request) == await gateway.gate.admit(
         catalog, "GET", scope["path"], dict(scope["headers"])
     )
+
+
+async def _next_batch(
+    gateway: Gateway, request: AnyRequest, batches: AsyncGenerator[list[Item], None]
+) -> list[Item] | None:
+    """None once the feed is over for this reader."""
+    try:
+        async with gateway.gate.sign_outs.cut_short(access(request).session):
+            items = await anext(batches, None)
+    except TimeoutError:
+        return None
+    return items if await _still_admitted(gateway, request) else None
 
 
 async def _frames(
@@ -74,9 +86,7 @@ async def _frames(
     yield _id(position) + b"\n"
     told = time.monotonic()
     async with contextlib.aclosing(gateway.events.read(position, wanted)) as batches:
-        async for items in batches:
-            if not _still_admitted(gateway, request):
-                return
+        while (items := await _next_batch(gateway, request, batches)) is not None:
             frames, missed = bytearray(), False
             for item in items:
                 if missed := not gaps and item.seq != position[item.stream] + 1:

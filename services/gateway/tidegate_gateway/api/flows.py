@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
-from litestar import Router, delete, get, post, put
+from litestar import Response, Router, delete, get, post, put
 from litestar.params import FromPath
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from tidegate.catalog import Catalog
 from tidegate.definitions import Flow, Project, Schedule
 from tidegate.events import AppliedFlow, FlowActivated, FlowDeactivated
 from tidegate.replies import FlowStatus, Page
+from tidegate_gateway.api import etags
 from tidegate_gateway.api.backend import (
     AnyRequest,
     Backend,
@@ -25,6 +26,7 @@ from tidegate_gateway.api.backend import (
     page_by_name,
     takes,
 )
+from tidegate_gateway.api.etags import IfMatch
 from tidegate_gateway.projection.flows import flow_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -63,9 +65,16 @@ async def list_flows(
     return await page_of(gateway, request, limit, cursor)
 
 
+def _tagged(status: FlowStatus) -> Response[FlowStatus]:
+    headers = {"ETag": etags.of(status.definition)} if status.definition else {}
+    return Response(status, headers=headers)
+
+
 @get("/{name:str}", summary="One flow, with its definition")
-async def get_flow(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
-    return await status_of(gateway, request, name)
+async def get_flow(
+    gateway: Backend, request: AnyRequest, name: FromPath[str]
+) -> Response[FlowStatus]:
+    return _tagged(await status_of(gateway, request, name))
 
 
 @put("/{name:str}", summary="Create or replace a flow", operation_class=takes(Flow))
@@ -74,18 +83,27 @@ async def put_flow(
     request: AnyRequest,
     name: FromPath[str],
     discard_waiting: DiscardWaiting = False,
-) -> FlowStatus:
+    if_match: IfMatch = None,
+) -> Response[FlowStatus]:
     flow = shapes.convert(await json_body(request), Flow, path=f"flows.{name}", camel=True)
-    await gateway.applier.edit(lambda p: replace(p, flows=p.flows | {name: flow}), discard_waiting)
-    return await status_of(gateway, request, name)
+
+    def with_it(project: Project) -> Project:
+        etags.check(if_match, "the flow", *filter(None, [project.flows.get(name)]))
+        return replace(project, flows=project.flows | {name: flow})
+
+    await gateway.applier.edit(with_it, discard_waiting)
+    return _tagged(await status_of(gateway, request, name))
 
 
 @delete("/{name:str}", summary="Remove a flow")
 async def delete_flow(
-    gateway: Backend, name: FromPath[str], discard_waiting: DiscardWaiting = False
+    gateway: Backend,
+    name: FromPath[str],
+    discard_waiting: DiscardWaiting = False,
+    if_match: IfMatch = None,
 ) -> None:
     def without(project: Project) -> Project:
-        named(project.flows, "flow", name)
+        etags.check(if_match, "the flow", named(project.flows, "flow", name))
         return replace(project, flows={n: flow for n, flow in project.flows.items() if n != name})
 
     await gateway.applier.edit(without, discard_waiting)
@@ -97,16 +115,40 @@ async def edit_flow(gateway: Gateway, name: str, change: Callable[[Flow], Flow])
     )
 
 
+async def _set_schedule(
+    gateway: Gateway, name: str, schedule: Schedule | None, if_match: str | None
+) -> dict[str, str]:
+    """Gives the answer's headers."""
+
+    def with_it(flow: Flow) -> Flow:
+        etags.check(if_match, "the schedule or its flow", flow.schedule, flow)
+        return replace(flow, schedule=schedule)
+
+    await edit_flow(gateway, name, with_it)
+    return {"ETag": etags.of(schedule)}
+
+
+@get("/{name:str}/schedule", summary="A flow's schedule, or null")
+async def get_schedule(gateway: Backend, name: FromPath[str]) -> Response[Schedule | None]:
+    catalog = await gateway.service.catalog.catch_up()
+    schedule = named(catalog.flows, "flow", name).definition.schedule
+    return Response(schedule, headers={"ETag": etags.of(schedule)})
+
+
 @put("/{name:str}/schedule", summary="Set a flow's schedule", operation_class=takes(Schedule))
-async def put_schedule(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
+async def put_schedule(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], if_match: IfMatch = None
+) -> Response[FlowStatus]:
     schedule = shapes.convert(await json_body(request), Schedule, camel=True)
-    await edit_flow(gateway, name, lambda flow: replace(flow, schedule=schedule))
-    return await status_of(gateway, request, name)
+    headers = await _set_schedule(gateway, name, schedule, if_match)
+    return Response(await status_of(gateway, request, name), headers=headers)
 
 
 @delete("/{name:str}/schedule", summary="Remove a flow's schedule")
-async def delete_schedule(gateway: Backend, name: FromPath[str]) -> None:
-    await edit_flow(gateway, name, lambda flow: replace(flow, schedule=None))
+async def delete_schedule(
+    gateway: Backend, name: FromPath[str], if_match: IfMatch = None
+) -> Response[None]:
+    return Response(None, headers=await _set_schedule(gateway, name, None, if_match))
 
 
 @post("/{name:str}/activate", status_code=200, summary="Reload Python code and resume a flow")
@@ -137,6 +179,7 @@ router = Router(
         get_flow,
         put_flow,
         delete_flow,
+        get_schedule,
         put_schedule,
         delete_schedule,
         activate,

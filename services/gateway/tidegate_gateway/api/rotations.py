@@ -1,6 +1,6 @@
 """Routes that give an address a new token."""
 
-import secrets
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from litestar import Router, post
@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from tidegate import templates
 from tidegate.definitions import Flow, Project, UrlTrigger, Webhook
 from tidegate.replies import NewToken
-from tidegate_gateway.api.backend import Backend, named
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, named
 from tidegate_gateway.api.flows import edit_flow
+from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.problems import Refuse
 
 Address = TypeVar("Address", Webhook, UrlTrigger)
@@ -26,29 +27,46 @@ def _with(address: Address, token: str) -> Address:
     return replace(address, token=token)
 
 
-@post("/webhooks/{name:str}/token", status_code=200, summary="Replace a webhook's token")
-async def rotate_webhook(gateway: Backend, name: FromPath[str]) -> NewToken:
-    token = secrets.token_hex(20)
+async def _rotate(
+    gateway: Gateway, request: AnyRequest, key: str | None, store: Callable[[str], Awaitable[None]]
+) -> NewToken:
+    """The token is derived from the claim, so a repeat can be told it although it is not kept."""
 
-    def rotated(project: Project) -> Project:
+    def token(claim_id: str) -> str:
+        return gateway.gate.sign("token", claim_id)[:40]
+
+    async def work(claim: Claim) -> str:
+        await store(token(claim.id))
+        return claim.id
+
+    return NewToken(token(await once(gateway, request, key, b"", str, work)))
+
+
+@post("/webhooks/{name:str}/token", status_code=200, summary="Replace a webhook's token")
+async def rotate_webhook(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
+) -> NewToken:
+    def rotated(project: Project, token: str) -> Project:
         webhook = _with(named(project.webhooks, "webhook", name), token)
         return replace(project, webhooks=project.webhooks | {name: webhook})
 
-    await gateway.applier.edit(rotated)
-    return NewToken(token)
+    return await _rotate(
+        gateway, request, key, lambda token: gateway.applier.edit(lambda p: rotated(p, token))
+    )
 
 
 @post("/flows/{name:str}/token", status_code=200, summary="Replace a URL trigger's token")
-async def rotate_flow(gateway: Backend, name: FromPath[str]) -> NewToken:
-    token = secrets.token_hex(20)
-
-    def rotated(flow: Flow) -> Flow:
+async def rotate_flow(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
+) -> NewToken:
+    def rotated(flow: Flow, token: str) -> Flow:
         if flow.url_trigger is None:
             raise Refuse(409, "the flow has no URL trigger")
         return replace(flow, url_trigger=_with(flow.url_trigger, token))
 
-    await edit_flow(gateway, name, rotated)
-    return NewToken(token)
+    return await _rotate(
+        gateway, request, key, lambda token: edit_flow(gateway, name, lambda f: rotated(f, token))
+    )
 
 
 router = Router("/", route_handlers=[rotate_webhook, rotate_flow], tags=["project"])

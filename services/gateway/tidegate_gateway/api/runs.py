@@ -15,6 +15,8 @@ from tidegate_gateway.access import Access
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import runs
+from tidegate_gateway.projection.reader import Behind
+from tidegate_gateway.projection.snapshot import Snapshot
 
 _CANCEL_WAIT = 5
 
@@ -55,6 +57,29 @@ async def get_run(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) 
     return await detail_of(gateway, access(request), run_id)
 
 
+def _ending(view: Snapshot, run_id: str, trigger_id: str | None) -> tuple[str, Status] | None:
+    """What has ended and how: the trigger's cycle, or else the run. None while both go on."""
+    if trigger_id and (outcome := runs.outcome(view, run_id, trigger_id)):
+        return "cycle", outcome
+    run = runs.status(view, run_id)
+    return ("run", run.status) if run and run.status.final else None
+
+
+def _check_in_progress(view: Snapshot, run_id: str, trigger_id: str | None) -> None:
+    if ending := _ending(view, run_id, trigger_id):
+        what, status = ending
+        raise Refuse(409, f"the {what} has already ended {status}; nothing was cancelled")
+    if trigger_id and runs.current(view, run_id) != trigger_id:
+        raise Refuse(409, "the run is not at that trigger; nothing was cancelled")
+
+
+def _check_cancelled(ending: tuple[str, Status], trigger_id: str | None) -> None:
+    what, status = ending
+    # A crash also ends a run CANCELLED, but sends its trigger back into the queue.
+    if status is not Status.CANCELLED or (trigger_id and what == "run"):
+        raise Refuse(409, f"the {what} ended {status} before the request to cancel took effect")
+
+
 @post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")
 async def cancel(
     gateway: Backend,
@@ -68,17 +93,20 @@ async def cancel(
     ] = None,
 ) -> RunDetail:
     projection = gateway.projection
-    await projection.catch_up()
+    if not await projection.catch_up(_CANCEL_WAIT):
+        raise Behind
     run = await _status(gateway, run_id)
-    if run.status.final:
-        raise Refuse(409, f"the run has already ended {run.status}")
+    # The runner heeds only the latest request, so a stale one must not replace one that holds.
+    projection.read(lambda view: _check_in_progress(view, run_id, trigger_id))
     await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id, trigger_id))
+    # Without an answer in time the request stands, and the reply shows the run still RUNNING.
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CANCEL_WAIT):
-            while not run.status.final:
+            seen = projection.positions()
+            while not (ending := projection.read(lambda view: _ending(view, run_id, trigger_id))):
+                await projection.changed(seen)
                 seen = projection.positions()
-                if not (run := await _status(gateway, run_id)).status.final:
-                    await projection.changed(seen)
+        _check_cancelled(ending, trigger_id)
     return await detail_of(gateway, access(request), run_id)
 
 

@@ -1,6 +1,7 @@
 """Routes for schedules and plans."""
 
 import asyncio
+import hashlib
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -13,13 +14,14 @@ from tidegate.catalog import Catalog
 from tidegate.definitions import Record, Time
 from tidegate.events import AppliedFlow, TriggerReceived
 from tidegate.exchange import Message
-from tidegate.ids import new_id
-from tidegate.log import TIMEOUT
+from tidegate.log import TIMEOUT, unique
 from tidegate.replies import Backfilled, Preview, Usage
 from tidegate.schedules import timetable
 from tidegate.schedules.preview import PreviewRequest, preview
-from tidegate_gateway.api.backend import AnyRequest, Backend, json_body, named, takes
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, named, takes
+from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.problems import Refuse
+from tidegate_gateway.projection import triggers
 from tidegate_gateway.projection.usage import report
 
 # One atomic batch, so that a backfill is stored whole or not at all.
@@ -43,8 +45,14 @@ async def preview_schedule(gateway: Backend, request: AnyRequest) -> Preview:
     return await asyncio.to_thread(preview, wanted, zone, datetime.now(UTC))
 
 
+def _tick_id(claim: Claim, instant: datetime) -> str:
+    """The claim's time, and bits that are as random as its own but the same for a repeat."""
+    bits = hashlib.sha256(f"{claim.id} {instant.timestamp()}".encode()).hexdigest()
+    return claim.id[:12] + bits[:20]
+
+
 def _past_ticks(
-    catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest
+    catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest, claim: Claim
 ) -> list[TriggerReceived]:
     table, now = timetable.of(flow, catalog.timezone), datetime.now(UTC)
     if table is None or flow.definition.webhook:
@@ -58,7 +66,7 @@ def _past_ticks(
         raise Refuse(400, f"to: a backfill takes at most {MAX_BACKFILL} instants; end at {last}")
     return [
         TriggerReceived(
-            trigger_id=new_id(),
+            trigger_id=_tick_id(claim, instant),
             kind="backfill",
             received_at=now,
             revision=catalog.revision,
@@ -71,21 +79,38 @@ def _past_ticks(
     ]
 
 
+async def _already_stored(gateway: Gateway, ids: list[str]) -> list[str] | None:
+    return await gateway.projection.find(
+        lambda view: [one for one in ids if triggers.row_of(view, one)] or None
+    )
+
+
 @post(
     "/flows/{name:str}/backfill",
     status_code=202,
     summary="Run past instants in order",
     operation_class=takes(BackfillRequest),
 )
-async def backfill(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Backfilled:
+async def backfill(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
+) -> Backfilled:
     wanted = shapes.convert(await json_body(request), BackfillRequest, camel=True)
     catalog, log = await gateway.service.catalog.catch_up(), gateway.service.log
-    flow = named(catalog.flows, "flow", name)
-    if events := await asyncio.to_thread(_past_ticks, catalog, flow, wanted):
-        queue = subjects.manual_queue(flow.id)
-        await log.store_batch([Message(queue, log.encode(event)) for event in events], 5 * TIMEOUT)
-        await log.signal(subjects.WAKE, queue.encode())
-    return Backfilled([event.trigger_id for event in events])
+
+    async def store(claim: Claim) -> Backfilled:
+        flow = named(catalog.flows, "flow", name)
+        events = await asyncio.to_thread(_past_ticks, catalog, flow, wanted, claim)
+        ids, queue = [event.trigger_id for event in events], subjects.manual_queue(flow.id)
+        if claim.taken_over and (stored := await _already_stored(gateway, ids)):
+            return Backfilled(stored)
+        if batch := [Message(queue, log.encode(event)) for event in events]:
+            # One repeated id makes the broker refuse the whole batch.
+            batch[0] = batch[0]._replace(headers=unique(claim.id))
+            await log.store_batch(batch, 5 * TIMEOUT)
+            await log.signal(subjects.WAKE, queue.encode())
+        return Backfilled(ids)
+
+    return await once(gateway, request, key, await request.body(), Backfilled, store)
 
 
 @get("/usage", summary="This month's runs and run time")

@@ -1,5 +1,7 @@
 """Routes that replay or discard triggers."""
 
+from collections.abc import Awaitable, Callable
+
 from litestar import Router, post
 
 from tidegate import set_aside, shapes
@@ -10,24 +12,49 @@ from tidegate.replies import Affected, Handled, Passed
 from tidegate.statuses import Status
 from tidegate_gateway import replays
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, takes
+from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import selection
 from tidegate_gateway.projection.reader import Behind
-from tidegate_gateway.projection.selection import Selection
+from tidegate_gateway.projection.selection import Chosen, Selection
 from tidegate_gateway.projection.triggers import DISCARDED
 
 _DISCARDS_PER_EVENT = 2000
 _CATCH_UP_SECONDS = 10
+_QUESTIONS_SHOWN = 5
 
 
-async def _wanted(gateway: Gateway, request: AnyRequest) -> Selection:
+async def _carry_out(
+    gateway: Gateway,
+    request: AnyRequest,
+    key: str | None,
+    act: Callable[[Selection, Claim], Awaitable[Handled]],
+) -> Handled:
     wanted = shapes.convert(await json_body(request), Selection, camel=True)
-    if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
-        raise Behind
-    return wanted
+
+    async def work(claim: Claim) -> Handled:
+        if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
+            raise Behind
+        return await act(wanted, claim)
+
+    key = None if wanted.dry_run else key
+    return await once(gateway, request, key, await request.body(), Handled, work)
 
 
-def _handled(wanted: Selection, items: list[Affected], passed: list[Passed]) -> Handled:
+def _question(wanted: Selection, chosen: list[Chosen], advice: str) -> str | None:
+    """A dry run is told it. Any other request is refused with it, before anything is done."""
+    asked = [one.question for one in chosen if one.question]
+    if len(asked) > _QUESTIONS_SHOWN:
+        asked[_QUESTIONS_SHOWN:] = [f"The same goes for {len(asked) - _QUESTIONS_SHOWN} more"]
+    question = "\n".join(f"{line}." for line in asked)
+    if question and not wanted.dry_run:
+        raise Refuse(409, f"{question}\n{advice}")
+    return question or None
+
+
+def _handled(
+    wanted: Selection, items: list[Affected], passed: list[Passed], question: str | None
+) -> Handled:
     """Fails if nothing could be done with the triggers that were named or that have expired."""
     expired = [one for one in passed if one.reason == str(Gone())]
     if expired and not items:
@@ -35,7 +62,7 @@ def _handled(wanted: Selection, items: list[Affected], passed: list[Passed]) -> 
     if wanted.ids and not (items or wanted.filtered):
         status = 404 if passed[0].reason == selection.UNKNOWN else 409
         raise Refuse(status, f"{passed[0].id[:64]}: {passed[0].reason}")
-    return Handled(len(items), items, passed)
+    return Handled(len(items), items, passed, question)
 
 
 @post(
@@ -44,23 +71,30 @@ def _handled(wanted: Selection, items: list[Affected], passed: list[Passed]) -> 
     summary="Run finished triggers again, as new ones",
     operation_class=takes(Selection),
 )
-async def replay(gateway: Backend, request: AnyRequest) -> Handled:
-    wanted, service = await _wanted(gateway, request), gateway.service
-    chosen, passed = await gateway.projection.search(
-        lambda view: selection.for_replay(view, wanted)
-    )
-    items = []
-    for one in chosen:
-        try:
-            new_ids = (
-                []
-                if wanted.dry_run
-                else await replays.replay(service.log, service.catalog.current, one)
-            )
-            items.append(Affected(one.id, new_ids))
-        except Gone as error:
-            passed.append(Passed(one.id, str(error)))
-    return _handled(wanted, items, passed)
+async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
+    service = gateway.service
+
+    async def act(wanted: Selection, claim: Claim) -> Handled:
+        chosen, passed = await gateway.projection.search(
+            lambda view: selection.for_replay(view, wanted)
+        )
+        advice = 'Send "again": true to replay it all the same, or name another "flow".'
+        question, items = _question(wanted, chosen, advice), []
+        for one in chosen:
+            # A request that was cut off must not take its own replay for an earlier one.
+            occasion = claim.id if key and wanted.again and not one.parked_by else one.follows
+            try:
+                new_ids = (
+                    []
+                    if wanted.dry_run
+                    else await replays.replay(service.log, service.catalog.current, one, occasion)
+                )
+                items.append(Affected(one.id, new_ids, one.names))
+            except Gone as error:
+                passed.append(Passed(one.id, str(error)))
+        return _handled(wanted, items, passed, question)
+
+    return await _carry_out(gateway, request, key, act)
 
 
 @post(
@@ -69,11 +103,16 @@ async def replay(gateway: Backend, request: AnyRequest) -> Handled:
     summary="Drop waiting, delayed or parked triggers",
     operation_class=takes(Selection),
 )
-async def discard(gateway: Backend, request: AnyRequest) -> Handled:
-    wanted, service = await _wanted(gateway, request), gateway.service
+async def discard(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
+    return await _carry_out(gateway, request, key, lambda wanted, _: _discard(gateway, wanted))
+
+
+async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
+    service = gateway.service
     chosen, passed, discards = await gateway.projection.search(
         lambda view: selection.for_discard(view, wanted)
     )
+    question = _question(wanted, chosen, 'Name the one you mean in "flow", or several in "flows".')
 
     async def next_event(_catalog: Catalog) -> TriggersDiscarded:
         return TriggersDiscarded(discards[:_DISCARDS_PER_EVENT])
@@ -85,7 +124,7 @@ async def discard(gateway: Backend, request: AnyRequest) -> Handled:
         for flow_id in one.parked_by:
             await set_aside.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
     await gateway.projection.catch_up()
-    return _handled(wanted, [Affected(one.id) for one in chosen], passed)
+    return _handled(wanted, [Affected(one.id, [], one.names) for one in chosen], passed, question)
 
 
 router = Router("/triggers", route_handlers=[replay, discard], tags=["triggers"])

@@ -1,23 +1,30 @@
 """The route that starts a flow by hand."""
 
+import asyncio
 import contextlib
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, cast
+from typing import IO, Any, cast
 
+import multipart
 from litestar import Router, post
 from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 from litestar.params import FromPath
 from msgspec.structs import replace
 
 from tidegate import overrides, subjects, times, variables
+from tidegate.answers import Duplicate
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow
 from tidegate.faults import Fault, Invalid
 from tidegate.replies import Started
 from tidegate.selectors import Request
+from tidegate.units import MIB
 from tidegate_gateway.api.backend import AnyRequest, Backend, named
+from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.incoming import Incoming
+from tidegate_gateway.replays import stored_trigger
 
 MAX_BODY = "256MiB"
 
@@ -55,13 +62,25 @@ def _options(catalog: Catalog, flow: AppliedFlow, request: Request) -> tuple[dat
     return at, bool(option("setLastRuntime", lambda text: variables.parse("boolean", text)))
 
 
+def _digest(content_type: str, body: IO[bytes]) -> bytes:
+    """Without a form's boundary, which a client draws anew for each repeat."""
+    boundary = multipart.parse_options_header(content_type)[1].get("boundary", "").encode()
+    digest = hashlib.sha256()
+    body.seek(0)
+    while line := body.readline(MIB):
+        digest.update(line.replace(b"--" + boundary, b"--", 1))
+    return digest.digest()
+
+
 @post(
     "/{name:str}/runs",
     status_code=202,
     summary="Start a flow, even an inactive one",
     operation_class=_Documented,
 )
-async def start(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Started:
+async def start(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
+) -> Started:
     catalog, intake = await gateway.service.catalog.catch_up(), gateway.intake
     flow = named(catalog.flows, "flow", name)
     incoming = Incoming(cast(Any, request.scope), cast(Any, request.receive))
@@ -75,8 +94,19 @@ async def start(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> S
         )
         at, sets_last = await intake.inspect(event, body, lambda r: _options(catalog, flow, r))
         event = replace(event, actual_runtime=at, sets_last_runtime=sets_last)
-        await intake.store(subjects.manual_queue(flow.id), event, body)
-    return Started(event.trigger_id)
+
+        async def store(claim: Claim) -> Started:
+            try:
+                await intake.store(
+                    subjects.manual_queue(flow.id), event, body, key=key and claim.id
+                )
+            except Duplicate as repeat:
+                first = await stored_trigger(gateway.service.log, repeat.seq, "", [])
+                return Started(first.trigger_id)
+            return Started(event.trigger_id)
+
+        content = await asyncio.to_thread(_digest, event.content_type, body.open()) if key else b""
+        return await once(gateway, request, key, content, Started, store)
 
 
 router = Router("/flows", route_handlers=[start], tags=["flows"])

@@ -16,7 +16,7 @@ from tidegate.replies import LogLine, RunDetail
 from tidegate.schedules import sentences, timetable, weekday_times
 from tidegate.statuses import Status
 from tidegate.stretches import END
-from tidegate_gateway.api import flows, runs, triggers, webhooks
+from tidegate_gateway.api import etags, flows, runs, triggers, webhooks
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
 from tidegate_gateway.console import charts, payloads
 from tidegate_gateway.console.rendering import page
@@ -89,6 +89,7 @@ async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) 
         "flow",
         flow=flow,
         presets=PRESETS,
+        schedule_tag=etags.of(schedule),
         weekdays=weekday_times.ENGLISH,
         skipped_days=list(map(weekday_times.weekday, schedule.skip_days)) if schedule else [],
         secret=templates.sole_name(trigger.token or "") if trigger else None,

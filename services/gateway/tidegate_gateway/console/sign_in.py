@@ -8,9 +8,10 @@ from litestar import Response, Router, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import Redirect
 
+from tidegate.answers import Unavailable
 from tidegate.units import KIB
 from tidegate_gateway.access import SESSION_SECONDS
-from tidegate_gateway.api.backend import AnyRequest, Backend
+from tidegate_gateway.api.backend import AnyRequest, Backend, access
 from tidegate_gateway.console.rendering import page
 from tidegate_gateway.problems import Refuse
 
@@ -48,7 +49,12 @@ async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Re
 
 
 @post("/sign-out", status_code=204)
-async def sign_out(gateway: Backend) -> Response[None]:
+async def sign_out(gateway: Backend, request: AnyRequest) -> Response[None]:
+    if session := access(request).session:
+        try:
+            await gateway.gate.sign_outs.add(session)
+        except Unavailable as error:
+            raise Refuse(503, f"you are not signed out yet: {error}; try again") from None
     done = Response(None)
     done.delete_cookie(gateway.gate.cookie)
     return done

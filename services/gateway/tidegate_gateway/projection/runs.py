@@ -52,6 +52,16 @@ def current(view: Snapshot, run_id: str) -> str | None:
     return row[0] if row else None
 
 
+def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:
+    """How that trigger's cycle in this run ended, if it has."""
+    row = view.db.execute(
+        "SELECT status, error FROM cycles WHERE run = (SELECT seq FROM runs WHERE id = ?)"
+        " AND seq = (SELECT seq FROM triggers WHERE id = ?)",
+        (run_id, trigger_id),
+    ).fetchone()
+    return (Status.ERROR if row["error"] else Status(row["status"])) if row else None
+
+
 def detail(view: Snapshot, known: RunStatus, *, output: bool = True) -> RunDetail:
     run_id = known.id
     run = status(view, run_id) or known

@@ -10,10 +10,10 @@ from tidegate import subjects, times
 from tidegate.definitions import Record, Time
 from tidegate.events import Discard
 from tidegate.faults import Fault, Invalid, suggest
-from tidegate.replies import Passed, TriggerStatus
+from tidegate.replies import Passed, TriggerRun, TriggerStatus
 from tidegate.statuses import Status
 from tidegate.stretches import END
-from tidegate_gateway.projection import search, triggers
+from tidegate_gateway.projection import questions, search, triggers
 from tidegate_gateway.projection.snapshot import Snapshot
 
 MAX_SELECTED = 100_000
@@ -36,7 +36,19 @@ class Selection(Record, frozen=True):
     until: Time | None = None
     # Treats `ids` as a filter's matches, even with no filter but `flow`.
     once: bool = False
+    # For no flows but these.
+    flows: list[str] | None = None
+    # Replays by id what was replayed before, and for flows that have succeeded with it.
+    again: bool = False
     dry_run: bool = False
+
+    @property
+    def names_flows(self) -> bool:
+        return self.flow is not None or self.flows is not None
+
+    def runs_of(self, trigger: TriggerStatus) -> list[TriggerRun]:
+        named = (run for run in trigger.runs if self.flow in (None, run.flow))
+        return [run for run in named if self.flows is None or run.flow in self.flows]
 
     @property
     def filtered(self) -> bool:
@@ -51,8 +63,12 @@ class Chosen(NamedTuple):
     # The ids of the flows that it is taken for, and of those among them that have it parked.
     flows: list[str]
     parked_by: list[str]
-    # A second replay that races with this one is the same replay.
-    once: bool = False
+    # The names of all flows that it touches.
+    names: list[str]
+    # Why the request does not say enough for this trigger.
+    question: str | None
+    # The latest replay for these flows. Two replays that follow the same one are the same replay.
+    follows: str = ""
 
 
 def _matches(
@@ -91,29 +107,50 @@ def _flow_ids(view: Snapshot, names: list[str]) -> list[str]:
     return [view.catalog.flows[name].id for name in names if name in view.catalog.flows]
 
 
+def _parked_by(view: Snapshot, seq: int, runs: list[TriggerRun]) -> list[str]:
+    """By id, since another flow may have taken the name of the one that parked it."""
+    names = dict.fromkeys(run.flow for run in runs if run.parked)
+    return [flow_id for name in names for flow_id in triggers.parked_by(view, seq, name)]
+
+
+def _latest_replay(view: Snapshot, trigger_id: str, flows: list[str]) -> TriggerStatus | None:
+    query = "SELECT seq FROM triggers WHERE replay_of = ? ORDER BY seq DESC"
+    for (seq,) in view.db.execute(query, (trigger_id,)).fetchall():
+        replay = triggers.at(view, seq, count_ahead=False)
+        if replay and (not replay.runs or any(run.flow in flows for run in replay.runs)):
+            return replay
+    return None
+
+
 def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Passed]]:
     chosen: list[Chosen] = []
     passed: list[Passed] = []
+    present = view.catalog.flows_by_id
     for seq, trigger in _matches(view, wanted, passed):
-        runs = [run for run in trigger.runs if wanted.flow in (None, run.flow) and run.status.final]
-        holders = triggers.parked_by(view, seq, wanted.flow)
-        parked = [flow_id for flow_id in holders if flow_id in view.catalog.flows_by_id]
+        runs = [run for run in wanted.runs_of(trigger) if run.status.final]
+        parked = [flow_id for flow_id in _parked_by(view, seq, runs) if flow_id in present]
         # Where one flow has parked it, the others have done their work.
         flows = parked or _flow_ids(view, [run.flow for run in runs])
-        replayed = "SELECT 1 FROM triggers WHERE replay_of = ?"
+        names = [present[flow_id].name for flow_id in flows]
+        earlier = None if parked else _latest_replay(view, trigger.id, names)
         if trigger.kind in ("schedule", "backfill"):
             passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
         elif not flows:
             passed.append(
                 Passed(trigger.id, f"it is {trigger.status}, and no present flow has finished it")
             )
-        elif wanted.filtered and not parked and view.db.execute(replayed, (trigger.id,)).fetchone():
-            passed.append(
-                Passed(trigger.id, "it has been replayed; name its id to replay it again")
-            )
+        elif wanted.filtered and earlier:
+            reason = f"it has been replayed as {earlier.id}; name its id to replay it again"
+            passed.append(Passed(trigger.id, reason))
         elif row := triggers.row_at(view, seq):
-            once = wanted.filtered or bool(parked)
-            chosen.append(Chosen(trigger.id, seq, row["subject"], flows, parked, once))
+            question = questions.before_replay(trigger, names, earlier, wanted.names_flows)
+            chosen.append(
+                Chosen(
+                    *(trigger.id, seq, row["subject"], flows, parked, names),
+                    question=None if wanted.again else question,
+                    follows=earlier.id if earlier else "",
+                )
+            )
     return chosen, passed
 
 
@@ -125,16 +162,15 @@ def for_discard(
     # For each queue and flow: the stretches so far, and the ordinal of the last trigger in them.
     stretches: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
     for seq, trigger in _matches(view, wanted, passed):
-        runs = [run for run in trigger.runs if wanted.flow in (None, run.flow)]
-        names: list[str | None] = [
-            r.flow for r in runs if r.status in (Status.QUEUED, Status.SCHEDULED)
-        ]
-        # By id, since another flow may have taken the name of the one that parked it.
-        parked = triggers.parked_by(view, seq, wanted.flow)
+        runs = wanted.runs_of(trigger)
+        waiting = [run for run in runs if run.status in (Status.QUEUED, Status.SCHEDULED)]
+        parking = [run for run in runs if run.parked]
         if wanted.status == Status.ERROR:
-            names = []
+            waiting = []
         elif wanted.status:
-            parked = []
+            parking = []
+        names: list[str | None] = [run.flow for run in waiting]
+        parked = _parked_by(view, seq, parking)
         row = triggers.row_at(view, seq)
         still_open = sum(not run.status.final for run in trigger.runs)
         fed = row and subjects.queue_kind(row["subject"]) == "webhook"
@@ -143,7 +179,7 @@ def for_discard(
             fed
             and trigger.status is Status.QUEUED
             and len(names) == still_open
-            and not (wanted.flow and not names)
+            and (names or not (wanted.flow or wanted.flows))
         ):
             names.append(None)
         if not (row and (names or parked)):
@@ -151,7 +187,10 @@ def for_discard(
                 Passed(trigger.id, f"it is {trigger.status}, and neither waits nor is parked")
             )
             continue
-        chosen.append(Chosen(trigger.id, seq, row["subject"], parked, parked))
+        taken = waiting + parking
+        question = None if wanted.names_flows else questions.before_discard(trigger.id, taken)
+        touched = [run.flow for run in taken]
+        chosen.append(Chosen(trigger.id, seq, row["subject"], parked, parked, touched, question))
         for name in names:
             found, ordinal = stretches.get((row["subject"], name), ([], -1))
             if row["ordinal"] == ordinal + 1 and found:

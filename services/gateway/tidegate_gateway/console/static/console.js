@@ -22,13 +22,36 @@ function say(text) {
   noticeTimer = setTimeout(() => (one("#notice").textContent = ""), 2500 + 40 * text.length);
 }
 
-async function api(method, url, body) {
-  const headers = { "X-CSRF-Token": one("meta[name=csrf]").content };
-  const sent = body === undefined || body instanceof FormData ? body : JSON.stringify(body);
+// The Idempotency-Key of each request that got no clear answer, so that trying again is safe.
+const unanswered = new Map();
+
+function keyFor(request) {
+  const random = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+  if (!unanswered.has(request)) unanswered.set(request, random());
+  return unanswered.get(request);
+}
+
+async function send(method, url, body, more = {}) {
+  const form = body instanceof FormData;
+  const sent = body === undefined || form ? body : JSON.stringify(body);
+  const described = form ? [...body].map(([name, value]) => [name, value.name ?? value, value.lastModified]) : sent;
+  const request = JSON.stringify([method, url, described]);
+  const headers = { "X-CSRF-Token": one("meta[name=csrf]").content, "Idempotency-Key": keyFor(request), ...more };
   const reply = await fetch(url, { method, headers, body: sent });
+  if (reply.status === 401) await leave(location.href);
   const answer = reply.status === 204 ? null : await reply.json();
+  if (reply.status < 500) unanswered.delete(request);
   if (!reply.ok) throw new Error(answer.detail);
-  return answer;
+  return { answer, tag: reply.headers.get("ETag") };
+}
+
+const api = async (...request) => (await send(...request)).answer;
+
+// The old page stays until the new one has loaded. Whoever awaits this stays busy for that long.
+function leave(url) {
+  if (url === location.href) location.reload();
+  else location.assign(url);
+  return new Promise((resolve) => addEventListener("pageshow", resolve, { once: true }));
 }
 
 function showTimes(within) {
@@ -53,6 +76,7 @@ async function loadPayloads() {
 // Live regions
 
 const shown = new Map();
+let shownAddress = location.href;
 
 function swap(region, fresh) {
   for (const old of all("details[id]", region)) {
@@ -65,7 +89,7 @@ function swap(region, fresh) {
   showTimes(fresh);
   // Keyboard users keep their place.
   const controls = "a, button, summary";
-  const name = (element) => element.getAttribute("href") ?? element.dataset.post ?? element.parentNode.id;
+  const name = (element) => element.getAttribute("href") ?? element.dataset.post?.concat(element.textContent) ?? element.parentNode.id;
   const focused = all(controls, region).find((element) => element === document.activeElement);
   const key = focused && name(focused);
   region.replaceChildren(...fresh.childNodes);
@@ -73,9 +97,10 @@ function swap(region, fresh) {
 }
 
 async function refresh() {
+  const address = location.href;
   let reply;
   try {
-    reply = await fetch(location.href);
+    reply = await fetch(address);
   } catch {
     reply = null;
   }
@@ -83,14 +108,17 @@ async function refresh() {
   if (reply?.redirected) return location.reload();
   if (!reply?.ok) return;
   const page = parse(await reply.text());
+  if (address !== location.href) return;
   for (const region of all("[data-live]")) {
     const fresh = page.getElementById(region.id);
     const selection = getSelection();
-    const selecting = !selection.isCollapsed && region.contains(selection.anchorNode);
+    const selecting = address === shownAddress && !selection.isCollapsed && region.contains(selection.anchorNode);
     if (!fresh || selecting || shown.get(region.id) === fresh.innerHTML) continue;
     shown.set(region.id, fresh.innerHTML);
     swap(region, fresh);
   }
+  shownAddress = address;
+  one("#live-actions")?.removeAttribute("disabled");
 }
 
 async function stayLive() {
@@ -102,23 +130,53 @@ async function stayLive() {
 // Buttons
 
 async function act(button) {
-  const { post, confirm: question, count, done, then } = button.dataset;
-  const body = button.dataset.body && JSON.parse(button.dataset.body);
-  if (count) {
-    const found = await api("POST", post, { ...body, dryRun: true });
-    if (!found.count) return say(`There is nothing to ${count.toLowerCase()}.`);
-    if (!confirm(`${count} ${found.count} triggers?`)) return;
-    // Only those that were counted, and only if they still match.
-    Object.assign(body, { ids: found.items.map((item) => item.id), once: true });
-  } else if (question && !confirm(question)) return;
-  const answer = await api("POST", post, body);
-  const replay = !count && body?.ids && answer.items[0].triggerIds[0];
-  if (then || replay) return location.assign(then ?? `/triggers/${replay}`);
+  const { post, confirm: question, done, then } = button.dataset;
+  if (question && !confirm(question)) return;
+  const answer = await api("POST", post);
+  if (then) return leave(then);
   if ("token" in button.dataset) {
     one("#new-token code").textContent = answer.token;
     one("#new-token").hidden = false;
-  } else say(count ? `${done}: ${answer.count}` : done);
+  } else if ("cancel" in button.dataset) {
+    say(answer.status === "RUNNING" ? "Not cancelled yet. The request stands until the runner answers." : "Cancelled");
+  } else say(done);
   await refresh();
+}
+
+async function replayOrDiscard(button) {
+  const { post, verb } = button.dataset;
+  const selection = JSON.parse(button.dataset.selection);
+  const found = await api("POST", post, { ...selection, dryRun: true });
+  if (!found.count) return say(`There is nothing to ${verb.toLowerCase()}.`);
+  const flows = [...new Set(found.items.flatMap((item) => item.flows))];
+  const question = selection.ids
+    ? `${verb} this trigger${flows.length ? ` for ${flows.join(", ")}` : ""}?`
+    : `${verb} ${found.count} triggers?\nFilter: flow ${selection.flow}, status ${selection.status}`;
+  if (("ask" in button.dataset || found.question) && !confirm(`${question}\n${found.question ?? ""}`.trim())) return;
+  // Only those that were counted, for the flows that were named, and only if they still match.
+  const counted = { ids: found.items.map((item) => item.id), flows, once: !selection.ids };
+  const answer = await api("POST", post, { ...selection, ...counted, again: Boolean(found.question) });
+  const replay = selection.ids && answer.items[0].triggerIds[0];
+  if (replay) return leave(`/triggers/${replay}`);
+  const passed = answer.passedOver.length ? `. Passed over: ${answer.passedOver.length}` : "";
+  say(selection.ids ? `${verb}ed` : `${verb}ed: ${answer.count}${passed}`);
+  await refresh();
+}
+
+// By what they do, since a refresh replaces the buttons themselves.
+const busy = new Set();
+
+async function press(button) {
+  const action = [button.dataset.post, button.dataset.selection].join();
+  if (busy.has(action)) return;
+  busy.add(action);
+  button.ariaBusy = "true";
+  try {
+    await (button.dataset.verb ? replayOrDiscard : act)(button);
+  } finally {
+    busy.delete(action);
+    button.ariaBusy = null;
+  }
 }
 
 async function copy(button) {
@@ -131,16 +189,15 @@ async function copy(button) {
   say("Copied");
 }
 
-document.addEventListener("click", async ({ target }) => {
-  const button = target.closest("button");
+document.addEventListener("click", async (event) => {
+  const button = event.target.closest("button");
   if (!button) return;
+  // The first click of a double click may have been answered already, or have changed the button.
+  if (event.detail > 1 && (button.dataset.post || button.type === "submit")) return event.preventDefault();
   try {
     if (button.id === "theme") toggleTheme();
     if (button.dataset.copy) await copy(button);
-    if (button.dataset.post && !button.ariaBusy) {
-      button.ariaBusy = "true";
-      await act(button).finally(() => (button.ariaBusy = null));
-    }
+    if (button.dataset.post) await press(button);
   } catch (error) {
     say(error.message);
   }
@@ -163,6 +220,7 @@ function onSubmit(form, work) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     const button = one(".primary", form);
+    if (button.disabled) return;
     button.disabled = true;
     await reporting(form, work);
     button.disabled = false;
@@ -173,7 +231,17 @@ function setUpRun(form) {
   onSubmit(form, async () => {
     const filled = new FormData();
     for (const [name, value] of new FormData(form)) if (value.name ?? value) filled.append(name, value);
-    location.assign(`/triggers/${(await api("POST", form.action, filled)).triggerId}`);
+    await leave(`/triggers/${(await api("POST", form.action, filled)).triggerId}`);
+  });
+}
+
+// The list and its buttons follow the boxes, and the buttons rest until they have caught up.
+function setUpFilter(form) {
+  form.addEventListener("input", () => {
+    const filled = [...new FormData(form)].filter(([, value]) => value);
+    history.replaceState(null, "", `?${new URLSearchParams(filled)}`);
+    one("#live-actions").disabled = true;
+    refresh();
   });
 }
 
@@ -192,10 +260,11 @@ function setUpSchedule(form) {
     const asked = ++latest;
     const mode = form.elements.mode.value;
     for (const part of all("[data-mode]", form)) part.hidden = !part.dataset.mode.includes(mode);
-    await reporting(form, async () => {
-      const keys = schedule();
-      const found = keys && (await api("POST", "/api/schedules/preview", keys).catch((error) => error));
-      if (!found || asked !== latest) return;
+    const keys = schedule();
+    const found = keys && (await api("POST", "/api/schedules/preview", keys).catch((error) => error));
+    if (asked !== latest) return;
+    await reporting(form, () => {
+      if (!found) return;
       one("#preview").hidden = found instanceof Error;
       if (found instanceof Error) throw found;
       one("#preview strong").textContent = found.description;
@@ -206,19 +275,22 @@ function setUpSchedule(form) {
     });
   }
 
-  form.addEventListener("input", preview);
+  let previewed = preview();
+  form.addEventListener("input", () => (previewed = preview()));
   form.addEventListener("click", ({ target }) => {
     if (!target.dataset.preset) return;
     form.elements.every.value = target.dataset.preset;
-    preview();
+    previewed = preview();
   });
   onSubmit(form, async () => {
     const keys = schedule();
-    await api(keys ? "PUT" : "DELETE", form.action, keys ?? undefined);
+    // A preview that came later would wipe a refusal off the form.
+    await previewed;
+    const saved = await send(keys ? "PUT" : "DELETE", form.action, keys ?? undefined, { "If-Match": form.dataset.tag });
+    form.dataset.tag = saved.tag;
     say("Saved");
     await refresh();
   });
-  preview();
 }
 
 document.addEventListener("toggle", loadPayloads, true);
@@ -227,6 +299,7 @@ document.addEventListener("DOMContentLoaded", () => {
   showTimes(document);
   loadPayloads();
   if (one("#run")) setUpRun(one("#run"));
+  if (one("#filter")) setUpFilter(one("#filter"));
   if (one("#schedule")) setUpSchedule(one("#schedule"));
   if (shown.size) setTimeout(stayLive, REFRESH_MS / 3);
 });

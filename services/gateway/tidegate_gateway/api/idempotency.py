@@ -1,0 +1,113 @@
+"""`Idempotency-Key`: a repeat of a request gets the first one's answer, on any gateway.
+
+The first request claims its key on the broker, and leaves its answer there. A claim without an
+answer belongs to a request that is in progress or was cut off. A repeat waits for it a while, and
+then does the work under the same claim, which is why work has to be harmless to do twice.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+from litestar.params import HeaderParameter
+from msgspec import Struct
+
+from tidegate import streams, subjects
+from tidegate.answers import Conflict, Unavailable
+from tidegate.faults import Invalid
+from tidegate.ids import new_id
+from tidegate.log import Log, guard
+from tidegate.objects import Gone
+from tidegate.units import KIB
+from tidegate_gateway.api.backend import AnyRequest, Gateway
+from tidegate_gateway.problems import Refuse
+
+T = TypeVar("T")
+
+Key = Annotated[
+    str | None,
+    HeaderParameter(
+        name="Idempotency-Key",
+        max_length=255,
+        description="A repeat with the same key does nothing, and gets the first answer",
+    ),
+]
+
+_PATIENCE_SECONDS = 5
+_POLL_SECONDS = 0.05
+_LARGEST_ANSWER = 512 * KIB
+
+
+class Claim(NamedTuple):
+    # As random as a trigger's id, and the same each time that the work is done.
+    id: str
+    # An earlier request may have done some or all of the work.
+    taken_over: bool = False
+
+
+class _Kept(Struct, omit_defaults=True):
+    claim: str
+    request: str
+    answered: bool = False
+    answer: str = ""
+
+
+async def once(
+    gateway: Gateway,
+    request: AnyRequest,
+    key: str | None,
+    content: bytes,
+    kind: type[T],
+    work: Callable[[Claim], Awaitable[T]],
+) -> T:
+    """`content` is what a repeat must share with the first. The answer must hold no secret."""
+    if not key:
+        return await work(Claim(new_id()))
+    log, name = gateway.service.log, f"{request.url.path}\n{key}".encode(errors="replace")
+    subject = subjects.meter("requests", hashlib.sha256(name).hexdigest())
+    # Signed, because a plain hash of a short body could be guessed back.
+    mine = _Kept(new_id(), gateway.gate.sign("request", hashlib.sha256(content).hexdigest()))
+    seq, kept = await _claim(log, subject, mine)
+    if kept.answered:
+        if not kept.answer:
+            raise Refuse(409, "this request was carried out, but its answer was too large to keep")
+        return msgspec.json.decode(kept.answer, type=kind)
+    try:
+        answer = await work(Claim(kept.claim, taken_over=kept is not mine))
+    except (Refuse, Invalid, Gone):
+        if kept is mine:
+            # Nothing was done, so the key is free for a corrected request.
+            await _leave(log, subject, seq, b"")
+        raise
+    encoded = msgspec.json.encode(answer).decode()
+    kept.answered, kept.answer = True, encoded if len(encoded) <= _LARGEST_ANSWER else ""
+    await _leave(log, subject, seq, msgspec.json.encode(kept))
+    return answer
+
+
+async def _claim(log: Log, subject: str, mine: _Kept) -> tuple[int, _Kept]:
+    """Gives `mine` if the key was free, and otherwise what the first request has left."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        entry = await log.last(streams.METERS, subject)
+        if entry and entry.data:
+            kept = msgspec.json.decode(entry.data, type=_Kept)
+            if kept.request != mine.request:
+                raise Refuse(422, "Idempotency-Key: this key was used for a different request")
+            if kept.answered or time.monotonic() > deadline:
+                return entry.seq, kept
+        else:
+            with contextlib.suppress(Conflict):
+                free = guard(entry.seq if entry else 0)
+                return await log.store(subject, msgspec.json.encode(mine), free), mine
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _leave(log: Log, subject: str, seq: int, data: bytes) -> None:
+    # If this is lost, the claim stays, and a repeat takes it over.
+    with contextlib.suppress(Conflict, Unavailable):
+        await log.store(subject, data, guard(seq))
