@@ -6,6 +6,7 @@ import statistics
 import sys
 
 from benchmarks import (
+    clients,
     endurance,
     footprint,
     readers,
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "retention": senders.retention,
     "history": readers.history,
     "feed": readers.feed,
+    "clients": clients.clients,
 }
 
 

@@ -1,5 +1,7 @@
 """The runner's and the queue service's rules, with a given clock."""
 
+from datetime import timedelta
+
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -7,7 +9,7 @@ from msgspec.structs import replace
 from tests.harness.contexts import NOON, received
 from tidegate import cloudevents
 from tidegate.catalog import Catalog, evolve
-from tidegate.definitions import Flow
+from tidegate.definitions import Flow, Retry
 from tidegate.events import AppliedFlow, Failure, FlowActivated, LaneState, RunStarted
 from tidegate.statuses import Status, worst
 from tidegate.subjects import webhook_queue
@@ -50,6 +52,32 @@ def test_a_failure_leaves_the_place_before_it_and_stops_the_lane():
         {QUEUE: Failure(11, 1)},
     )
     assert (run.state.stop.trigger_id, run.triggers[1].status) == ("t11", "QUEUED")
+
+
+def asked_to_wait(seconds, retry, chance=0):
+    ended = Ended(NOON, NOON, error="429", least_wait=seconds)
+    rules = Rules(retry=retry, on_error="park", chance=chance)
+    return decisions.outcome(Waiting(10, received()), ended, Failure(10, 0), None, rules)
+
+
+@given(st.integers(0, 80_000), st.floats(0, 1), st.sampled_from([None, "1d"]))
+def test_a_retry_waits_as_long_as_the_server_asks_even_past_max_delay(seconds, chance, within):
+    retry = Retry(for_=within, delay="4s", max_delay="10s")
+    waits = (asked_to_wait(seconds, retry, chance).retry_at - NOON).total_seconds()
+    assert max(seconds, 4) <= waits <= max(seconds, 4) + 1
+
+
+def test_a_wait_that_a_server_asks_for_is_bounded_by_for_or_else_by_a_day():
+    assert asked_to_wait(3e9, Retry()).retry_at == NOON + timedelta(days=1)
+    assert asked_to_wait(2 * 86400, Retry(for_="3d")).retry_at == NOON + timedelta(days=2)
+    too_long = asked_to_wait(3e9, Retry(for_="6h"))
+    assert too_long.parked and too_long.error.endswith("would end after the retry's `for`")
+
+
+def test_a_wait_that_a_server_asks_for_adds_no_attempt():
+    for retry in (None, Retry(attempts=1)):
+        failed = asked_to_wait(26, retry)
+        assert (failed.retry_at, failed.parked, failed.error) == (None, True, "429")
 
 
 def test_a_cancelled_cycle_is_final_and_stops_nothing():

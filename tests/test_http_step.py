@@ -1,38 +1,27 @@
-"""The guard's tests use a fake resolver and a fake transport, so they connect to nothing."""
+"""The guard's tests use a fake resolver and fake connections, so they connect to nothing."""
 
+import base64
 import json
+from datetime import timedelta
 from decimal import Decimal
 from urllib.parse import parse_qsl, unquote
 
-import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from multidict import CIMultiDict
 
-from tests.harness.contexts import context
+from tests.harness.contexts import NOON
+from tests.harness.http_steps import build, prepared, send, worker
 from tests.harness.receiver import receiver
-from tidegate.definitions import Http
-from tidegate_runner import http_request, http_step
-from tidegate_runner.messages import Value
-from tidegate_runner.values import Scope, StepFailed
+from tidegate import Permanent
+from tidegate.definitions import Auth, Http
+from tidegate_runner import http_reply, http_step
+from tidegate_runner.http_reply import Reply
+from tidegate_runner.http_tokens import Tokens
+from tidegate_runner.values import BadInput, StepFailed
 
 PUBLIC = "93.184.216.34"
-
-
-def prepared(variables, from_caller=(), body=b""):
-    ctx = context({"key": "the-secret", **variables}, body)
-    scope = Scope(ctx, {"key": Value("secret", "the-secret", secret=True)})
-    scope.from_caller.update(from_caller)
-    return ctx, scope
-
-
-def build(http, **variables):
-    return http_request.build(http, 1, *prepared(variables))
-
-
-async def send(http, body=b""):
-    async with httpx.AsyncClient(trust_env=False) as client:
-        return await http_step.run(http, 1, *prepared({}, body=body), client=client)
 
 
 class FakeNetwork:
@@ -42,22 +31,21 @@ class FakeNetwork:
     async def resolve(self, host):
         return self.names.get(host, [host])
 
-    def answer(self, request):
-        self.requests.append(request)
-        if location := self.redirects.get(request.headers["Host"]):
-            return httpx.Response(307, headers={"Location": location})
-        return httpx.Response(200)
+    async def exchange(self, request, pinned, log):
+        self.requests.append((request.url.host, pinned))
+        if location := self.redirects.get(request.url.host):
+            return Reply(307, CIMultiDict(Location=location), b"")
+        return Reply(200, CIMultiDict(), b'{"access_token": "a-fake-token"}')
 
     async def call(self, http, host, from_caller=("host",)):
-        client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
-        ready = prepared({"host": host}, from_caller)
-        return await http_step.run(http, 1, *ready, client=client, resolver=self.resolve)
+        client = http_step.Client(self, Tokens(), self.resolve)
+        return await http_step.run(http, 1, *prepared({"host": host}, from_caller), client=client)
 
 
 @given(st.text().filter(lambda text: text not in (".", "..")))
 def test_any_text_stays_one_value_wherever_it_is_put(text):
     url = build(Http("https://erp.test/a/${v}/b?q=${v}&r=1"), v=text).url
-    path, _, query = url.raw_path.decode().partition("?")
+    path, _, query = url.raw_path_qs.partition("?")
     assert [unquote(part) for part in path.split("/")] == ["", "a", text, "b"]
     assert parse_qsl(query, keep_blank_values=True) == [("q", text), ("r", "1")]
 
@@ -80,8 +68,10 @@ def test_values_keep_their_type_in_json_and_are_never_filled_in_twice():
 
 
 def test_credentials_and_a_whole_address_can_be_variables():
-    assert build(Http("https://u:${v}@erp.test/"), v="p@/x").url.password == "p@/x"
-    assert build(Http("${v}/orders"), v="https://erp.test/v1").url == "https://erp.test/v1/orders"
+    request = build(Http("https://u:${v}@erp.test/"), v="p@/x")
+    assert (base64.b64decode(request.credential), request.url.password) == (b"u:p@/x", None)
+    request = build(Http("${v}/orders"), v="https://erp.test/v1")
+    assert str(request) == "POST https://erp.test/v1/orders"
 
 
 @pytest.mark.parametrize(
@@ -120,8 +110,7 @@ async def test_the_checked_address_is_the_one_connected_to_and_redirects_are_che
     network = FakeNetwork(names, {"shop.test": "http://inner.test/"})
     with pytest.raises(StepFailed, match=r"inner\.test is a private"):
         await network.call(Http("https://${host}/"), "shop.test")
-    (request,) = network.requests
-    assert (request.url.host, request.extensions["sni_hostname"]) == (PUBLIC, "shop.test")
+    assert network.requests == [("shop.test", [PUBLIC])]
 
 
 async def test_the_operator_can_choose_or_allow_a_private_address():
@@ -143,18 +132,108 @@ async def test_a_secret_goes_only_to_listed_hosts():
     assert len(network.requests) == 1
 
 
-@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
-async def test_a_body_follows_only_307_and_308(status):
+async def test_a_token_url_is_guarded_like_any_other():
+    network = FakeNetwork({"a.shop.test": [PUBLIC], "in.shop.test": ["10.0.0.1"]})
+    auth = Auth(token_url="https://${host}/token", client_id="app", client_secret="${key}")
+    for host, allowed, cause in [
+        ("a.shop.test", [], "list allow_hosts"),
+        ("a.shop.test", ["erp.test"], "a.shop.test is not in allow_hosts"),
+        ("in.shop.test", ["*.test"], "private"),
+    ]:
+        with pytest.raises(StepFailed, match=cause):
+            await network.call(Http("https://erp.test", auth=auth, allow_hosts=allowed), host)
+    await network.call(Http("https://erp.test", auth=auth, allow_hosts=["*.test"]), "a.shop.test")
+    assert network.requests == [("a.shop.test", [PUBLIC]), ("erp.test", [])]
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "then"),
+    [
+        *(("GET", status, "GET") for status in (301, 302, 303, 307, 308)),
+        *(("POST", 302, "GET"), ("POST", 303, "GET"), ("PUT", 303, "GET")),
+        *(("POST", 307, "POST"), ("POST", 308, "POST"), ("PUT", 307, "PUT")),
+    ],
+)
+async def test_a_redirect_is_followed_with_the_right_method(method, status, then):
     with receiver() as server:
         url = f"{server.url}/?status={status}&to=/moved"
-        assert (await send(Http(url, method="get"), b"unsent")).json() == {"ok": True}
-        assert server.requests[-1].body == b""
-        if status >= 307:
-            await send(Http(url), b"order")
-            assert (server.requests[-1].path, server.requests[-1].body) == ("/moved", b"order")
-        else:
-            with pytest.raises(StepFailed, match="only 307 and 308"):
-                await send(Http(url), b"order")
+        http = Http(url, method=method, headers={"Content-Type": "a/b"})
+        assert (await send(http, b"order")).json() == {"ok": True}
+    _, second = server.requests
+    assert (second.command, second.path) == (then, "/moved")
+    assert second.body == (b"" if then == "GET" else b"order")
+    assert ("Content-Type" in second.headers) == (then == method)
+    assert "Cookie" not in second.headers
+
+
+@pytest.mark.parametrize(
+    ("method", "script", "cause"),
+    [
+        ("POST", "status=301&to=/new", "301: it has moved to .*/new"),
+        ("PUT", "status=302&to=/new", "302: it has moved"),
+        ("POST", "status=307&to=ftp://erp.test/", "Location that is not valid"),
+        ("POST", "status=307&to=http://[", "Location that is not valid"),
+        ("POST", "status=300", "answered 300"),
+    ],
+)
+async def test_a_redirect_that_is_not_followed_is_not_retried(method, script, cause):
+    with receiver() as server, pytest.raises(BadInput, match=cause):
+        await send(Http(f"{server.url}/?{script}", method=method), b"order")
+    assert len(server.requests) == 1
+
+
+async def test_each_status_succeeds_is_retried_or_fails_for_good():
+    async def fate(status, **listed):
+        try:
+            return (await run(Http(f"{server.url}/?status={status}", **listed))).status
+        except StepFailed as failure:
+            return "failed" if isinstance(failure, Permanent) else "retried"
+
+    with receiver() as server:
+        async with worker() as run:
+            assert {await fate(s) for s in (401, 408, 423, 425, 429, 500, 599)} == {"retried"}
+            assert {await fate(s) for s in (400, 403, 404, 409, 422)} == {"failed"}
+            for status in (202, 302, 409, 503):
+                assert await fate(status, ok=[status]) == status
+                assert await fate(status, retry_on=[status]) == "retried"
+            assert (await fate(200, ok=[404]), await fate(503, retry_on=[409])) == (200, "retried")
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "26"}, 26),
+        ({"Retry-After": "2.5"}, 2.5),
+        ({"Retry-After": "Sun, 01 Mar 2026 12:01:00 GMT"}, 60),
+        ({"Retry-After": "Sunday, 01-Mar-26 12:01:00 GMT"}, 60),
+        ({"Retry-After": "Sun Mar  1 12:01:00 2026"}, 60),
+        ({"Retry-After": "1 Mar 2026 11:00:30 GMT", "Date": "1 Mar 2026 11:00:00 GMT"}, 30),
+        ({"Retry-After": "Sun, 01 Mar 2020 12:00:00 GMT"}, 0),
+        ({"Retry-After": "9" * 5000}, timedelta(days=36500).total_seconds()),
+        *(({"Retry-After": text}, 0) for text in ("", "-5", "soon", "nan", "32 Mar 2026 1:00")),
+    ],
+)
+def test_retry_after_is_read_as_seconds_or_a_date(headers, seconds):
+    assert http_reply.least_wait(Reply(429, CIMultiDict(headers), b""), NOON) == seconds
+
+
+async def test_credentials_in_the_url_are_kept_within_their_origin():
+    with receiver() as server:
+        url = f"{server.url}/?status=307&to={server.url}/moved"
+        await send(Http(url.replace("//", "//user:pw@", 1)), b"order")
+    assert [r.headers["Authorization"] for r in server.requests] == ["Basic dXNlcjpwdw=="] * 2
+
+
+async def test_the_url_is_sent_as_it_was_written():
+    target = "/a%2Fb//c%7e;v=1?sig=a%2Fb%3D&list[]=1+2&empty"
+    with receiver() as server:
+        await send(
+            Http(f"{server.url}{target}&city=Köln Süd#top", headers={"Content-Length": "1"}),
+            b"order",
+        )
+    assert server.requests[0].path == f"{target}&city=K%C3%B6ln%20S%C3%BCd"
+    assert server.requests[0].body == b"order"
+    assert build(Http("https://Köln.test")).url.raw_host == "xn--kln-sna.test"
 
 
 async def test_credentials_never_cross_origins():
@@ -177,5 +256,5 @@ async def test_slow_looping_and_absent_servers_fail_with_their_cause():
         server.status = 307
         with pytest.raises(StepFailed, match="10 redirects"):
             await send(Http(server.url))
-    with pytest.raises(StepFailed, match="ConnectError"):
+    with pytest.raises(StepFailed, match=r"cannot connect to .*: Connection refused"):
         await send(Http(server.url))

@@ -14,6 +14,15 @@ SECRET = '[variables]\nkey = { type = "secret", env = "KEY" }\n'
 TWILIO = '[webhooks.a]\nverify = { scheme = "twilio", secret = "${key}", url = "%s" }'
 
 
+def http(keys):
+    variables = SECRET + "host = { public = true }\n"
+    return variables + step(f'{{ http = {{ url = "https://x", {keys} }} }}')
+
+
+def oauth(url, secret):
+    return http(f'auth = {{ token_url = "{url}", client_id = "app", client_secret = "{secret}" }}')
+
+
 def step(text):
     return f"[flows.a]\nsteps = [{text}]\n"
 
@@ -65,6 +74,22 @@ def step(text):
             + "host = { public = true }\n"
             + step('{ http = { url = "https://${host}/${key}" } }'),
             "allow_hosts: is needed",
+        ),
+        (http("ok = [99]"), "ok[0]: 99 is not between 200 and 599"),
+        (http("ok = [409], retry_on = [409]"), "retry_on: 409 is in ok too"),
+        (http('auth = { user = "u", password = "hunter2" }'), "must come from a secret variable"),
+        (http('auth = { user = "u", password = "${host}" }'), "must come from a secret variable"),
+        (http('auth = { user = "u", password = "${kye}" }'), 'did you mean "key"?'),
+        (http('auth = { user = "u", client_id = "app" }'), "auth: takes user and password, or"),
+        (http("auth = {}"), "auth: takes user and password, or"),
+        (http('auth = { user = "u" }, headers.authorization = "a"'), "auth: cannot go with"),
+        (oauth("https://x", "hunter2"), "client_secret: must come from a secret variable"),
+        (oauth("x/token", "${key}"), "token_url: must start with https://"),
+        (oauth("https://${host}/token", "${key}"), "allow_hosts: is needed"),
+        (http('body = "€", headers.Content-Type = "a/b; charset=latin1"'), "U+20AC"),
+        (
+            step('{ respond = { body = "a", headers.Content-Type = "a/b; charset=latn" } }'),
+            'unknown charset, "latn"',
         ),
         (FLOW.replace("flows.a", 'flows."a.>"'), "a name is up to 64"),
         ('timezone = "Europe/Berlim"', 'did you mean "Europe/Berlin"?'),

@@ -14,6 +14,7 @@ Duration = Annotated[
 Time = Annotated[str, Meta(extra={"check": times.parse})]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
 Rate = Annotated[int, Meta(ge=1, le=10**6)]
+HttpStatus = Annotated[int, Meta(ge=200, le=599)]
 Scheme = Literal[
     "github",
     "stripe",
@@ -45,6 +46,17 @@ class Variable(Record, frozen=True):
     description: str | None = None
 
 
+class Auth(Record, frozen=True):
+    """Basic with `user`, or OAuth client credentials with `token_url`."""
+
+    user: str | None = None
+    password: str | None = None
+    token_url: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    scope: str | None = None
+
+
 class Http(Record, frozen=True):
     url: str
     method: str = "POST"
@@ -53,10 +65,13 @@ class Http(Record, frozen=True):
     timeout: Duration = "30s"
     allow_private: bool = False
     allow_hosts: list[str] = []
+    ok: list[HttpStatus] = []
+    retry_on: list[HttpStatus] = []
+    auth: Auth | None = None
 
 
 class Respond(Record, frozen=True):
-    status: Annotated[int, Meta(ge=200, le=599)] = 200
+    status: HttpStatus = 200
     headers: dict[str, str] = {}
     body: Any = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tidegate import variables
+from tidegate import contents
 from tidegate.units import KIB
 
 # It travels in one broker message, which may take 1 MiB.
@@ -24,22 +24,21 @@ class Response(Struct):
 
 
 def build(status: int, headers: Mapping[str, object], body: Any) -> Response:
-    """Bytes and text go as they are, and anything else as JSON."""
+    """Bytes go as they are, and anything else as the Content-Type says: by default text or JSON."""
     if not isinstance(status, int) or not 200 <= status <= 599:
         raise ValueError("a reply's status must be from 200 to 599")
     given = {name.lower(): str(value).strip(" \t") for name, value in headers.items()}
     for name, value in given.items():
         if not _NAME.fullmatch(name) or re.search(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]", value):
             raise ValueError(f"the header {name!r} has a line break or another invalid character")
+    kind = given.get("content-type", "")
     if body is None or status in (204, 304):
-        content, kind = b"", "text/plain"
+        kind, content = kind or "text/plain", b""
     elif isinstance(body, bytes):
-        content, kind = body, "application/octet-stream"
-    elif isinstance(body, str):
-        content, kind = body.encode(errors="replace"), "text/plain; charset=utf-8"
+        kind, content = kind or "application/octet-stream", body
     else:
-        content, kind = variables.as_json(body).encode(), "application/json"
+        kind, content = contents.encode(body, kind)
     if len(content) + len(str(given).encode()) > MAX_SIZE:
         raise ValueError("a reply may take at most 1000 KiB")
     kept = {name: value for name, value in given.items() if name not in _FRAMING}
-    return Response(int(status), {"content-type": kind, **_GUARDS, **kept}, content)
+    return Response(int(status), {**_GUARDS, **kept, "content-type": kind}, content)

@@ -64,15 +64,15 @@ class Mask:
 
     def __init__(self, values: frozenset[str]) -> None:
         self.values = values
-        spellings = sorted({s for value in values for s in _spellings(value)}, key=len)
-        self.longest = len(spellings[-1]) if spellings else 0
-        self._pattern = re.compile("|".join(map(re.escape, reversed(spellings))) or r"(?!)")
+        hidden = sorted({s for value in values for s in spellings(value)}, key=len)
+        self.longest = len(hidden[-1]) if hidden else 0
+        self._pattern = re.compile("|".join(map(re.escape, reversed(hidden))) or r"(?!)")
 
     def __call__(self, text: str) -> str:
         return self._pattern.sub(MASK, text)
 
 
-def _spellings(value: str) -> set[str]:
+def spellings(value: str) -> set[str]:
     raw = value.encode(errors="surrogateescape")
     return {
         value,

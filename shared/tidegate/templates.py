@@ -57,6 +57,11 @@ def fill(template: str, render: Callable[[str, str], str]) -> str:
     return _PLACE.sub(replace, template)
 
 
+def host_names(url: str) -> list[str]:
+    """The names whose values can change a URL's scheme, host or port."""
+    return [name for name, before in places(url) if chooses_host(before)]
+
+
 def chooses_host(before: str) -> bool:
     """Whether a value that follows this start of a URL can change its scheme, host or port."""
     return not re.search(r"[/?#]", before.split("://", 1)[-1])

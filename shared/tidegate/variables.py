@@ -30,7 +30,7 @@ def step_names(step: Step) -> set[str]:
             step.command,
             step.variables,
             respond and [respond.headers, respond.body],
-            http and [http.url, http.headers, http.body],
+            http and [http.url, http.headers, http.body, msgspec.to_builtins(http.auth)],
         ]
     )
 

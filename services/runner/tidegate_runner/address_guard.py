@@ -33,10 +33,7 @@ def is_public(text: str) -> bool:
 
 async def public_addresses(host: str, resolver: Resolver) -> list[str]:
     """The step connects to these very addresses: a second look-up could answer differently."""
-    try:
-        addresses = await resolver(host)
-    except (OSError, UnicodeError) as error:
-        raise StepFailed(f"cannot resolve {host}: {error}") from None
+    addresses = await resolver(host)
     if not all(map(is_public, addresses)):
         raise StepFailed(
             f"{host} is a private, loopback or link-local address, and a caller chose it; "

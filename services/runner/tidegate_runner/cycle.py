@@ -17,7 +17,15 @@ from tidegate.events import TriggerEvent
 from tidegate.responses import Response
 from tidegate.selectors import Request
 from tidegate.units import KIB
-from tidegate_runner import command_step, filters, flow_step, python_step, respond_step, step_spans
+from tidegate_runner import (
+    command_step,
+    filters,
+    flow_step,
+    learned_secrets,
+    python_step,
+    respond_step,
+    step_spans,
+)
 from tidegate_runner.flow_step import StartChild
 from tidegate_runner.interruption import Interrupted, interruptible
 from tidegate_runner.messages import Ended, Job, clean
@@ -69,9 +77,9 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outsi
         _roll_back(context, output)
     except BaseException as failure:
         ended.step, ended.permanent = _where(job, output.step), isinstance(failure, Permanent)
-        ended.error = clean(
-            ": ".join(filter(None, (ended.step, _report(failure, output))))[:_MAX_ERROR]
-        )
+        error = ": ".join(filter(None, (ended.step, _report(failure, output))))
+        ended.error = clean(learned_secrets.mask(error)[:_MAX_ERROR])
+        ended.least_wait = failure.least_wait if isinstance(failure, StepFailed) else 0
         _roll_back(context, output)
     output.end_cycle()
     context.trigger.close()
@@ -120,7 +128,7 @@ def _call(step: Step, number: int, context: Context, scope: Scope, start_child: 
     if step.respond:
         return respond_step.run(step.respond, context, scope)
     if step.http:
-        # httpx is slow to import and large, and most workers never need it.
+        # aiohttp is slow to import and large, and most workers never need it.
         from tidegate_runner import http_step
 
         return http_step.run(step.http, number, context, scope)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -88,9 +89,10 @@ def outcome(
         if rules.retry and not ended.permanent:
             now = ended.finished_at
             since = before.since or now
-            more["retry_at"] = retries.next_try(
-                rules.retry, before.retries, since, now, rules.chance
-            )
+            next_try = partial(retries.next_try, rules.retry, before.retries, since, now)
+            more["retry_at"] = next_try(rules.chance, ended.least_wait)
+            if not more["retry_at"] and next_try(rules.chance):
+                more["error"] += "; that wait would end after the retry's `for`"
         goes_back = more.get("retry_at") or rules.on_error == "stop"
         status = Status.QUEUED if goes_back else Status.ERROR
         more["parked"] = not goes_back and rules.on_error == "park"

@@ -1,26 +1,31 @@
-"""A text body from a template, with each value made to fit its place."""
+"""A body from a template, with each value made to fit its place."""
 
 import re
-from urllib.parse import quote_plus
+from typing import Any
 from xml.sax.saxutils import escape
 
-from tidegate import templates, variables
+from tidegate import contents, forms, templates, variables
 from tidegate_runner.values import Scope
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 _XML_QUOTES = {'"': "&quot;", "'": "&apos;"}
 
 
-def text_body(template: str, content_type: str, scope: Scope) -> str:
+def body(template: Any, content_type: str, scope: Scope) -> Any:
+    """Text stays text, and a table or list stays one, for `contents.encode`."""
+    if not isinstance(template, str):
+        return scope.fill_json(template)
+    kind = forms.media_type(content_type)
+
     def render(name: str, before: str) -> str:
-        if "json" in content_type:
+        if "json" in kind:
             in_string = '"' in _JSON_STRING.sub("", before)
             if in_string:
                 return variables.as_json(scope.text(name))[1:-1]
             return variables.as_json(scope.value(name))
-        if "x-www-form-urlencoded" in content_type:
-            return quote_plus(scope.text(name))
-        if "xml" in content_type or "html" in content_type:
+        if kind == forms.URLENCODED:
+            return contents.form_text(scope.text(name), content_type)
+        if "xml" in kind or "html" in kind:
             return escape(scope.text(name), _XML_QUOTES)
         return scope.text(name)
 

@@ -1,59 +1,102 @@
 """Builds an HTTP step's request, with each value made to fit its place."""
 
+import base64
 import re
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-import httpx
+from multidict import CIMultiDict
+from yarl import URL
 
-from tidegate import templates, variables
-from tidegate.context import Context
+from tidegate import contents, forms, templates
+from tidegate.context import Context, Trigger
 from tidegate.definitions import Http
 from tidegate_runner import fitting
-from tidegate_runner.values import Scope, StepFailed
+from tidegate_runner.values import BadInput, Scope, StepFailed
 
 _HOST = re.compile(r"[\w.:\[\]-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+_LEFT_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
+# The client works these out. A wrong one would cut the body short.
+_FRAMING = ("content-length", "transfer-encoding")
 
 
 class Request(NamedTuple):
     method: str
-    url: httpx.URL
-    headers: httpx.Headers
+    url: URL
+    headers: CIMultiDict[str]
     body: bytes
     caller_chose_host: bool
+    secret_body: bool = False
+    # What Tidegate itself has put into the Authorization header.
+    credential: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.url}"
+
+    def at(self, url: URL) -> "Request":
+        """A user and password in the URL move to the Authorization header."""
+        moved = self._replace(url=url.with_user(None))
+        return moved.with_basic(url.user or "", url.password or "") if moved.url != url else moved
+
+    def with_basic(self, user: str, password: str) -> "Request":
+        if ":" in user:
+            raise StepFailed('a user name for Basic authentication cannot hold ":"')
+        pair = forms.readable(f"{user}:{password}").encode()
+        return self.with_credential("Basic", base64.b64encode(pair).decode())
+
+    def with_credential(self, scheme: str, credential: str) -> "Request":
+        headers = self.headers.copy()
+        headers["Authorization"] = f"{scheme} {credential}"
+        return self._replace(headers=headers, credential=credential)
 
 
 def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
     method = http.method.upper()
-    headers = httpx.Headers(encoding="utf-8")
-    headers["User-Agent"] = "Tidegate"
-    headers["Idempotency-Key"] = f"{context.trigger.id}-{context.flow}-{number}"
+    headers = CIMultiDict({"Idempotency-Key": f"{context.trigger.id}-{context.flow}-{number}"})
     if context.traceparent:
         headers["traceparent"] = context.traceparent
     for name, template in http.headers.items():
         value = scope.fill(template).strip(" \t")
-        if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
+        if _CONTROL.search(value):
             raise StepFailed(f"the header {name} would hold a line break or control character")
-        headers[name] = value
-    body, content_type = b"", ""
-    if isinstance(http.body, str):
-        content_type = headers.get("Content-Type", "text/plain; charset=utf-8")
-        body = fitting.text_body(http.body, content_type.lower(), scope).encode()
-    elif http.body is not None:
-        content_type = "application/json"
-        body = variables.as_json(scope.fill_json(http.body)).encode()
-    elif method not in ("GET", "HEAD"):
-        body, content_type = context.trigger.body, context.trigger.headers.get("content-type", "")
+        if name.lower() not in _FRAMING:
+            headers[name] = value
+    body, content_type = b"", headers.get("Content-Type", "")
+    try:
+        if http.body is not None:
+            filled = fitting.body(http.body, content_type, scope)
+            content_type, body = contents.encode(filled, content_type)
+        elif method not in ("GET", "HEAD"):
+            content_type, body = _forwarded(context.trigger, content_type)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
     if content_type:
-        headers.setdefault("Content-Type", content_type)
-    chose = any(
-        name in scope.from_caller and templates.chooses_host(before)
-        for name, before in templates.places(http.url)
-    )
-    return Request(method, _url(http.url, scope), headers, body, chose)
+        headers["Content-Type"] = content_type
+    url, chose = fill_url(http.url, scope), caller_chooses_host(http.url, scope)
+    request = Request(method, url, headers, body, chose, scope.holds_secret(http.body)).at(url)
+    if (auth := http.auth) and auth.user is not None:
+        return request.with_basic(scope.fill(auth.user), scope.fill(auth.password or ""))
+    return request
 
 
-def _url(template: str, scope: Scope) -> httpx.URL:
+def _forwarded(trigger: Trigger, content_type: str) -> tuple[str, bytes]:
+    """The trigger's bytes, unless they are known to be in another charset than the step names."""
+    received = trigger.headers.get("content-type", "")
+    if (
+        contents.declared_charset(content_type)
+        and (contents.declared_charset(received) or forms.media_type(received).endswith("json"))
+        and forms.charset(content_type) != forms.charset(received)
+    ):
+        return contents.encode(trigger.text(), content_type)
+    return content_type or received, trigger.body
+
+
+def caller_chooses_host(template: str, scope: Scope) -> bool:
+    return not scope.from_caller.isdisjoint(templates.host_names(template))
+
+
+def fill_url(template: str, scope: Scope) -> URL:
     # In "user:${password}@host" the value belongs to the credentials.
     authority = re.match(r"[^/?#]*//[^/?#]*@", template)
     in_credentials = len(templates.places(authority[0])) if authority else 0
@@ -71,9 +114,18 @@ def _url(template: str, scope: Scope) -> httpx.URL:
         return quote(text, safe="", errors="backslashreplace")
 
     try:
-        url = httpx.URL(templates.fill(template, render))
-    except httpx.InvalidURL as error:
+        return parse_url(templates.fill(template, render))
+    except ValueError as error:
         raise StepFailed(f"the URL is not valid: {error}") from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise StepFailed("the URL must start with https:// or http:// and a host")
-    return url
+
+
+def parse_url(text: str) -> URL:
+    """Keeps the escapes of the path and query as they are, because a signature may cover them."""
+    if _CONTROL.search(text) or "\t" in text:
+        raise ValueError("it holds a line break or control character")
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("it must start with https:// or http:// and a host")
+    path, query = (quote(part, safe=_LEFT_AS_WRITTEN) for part in (parts.path or "/", parts.query))
+    site = URL(f"{parts.scheme}://{parts.netloc}")
+    return site.join(URL.build(path=path, query_string=query, encoded=True))

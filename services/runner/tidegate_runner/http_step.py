@@ -1,136 +1,116 @@
-"""Sends an HTTP step's request and follows its redirects."""
+"""Runs an HTTP step: its token, its request and that request's redirects."""
 
 import asyncio
-import json
-from functools import cache
-from typing import Any, NamedTuple
-
-import httpx
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
 
 from tidegate import units
 from tidegate.context import Context
 from tidegate.definitions import Http
-from tidegate_runner import address_guard, http_request
+from tidegate_runner import address_guard, http_redirects, http_reply, http_request, learned_secrets
+from tidegate_runner.http_connections import Connections
+from tidegate_runner.http_reply import Reply
 from tidegate_runner.http_request import Request
+from tidegate_runner.http_tokens import Grant, Token, Tokens
 from tidegate_runner.values import BadInput, Scope, StepFailed
 
 MAX_REDIRECTS = 10
-MAX_REPLY = 32 * units.MIB
-_HARMLESS_HEADERS = ("accept", "content-type", "idempotency-key", "user-agent")
 
 
-class Reply(NamedTuple):
-    """What an HTTP step leaves in `ctx.results`."""
+class Client(NamedTuple):
+    """What the HTTP steps of all cycles share."""
 
-    status: int
-    headers: httpx.Headers
-    body: bytes
-
-    def json(self, **options: Any) -> Any:
-        return json.loads(self.body, **options)
+    connections: Connections
+    tokens: Tokens
+    resolver: address_guard.Resolver = address_guard.resolve
 
 
-@cache
-def _shared_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(timeout=None)
+@lru_cache(maxsize=1)
+def _client_for(_loop: asyncio.AbstractEventLoop) -> Client:
+    return Client(Connections(os.environ), Tokens())
 
 
 async def run(
-    http: Http,
-    number: int,
-    context: Context,
-    scope: Scope,
-    *,
-    client: httpx.AsyncClient | None = None,
-    resolver: address_guard.Resolver = address_guard.resolve,
+    http: Http, number: int, context: Context, scope: Scope, *, client: Client | None = None
 ) -> Reply:
-    request = http_request.build(http, number, context, scope)
-    guarded = request.caller_chose_host and not http.allow_private
-    sends_secret = scope.holds_secret([http.url, http.headers, http.body])
-    if request.caller_chose_host and sends_secret and not http.allow_hosts:
+    request, grant = http_request.build(http, number, context, scope), Grant.of(http.auth, scope)
+    caller_chose_host = request.caller_chose_host or (grant and grant.caller_chose_host)
+    if (
+        caller_chose_host
+        and not http.allow_hosts
+        and (http.auth or scope.holds_secret([http.url, http.headers, http.body]))
+    ):
         raise StepFailed("a caller chose the host and the step sends a secret; list allow_hosts")
+    call = _Call(http, request, client or _client_for(asyncio.get_running_loop()), context.log)
     try:
         async with asyncio.timeout(units.seconds(http.timeout)):
-            for _ in range(MAX_REDIRECTS + 1):
-                host = request.url.raw_host.decode()
-                address_guard.check_allowed(host, http.allow_hosts)
-                pinned = await address_guard.public_addresses(host, resolver) if guarded else []
-                reply = await _send(client or _shared_client(), request, pinned)
-                context.log(f"{_describe(request)} answered {reply.status}")
-                following = _redirected(request, reply, scope.holds_secret(http.body))
-                if following is None:
-                    return _checked(request, reply, context)
-                request = following
+            reply = await call.follow(request, grant)
     except TimeoutError:
-        raise StepFailed(f"{_describe(request)} took more than {http.timeout}") from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise StepFailed(f"{_describe(request)} failed: {cause}") from None
-    raise StepFailed(f"{_describe(request)} is past {MAX_REDIRECTS} redirects")
-
-
-def _describe(request: Request) -> str:
-    return f"{request.method} {request.url.copy_with(userinfo=b'')}"
-
-
-async def _send(client: httpx.AsyncClient, request: Request, pinned: list[str]) -> Reply:
-    for address in pinned[:-1]:
-        try:
-            return await _exchange(client, _outgoing(request, address))
-        except httpx.ConnectError:
-            continue
-    return await _exchange(client, _outgoing(request, pinned[-1] if pinned else None))
-
-
-def _outgoing(request: Request, address: str | None) -> httpx.Request:
-    outgoing = httpx.Request(
-        request.method, request.url, headers=request.headers, content=request.body
-    )
-    if address:
-        outgoing.extensions["sni_hostname"] = request.url.raw_host.decode()
-        outgoing.url = request.url.copy_with(host=address)
-        # The pool goes by address, and the certificate was checked for this one name.
-        outgoing.headers["Connection"] = "close"
-    return outgoing
-
-
-async def _exchange(client: httpx.AsyncClient, outgoing: httpx.Request) -> Reply:
-    response = await client.send(outgoing, stream=True)
-    client.cookies.clear()
-    try:
-        body = bytearray()
-        async for chunk in response.aiter_bytes():
-            body += chunk
-            if len(body) > MAX_REPLY:
-                raise StepFailed("the reply is larger than 32 MiB")
-        return Reply(response.status_code, response.headers, bytes(body))
-    finally:
-        await response.aclose()
-
-
-def _redirected(request: Request, reply: Reply, secret_body: bool) -> Request | None:
-    # The other codes would turn the request into a GET and drop its body unnoticed.
-    plain = request.method in ("GET", "HEAD") and not request.body
-    if reply.status not in ((301, 302, 303, 307, 308) if plain else (307, 308)):
-        return None
-    if "location" not in reply.headers:
-        return None
-    url = request.url.join(reply.headers["location"])
-    if (url.scheme, url.netloc) == (request.url.scheme, request.url.netloc):
-        return request._replace(url=url)
-    if secret_body:
-        raise StepFailed(f"{_describe(request)} redirects to {url.host}; the body holds a secret")
-    kept = [(name, value) for name, value in request.headers.items() if name in _HARMLESS_HEADERS]
-    return request._replace(url=url, headers=httpx.Headers(kept, encoding="utf-8"))
-
-
-def _checked(request: Request, reply: Reply, context: Context) -> Reply:
-    if 200 <= reply.status < 300:
+        raise StepFailed(f"{call.current} took more than {http.timeout}") from None
+    if http_reply.succeeded(http, reply):
         return reply
     if reply.body:
-        context.log(reply.body[: 64 * units.KIB].decode(errors="replace"))
-    moved = "; a request with a body follows only 307 and 308" if 301 <= reply.status <= 303 else ""
-    permanent = 400 <= reply.status < 500 and reply.status not in (408, 429)
-    raise (BadInput if permanent else StepFailed)(
-        f"{_describe(request)} answered {reply.status}{moved}"
-    )
+        context.log(http_reply.excerpt(reply))
+    raise http_reply.failure(str(call.current), reply, retried=http_reply.is_retried(http, reply))
+
+
+class _Call:
+    """The requests of one step in one cycle."""
+
+    def __init__(
+        self, http: Http, request: Request, client: Client, log: Callable[[str], None]
+    ) -> None:
+        self.current = request
+        self._http = http
+        self._client = client
+        self._log = log
+
+    async def follow(self, request: Request, grant: Grant | None = None) -> Reply:
+        """Sends the request and follows its redirects."""
+        token = None
+        if grant:
+            token = await self._token(grant)
+            request = request.with_credential("Bearer", token.value)
+        for _ in range(MAX_REDIRECTS + 1):
+            reply = await self._send(request)
+            if reply.status == 401 and grant and token and request.credential == token.value:
+                renewed, token = await self._token(grant, rejected=token), None
+                request = request.with_credential("Bearer", renewed.value)
+                reply = await self._send(request)
+            listed = reply.status in self._http.ok or reply.status in self._http.retry_on
+            if listed or reply.status not in http_redirects.STATUSES:
+                return reply
+            request = http_redirects.follow(request, reply)
+        raise BadInput(f"{request} is past {MAX_REDIRECTS} redirects")
+
+    async def _token(self, grant: Grant, rejected: Token | None = None) -> Token:
+        # Checked here too, because the token may be one that another step has fetched.
+        address_guard.check_allowed(grant.url.raw_host or "", self._http.allow_hosts)
+        self.current = grant.request()
+        return await self._client.tokens.get(grant, self.follow, rejected)
+
+    async def _send(self, request: Request) -> Reply:
+        self.current = request
+        address_guard.check_allowed(request.url.raw_host or "", self._http.allow_hosts)
+        guarded = request.caller_chose_host and not self._http.allow_private
+        pinned = await self._public_addresses(request) if guarded else []
+        try:
+            reply = await self._client.connections.exchange(request, pinned, self._log)
+        finally:
+            # Only now can it turn up in a text, and the newest secrets are the ones that are kept.
+            if request.credential:
+                learned_secrets.note(request.credential)
+        self._log(f"{request} answered {reply.status}")
+        return reply
+
+    async def _public_addresses(self, request: Request) -> list[str]:
+        host = request.url.raw_host or ""
+        try:
+            return await address_guard.public_addresses(host, self._client.resolver)
+        except (OSError, UnicodeError) as error:
+            message = f"cannot resolve {host}: {error}"
+            if proxy := self._client.connections.proxies.choose(request.url):
+                message += f"; a caller chose it, so only allow_private leaves that to {proxy}"
+            raise StepFailed(message) from None

@@ -124,6 +124,8 @@ class Ended(Message):
     # The step that failed, as a caller may hear of it.
     step: str = ""
     steps: list[float] = []
+    # The seconds that must pass before the next attempt, as a server asked.
+    least_wait: float = 0
 
 
 ToWorker = Job | Recorded | Halt | Payload | ChildResult | TurnGiven

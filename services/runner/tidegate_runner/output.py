@@ -11,6 +11,7 @@ from typing import Any
 
 from tidegate.events import Level
 from tidegate.units import KIB, MIB
+from tidegate_runner import learned_secrets
 from tidegate_runner.channel import Channel
 from tidegate_runner.interruption import shielded
 from tidegate_runner.messages import Printed, clean
@@ -39,6 +40,7 @@ class Output:
         os.set_blocking(self._pipe, False)
         sys.stdout, sys.stderr = _text(_Direct(self, 1)), _text(_Direct(self, 2))
         logging.basicConfig(level=logging.INFO, handlers=[_Handler(self)], format="%(message)s")
+        # It would log each URL that a Python step asks for, with any key in the query.
         logging.getLogger("httpx").setLevel(logging.WARNING)
         threading.Thread(target=self._drain_forever, daemon=True).start()
         os.register_at_fork(after_in_child=self._leave_to_parent)
@@ -96,6 +98,7 @@ class Output:
     def _send(self, level: Level, text: str) -> None:
         if not self._open or self._lines > MAX_LINES:
             return
+        text = learned_secrets.mask(text)
         self._lines += 1
         self._characters += min(len(text), MAX_LINE)
         if self._lines > MAX_LINES or self._characters > MAX_CHARACTERS:

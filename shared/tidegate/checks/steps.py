@@ -4,13 +4,12 @@ import graphlib
 import re
 
 from tidegate import overrides, responses, templates, variables
+from tidegate.checks.http import check_http
 from tidegate.checks.names import Faults, check_known, check_template
-from tidegate.definitions import STEP_KINDS, Flow, Http, Project, Respond, Step
+from tidegate.definitions import STEP_KINDS, Flow, Project, Respond, Step
 from tidegate.faults import Fault
 
 _PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
@@ -34,43 +33,16 @@ def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
         yield from faults or _child(path, step, flow, project)
     elif step.variables or step.wait:
         yield Fault(path, "variables and wait go with a flow step")
-    if http := step.http:
-        faults = [
-            fault
-            for key in ("url", "headers", "body")
-            for fault in check_template(f"{path}.http.{key}", getattr(http, key), known)
-        ]
-        yield from faults or _http(f"{path}.http", step, http, flow, project)
-
-
-def _http(path: str, step: Step, http: Http, flow: Flow, project: Project) -> Faults:
-    if not re.match(r"https?://[^/?#]|\$\{", http.url, re.IGNORECASE):
-        yield Fault(f"{path}.url", "must start with https:// or http:// and a host")
-    yield from check_known(f"{path}.method", "HTTP method", http.method.upper(), _METHODS)
-    for name in http.headers:
-        if not _HEADER.fullmatch(name):
-            yield Fault(f"{path}.headers", f'"{name}" is not a valid header name')
-    callers_set = variables.open_to_callers(project.variables, flow)
-    open_hosts = [
-        name
-        for name, before in templates.places(http.url)
-        if templates.chooses_host(before) and name in callers_set
-    ]
-    sends_secret = any(
-        variables.holds_secret(name, project.variables, flow) for name in variables.step_names(step)
-    )
-    if open_hosts and sends_secret and not http.allow_hosts:
-        yield Fault(
-            f"{path}.allow_hosts",
-            f'is needed: callers choose the host through "{open_hosts[0]}", and the step sends '
-            "a secret",
-        )
+    if step.http:
+        yield from check_http(f"{path}.http", step.http, known, flow, project)
 
 
 def check_respond(path: str, respond: Respond, known: set[str]) -> Faults:
     yield from check_template(path, [respond.headers, respond.body], known)
     try:
-        responses.build(respond.status, respond.headers, respond.body)
+        # What a variable makes of the Content-Type shows only in a cycle.
+        headers = {name: value.partition("${")[0] for name, value in respond.headers.items()}
+        responses.build(respond.status, headers, respond.body)
     except ValueError as error:
         yield Fault(path, str(error))
 

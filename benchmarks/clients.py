@@ -1,0 +1,147 @@
+"""HTTP clients with 1,000 requests in flight, against a server that answers after 100 ms.
+
+The server and each client get a process of their own. A client runs on asyncio's own loop, as a
+worker does, with no limit on its pool. No client can pass 10,000 requests a second.
+"""
+
+import asyncio
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import psutil
+
+IN_FLIGHT = 1000
+LATENCY = 0.1
+WARM_UP = 2
+_BODY = b'{"note": "%s"}' % (b"x" * 1012)
+_HEADERS = {"Content-Type": "application/json"}
+_REPLY = b'HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"id": 7}'
+
+
+class _SlowServer(asyncio.Protocol):
+    """It parses nothing, so that it leaves the processor to the client."""
+
+    def connection_made(self, transport):
+        self.transport, self.received = transport, b""
+
+    def data_received(self, data):
+        self.received += data
+        if self.received.endswith(_BODY):
+            self.received = b""
+            asyncio.get_running_loop().call_later(LATENCY, self.answer)
+
+    def answer(self):
+        if not self.transport.is_closing():
+            self.transport.write(_REPLY)
+
+
+async def _serve():
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(_SlowServer, "127.0.0.1", 0, backlog=2 * IN_FLIGHT)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+def _aiohttp(url):
+    import aiohttp
+
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    async def post():
+        async with session.post(url, data=_BODY, headers=_HEADERS) as response:
+            return await response.read()
+
+    return post
+
+
+def _httpx(url):
+    import httpx
+
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    client = httpx.AsyncClient(limits=limits, timeout=None, trust_env=False)
+
+    async def post():
+        return (await client.post(url, content=_BODY, headers=_HEADERS)).content
+
+    return post
+
+
+def _step(url):
+    from tests.harness.contexts import context
+    from tidegate.definitions import Http
+    from tidegate_runner import http_step
+    from tidegate_runner.values import Scope
+
+    http = Http(url)
+
+    async def post():
+        cycle = context({}, _BODY, _HEADERS["Content-Type"])
+        return (await http_step.run(http, 1, cycle, Scope(cycle, {}))).body
+
+    return post
+
+
+_CLIENTS = {"aiohttp": _aiohttp, "httpx": _httpx, "the HTTP step": _step}
+
+
+async def _load(name, url, seconds):
+    post, answered = _CLIENTS[name](url), 0
+
+    async def keep_posting():
+        nonlocal answered
+        while True:
+            assert await post() == b'{"id": 7}'
+            answered += 1
+
+    def reading():
+        return answered, time.monotonic(), time.process_time()
+
+    idle = psutil.Process().memory_info().rss
+    async with asyncio.TaskGroup() as group:
+        for _ in range(IN_FLIGHT):
+            group.create_task(keep_posting())
+        await asyncio.sleep(WARM_UP)
+        first = reading()
+        await asyncio.sleep(seconds)
+        count, took, cpu = (now - then for now, then in zip(reading(), first, strict=True))
+        busy = psutil.Process().memory_info().rss
+        figures = {
+            f"{name}, 1,000 in flight (requests/s)": count / took,
+            f"{name}, CPU per request (ms)": 1000 * cpu / max(count, 1),
+            f"{name}, memory (MiB RSS)": busy / 2**20,
+            f"{name}, memory added by the load (MiB)": (busy - idle) / 2**20,
+        }
+        print(json.dumps(figures), flush=True)
+        # Winding down a thousand requests is not measured, and can take long.
+        os._exit(0)
+
+
+def clients(seconds):
+    program, figures = [sys.executable, "-m", __name__], {}
+    with subprocess.Popen(program, stdout=subprocess.PIPE) as server:
+        try:
+            url = f"http://127.0.0.1:{int(server.stdout.readline())}/"
+            for name in _CLIENTS:
+                said = subprocess.check_output(
+                    [*program, name, url, str(seconds)],
+                    env=os.environ | {"no_proxy": "*"},
+                    timeout=seconds + 120,
+                )
+                figures |= json.loads(said)
+        finally:
+            server.kill()
+    return figures
+
+
+if __name__ == "__main__":
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * IN_FLIGHT, hard))
+    match sys.argv[1:]:
+        case [name, url, seconds]:
+            asyncio.run(_load(name, url, int(seconds)))
+        case _:
+            asyncio.run(_serve())
