@@ -155,13 +155,12 @@ async def test_a_token_stays_with_its_origin_and_a_renewal_repeats_no_finished_p
 
 
 @pytest.fixture(scope="module")
-def erp():
-    with receiver() as server:
-        yield server
+def site(module_project):
+    with receiver() as erp:
+        yield project_for(erp, module_project).up(), erp
 
 
-@pytest.fixture(scope="module")
-def stack(module_project, erp):
+def project_for(erp, module_project):
     def sending(name, auth):
         http = f'{{ url = "{erp.url}/orders", auth = {{ {auth} }} }}'
         retry = 'retry = { attempts = 3, delay = "10ms", max_delay = "20ms" }'
@@ -176,16 +175,17 @@ def stack(module_project, erp):
         "def tell(ctx):\n    print(ctx.results[0].text())\n"
         "    raise ValueError(ctx.results[0].body)"
     )
-    return stack.up()
+    return stack
 
 
 @pytest.mark.parametrize(("name", "scheme"), [("basic", "Basic"), ("oauth", "Bearer")])
-def test_a_credential_that_a_server_echoes_is_stored_nowhere(stack, erp, name, scheme):
+def test_a_credential_that_a_server_echoes_is_stored_nowhere(site, name, scheme):
     def echo(request):
         if request.path == "/token":
             return api(request)
         return next(statuses, 200), {}, f"got {request.headers['Authorization']}".encode()
 
+    stack, erp = site
     api, statuses, erp.answer = Api(), iter([500]), echo
     trigger = stack.send(name)
     until(lambda: not stack.get(f"flows/{name}")["active"])
@@ -195,11 +195,12 @@ def test_a_credential_that_a_server_echoes_is_stored_nowhere(stack, erp, name, s
         assert not any(s.encode() in path.read_bytes() for s in (BASIC[:-1], "Issued-Token")), path
 
 
-def test_the_next_attempt_waits_for_retry_after(stack, erp):
+def test_the_next_attempt_waits_for_retry_after(site):
     def limited(_request):
         times.append(time.time())
         return 429, {"Retry-After": "1"}, b""
 
+    stack, erp = site
     times, erp.answer = [], limited
     trigger = stack.send("limited")
     until(lambda: len(times) >= 2)

@@ -11,7 +11,7 @@ from yarl import URL
 
 from tests.harness.forward_proxy import forward_proxy
 from tests.harness.http_steps import send, worker
-from tests.harness.receiver import CLOSE, RESET, receiver
+from tests.harness.receiver import CLOSE, RESET, Handler, receiver
 from tidegate.definitions import Http
 from tidegate_runner import address_guard
 from tidegate_runner.http_proxies import Proxies
@@ -70,6 +70,17 @@ def test_a_connection_that_was_closed_between_cycles_is_not_used(tls, trusting):
             assert loop.run(run(Http(server.url))).body == b"fine"
             server.requests[-1].connection.shutdown(socket.SHUT_RDWR)
         loop.run(steps.__aexit__(None, None, None))
+
+
+@pytest.mark.parametrize("body", [b"", b"{}"])
+async def test_a_204_is_a_success_even_with_a_body_that_it_must_not_have(body):
+    class InOnePiece(Handler):
+        wbufsize = -1
+
+    with receiver(lambda _: (204, {}, body), handler=InOnePiece) as server:
+        async with worker() as run:
+            assert [(await run(Http(server.url))).status for _ in range(3)] == [204] * 3
+    assert len(server.requests) == 3
 
 
 async def test_a_private_authority_is_trusted_only_when_it_is_named(trusting, tmp_path):

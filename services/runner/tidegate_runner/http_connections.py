@@ -7,10 +7,12 @@ import os
 import ssl
 import zlib
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import aiohttp
 import certifi
+from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tidegate import forms
@@ -41,8 +43,8 @@ class Connections:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.proxies = Proxies(environment)
         self._authorities = environment.get("SSL_CERT_FILE"), environment.get("SSL_CERT_DIR")
-        self._kept = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_SECONDS))
-        self._new = _session(aiohttp.TCPConnector(limit=0, force_close=True))
+        self._kept = _session(_Connector(keepalive_timeout=_KEEP_SECONDS))
+        self._new = _session(_Connector(force_close=True))
 
     async def close(self) -> None:
         await self._kept.close()
@@ -123,7 +125,25 @@ class Connections:
         return context
 
 
-def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+class _Protocol(ResponseHandler):
+    def data_received(self, data: bytes) -> None:
+        # Some servers send a body after a 204. If aiohttp got both at once, it would lose the
+        # reply over that, and a request that has succeeded would be retried.
+        if data.startswith((b"HTTP/1.1 204", b"HTTP/1.0 204")):
+            head, end, data = data.partition(b"\r\n\r\n")
+            super().data_received(head + end)
+        super().data_received(data)
+
+
+class _Connector(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        # A flow's concurrency is the limit. A second one here would use up the steps' timeouts.
+        super().__init__(limit=0, **options)
+        protocol: type[ResponseHandler] = _Protocol
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
+
+
+def _session(connector: _Connector) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=connector,
         headers={"User-Agent": "Tidegate", "Accept-Encoding": "gzip"},
