@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness.brokers import stored_events
 from tests.harness.stack import flow
+from tests.harness.waiting import until
 
 HOOK = '[webhooks.in]\npath = "in"\npublic = true\n'
 STEP = {"python": "scripted:step"}
@@ -48,18 +49,41 @@ def test_a_broken_file_changes_nothing(stack):
     assert stored_events(stack.nats, "TIDEGATE_DEFINITIONS") == before
 
 
-def test_an_edit_stands_until_the_file_changes_that_flow_and_then_needs_force(stack):
+def test_an_edit_stands_until_the_file_changes_that_key_and_then_needs_force(stack):
     stack.apply(HOOK + attached("a") + attached("b"))
     edited = {"webhook": "in", "steps": [STEP], "maxRuntime": "5m"}
     assert stack.admin("PUT", "flows/a", json=edited).json()["definition"] == edited
     stack.apply(HOOK + attached("a") + attached("b", "auto_commit = true"))
     assert stack.get("flows/a")["definition"] == edited
 
-    refused = stack.apply(HOOK + attached("a", "auto_commit = true") + attached("b"), ok=False)
-    assert "flows.a changed both" in refused
+    stack.apply(HOOK + attached("a", "auto_commit = true") + attached("b", "auto_commit = true"))
+    assert stack.get("flows/a")["definition"] == edited | {"autoCommit": True}
+
+    refused = stack.apply(HOOK + attached("a", 'max_runtime = "1m"') + attached("b"), ok=False)
+    assert "flows.a.max_runtime changed both" in refused
     assert stack.get("flows/b")["definition"]["autoCommit"]
     stack.cli("apply", "--force")
-    assert "maxRuntime" not in stack.get("flows/a")["definition"]
+    assert stack.get("flows/a")["definition"]["maxRuntime"] == "1m"
+
+
+def test_a_file_that_would_remove_everything_needs_force_and_can_be_undone(stack):
+    toml = "[webhooks.in]\n" + attached("delta", "url_trigger = {}")
+    stack.apply(toml)
+    stack.cli("run", "delta", "--at", "2026-01-02T03:04:05Z", "--set-last-runtime")
+
+    def known():
+        delta = stack.get("flows/delta")
+        return stack.get("webhooks/in")["url"], delta["url"], delta["lastRuntime"]
+
+    until(lambda: all(known()))
+    before = known()
+    for wrong in ("", flow("other")):
+        assert "none of the flows and webhooks in force" in stack.apply(wrong, ok=False)
+    stack.cli("apply", "--force")
+    assert stack.http.post(before[0]).status_code == 404
+    stack.apply(toml, "--force")
+    assert known() == before
+    assert stack.http.post(before[0]).status_code == 200
 
 
 def test_a_flow_deleted_through_the_api_stays_deleted(stack):
@@ -102,7 +126,7 @@ def test_removing_a_webhook_that_holds_triggers_needs_consent(stack):
     stack.apply(HOOK)
     trigger = stack.send("in", content=b"kept")
     assert "--discard-waiting" in stack.apply("", ok=False)
-    stack.cli("apply", "--discard-waiting")
+    stack.cli("apply", "--discard-waiting", "--force")
     assert stack.http.post("/hooks/in").status_code == 404
     assert trigger in [t["id"] for t in stack.get("triggers", status="SKIPPED")["items"]]
     assert stack.admin("GET", f"triggers/{trigger}/payload").content == b"kept"

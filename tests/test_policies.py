@@ -257,7 +257,7 @@ def test_a_rebuild_agrees_about_what_a_removed_flow_had_parked(project, broker):
     stack.serve_all(broker, services=("gateway", "runner"))
     bodies = [b'{"do": "fail"}' + LARGE] * 2
     left, discarded = (stack.settled(stack.send("parks", content=b))["id"] for b in bodies)
-    stack.apply("", "--discard-waiting")
+    stack.apply("", "--discard-waiting", "--force")
     stack.apply(parks)
     assert "Discarded: 1" in stack.cli("discard", discarded)
     assert stack.get(f"triggers/{discarded}")["status"] == "SKIPPED"

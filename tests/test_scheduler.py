@@ -95,7 +95,7 @@ def stack(module_project):
 
 def test_one_tick_waits_behind_a_long_run_and_the_rest_are_skipped(stack):
     (stack.folder / "hold").touch()
-    stack.apply(scheduled("slow", EACH_SECOND, steps='[{ python = "more:slow" }]'))
+    stack.apply(scheduled("slow", EACH_SECOND, steps='[{ python = "more:slow" }]'), "--force")
     until(
         lambda: (
             stack.journal("start", flow="slow")
@@ -120,7 +120,9 @@ def test_one_tick_waits_behind_a_long_run_and_the_rest_are_skipped(stack):
 
 def test_windows_leave_no_gap_across_failures(stack):
     initial = "initial_last_runtime = 2026-01-01T00:00:00Z"
-    stack.apply(scheduled("delta", EACH_SECOND, initial, steps='[{ python = "more:window" }]'))
+    stack.apply(
+        scheduled("delta", EACH_SECOND, initial, steps='[{ python = "more:window" }]'), "--force"
+    )
 
     def count(status):
         return stack.get("flows/delta")["counts"][status]
@@ -138,7 +140,7 @@ def test_windows_leave_no_gap_across_failures(stack):
 
 
 def test_a_scheduled_webhook_flow_takes_max_cycles_a_tick_and_stops_after_three_failures(stack):
-    stack.apply(flow("batched", EACH_SECOND, "max_cycles = 2"))
+    stack.apply(flow("batched", EACH_SECOND, "max_cycles = 2"), "--force")
     idle_ticks = partial(stored_events, stack.nats, "TIDEGATE_RUNS", "TriggersSkipped")
     until(lambda: any(event["data"]["flow"] == "batched" for event in idle_ticks()))
     assert not stack.get("runs", flow="batched")["items"]
@@ -165,7 +167,7 @@ def test_backfill_runs_past_instants_in_order_and_preview_is_the_same_code(stack
     toml = 'timezone = "Europe/Berlin"\n' + scheduled(
         "nightly", 'schedule.cron = "30 2 * * *"', steps=DESCRIBE
     )
-    stack.apply(toml)
+    stack.apply(toml, "--force")
     said = stack.cli(
         "backfill", "nightly", "--from", "2026-03-28", "--to", "2026-03-30T02:30", "--json"
     )
@@ -208,7 +210,7 @@ def test_the_plans_count_is_exact_with_two_runners(project, broker):
     usage = json.loads(stack.cli("usage", "--json"))
     assert (usage["runs"], usage["remainingRuns"], usage["plusRuns"]) == (15, 0, 1)
 
-    stack.apply(plan + 'metered = true\nmax_runtime = "1s"\n' + flows)
+    stack.apply(plan + 'metered = true\nmax_runtime = "1s"\n' + flows, "--force")
     assert stack.settled(delivery)["status"] == "SUCCESS"
     assert stack.settled(stack.called("f0", json={"sleep": 1.5}))["status"] == "SUCCESS"
     usage = stack.get("usage")

@@ -1,9 +1,8 @@
 """Writes a project file or an edit to the log, as one guarded event."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -15,10 +14,10 @@ from tidegate.events import AppliedFlow, DefinitionsChanged, Places
 from tidegate.faults import Fault, Invalid
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
+from tidegate.merge import Merged, merge
 from tidegate.secrets import Secrets, why_empty
 from tidegate.subjects import Lane
 
-Wanted = tuple[Project, dict[str, str | None]]
 _READS_AT_ONCE = 64
 
 
@@ -30,39 +29,54 @@ class Applier:
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def apply_file(
-        self, file: Project, *, force: bool, discard_waiting: bool, dry_run: bool = False
+        self,
+        file: Project,
+        try_out: Callable[[Project], Awaitable[None]] | None = None,
+        /,
+        *,
+        force: bool,
+        discard_waiting: bool,
+        dry_run: bool = False,
     ) -> list[Change]:
-        """Appends even if nothing changed, because the event also reloads Python code."""
+        """Appends even if nothing changed, because the event also reloads Python code.
+
+        `try_out` gets the project that would be in force, and refuses it by raising.
+        """
         await asyncio.to_thread(checks.check, file)
         if faults := missing_tokens(file, self._secrets):
             raise Invalid(faults)
-        return await self._write(
-            lambda catalog: changes.merge(catalog, file, force),
-            "file",
-            force,
-            discard_waiting,
-            dry_run,
-        )
+
+        def want(catalog: Catalog) -> Merged:
+            return merge(catalog, file, force)
+
+        if try_out:
+            # Before the queues are looked at, because it can take long.
+            catalog = await self._catalog.catch_up()
+            wanted = (await asyncio.to_thread(want, catalog)).project
+            # A foreign file is refused below, and that says more than its missing code would.
+            if force or not changes.foreign(catalog, file, wanted):
+                await try_out(wanted)
+        return await self._write(want, file, force, discard_waiting, dry_run)
 
     async def edit(
         self, change: Callable[[Project], Project], discard_waiting: bool = False
     ) -> None:
         """An edit through the API, made on the newest definitions."""
 
-        def want(catalog: Catalog) -> Wanted:
+        def want(catalog: Catalog) -> Merged:
             before = catalog.project
             edited = tokens.seal_project(change(before))
             known = missing_tokens(before, self._secrets)
             if faults := [f for f in missing_tokens(edited, self._secrets) if f not in known]:
                 raise Invalid(faults)
-            return edited, {}
+            return Merged(edited, {})
 
-        await self._write(want, "api", False, discard_waiting, dry_run=False)
+        await self._write(want, None, False, discard_waiting, dry_run=False)
 
     async def _write(
         self,
-        want: Callable[[Catalog], Wanted],
-        by: Literal["file", "api"],
+        want: Callable[[Catalog], Merged],
+        file: Project | None,
         force: bool,
         discard_waiting: bool,
         dry_run: bool,
@@ -71,7 +85,7 @@ class Applier:
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # In threads, so that a project of thousands of flows holds up no sender.
-            wanted, filed = await asyncio.to_thread(want, catalog)
+            wanted, filed, unlike = await asyncio.to_thread(want, catalog)
             backlog = await self._backlog(catalog, wanted)
             event = await asyncio.to_thread(
                 changes.decide,
@@ -81,9 +95,12 @@ class Applier:
                 datetime.now(UTC),
                 force=force,
                 discard_waiting=discard_waiting,
+                objections=changes.foreign(catalog, file, wanted) if file else (),
             )
             made[:] = changes.compare(catalog.project, wanted)
-            return None if dry_run else replace(event, by=by, filed=filed)
+            if file:
+                event = replace(event, by="file", filed=filed, file=unlike)
+            return None if dry_run else event
 
         await self._catalog.change(decide)
         return made
@@ -98,12 +115,15 @@ class Applier:
         waiting: set[tuple[str | None, str]] = set()
         places: dict[str, Places] = {name: {} for name in flows}
         running: set[str] = set()
+        last_runtimes: dict[str, datetime] = {}
 
         async def look(flow: AppliedFlow, lane: Lane) -> None:
             async with self._reads:
                 head = await lanes.load(self._log, lane)
                 if head.open_run and head.open_run.kind == "webhook":
                     running.add(flow.name)
+                if head.state.last_runtime:
+                    last_runtimes[flow.name] = head.state.last_runtime
                 for queue in catalog.queues(flow, lane):
                     left = catalog.waiting(flow, head.state, queue)
                     places[flow.name][queue] = left[0][0]
@@ -123,7 +143,7 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        return Backlog(end, waiting, places, running)
+        return Backlog(end, waiting, places, running, last_runtimes)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

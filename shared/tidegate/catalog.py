@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict
 
-from tidegate import stretches, subjects, times
+from tidegate import items, rotations, stretches, subjects, times
 from tidegate.definitions import General, Project, Variable
 from tidegate.events import (
     AppliedFlow,
@@ -24,6 +24,7 @@ from tidegate.events import (
     WebhookDeactivated,
     WebhookDeleted,
 )
+from tidegate.rotations import Rotations
 from tidegate.stretches import Stretch
 from tidegate.subjects import Lane
 
@@ -43,14 +44,22 @@ class Switch(NamedTuple):
 @dataclass(frozen=True)
 class Catalog:
     revision: int = 0
-    # Workers that loaded Python code before this revision are replaced.
+    # That of the last apply, which loads every flow's Python code afresh.
     code_revision: int = 0
+    # By id, the flows whose code was loaded again since, and at which revision.
+    reloads: Mapping[str, int] = field(default_factory=dict)
     general: General = field(default_factory=General)
     variables: Mapping[str, Variable] = field(default_factory=dict)
     webhooks: Mapping[str, AppliedWebhook] = field(default_factory=dict)
     flows: Mapping[str, AppliedFlow] = field(default_factory=dict)
     switches: Mapping[str, Switch] = field(default_factory=dict)
-    filed: Mapping[str, str] = field(default_factory=dict)
+    # What the file said when it was last applied.
+    file: Project = field(default_factory=Project)
+    # These three outlast a removal, so that what is put back is as its senders know it.
+    # Generated paths and URL trigger ids go by keys such as `webhooks.orders`.
+    generated: Mapping[str, str] = field(default_factory=dict)
+    rotations: Rotations = field(default_factory=dict)
+    last_runtimes: Mapping[str, datetime] = field(default_factory=dict)
     discards: tuple[Discard, ...] = ()
     # The deactivated webhooks, by id.
     closed: Mapping[str, WebhookDeactivated] = field(default_factory=dict)
@@ -101,6 +110,9 @@ class Catalog:
 
     def switch(self, flow: AppliedFlow) -> Switch:
         return self.switches.get(flow.id, Switch())
+
+    def code_revision_of(self, flow_id: str | None) -> int:
+        return self.reloads.get(flow_id or "", self.code_revision)
 
     def flow_of(self, lane: Lane) -> AppliedFlow | None:
         """None once the flow is removed, even if another has taken its name."""
@@ -177,7 +189,8 @@ class Catalog:
 
     def last_runtime(self, flow: AppliedFlow, state: LaneState) -> datetime | None:
         initial = flow.definition.initial_last_runtime
-        return state.last_runtime or (times.parse(initial, self.timezone) if initial else None)
+        known = state.last_runtime or self.last_runtimes.get(flow.name)
+        return known or (times.parse(initial, self.timezone) if initial else None)
 
     def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
         """The failure that holds a lane back, unless the flow was activated since."""
@@ -214,27 +227,14 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
     changed = replace(catalog, revision=revision)
     match event:
         case DefinitionsChanged():
-            was = {name: flow.definition.webhook for name, flow in catalog.flows.items()}
-            attached = [
-                f for n, f in event.flows.items() if f and f.definition.webhook != was.get(n)
-            ]
-            return replace(
-                changed,
-                code_revision=revision,
-                general=event.general or catalog.general,
-                variables=_merged(catalog.variables, event.variables),
-                webhooks=_merged(catalog.webhooks, event.webhooks),
-                flows=_merged(catalog.flows, event.flows),
-                filed=_merged(catalog.filed, event.filed),
-                discards=(*catalog.discards, *event.discards),
-                closed=_revived(catalog, attached),
-            )
+            return _remembering(_redefined(changed, event), event)
         case FlowActivated():
             before = catalog.switches.get(event.flow_id, Switch())
             on_since = event.activated_at if before.off_because else before.on_since
             switches = {**catalog.switches, event.flow_id: Switch(revision, None, on_since)}
             closed = _revived(catalog, filter(None, [catalog.flows.get(event.flow)]))
-            return replace(changed, code_revision=revision, switches=switches, closed=closed)
+            reloads = {**catalog.reloads, event.flow_id: revision}
+            return replace(changed, reloads=reloads, switches=switches, closed=closed)
         case FlowDeactivated():
             before = catalog.switches.get(event.flow_id, Switch())
             off = before._replace(off_because=event.reason, off_since=event.deactivated_at)
@@ -246,6 +246,65 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
         case TriggersDiscarded():
             return replace(changed, discards=(*catalog.discards, *event.discards))
     return changed
+
+
+def _redefined(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
+    flows = [(catalog.flows.get(name), flow) for name, flow in event.flows.items() if flow]
+    attached = [
+        new for old, new in flows if not old or old.definition.webhook != new.definition.webhook
+    ]
+    if event.by == "file":
+        catalog = replace(catalog, code_revision=catalog.revision, reloads={})
+    else:
+        # An edit may name a function that is newer than the code which the runners hold.
+        renamed = (new.id for old, new in flows if _functions(new) - _functions(old))
+        reloads = _merged(catalog.reloads, dict.fromkeys(renamed, catalog.revision))
+        catalog = replace(catalog, reloads=reloads)
+    return replace(
+        catalog,
+        general=event.general or catalog.general,
+        variables=_merged(catalog.variables, event.variables),
+        webhooks=_merged(catalog.webhooks, event.webhooks),
+        flows=_merged(catalog.flows, event.flows),
+        discards=(*catalog.discards, *event.discards),
+        closed=_revived(catalog, attached),
+    )
+
+
+def _functions(flow: AppliedFlow | None) -> set[str]:
+    return {step.python for step in flow.definition.steps if step.python} if flow else set()
+
+
+def _remembering(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
+    """Notes what a later apply needs. The catalog has the event's definitions already."""
+    webhooks = [webhook for webhook in event.webhooks.values() if webhook]
+    flows = [flow for flow in event.flows.values() if flow]
+    generated: dict[str, str | None] = {
+        f"webhooks.{webhook.name}": webhook.path
+        for webhook in webhooks
+        if webhook.definition.path is None
+    }
+    for flow in flows:
+        if flow.definition.url_trigger and flow.definition.url_trigger.id is None:
+            generated[f"flows.{flow.name}"] = flow.url_id
+    if event.filed:
+        touched = catalog.project
+        said = items.of(touched) | items.of(event.file or Project())
+        changed = {key: said.get(key) if digest else None for key, digest in event.filed.items()}
+        file = items.project(items.of(catalog.file) | changed)
+    else:
+        file = catalog.file
+        touched = Project(
+            webhooks={webhook.name: webhook.definition for webhook in webhooks},
+            flows={flow.name: flow.definition for flow in flows},
+        )
+    return replace(
+        catalog,
+        file=file,
+        generated=_merged(catalog.generated, generated),
+        rotations=rotations.note(catalog.rotations, file, touched),
+        last_runtimes=_merged(catalog.last_runtimes, event.last_runtimes),
+    )
 
 
 def _revived(catalog: Catalog, flows: Iterable[AppliedFlow]) -> Mapping[str, WebhookDeactivated]:

@@ -1,20 +1,20 @@
 """Decides what an apply or an edit changes. Pure: `apply` supplies the queues' state."""
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from tidegate import checks, subjects
+from tidegate import checks, items, subjects
 from tidegate.catalog import Catalog, own_queues
-from tidegate.definitions import Flow, General, Project, Record, digest
+from tidegate.definitions import Project, Record
 from tidegate.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
 from tidegate.faults import Fault, Invalid
 from tidegate.ids import short_id
-
-_TABLES = ("variables", "webhooks", "flows")
+from tidegate.items import same
 
 
 class NeedsConsent(Exception):
@@ -38,54 +38,32 @@ class Backlog(NamedTuple):
     places: Mapping[str, Places]
     # Those of them that have a webhook's cycle in progress.
     running: Collection[str] = ()
+    # Those of them in which a run has set the last run time.
+    last_runtimes: Mapping[str, datetime] = MappingProxyType({})
 
 
-def _items(project: Project) -> dict[str, Any]:
-    tables = ((table, getattr(project, table)) for table in _TABLES)
-    items = {f"{table}.{name}": item for table, named in tables for name, item in named.items()}
-    # A setting at its default is one that the file does not mention.
-    general = {k: v for k, v in asdict(project.general).items() if v != getattr(General(), k)}
-    return general | items
-
-
-def merge(catalog: Catalog, file: Project, force: bool) -> tuple[Project, dict[str, str | None]]:
-    """The live project plus what changed in the file since it was last applied."""
-    live, wanted = _items(catalog.project), _items(file)
-    filed: dict[str, str | None] = {}
-    changed = (f for n, f in file.flows.items() if digest(f) != catalog.filed.get(f"flows.{n}"))
-    needed = {f"webhooks.{flow.webhook}" for flow in changed}
-    clashes = []
-    for key in {**catalog.filed, **wanted}:
-        before, now = catalog.filed.get(key), digest(wanted.get(key))
-        # A webhook that a policy has deleted comes back once a flow needs it again.
-        deleted = key.startswith("webhooks.") and key not in live
-        if now == before and not (deleted and key in needed):
-            continue
-        if not deleted and digest(live.get(key)) not in (before, now):
-            clashes.append(key)
-        filed[key], live[key] = now, wanted.get(key)
-    if clashes and not force:
-        raise NeedsConsent(
-            f"{', '.join(clashes)} changed both in the file and through the API; "
-            "--force lets the file win"
-        )
-    fields: dict[str, Any] = {table: {} for table in _TABLES}
-    for key, item in live.items():
-        table, _, name = key.partition(".")
-        if item is not None:
-            (fields[table] if name else fields)[name or key] = item
-    return Project(**fields), filed
+def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
+    """The objection to a file that is probably empty by mistake, or another project's."""
+    if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.webhooks:
+        return []
+    flows = len(catalog.flows.keys() - wanted.flows)
+    webhooks = len(catalog.webhooks.keys() - wanted.webhooks)
+    objection = (
+        "the file has none of the flows and webhooks in force, and would remove them "
+        f"(flows: {flows}, webhooks: {webhooks}); if it is the right file, pass --force"
+    )
+    return [objection] if flows or webhooks else []
 
 
 def compare(before: Project, after: Project) -> list[Change]:
-    old, new = _items(before), _items(after)
+    old, new = items.of(before), items.of(after)
     changes = [Change(key, "removed") for key in old if key not in new]
     for key, item in new.items():
         if key not in old:
             changes.append(Change(key, "added"))
-        elif item != old[key]:
+        elif not same(item, old[key]):
             fields = getattr(item, "__struct_fields__", ())
-            differing = [f for f in fields if getattr(item, f) != getattr(old[key], f)]
+            differing = [f for f in fields if not same(getattr(item, f), getattr(old[key], f))]
             changes.append(Change(key, "changed", differing))
     return changes
 
@@ -113,40 +91,49 @@ def decide(
     *,
     force: bool,
     discard_waiting: bool,
+    objections: Sequence[str] = (),
 ) -> DefinitionsChanged:
+    """`objections` are the caller's own reasons to ask, which `force` overrules."""
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
     webhooks = _webhooks(catalog, wanted, backlog, gone, now)
     discards = _discards(catalog, wanted, backlog, gone)
     stranded = [_who(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
+    reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
-        raise NeedsConsent(
+        reasons.append(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
             "drop them with --discard-waiting"
         )
-    if backlog.running and not (force or discard_waiting):
-        raise NeedsConsent(
+    elif backlog.running and not (force or discard_waiting):
+        reasons.append(
             f'flow "{min(backlog.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    flows = {name: _flow(catalog, name, wanted, webhooks, backlog, gone) for name in wanted.flows}
+    if reasons:
+        raise NeedsConsent(". Also, ".join(reasons))
+    ids = _url_ids(catalog, wanted)
+    flows = {
+        name: replace(_flow(catalog, name, wanted, webhooks, backlog, gone), url_id=ids.get(name))
+        for name in wanted.flows
+    }
     flows = {name: _timed(catalog, flow, wanted.timezone, now) for name, flow in flows.items()}
-    url_ids = [flow.url_id for flow in flows.values() if flow.url_id]
-    if len(set(url_ids)) < len(url_ids):
-        raise Invalid([Fault("flows", "a chosen id is another URL trigger's generated id")])
     return DefinitionsChanged(
         by="api",
         general=wanted.general if wanted.general != catalog.general else None,
         variables=_difference(catalog.variables, wanted.variables),
         webhooks=_difference(catalog.webhooks, webhooks),
         flows=_difference(catalog.flows, flows),
+        last_runtimes={n: at for n, at in backlog.last_runtimes.items() if n not in flows},
         discards=[d for d in discards if d.until is None or d.until > d.after],
     )
 
 
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     removed = dict.fromkeys(before.keys() - after.keys())
-    return removed | {name: item for name, item in after.items() if before.get(name) != item}
+    return removed | {
+        name: item for name, item in after.items() if not same(before.get(name), item)
+    }
 
 
 def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> bool:
@@ -164,10 +151,9 @@ def _webhooks(
     catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str], now: datetime
 ) -> dict[str, AppliedWebhook]:
     webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()}
+    paths = _paths(catalog, wanted)
     for name, definition in wanted.webhooks.items():
-        old = catalog.webhooks.get(name)
-        generated = old.path if old and old.definition.path is None else secrets.token_hex(20)
-        path = definition.path or generated
+        old, path = catalog.webhooks.get(name), paths[name]
         old = old or AppliedWebhook(short_id(), name, path, definition)
         webhooks[name] = replace(
             old,
@@ -178,8 +164,6 @@ def _webhooks(
         )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
             webhooks[name] = replace(webhooks[name], places=_unread(catalog, old, backlog))
-    if len({webhook.path for webhook in webhooks.values()}) < len(webhooks):
-        raise Invalid([Fault("webhooks", "a chosen path is another webhook's generated path")])
     return webhooks
 
 
@@ -192,16 +176,15 @@ def _flow(
     gone: set[str],
 ) -> AppliedFlow:
     old, definition = catalog.flows.get(name), wanted.flows[name]
-    url_id = _url_id(old, definition)
     if old and name not in gone:
-        return replace(old, definition=definition, url_id=url_id)
+        return replace(old, definition=definition)
     places: Places = {}
     if webhook := webhooks.get(definition.webhook or ""):
         # Beside other flows it starts from now; on a webhook that had none it gets what waited.
         shared = _keeps_a_flow(catalog, webhook, gone)
         queues = catalog.webhook_queues(webhook)
         places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
-    return AppliedFlow(old.id if old else short_id(), name, definition, places, url_id)
+    return AppliedFlow(old.id if old else short_id(), name, definition, places)
 
 
 def _timed(catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime) -> AppliedFlow:
@@ -212,16 +195,42 @@ def _timed(catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime) -> App
     was = old.definition.schedule if old else None
     if old is None or was is None or (was.every, was.next_run) != (new.every, new.next_run):
         return replace(flow, anchor=now.replace(microsecond=0), scheduled_at=now)
-    same = replace(was, missed=new.missed) == new and (new.timezone or zone == catalog.timezone)
-    return replace(flow, anchor=old.anchor, scheduled_at=old.scheduled_at if same else now)
+    kept = replace(was, missed=new.missed) == new and (new.timezone or zone == catalog.timezone)
+    return replace(flow, anchor=old.anchor, scheduled_at=old.scheduled_at if kept else now)
 
 
-def _url_id(old: AppliedFlow | None, definition: Flow) -> str | None:
-    if definition.url_trigger is None:
-        return None
-    generated = old and old.definition.url_trigger and not old.definition.url_trigger.id
-    kept = old.url_id if old and generated else None
-    return definition.url_trigger.id or kept or secrets.token_hex(20)
+def _paths(catalog: Catalog, wanted: Project) -> dict[str, str]:
+    chosen = {name: webhook.path for name, webhook in wanted.webhooks.items()}
+    in_force = {name: webhook.path for name, webhook in catalog.webhooks.items()}
+    clash = "a chosen path is another webhook's generated path"
+    return _addresses(catalog, "webhooks", chosen, in_force, clash)
+
+
+def _url_ids(catalog: Catalog, wanted: Project) -> dict[str, str]:
+    chosen = {name: flow.url_trigger.id for name, flow in wanted.flows.items() if flow.url_trigger}
+    in_force = {name: flow.url_id for name, flow in catalog.flows.items()}
+    clash = "a chosen id is another URL trigger's generated id"
+    return _addresses(catalog, "flows", chosen, in_force, clash)
+
+
+def _addresses(
+    catalog: Catalog,
+    table: str,
+    chosen: Mapping[str, str | None],
+    in_force: Mapping[str, str | None],
+    clash: str,
+) -> dict[str, str]:
+    """A name that chooses no address gets the one that was once generated for it."""
+    addresses, taken = {}, set(filter(None, chosen.values()))
+    for name, address in chosen.items():
+        known = None if address else catalog.generated.get(f"{table}.{name}")
+        if known in taken:
+            if known == in_force.get(name):
+                raise Invalid([Fault(table, clash)])
+            # Another has chosen it while this name was away, and has its senders now.
+            known = None
+        addresses[name] = address or known or secrets.token_hex(20)
+    return addresses
 
 
 def _discards(catalog: Catalog, wanted: Project, backlog: Backlog, gone: set[str]) -> list[Discard]:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from tidegate.definitions import Flow, General, Record, Variable, Webhook
+from tidegate.definitions import Flow, General, Project, Record, Variable, Webhook
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
 
@@ -70,8 +70,12 @@ class DefinitionsChanged(Event, frozen=True):
     variables: dict[str, Variable | None] = {}
     webhooks: dict[str, AppliedWebhook | None] = {}
     flows: dict[str, AppliedFlow | None] = {}
-    # Digests of what the file now says, by key, for the next apply to compare with.
+    # Digests of what the file now says, for each key that changed in it.
     filed: dict[str, str | None] = {}
+    # What it says for those of them in which an edit through the API stays in force.
+    file: Project | None = None
+    # By name, for the flows that it removes. Their history may be purged before they return.
+    last_runtimes: dict[str, datetime] = {}
     discards: list[Discard] = []
     # A large change stands in this object instead.
     object: str | None = None
