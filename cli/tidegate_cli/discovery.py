@@ -29,14 +29,38 @@ def _pointers() -> Path:
     return cache_folder() / "running"
 
 
+def _name(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+
+
+def _link_note(project: Path) -> Path:
+    return cache_folder() / "linked" / _name(project)
+
+
+def data_folder(project: Path) -> Path:
+    """The default. A link that was pointed at a new release keeps the folder that it had."""
+    own = project / ".tidegate"
+    with contextlib.suppress(OSError):
+        earlier = Path(os.fsdecode(_link_note(project).read_bytes()))
+        if earlier.is_dir() and not own.exists():
+            return earlier
+    return own
+
+
+def _point(pointer: Path, data: Path) -> None:
+    with contextlib.suppress(OSError):
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        pointer.write_bytes(os.fsencode(data))
+
+
 @contextlib.contextmanager
 def announce(data: Path, running: Running) -> Iterator[None]:
     """The token stays in the data folder. The cache only points there."""
     write_private(data / "up.json", msgspec.json.encode(running).decode())
-    pointer = _pointers() / hashlib.sha256(os.fsencode(data)).hexdigest()[:16]
-    with contextlib.suppress(OSError):
-        pointer.parent.mkdir(parents=True, exist_ok=True)
-        pointer.write_bytes(os.fsencode(data))
+    pointer, project = _pointers() / _name(data), Path(running.project)
+    _point(pointer, data)
+    if project != project.resolve() and data == data_folder(project).resolve():
+        _point(_link_note(project), data)
     try:
         yield
     finally:
@@ -75,7 +99,9 @@ def find(project: Path | None) -> Running:
     if project and (running := _in(project / ".tidegate")):
         return running
     # Never another project's: a command meant for this one would change it.
-    candidates = [r for r in all_running() if project is None or r.project == str(project)]
+    candidates = [
+        r for r in all_running() if project is None or Path(r.project).resolve() == project
+    ]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

@@ -1,5 +1,6 @@
 """Flags that several commands share. Each has a `TIDEGATE_*` variable."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ import typer
 from tidegate import units
 from tidegate.settings import Settings
 from tidegate.statuses import Status
+from tidegate_cli import discovery
 
 
 def flag(name: str, text: str, **more: Any) -> Any:
@@ -62,7 +64,10 @@ HealthPort = Annotated[
     int | None, flag("health-port", "Serve /healthz, /readyz and /metrics here.", min=1, max=65535)
 ]
 LogFormat = Annotated[Literal["text", "json"], flag("log-format", "How processes write their log.")]
-Force = Annotated[bool, flag("force", "Let the file win over edits made through the API.")]
+Force = Annotated[
+    bool,
+    flag("force", "Let the file win over edits through the API, or replace the whole project."),
+]
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")
 ]
@@ -74,15 +79,21 @@ Json = Annotated[bool, flag("json", "Print JSON.")]
 
 
 def project_folder(given: Path) -> Path:
-    """People also name the file itself."""
-    return (given.parent if given.is_file() else given).resolve()
+    """Keeps the links in the path, so that one can be pointed at a new release later."""
+    # People also name the file itself.
+    folder = given.parent if given.is_file() else given
+    # Only the shell knows through which links it has come to the working folder.
+    spelled = Path(os.path.normpath(Path(os.environ.get("PWD", "")).absolute() / folder))
+    if spelled.resolve() != folder.resolve():
+        spelled = Path(os.path.normpath(folder.absolute()))
+    return spelled if spelled.resolve() == folder.resolve() else folder.resolve()
 
 
 def settings(context: typer.Context) -> Settings:
     """For commands that name their parameters after the settings."""
     given = context.params
     project = project_folder(Path(given["folder"]))
-    data = Path(given["data"] or project / ".tidegate").resolve()
+    data = Path(given["data"] or discovery.data_folder(project)).resolve()
     named = {name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
     named.update(project=project, data=data)
     return Settings(**named)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tidegate import project_file
+from tidegate import project_file, sources
 from tidegate.definitions import Project
 from tidegate.faults import Invalid
 from tidegate.secrets import Secrets, why_empty
@@ -63,9 +63,9 @@ def apply(
 ) -> None:
     """Put the project file into force, all or nothing, and reload Python code."""
     folder = options.project_folder(folder)
-    project = _load(folder)
+    project, code = _load(folder), sources.digest(sources.read(folder))
     applied = connect.client(folder).apply(
-        project, force=force, discard_waiting=discard_waiting, dry_run=dry_run
+        project, force=force, discard_waiting=discard_waiting, dry_run=dry_run, code=code
     )
     if json:
         return show.as_json(applied)
@@ -74,9 +74,14 @@ def apply(
         show.say(f"{_SIGNS[change.action]} {change.key}{fields}")
     for name, url in applied.urls.items():
         show.say(f"{name} is at {url}")
+    for warning in applied.warnings:
+        show.say(f"Warning: {warning}")
     if dry_run:
         return show.say("Nothing was applied.")
-    return show.say(f"{'Applied' if applied.changes else 'No changes'}. Python code is reloaded.")
+    outcome = "Applied" if applied.changes else "No changes"
+    if applied.warnings:
+        return show.say(f"{outcome}{'' if applied.changes else ' to the definitions'}.")
+    return show.say(f"{outcome}. Python code is reloaded.")
 
 
 @commands.command()

@@ -17,6 +17,7 @@ ALL_LANES = "tidegate.runs.*.*.*"
 # Signals stay outside `tidegate.>`, so that everything under it is an event.
 REPLIES = "_TIDEGATE.replies"
 CENSUS = "_TIDEGATE.census"
+CODE = "_TIDEGATE.code"
 WAKE = "_TIDEGATE.wake"
 
 

@@ -14,6 +14,7 @@ from tidegate.subjects import Lane
 from tidegate.troubles import persist
 from tidegate_runner.decisions import Cause
 from tidegate_runner.lane_driver import LaneDriver
+from tidegate_runner.masks import Masks
 from tidegate_runner.pool import Pool
 from tidegate_runner.presence import Presence
 from tidegate_runner.run import ROLLBACK_SECONDS
@@ -24,12 +25,12 @@ SHUTDOWN_SECONDS = 5.0
 
 
 class Dispatcher:
-    def __init__(self, service: Service, presence: Presence, pool: Pool) -> None:
+    def __init__(self, service: Service, presence: Presence, pool: Pool, masks: Masks) -> None:
         self._service = service
         self._log = service.log
         self._presence = presence
         self._pool = pool
-        self._driver = LaneDriver(service, presence, pool)
+        self._driver = LaneDriver(service, presence, pool, masks)
         self._driving: set[Lane] = set()
         self._poked: set[Lane] = set()
         self._owned_by_others: dict[Lane, str] = {}
@@ -48,13 +49,14 @@ class Dispatcher:
                 self._service.spawn(run.heed_cancel())
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
-        self._pool.refresh()
+        self._service.spawn(self._pool.refresh())
         dropped = after.discards[len(before.discards) :] if self._swept_to >= 0 else ()
         for discard in dropped:
             self._wake(discard.queue)
         for lane, run in self._driver.runs.items():
             flow = after.flow_of(lane)
-            renewed = after.code_revision != before.code_revision
+            reloaded = after.code_revision_of(lane.flow_id) != before.code_revision_of(lane.flow_id)
+            renewed = reloaded or flow is not before.flow_of(lane)
             discarded = any(discard.flow_id in (None, lane.flow_id) for discard in dropped)
             if not flow or after.why_inactive(flow) or renewed or discarded:
                 run.halt()

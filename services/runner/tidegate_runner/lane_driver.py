@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -11,19 +10,19 @@ from typing import NamedTuple
 
 import structlog
 
-from tidegate import broker, lanes, outcomes, streams, stretches, subjects
+from tidegate import lanes, outcomes, streams, stretches, subjects
 from tidegate.answers import Conflict
-from tidegate.catalog import Catalog, ignores_switch, starts_run
+from tidegate.catalog import ignores_switch, starts_run
 from tidegate.events import RunFinished, TriggerEvent
 from tidegate.lanes import Head
 from tidegate.log import Entry
-from tidegate.secrets import Mask, Secrets
 from tidegate.service import Service
 from tidegate.statuses import Status
 from tidegate.subjects import Lane
 from tidegate_runner import decisions, ownership, throttle, values
 from tidegate_runner.children import Children
 from tidegate_runner.decisions import Cause, Rules, Waiting
+from tidegate_runner.masks import Masks
 from tidegate_runner.messages import ChildResult, ChildWanted
 from tidegate_runner.pool import Pool
 from tidegate_runner.presence import Presence
@@ -51,7 +50,7 @@ class Rest(NamedTuple):
 
 
 class LaneDriver:
-    def __init__(self, service: Service, presence: Presence, pool: Pool) -> None:
+    def __init__(self, service: Service, presence: Presence, pool: Pool, masks: Masks) -> None:
         self.runs: dict[Lane, Run] = {}
         # The ids of flows that may have triggers of their own. Most with a webhook never do.
         self.with_own_triggers: set[str] = set()
@@ -62,9 +61,7 @@ class LaneDriver:
         self._presence = presence
         self._pool = pool
         self._children = Children(service.log, service.catalog)
-        self._secrets = Secrets(service.settings.project)
-        own = {*broker.passwords(service.settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
-        self._mask = Mask(frozenset(filter(None, own)))
+        self._masks = masks
 
     async def drive(self, lane: Lane, looking: Callable[[], None]) -> Rest:
         """Calls `looking` after each append, from when it will see all that was stored before."""
@@ -177,11 +174,11 @@ class LaneDriver:
 
     async def _run(self, turn: Turn, waiting: list[Waiting], worker: WorkerProcess) -> Head:
         newest = await self._service.catalog.at_least(max(w.trigger.revision for w in waiting))
-        stale = newest is not turn.catalog or not self._pool.is_fresh(worker)
+        stale = newest is not turn.catalog or not self._pool.suits(worker, turn.flow.id)
         if stale or self._service.stopping.is_set():
             return turn.head
         started = turn.started(self._presence.id, waiting[0], datetime.now(UTC))
-        picked = values.pick(turn.catalog.variables, turn.flow.definition, self._secrets)
+        picked = values.pick(turn.catalog.variables, turn.flow.definition, self._masks.secrets)
         job, around = turn.job(started, waiting, picked), self._surroundings(turn, worker)
         run = Run(self._log, started, job, waiting, worker, turn.rules(job), around)
         self.runs[turn.lane] = run
@@ -204,14 +201,8 @@ class LaneDriver:
                 return await self._children.start(wanted)
 
         take_turn = partial(throttle.take_turn, self._log, turn.flow)
-        return Surroundings(trouble, start_child, take_turn, self._current_mask(turn.catalog))
-
-    def _current_mask(self, catalog: Catalog) -> Mask:
-        """Covers every flow's secrets, and keeps values that have since been rotated."""
-        known = self._secrets.values(catalog.secrets)
-        if not known <= self._mask.values:
-            self._mask = Mask(known | self._mask.values)
-        return self._mask
+        mask = self._masks.covering(turn.catalog.secrets)
+        return Surroundings(trouble, start_child, take_turn, mask)
 
 
 def _waiting(entry: Entry) -> Waiting:

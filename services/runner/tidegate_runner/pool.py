@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 import structlog
 
-from tidegate.catalog import Catalog
-from tidegate.live_catalog import LiveCatalog
 from tidegate.warden import Warden
+from tidegate_runner.codebase import Codebase, Loadout
 from tidegate_runner.worker_process import WorkerProcess
 
 logger = structlog.get_logger()
@@ -26,28 +23,15 @@ _LIGHT_SECONDS = 0.005
 _IDLE_SECONDS = 60
 
 
-def step_environment(catalog: Catalog) -> dict[str, str]:
-    """The runner's environment without Tidegate's own settings and without any secret."""
-    hidden = {secret.env for secret in catalog.secrets}
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in hidden and not name.startswith("TIDEGATE_")
-    }
-
-
 class Pool:
-    def __init__(
-        self, project: Path, size: int, catalog: LiveCatalog, warden: Warden, lock: int
-    ) -> None:
-        self._project = project
+    def __init__(self, codebase: Codebase, size: int, warden: Warden, lock: int) -> None:
+        self._codebase = codebase
         self._size = size
-        self._catalog = catalog
         self._warden = warden
         self._lock = lock
         self._idle: list[tuple[WorkerProcess, float]] = []
         self._lent: set[WorkerProcess] = set()
-        self._waiting: deque[asyncio.Future[WorkerProcess]] = deque()
+        self._waiting: deque[tuple[str, asyncio.Future[WorkerProcess]]] = deque()
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._last_return = 0.0
         self._changed = asyncio.Event()
@@ -58,7 +42,7 @@ class Pool:
         share = self._shares.setdefault(flow_id, asyncio.Semaphore(max(self._size * 3 // 4, 1)))
         async with share:
             turn: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
-            self._waiting.append(turn)
+            self._waiting.append((flow_id, turn))
             self._hand_out()
             worker = await turn
             worker.worked = 0
@@ -67,11 +51,15 @@ class Pool:
             finally:
                 now = time.monotonic()
                 # Slow steps gain from more workers, however many return. A busy broker does not.
-                if worker.worked < _LIGHT_SECONDS:
+                if worker.worked < _LIGHT_SECONDS and self.suits(worker, self._next_flow):
                     self._last_return = now
                 self._lent.discard(worker)
                 self._idle.append((worker, now))
                 self._hand_out()
+
+    @property
+    def _next_flow(self) -> str | None:
+        return self._waiting[0][0] if self._waiting else None
 
     @property
     def starved(self) -> bool:
@@ -88,23 +76,31 @@ class Pool:
             if worker.alive:
                 self._lent.add(worker)
 
-    def is_fresh(self, worker: WorkerProcess) -> bool:
-        return worker.alive and worker.code_revision == self._catalog.current.code_revision
+    def suits(self, worker: WorkerProcess, flow_id: str | None) -> bool:
+        return worker.alive and self._codebase.suits(worker.loadout, flow_id)
 
-    def refresh(self) -> None:
+    async def refresh(self) -> None:
+        """Call it when the catalog has changed."""
+        await self._codebase.catch_up()
+        self._hand_out()
         self._changed.set()
 
     async def maintain(self) -> None:
         """Keeps one worker ready, so that a trigger need not wait for one to start."""
         while True:
+            self._hand_out()
             self._changed.clear()
-            self._retire()
-            if self._idle or len(self._lent) >= self._size:
+            # Whoever still waits has found no idle worker with its code.
+            flow_id = self._next_flow
+            ready = any(self.suits(worker, flow_id) for worker, _ in self._idle)
+            if ready or len(self._lent) >= self._size:
                 await self._pause(_IDLE_SECONDS)
             elif self._lent and self._keeps_up():
                 await asyncio.sleep(_PATIENCE)
+            elif loadout := self._codebase.loadout(flow_id):
+                await self._add(loadout)
             else:
-                await self._add()
+                await self._codebase.catch_up()
 
     def _keeps_up(self) -> bool:
         """Runs that wait only for the broker return together, and more workers would not help."""
@@ -118,36 +114,45 @@ class Pool:
         await self._changed.wait()
         timer.cancel()
 
-    async def _add(self) -> None:
-        catalog = self._catalog.current
-        environment = step_environment(catalog)
+    async def _add(self, loadout: Loadout) -> None:
         try:
-            worker = await WorkerProcess.start(
-                self._project, environment, catalog.code_revision, self._warden, self._lock
-            )
+            worker = await WorkerProcess.start(loadout, self._warden, self._lock)
         except OSError as error:
             logger.error("worker_not_started", error=str(error))
             await asyncio.sleep(1)
             return
         self._idle.append((worker, time.monotonic()))
-        self._hand_out()
 
     def _hand_out(self) -> None:
         self._retire()
-        while self._idle and self._waiting and len(self._lent) < self._size:
-            turn = self._waiting.popleft()
-            if not turn.cancelled():
-                # The one used last, which most likely has the flow's code loaded.
-                worker, _ = self._idle.pop()
-                self._lent.add(worker)
-                turn.set_result(worker)
-        if not self._idle:
+        # These keep their slots, so that flows with other code cannot overtake them for ever.
+        unsuited: list[tuple[str, asyncio.Future[WorkerProcess]]] = []
+        while self._idle and self._waiting and len(self._lent) + len(unsuited) < self._size:
+            flow_id, turn = self._waiting.popleft()
+            if turn.cancelled():
+                continue
+            # The one used last, which most likely has the flow's modules imported.
+            idle = next((one for one in reversed(self._idle) if self.suits(one[0], flow_id)), None)
+            if idle is None:
+                unsuited.append((flow_id, turn))
+                continue
+            self._idle.remove(idle)
+            self._lent.add(idle[0])
+            turn.set_result(idle[0])
+        self._waiting.extendleft(reversed(unsuited))
+        if unsuited or not self._idle:
             self._changed.set()
 
     def _retire(self) -> None:
         kept: list[tuple[WorkerProcess, float]] = []
         for worker, since in reversed(self._idle):
-            if self.is_fresh(worker) and (not kept or time.monotonic() - since < _IDLE_SECONDS):
+            # One for each version of the code stays ready, however long it has been idle.
+            wanted = time.monotonic() - since < _IDLE_SECONDS or not any(
+                other.loadout.covers(worker.loadout) for other, _ in kept
+            )
+            useful = worker.alive and self._codebase.suits_any(worker.loadout)
+            # One more than can be lent, so that flows with different code do not evict each other.
+            if wanted and useful and len(kept) <= self._size:
                 kept.insert(0, (worker, since))
             else:
                 worker.kill()

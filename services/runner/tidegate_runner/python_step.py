@@ -11,6 +11,7 @@ from typing import Any
 
 from tidegate.context import Context
 from tidegate.faults import suggest
+from tidegate_runner import project_imports
 from tidegate_runner.interruption import Interrupted
 from tidegate_runner.values import StepFailed
 
@@ -18,7 +19,7 @@ from tidegate_runner.values import StepFailed
 @cache
 def load(target: str) -> Callable[[Context], object]:
     module_name, _, name = target.partition(":")
-    module = importlib.import_module(module_name)
+    module = importlib.import_module(project_imports.name_of(module_name))
     function: Callable[[Context], object] | None = getattr(module, name, None)
     if not callable(function):
         raise StepFailed(f'{module_name} has no function "{name}"{suggest(name, dir(module))}')

@@ -4,10 +4,9 @@ import faulthandler
 import sys
 import time
 from datetime import UTC, datetime
-from pathlib import Path
 
 from tidegate.events import TriggerEvent
-from tidegate_runner import cycle, filters, interruption
+from tidegate_runner import cycle, filters, interruption, project_imports
 from tidegate_runner.channel import Channel
 from tidegate_runner.messages import (
     ChildResult,
@@ -131,9 +130,7 @@ def main() -> None:
     interruption.install()
     output = Output(channel, int(sys.argv.pop()))
     output.install()
-    # A cached module is checked by size and whole second, which misses a quick fix.
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, str(Path.cwd()))
+    project_imports.install(int(sys.argv.pop()))
     Worker(channel, output).serve()
 
 

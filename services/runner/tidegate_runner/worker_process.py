@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple, cast
 
 import msgspec
@@ -14,6 +12,7 @@ import psutil
 from tidegate.units import MIB
 from tidegate.warden import Warden, descendants, kill_group, kill_tree
 from tidegate_runner import interruption
+from tidegate_runner.codebase import Loadout, step_environment
 from tidegate_runner.messages import Frames, Message, ToRunner, frame
 
 _LAST_WORDS_WAIT = 0.5
@@ -26,8 +25,8 @@ class Died(NamedTuple):
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, code_revision: int, warden: Warden, output: int) -> None:
-        self.code_revision = code_revision
+    def __init__(self, loadout: Loadout, warden: Warden, output: int) -> None:
+        self.loadout = loadout
         self.alive = True
         # The seconds that its last run spent on cycles.
         self.worked = 0.0
@@ -40,25 +39,19 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._exited = self._drained = self._buried = False
 
     @classmethod
-    async def start(
-        cls,
-        project: Path,
-        environment: Mapping[str, str],
-        code_revision: int,
-        warden: Warden,
-        lock: int,
-    ) -> "WorkerProcess":
+    async def start(cls, loadout: Loadout, warden: Warden, lock: int) -> "WorkerProcess":
         reading, writing = os.pipe()
-        worker = cls(code_revision, warden, reading)
+        worker, code = cls(loadout, warden, reading), loadout.code
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: worker,
                 # -P: a project file named like a standard module must not break the start.
-                *(sys.executable, "-P", "-m", "tidegate_runner.worker", str(reading)),
+                *(sys.executable, "-P", "-m", "tidegate_runner.worker"),
+                *(str(code.descriptor), str(reading)),
                 stderr=writing,
-                cwd=project,
-                env=dict(environment),
-                pass_fds=(reading, lock),
+                cwd=code.folder,
+                env=step_environment(loadout.hidden),
+                pass_fds=(code.descriptor, reading, lock),
                 start_new_session=True,
             )
         except OSError:

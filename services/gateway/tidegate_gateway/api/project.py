@@ -10,6 +10,7 @@ from tidegate import shapes, tokens
 from tidegate.definitions import Project
 from tidegate.replies import Applied
 from tidegate_gateway.api.backend import AnyRequest, Backend, DiscardWaiting, json_body, takes
+from tidegate_gateway.code_reload import CodeReload
 
 
 @get("/project", summary="Every definition, as it is in force")
@@ -29,17 +30,28 @@ async def apply(
     force: FromQuery[bool] = False,
     discard_waiting: DiscardWaiting = False,
     dry_run: Annotated[bool, QueryParameter(name="dryRun")] = False,
+    code: Annotated[
+        str | None, QueryParameter(description="The digest of the Python code that goes with it")
+    ] = None,
 ) -> Applied:
     file = await asyncio.to_thread(shapes.convert, await json_body(request), Project, camel=True)
+    reload = CodeReload(gateway.service.log, code, force=force)
     changes = await gateway.applier.apply_file(
-        tokens.seal_project(file), force=force, discard_waiting=discard_waiting, dry_run=dry_run
+        tokens.seal_project(file),
+        # A dry run that names no code asks only about the definitions, and stays quick.
+        reload.try_imports if code or not dry_run else None,
+        force=force,
+        discard_waiting=discard_waiting,
+        dry_run=dry_run,
     )
     touched, base_url = {change.key for change in changes}, gateway.base_url(request)
     catalog = gateway.service.catalog.current
     every: dict[str, str | None] = {f"flows.{n}": f.url(base_url) for n, f in catalog.flows.items()}
     every |= {f"webhooks.{name}": hook.url(base_url) for name, hook in catalog.webhooks.items()}
     urls = {key: url for key, url in every.items() if url and key in touched and not dry_run}
-    return Applied(changes, urls)
+    if not dry_run:
+        await reload.confirm(catalog.revision)
+    return Applied(changes, urls, reload.warnings)
 
 
 router = Router("/", route_handlers=[get_project, apply], tags=["project"])

@@ -1,0 +1,22 @@
+"""The mask for what steps print and raise in this runner."""
+
+import os
+
+from tidegate import broker
+from tidegate.definitions import Variable
+from tidegate.secrets import Mask, Secrets
+from tidegate.settings import Settings
+
+
+class Masks:
+    def __init__(self, settings: Settings) -> None:
+        self.secrets = Secrets(settings.project)
+        own = {*broker.passwords(settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
+        self._mask = Mask(frozenset(filter(None, own)))
+
+    def covering(self, secrets: frozenset[Variable]) -> Mask:
+        """Also covers Tidegate's own passwords, and values that have since been rotated."""
+        known = self.secrets.values(secrets)
+        if not known <= self._mask.values:
+            self._mask = Mask(known | self._mask.values)
+        return self._mask

@@ -1,0 +1,33 @@
+"""The top-level modules that Tidegate's own code may import in a worker, sooner or later."""
+
+import re
+import sys
+from functools import cache
+from importlib import metadata
+
+# In a package's list of files. Loose scripts in a folder such as `tools` are no part of it.
+_TOP_LEVEL = re.compile(r"^(\w+)(?:\.|/(?:\w+/)*__init__\.py)", re.MULTILINE)
+
+
+@cache
+def names() -> frozenset[str]:
+    """Python's own, those of every package that Tidegate needs, and those that these try."""
+    found = {*sys.stdlib_module_names, "tidegate_runner"}
+    seen, packages = set(), ["tidegate"]
+    while packages:
+        if (name := packages.pop()) in seen:
+            continue
+        seen.add(name)
+        try:
+            package = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            continue
+        found.update(_TOP_LEVEL.findall(package.read_text("RECORD") or ""))
+        for requirement in package.requires or ():
+            needed = re.split(r"[^\w.-]", requirement)[0].lower().replace("-", "_")
+            if "extra" not in (condition := requirement.partition(";")[2]):
+                packages.append(needed)
+            elif name != "tidegate" and not re.search("dev|doc|test", condition):
+                # Libraries try to import their optional packages, installed or not.
+                found.add(needed)
+    return frozenset({*found, "tidegate"})
