@@ -167,6 +167,12 @@ def test_a_link_is_pointed_at_a_new_release(tmp_path):
         first = saw(stack, "laned")
         release("second")
         assert saw(stack, "other")["versions"] == ["first", "first"]
+        # Two versions of the code take turns in the one slot.
+        stack.post("flows/other/activate")
+        backlog = [stack.send("laned", {"n": n, "sleep": 0.1}) for n in range(20)]
+        assert saw(stack, "other")["versions"] == ["second", "second"]
+        assert {stack.settled(one)["status"] for one in backlog} == {"SUCCESS"}
+        assert saw(stack, "laned")["versions"] == ["first", "first"]
         assert "Python code is reloaded" in stack.cli("apply", "current")
         second = saw(stack, "laned")
         assert (second["versions"], second["cwd"]) == (["second"] * 2, f"{tmp_path}/second")
