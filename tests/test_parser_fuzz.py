@@ -60,6 +60,8 @@ def test_a_valid_selector_reads_any_request(text, content_type, body, query):
         return
     request = selectors.Request([("content-type", content_type)], query, io.BytesIO(body))
     assert isinstance(request.text(text), str | None)
+    with contextlib.suppress(ValueError):
+        assert isinstance(request.key(text), str | None)
 
 
 @thorough

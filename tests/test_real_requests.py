@@ -77,6 +77,7 @@ class Address:
         reply = self.request(*arguments, **options)
         assert reply.status_code == 200, reply.text
         self.trigger = reply.json().get("triggerId") or reply.json()["runId"]
+        assert reply.headers["Tidegate-Trigger-Id"] == self.trigger
         seen = self.stack.seen(self.trigger) | self.stack.journal("seen", id=self.trigger)[1]
         return seen | {"variables": {n: v for n, v in seen["variables"].items() if v is not None}}
 

@@ -11,9 +11,11 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 from slack_sdk.signature import SignatureVerifier
+from twilio.request_validator import RequestValidator
 
 from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
@@ -21,6 +23,9 @@ from tests.harness.stack import flow
 from tests.harness.waiting import until
 
 SECRET = "new-secret-1234"
+SITE = "acme-production.example"
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+SMS_URL = "https://example.com/hooks/sms"
 SCHEMES = ("github", "slack", "zoom", "graph", "gitlab", "woocommerce", "twilio")
 RESPOND = """[
   { respond = { status = 202, headers = { X-Name = "${name}" }, body = { hello = "${name}" } } },
@@ -31,6 +36,7 @@ TOML = "".join(
     [
         '[variables]\nnew = { type = "secret", env = "NEW" }\n',
         'old = { type = "secret", env = "OLD" }\n',
+        'tenant = { type = "secret", env = "TENANT" }\n',
         *(
             flow(s, webhook=f'verify = {{ scheme = "{s}", secret = ["${{new}}", "${{old}}"] }}')
             for s in SCHEMES
@@ -39,6 +45,16 @@ TOML = "".join(
             "meta", webhook='verify = { scheme = "meta", secret = "${new}", verify_token = "hi" }'
         ),
         flow("deduped", webhook='dedupe = "json:id"'),
+        flow(
+            "sms",
+            webhook=f'verify = {{ scheme = "twilio", secret = "${{new}}", url = "{SMS_URL}" }}',
+        ),
+        flow("asked_once", webhook='reply = "flow"\ndedupe = "json:id"'),
+        flow(
+            "by_site",
+            f'when = {{ "header:X-Site" = "{SITE}", "parameter:site" = ["a", "{SITE}"] }}',
+            webhook='dedupe = "header:X-Id"',
+        ),
         flow("limited", webhook="rate_limit = 10"),
         flow("replies", webhook='reply = "flow"'),
         flow("templated", NAME, steps=RESPOND, webhook='reply = "flow"'),
@@ -52,7 +68,9 @@ TOML = "".join(
 
 @pytest.fixture(scope="module")
 def stack(module_project):
-    stack = module_project(TOML, {"NEW": SECRET, "OLD": "old-secret-1234"}).up()
+    stack = module_project(
+        TOML, {"NEW": SECRET, "OLD": "old-secret-1234", "TENANT": "acme-production"}
+    ).up()
     stack.other = stack.second_gateway()
     return stack
 
@@ -116,6 +134,15 @@ def test_handshakes_are_answered_and_start_nothing(stack):
         assert reply.headers["X-Content-Type-Options"] == "nosniff"
     assert post("/hooks/woocommerce", content=b"webhook_id=12").status_code == 200
 
+    for reply in (
+        post("/hooks/slack", content="ssl_check=1&token=abc", headers=FORM),
+        post("/hooks/slack", content="token=abc&ssl_check=1", headers=FORM),
+        stack.http.get("/hooks/slack?ssl_check=1&token=abc"),
+    ):
+        assert (reply.status_code, reply.text) == (200, "")
+        assert "Tidegate-Trigger-Id" not in reply.headers
+    assert post("/hooks/slack", content="text=ssl_check=1", headers=FORM).status_code == 401
+
     def zoom(token):
         body = json.dumps({"event": "endpoint.url_validation", "payload": {"plainToken": token}})
         return slack(body, ("x-zm-signature", "x-zm-request-timestamp"))
@@ -131,6 +158,47 @@ def test_handshakes_are_answered_and_start_nothing(stack):
     assert stack.http.get(meta + "wrong").status_code == 401
     assert post("/hooks/graph?validationToken=" + "x" * 3000).status_code == 400
     assert len(stored(stack)) == before
+
+
+def test_twilio_and_slack_get_replies_that_they_understand(stack):
+    fields = {"Body": "Grüße", "From": "+15550100"}
+    signed = {"X-Twilio-Signature": RequestValidator(SECRET).compute_signature(SMS_URL, fields)}
+    sms = stack.http.post("/hooks/sms", data=fields, headers=signed)
+    assert (sms.text, sms.headers["Content-Type"]) == ("<Response/>", "text/xml")
+    replies = [sms]
+    for form in ({"command": "/stock"}, {"payload": '{"type": "view_submission"}'}):
+        options = slack(urlencode(form))
+        options["headers"] |= FORM
+        replies.append(stack.http.post("/hooks/slack", **options))
+        assert (replies[-1].status_code, replies[-1].text) == (200, "")
+    replies.append(stack.http.post("/hooks/slack", **slack('{"type": "event_callback"}')))
+    assert replies[-1].json()["triggerId"] == replies[-1].headers["Tidegate-Trigger-Id"]
+    named = [reply.headers["Tidegate-Trigger-Id"] for reply in replies]
+    assert named == [event["data"]["triggerId"] for event in stored(stack)[-4:]]
+
+
+@pytest.mark.parametrize(
+    ("do", "codes", "status"), [("fail", [500, 500], "ERROR"), ("respond", [201, 200], "SUCCESS")]
+)
+def test_a_repeat_tells_how_the_first_delivery_ended(stack, do, codes, status):
+    script = {"id": do, "do": do, "n": 1}
+    first = stack.http.post("/hooks/asked_once", json=script)
+    stack.settled(trigger := first.headers["Tidegate-Trigger-Id"])
+    repeat = stack.other.http.post("/hooks/asked_once", json=script)
+    assert [first.status_code, repeat.status_code] == codes
+    assert repeat.json().items() >= {"triggerId": trigger, "status": status}.items()
+    assert repeat.headers["Tidegate-Trigger-Id"] == trigger
+
+
+def test_when_and_dedupe_see_a_value_that_is_left_out_because_of_a_secret(stack):
+    def send(site, number):
+        headers = {"X-Site": site, "X-Id": f"{site}/{number}"}
+        return stack.send("by_site", params={"site": SITE}, headers=headers)
+
+    assert stack.settled(first := send(SITE, 1))["status"] == "SUCCESS"
+    assert send(SITE, 1) == first != send(SITE, 2)
+    assert stack.settled(send(f"test.{SITE}", 1))["status"] == "SKIPPED"
+    assert "acme-production" not in str(stored(stack))
 
 
 def test_a_secret_that_a_sender_repeats_is_not_stored(stack):
@@ -161,8 +229,8 @@ def test_repeats_are_one_trigger_across_gateways_together_and_after_a_restart(st
     os.kill(stack.pid("nats-server"), signal.SIGKILL)
     until(lambda: not stack.ready())
     until(lambda: stack.ready() and stack.other.ready())
-    assert deliver((stack, 3))[1] == {"triggerId": ids[3], "status": "QUEUED", "duplicate": True}
     until(lambda: stack.get("flows/deduped")["counts"]["SUCCESS"] == 10)
+    assert deliver((stack, 3))[1] == {"triggerId": ids[3], "status": "SUCCESS", "duplicate": True}
     repeat = github(b"{}", **{"X-GitHub-Delivery": "3"})
     assert stack.send("github", **repeat) == stack.other.send("github", **repeat) != ids[3]
 
@@ -238,6 +306,15 @@ def test_the_slack_and_github_examples(project):
     )
     assert "Deploying abc" in stack.messages(main)
     assert stack.settled(other)["status"] == "SKIPPED"
+
+    def as_form(event, payload):
+        body = urlencode({"payload": payload}).encode()
+        return stack.send("github", **github(body, **FORM, **{"X-GitHub-Event": event}))
+
+    assert stack.settled(as_form("ping", '{"zen": "Keep it simple."}'))["status"] == "SKIPPED"
+    push = '{"ref":"refs/heads/main","deleted":false,"after":"abc123"}'
+    assert "Deploying abc123" in stack.messages(as_form("push", push))
+    assert "payload is not JSON" in stack.settled(as_form("push", push[:-1]))["lastError"]
 
 
 def test_the_shopify_example_survives_an_outage_with_nothing_lost_doubled_or_reordered(project):

@@ -12,8 +12,9 @@ from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
-from tidegate import forms, responses
+from tidegate import fields, forms, json_documents, responses, texts
 from tidegate.events import Level, TriggerEvent
+from tidegate.selectors import Request
 
 Callback = Callable[[], object]
 
@@ -37,12 +38,15 @@ class Trigger:
 
     def text(self) -> str:
         """The body in its declared charset, without a byte-order mark."""
-        encoding = forms.charset(self._event.content_type)
-        return self.body.decode(encoding).removeprefix("\ufeff")
+        return texts.decode(self._event.content_type, self.body)
 
     def json(self, **options: Any) -> Any:
-        """The body as JSON, whatever its content type. Options go to `json.loads`."""
-        return json.loads(self.text(), **options)
+        """The body, or a form's one field `payload`, as JSON. Options go to `json.loads`."""
+        payload = self._request.payload
+        text = self.text() if payload is None else fields.legible("payload", payload, self._request)
+        if "\\u" in text:
+            text = json_documents.mend(text.encode()).decode()
+        return json.loads(text, **options)
 
     @cached_property
     def headers(self) -> CIMultiDictProxy[str]:
@@ -50,15 +54,12 @@ class Trigger:
 
     @cached_property
     def query(self) -> MultiDictProxy[str]:
-        return MultiDictProxy(
-            MultiDict((n, forms.readable(v)) for n, v in forms.pairs(self._event.query))
-        )
+        return fields.of(forms.pairs(self._event.query), self._request)
 
     @cached_property
     def form(self) -> MultiDictProxy[str]:
-        return MultiDictProxy(
-            MultiDict((n, forms.readable(v)) for n, v in self._parts if isinstance(v, str))
-        )
+        given = [(n, v) for n, v in self._request.parts if isinstance(v, str)]
+        return fields.of(given, self._request)
 
     @cached_property
     def files(self) -> MultiDictProxy[Path]:
@@ -66,14 +67,14 @@ class Trigger:
         return MultiDictProxy(
             MultiDict(
                 (name, self.save(*value))
-                for name, value in self._parts
+                for name, value in self._request.parts
                 if isinstance(value, forms.Upload)
             )
         )
 
     @cached_property
-    def _parts(self) -> list[forms.Part]:
-        return forms.parts(self._event.content_type, io.BytesIO(self.body))
+    def _request(self) -> Request:
+        return Request(self._event.headers, self._event.query, io.BytesIO(self.body))
 
     def save(self, name: str, content: bytes) -> Path:
         """Writes a file that lasts until the cycle ends."""

@@ -7,7 +7,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 import multipart
 
@@ -19,6 +19,9 @@ URLENCODED, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-dat
 _LONGEST_FILE_NAME = 255
 # Python's codecs that are not charsets.
 _NO_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined")
+_UNFIT = re.compile("[\ud800-\udfff]")
+# Ends before an escape, never within one.
+_STRETCH = re.compile(rb".{1,16384}[^%]*", re.DOTALL)
 
 
 class BadForm(ValueError):
@@ -39,7 +42,16 @@ def media_type(content_type: str) -> str:
 
 def charset(content_type: str, default: str = "utf-8") -> str:
     """The declared charset, if it is one that Python knows."""
-    declared = multipart.parse_options_header(content_type)[1].get("charset", default)
+    return known_charset(declared_charset(content_type), default)
+
+
+def declared_charset(content_type: str) -> str:
+    return str(multipart.parse_options_header(content_type)[1].get("charset", ""))
+
+
+def known_charset(declared: str, default: str = "utf-8") -> str:
+    if not declared:
+        return default
     try:
         b"a".decode(declared, "replace")
     except (LookupError, ValueError):
@@ -57,16 +69,30 @@ def decode(data: bytes, encoding: str) -> str:
 
 def readable(text: str) -> str:
     """With U+FFFD for each byte that did not fit."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return _UNFIT.sub("\ufffd", text)
+
+
+def is_readable(text: str) -> bool:
+    return text.isascii() or not _UNFIT.search(text)
 
 
 def pairs(text: str, encoding: str = "utf-8") -> list[tuple[str, str]]:
-    if text.count("&") >= MAX_FIELDS:
+    return _pairs(text.encode(encoding, "surrogateescape"), encoding)
+
+
+def _pairs(data: bytes, encoding: str) -> list[tuple[str, str]]:
+    if data.count(b"&") >= MAX_FIELDS:
         raise BadForm(f"the form has more than {MAX_FIELDS} fields")
-    try:
-        return parse_qsl(text, True, encoding=encoding, errors="surrogateescape")
-    except UnicodeError:
-        raise BadForm(f"the form is not valid {encoding}") from None
+    fields = (field.partition(b"=") for field in data.split(b"&") if field)
+    return [(_unquote(name, encoding), _unquote(value, encoding)) for name, _, value in fields]
+
+
+def _unquote(data: bytes, encoding: str) -> str:
+    """By stretches, because urllib makes an object of each escape and keeps them all."""
+    data = data.replace(b"+", b" ")
+    if b"%" in data:
+        data = b"".join([unquote_to_bytes(stretch[0]) for stretch in _STRETCH.finditer(data)])
+    return decode(data, encoding)
 
 
 def parts(content_type: str, body: IO[bytes], *, contents: bool = True) -> list[Part]:
@@ -74,8 +100,12 @@ def parts(content_type: str, body: IO[bytes], *, contents: bool = True) -> list[
     body.seek(0)
     kind, encoding = media_type(content_type), charset(content_type)
     if kind == URLENCODED:
-        # A form that was typed into a file ends with a line break.
-        return list(pairs(decode(body.read(), encoding).rstrip("\r\n"), encoding))
+        data = body.read()
+        if encoding.startswith(("utf-16", "utf-32")):
+            # In these, "&" and "=" are not single bytes.
+            data, encoding = readable(decode(data, encoding)).encode(), "utf-8"
+        # A form that was typed into a file may have a byte-order mark and a last line break.
+        return list(_pairs(data.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n"), encoding))
     if kind != MULTIPART:
         return []
     boundary = multipart.parse_options_header(content_type)[1].get("boundary", "")

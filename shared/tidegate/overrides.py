@@ -4,17 +4,18 @@ The gateway works them out to refuse bad input. The worker does so again, from t
 and the newest definition.
 """
 
+import codecs
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tidegate import forms, selectors, variables
+from tidegate import forms, json_documents, selectors, variables
 from tidegate.definitions import Flow, Variable, VariableType
 from tidegate.events import Kind
 from tidegate.faults import Fault, Invalid, suggest
 from tidegate.forms import Upload
 from tidegate.selectors import Found, Json, Request, Selector
 
-_PARSED_AT_ONCE = 2**20
+_PARSED_AT_ONCE = 2**16
 MANUAL_OPTIONS = ("at", "setLastRuntime")
 # Before a variable's name in a multipart start, so that it cannot be taken for an option.
 PREFIX = "variables."
@@ -120,30 +121,23 @@ def start_request(request: Request) -> tuple[dict[str, Found], dict[str, Found]]
 
 def _object(label: str, data: bytes) -> dict[str, Json]:
     try:
-        members = selectors.members(Json(bytes(selectors.valid_json(data))))
+        members = json_documents.members(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise ValueError(f"{label} must be a JSON object ({error})") from None
-    return {name: value for name, value in members.items() if value.raw != b"null"}
+    return {name: Json(raw) for name, raw in members.items() if raw != b"null"}
 
 
 def as_text(value: Found, request: Request) -> str:
     if isinstance(value, Upload):
         raise ValueError('is a file, which only a variable of type "file" takes')
-    if isinstance(value, Json):
-        return value.text
-    if isinstance(value, bytes):
-        value = forms.decode(value, forms.charset(request.content_type)).removeprefix("\ufeff")
-    if not value.isascii() and forms.readable(value) != value:
-        raise ValueError("is not valid UTF-8; name its charset in the Content-Type")
-    return value
+    return request.as_text(value)
 
 
 def _has_binary_upload(request: Request) -> bool:
     """Such a body has no text, which must not keep `parameterFile` from taking the file."""
     if forms.media_type(request.content_type) != forms.MULTIPART:
         return False
-    text = forms.decode(request.body, "utf-8")
-    return forms.readable(text) != text
+    return not forms.is_readable(forms.decode(request.body, "utf-8"))
 
 
 def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -> Override | None:
@@ -164,7 +158,7 @@ def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -
     if kind == "text":
         return text
     # A form sends the fields that were left blank too.
-    if not text.strip():
+    if not text or text.isspace():
         return None
     # Building the values of a large document would hold the gateway up.
     if kind != "json" or len(text) <= _PARSED_AT_ONCE:
@@ -172,6 +166,6 @@ def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -
     if kind != "json":
         return text
     try:
-        return bytes(selectors.valid_json(text.encode())).decode()
+        return json_documents.Document(text.encode()).data.decode()
     except ValueError as error:
         raise ValueError(f"must be JSON ({error})") from None

@@ -1,30 +1,27 @@
 """Selectors such as `header:X-Id` or `json:item.sku`, which pick one value from a request."""
 
-import codecs
+import hashlib
 import re
 from functools import cached_property, lru_cache
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import msgspec
-from msgspec import Raw
 
-from tidegate import forms
+from tidegate import forms, texts
 from tidegate.faults import suggest
 from tidegate.forms import Upload
+from tidegate.json_documents import Document
 from tidegate.secrets import is_secret_header
 
 SOURCES = ("body", "header", "parameter", "parameterFile", "json")
 MAX_DEPTH = 64
+# The header that holds the `fingerprint` of a value that was left out because of a secret.
+WITHHELD = "tidegate-withheld"
 
 _KEY = re.compile(r"(?:\\.|[^.\\\[])+")
 _PATH = re.compile(rf"(?:{_KEY.pattern}|\[\d+\])(?:\.{_KEY.pattern}|\[\d+\])*")
-_ESCAPE = re.compile(
-    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
-)
-_PAIR = re.compile(rb"[\w%+.-][\w%+.\[\]-]*=")
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_list = msgspec.json.Decoder(list[Raw])
-_table = msgspec.json.Decoder(dict[str, Raw])
+# A name and "=", or one bare word. What starts as JSON or XML does, also URL-encoded, is neither.
+_LIKE_A_FORM = re.compile(rb"""(?!\s*\[|%7[Bb]|%5[Bb])[^\0{"'<=]{1,500}=|\w{1,500}\s*\Z""")
 
 
 class Selector(NamedTuple):
@@ -73,19 +70,9 @@ def parse(text: str) -> Selector:
     return Selector(source, name, tuple(re.sub(r"\\(.)", r"\1", key) for key in keys))
 
 
-def valid_json(data: bytes) -> Raw:
-    """Checks the syntax without building the values, which for a large body is slow."""
-    # JavaScript leaves half an emoji where it cuts a string, and msgspec refuses that.
-    if _SURROGATE.search(data):
-        data = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
-    try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Raw)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def members(value: Json) -> dict[str, Json]:
-    return {key: Json(bytes(raw)) for key, raw in _table.decode(value.raw).items()}
+def fingerprint(selector: Selector, value: str) -> str:
+    text = f"{selector.source}:{selector.name}={value}"
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 class Request:
@@ -95,6 +82,7 @@ class Request:
         self, headers: list[tuple[str, str]], query: str, body: IO[bytes], *, contents: bool = True
     ) -> None:
         self._headers = dict(reversed(headers))
+        self._all_headers = headers
         self._query = query
         self._body = body
         self._contents = contents
@@ -112,37 +100,88 @@ class Request:
     @cached_property
     def parameters(self) -> dict[str, str | Upload]:
         """The first value of each, from the query and then from the form."""
-        return dict(reversed([*forms.pairs(self._query), *self.parts]))
+        return dict(reversed(self.parts)) | self._in_query
 
     @cached_property
-    def _document(self) -> Raw | None:
-        if self._is_form():
-            return None
-        data, encoding = self.body, forms.charset(self.content_type)
-        try:
-            data = data if encoding == "utf-8" else data.decode(encoding).encode()
-            return valid_json(data) if data.strip() else None
-        except ValueError as error:
-            raise ValueError(f"the body is not JSON ({error})") from None
+    def _in_query(self) -> dict[str, str]:
+        return dict(reversed(forms.pairs(self._query)))
 
+    @cached_property
     def _is_form(self) -> bool:
         """`curl -d` labels JSON as a form too, so that label alone does not tell."""
         kind = forms.media_type(self.content_type)
-        return kind == forms.MULTIPART or (
-            kind == forms.URLENCODED and bool(_PAIR.match(self.body))
-        )
+        if kind != forms.URLENCODED:
+            return kind == forms.MULTIPART
+        return bool(_LIKE_A_FORM.match(texts.as_utf8(self.content_type, self.body)))
+
+    @cached_property
+    def payload(self) -> str | None:
+        """GitHub and Slack send JSON as a form whose one field has this name."""
+        if self._is_form:
+            match [part for part in self.parts if isinstance(part[1], str)]:
+                case [("payload", str(value))]:
+                    return value
+        return None
+
+    @cached_property
+    def _document(self) -> Document | None:
+        """None for an empty body and for other forms, which are read and hold no JSON."""
+        if self.payload is not None:
+            label, data = "the form's payload", self.payload.encode(errors="surrogateescape")
+        elif self._is_form:
+            return None
+        else:
+            label, data = "the body", texts.as_utf8(self.content_type, self.body)
+        try:
+            return Document(data) if data and not data.isspace() else None
+        except ValueError as error:
+            raise ValueError(f"{label} is not JSON ({error})") from None
+
+    @cached_property
+    def _legible_document(self) -> Document | None:
+        if self.payload is not None:
+            self.legible(self.payload)
+        elif not self._is_form and not self.body.isascii():
+            texts.check(self.content_type, self.body)
+        return self._document
+
+    def legible(self, value: str) -> str:
+        """A parameter's value, or a ValueError if it had bytes that do not fit the charset."""
+        if not forms.is_readable(value):
+            encoding = forms.charset(self.content_type).upper()
+            raise ValueError(f"is not valid {encoding}; name its charset in the Content-Type")
+        return value
+
+    def as_text(self, found: str | bytes | Json) -> str:
+        if isinstance(found, bytes):
+            return texts.decode(self.content_type, found)
+        return found.text if isinstance(found, Json) else self.legible(found)
+
+    def read(self, selector: str) -> str | None:
+        """For comparing: None also for a file. Raises ValueError if it cannot be read."""
+        found = self.select(parse(selector))
+        return None if found is None or isinstance(found, Upload) else self.as_text(found)
 
     def text(self, selector: str) -> str | None:
-        """For comparing: None also if the body is malformed or the value is a file."""
+        """As `read`, but None also if it cannot be read."""
         try:
-            found = self.select(parse(selector))
-            if isinstance(found, bytes):
-                return forms.decode(found, "utf-8")
-            return (
-                found.text if isinstance(found, Json) else found if isinstance(found, str) else None
-            )
+            return self.read(selector)
         except ValueError:
             return None
+
+    def key(self, text: str) -> str | None:
+        """As `read`, but only to tell deliveries apart, which stray bytes do not hinder."""
+        selector = parse(text)
+        found = _at(self._document, selector) if selector.path else self.select(selector)
+        if isinstance(found, bytes):
+            return forms.decode(found, "utf-8")
+        return found.text if isinstance(found, Json) else found if isinstance(found, str) else None
+
+    def withheld(self, selector: str, value: str) -> bool:
+        """Whether this value was sent, and then left out because it holds a secret."""
+        return WITHHELD in self._headers and (
+            (WITHHELD, fingerprint(parse(selector), value)) in self._all_headers
+        )
 
     def select(self, selector: Selector) -> Found | None:
         """None if it is absent or JSON's null. Raises ValueError if the body is malformed."""
@@ -151,29 +190,15 @@ class Request:
                 return self.body
             case "header":
                 return self._headers.get(selector.name)
+            case "parameter" if selector.name in self._in_query:
+                return self._in_query[selector.name]
             case "parameter":
                 return self.parameters.get(selector.name)
             case "parameterFile":
                 return next((value for name, value in self.parts if name == selector.name), None)
-        value = self._document
-        for key in selector.path:
-            value = None if value is None else _child(value, key)
-        return None if value is None or bytes(value) == b"null" else Json(bytes(value))
+        return _at(self._legible_document, selector)
 
 
-def _child(value: Raw, key: str) -> Raw | None:
-    opening = bytes(memoryview(value)[:1])
-    if opening == b"{":
-        child: Raw = _member(key).decode(value).value
-        return child or None
-    if opening == b"[" and key.isascii() and key.isdecimal():
-        items = _list.decode(value)
-        return items[int(key)] if int(key) < len(items) else None
-    return None
-
-
-@lru_cache(maxsize=4096)
-def _member(key: str) -> "msgspec.json.Decoder[Any]":
-    return msgspec.json.Decoder(
-        msgspec.defstruct("Member", [("value", Raw, Raw())], rename={"value": key})
-    )
+def _at(document: Document | None, selector: Selector) -> Json | None:
+    raw = document.at(selector.path) if document else None
+    return None if raw is None or raw == b"null" else Json(raw)

@@ -13,11 +13,17 @@ _JSON = [(b"content-type", b"application/json")]
 
 
 async def reply(
-    send: Send, status: int, body: bytes = b"", headers: Mapping[str, str] | None = None
+    send: Send,
+    status: int,
+    body: bytes = b"",
+    headers: Mapping[str, str] | None = None,
+    trigger_id: str | None = None,
 ) -> None:
     encoded = _JSON
     if headers is not None:
         encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    if trigger_id:
+        encoded = [*encoded, (b"tidegate-trigger-id", trigger_id.encode())]
     await send({"type": "http.response.start", "status": status, "headers": encoded})
     await send({"type": "http.response.body", "body": body})
 

@@ -39,10 +39,10 @@ class Body:
         self.unpacked = encoding.strip().lower() in _PACKED
         self._check_size(declared or 0)
         unpacker = _Unpacker() if self.unpacked else None
-        received, more = 0, True
+        receive, received, more = self._stalls.paced(receive), 0, True
         # granian announces the end in a message of its own, which costs as much as the body's.
         while more and received != declared:
-            message = await self._stalls.guard(receive)
+            message = await receive()
             if message["type"] != "http.request":
                 raise Refuse(400, "the connection closed before the end of the body")
             chunk, more = message.get("body", b""), message.get("more_body", False)

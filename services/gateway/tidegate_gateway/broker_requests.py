@@ -8,7 +8,6 @@ from nats.aio.msg import Msg
 from tidegate import subjects
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedWebhook
-from tidegate.responses import Response
 from tidegate.service import Service
 from tidegate_gateway.hooks import REFUSALS, Hooks
 from tidegate_gateway.incoming import Incoming
@@ -40,7 +39,7 @@ class BrokerRequests:
 
         try:
             catalog, webhook = await self._intake.find(find)
-            answer = await self._hooks.take(catalog, webhook, _as_incoming(request))
+            answer = (await self._hooks.take(catalog, webhook, _as_incoming(request))).body
         except REFUSALS as error:
             answer = self._hooks.refused(
                 self._service.catalog.current.webhooks.get(name), error
@@ -49,9 +48,7 @@ class BrokerRequests:
             # As over HTTP, one request's failure must not end the gateway.
             answer = unexpected(error).body
         if request.reply:
-            await self._service.log.signal(
-                request.reply, answer.body if isinstance(answer, Response) else answer
-            )
+            await self._service.log.signal(request.reply, answer)
 
 
 def _as_incoming(request: Msg) -> Incoming:

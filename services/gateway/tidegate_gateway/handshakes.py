@@ -11,12 +11,18 @@ from tidegate_gateway import signatures
 from tidegate_gateway.problems import Refuse
 
 MAX_ECHO = 2048
+_SSL_CHECK = re.compile(rb"(?:\w+=[\w%.-]*&)*ssl_check=1(?:&|\s*\Z)")
 
 
 def unsigned(
     verify: Verify, method: str, query: str, body: bytes, check_token: Callable[[str], None]
 ) -> Response | None:
+    """`body` is empty if it is large, which no handshake is."""
     if verify.scheme == "woocommerce" and re.fullmatch(rb"webhook_id=[0-9]{1,20}\s*", body):
+        return responses.build(200, {}, None)
+    if verify.scheme == "slack" and _SSL_CHECK.match(
+        query.encode(errors="replace") if method == "GET" else body
+    ):
         return responses.build(200, {}, None)
     if verify.scheme not in ("graph", "meta"):
         return None

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import sqlite3
 import time
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from tidegate import responses, streams, subjects, units
@@ -15,9 +15,8 @@ from tidegate.definitions import Verify
 from tidegate.events import AppliedWebhook, TriggerEvent, TriggerReceived
 from tidegate.forms import BadForm
 from tidegate.log import TIMEOUT
-from tidegate.responses import Response
 from tidegate.service import Service
-from tidegate_gateway import asgi, counters, handshakes, inspection
+from tidegate_gateway import asgi, counters, handshakes, inspection, receipts
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.flow_replies import FlowReplies
 from tidegate_gateway.incoming import Incoming
@@ -27,12 +26,15 @@ from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import triggers
 from tidegate_gateway.projection.reader import Behind, Projection
 from tidegate_gateway.rates import Rates
+from tidegate_gateway.receipts import Receipt
 from tidegate_gateway.refusals import Refusals
 from tidegate_gateway.signatures import Delivery
 
 PREFIX = "/hooks/"
 REFUSALS = (Refuse, BadForm, Unavailable, TimeoutError)
 _UNKNOWN = "there is no webhook at this address"
+# Slack, Zoom and Graph wait 3 s for the whole answer.
+_STATUS_SECONDS = 1.0
 _ALLOW = {"Allow": "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"}
 
 
@@ -55,13 +57,12 @@ class Hooks:
             catalog, webhook = await self._intake.find(lambda c: self._find(c, path, request))
             if request.only_looks:
                 return await asgi.reply(send, 200, headers=_ALLOW)
-            answer = await self.take(catalog, webhook, request)
+            receipt = await self.take(catalog, webhook, request)
         except REFUSALS as error:
             refusal = self.refused(self._catalog.current.webhooks_by_path.get(path), error)
         else:
-            if isinstance(answer, Response):
-                return await asgi.reply(send, answer.status, answer.body, answer.headers)
-            return await asgi.reply(send, 200, answer)
+            trigger_id, body, status, headers = receipt
+            return await asgi.reply(send, status, body, headers, trigger_id)
         await request.skip_body()
         return await asgi.refuse(send, refusal)
 
@@ -82,9 +83,7 @@ class Hooks:
             self._intake.check_token(catalog, webhook.definition.token, request)
         return webhook
 
-    async def take(
-        self, catalog: Catalog, webhook: AppliedWebhook, request: Incoming
-    ) -> bytes | Response:
+    async def take(self, catalog: Catalog, webhook: AppliedWebhook, request: Incoming) -> Receipt:
         definition, began = webhook.definition, time.monotonic()
         if webhook.id in catalog.closed and webhook.id in (await self._catalog.catch_up()).closed:
             raise Refuse(410, "this webhook is deactivated")
@@ -96,7 +95,7 @@ class Hooks:
             if inspection.is_needed(webhook):
                 found = await self._inspect(catalog, webhook, request, event, body)
             if found.handshake:
-                return found.handshake
+                return Receipt.of(None, found.handshake)
             if limit := _rate_limit(catalog, webhook):
                 await self._check_rate(webhook, limit)
             if found.redacted is not None:
@@ -112,11 +111,8 @@ class Hooks:
                     return await self._ask_flow(webhook, queue, event, body, found, began)
                 await self._intake.store(queue, event, body, key=found.dedupe_key)
             except Duplicate as repeat:
-                first = await self._first_id(repeat.seq)
-                return msgspec.json.encode(
-                    {"triggerId": first, "status": "QUEUED", "duplicate": True}
-                )
-        return _accepted(event)
+                return await self._repeat(webhook, request, repeat.seq)
+        return receipts.accepted(definition, request.content_type, event.trigger_id)
 
     async def _inspect(
         self,
@@ -137,6 +133,9 @@ class Hooks:
             keys = self._intake.keys(catalog, verify.secrets)
             url = self._public_url(webhook, verify, request) if verify.scheme == "twilio" else ""
         delivery = Delivery(request.headers, b"", url, time.time())
+        # Keys are stored only as hashes, so they may come from a value that holds a secret.
+        headers, query = request.as_sent() if request.dropped else (event.headers, event.query)
+        event = replace(event, webhook=webhook.name, headers=headers, query=query)
         return await self._intake.inspect(
             event, body, lambda r: inspection.inspect(webhook, r, keys, delivery, body.packed())
         )
@@ -164,7 +163,7 @@ class Hooks:
         body: Body,
         found: Findings,
         began: float,
-    ) -> bytes | Response:
+    ) -> Receipt:
         definition = webhook.definition
         slack = definition.verify and definition.verify.scheme == "slack"
         deadline = began + units.seconds(definition.reply_timeout or ("2500ms" if slack else "30s"))
@@ -173,25 +172,29 @@ class Hooks:
             await self._intake.store(queue, event, body, key=found.dedupe_key)
             if self._catalog.current.active_lanes(queue):
                 await asyncio.wait([reply], timeout=max(deadline - time.monotonic(), 0))
+        response = None
         if reply.done() and not reply.cancelled():
-            return reply.result() or _accepted(event)
-        late = definition.timeout_reply
-        return responses.build(late.status, late.headers, late.body) if late else _accepted(event)
+            response = reply.result()
+        elif late := definition.timeout_reply:
+            response = responses.build(late.status, late.headers, late.body)
+        if response:
+            return Receipt.of(event.trigger_id, response)
+        return receipts.accepted(definition, event.content_type, event.trigger_id)
 
-    async def _first_id(self, seq: int) -> str | None:
-        """None only if the first delivery's history has expired within the dedupe window."""
-        if entry := await self._service.log.at(streams.TRIGGERS, seq):
-            return entry.expect(TriggerEvent).trigger_id
-        with contextlib.suppress(Behind):
-            first = self._projection.read(lambda view: triggers.at(view, seq))
-            return first.id if first else None
-        return None
+    async def _repeat(self, webhook: AppliedWebhook, request: Incoming, seq: int) -> Receipt:
+        first_id, status, current = None, None, False
+        with contextlib.suppress(TimeoutError):
+            current = await asyncio.wait_for(self._projection.catch_up(), _STATUS_SECONDS)
+        with contextlib.suppress(Behind, sqlite3.DatabaseError):
+            if first := self._projection.read(lambda v: triggers.at(v, seq, count_ahead=False)):
+                first_id, status = first.id, first.status if current or first.status.final else None
+        if not (status or current) and webhook.definition.reply == "flow":
+            raise Refuse(503, "this is a repeat, and the first delivery's status is not known yet")
+        if first_id is None and (entry := await self._service.log.at(streams.TRIGGERS, seq)):
+            first_id = entry.expect(TriggerEvent).trigger_id
+        return receipts.repeat(webhook.definition, request.content_type, first_id, status)
 
 
 def _rate_limit(catalog: Catalog, webhook: AppliedWebhook) -> int | None:
     plan, limit = catalog.general.plan_for(), webhook.definition.rate_limit
     return min(plan.rate_limit, limit or plan.rate_limit) if plan and plan.rate_limit else limit
-
-
-def _accepted(event: TriggerReceived) -> bytes:
-    return b'{"triggerId":"%s","status":"QUEUED"}' % event.trigger_id.encode()

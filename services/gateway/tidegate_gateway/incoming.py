@@ -6,6 +6,7 @@ from string import punctuation
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes
 
 from tidegate.secrets import is_secret_header
+from tidegate.selectors import WITHHELD, Selector, fingerprint
 from tidegate.units import KIB
 from tidegate_gateway import bodies
 from tidegate_gateway.asgi import Receive, Scope
@@ -31,12 +32,13 @@ class Incoming:
         self.method: str = scope["method"]
         self._receive = receive
         self._body_read = False
-        # The parameters that `storable` has left out.
-        self.dropped: Sequence[str] = ()
+        # The values that `storable` has left out because they hold a secret.
+        self.dropped: Sequence[tuple[Selector, str]] = ()
         self._raw_query: bytes = scope["query_string"]
         # Latin-1 loses no byte, whatever the sender meant.
         self._headers = [(n.decode("latin-1"), v.decode("latin-1")) for n, v in scope["headers"]]
         self.headers = dict(self._headers)
+        self.content_type = self.headers.get("content-type", "")
         self._query: list[str] = []
         self.tokens: list[bytes] = []
         # Those that were right. On an open address `t` may be any value, and is no secret.
@@ -84,11 +86,20 @@ class Incoming:
             return True
         return bool(_PREVIEWER.search(self.headers.get("user-agent", "")))
 
-    def storable(self, secrets: Sequence[str]) -> tuple[list[tuple[str, str]], str]:
-        """The headers and query without anything that carries a secret or this caller's token."""
-        headers = [header for header in self._headers if not is_secret_header(header[0])]
+    def as_sent(self) -> tuple[list[tuple[str, str]], str]:
+        """The headers and query that selectors may name, with any secrets in their values."""
+        return [h for h in self._headers if not is_secret_header(h[0])], "&".join(self._query)
+
+    def storable(
+        self, secrets: Sequence[str], compared: Collection[str]
+    ) -> tuple[list[tuple[str, str]], str]:
+        """The headers and query without anything that carries a secret or this caller's token.
+
+        A value among those `compared` by a `when` leaves a fingerprint, so that it still matches.
+        That gives nothing away, since the definitions spell the value out.
+        """
+        headers, query = self.as_sent()
         values = "\n".join([f"{name}:{value}" for name, value in headers])
-        query = "&".join(self._query)
         if len(values) > MAX_HEADERS:
             raise Refuse(431, "the headers are larger than 64 KiB")
         if len(query) > MAX_QUERY:
@@ -97,11 +108,27 @@ class Incoming:
         known = [*secrets, *(token.decode("latin-1") for token in self.admitted)]
         everything = _plain(f"{values}\n{query}")
         if found := [secret for secret in known if secret in everything]:
-            headers = [h for h in headers if h[0] == "content-type" or not _carries(h[1], found)]
-            pairs = [(pair, _carries(pair.partition("=")[2], found)) for pair in self._query]
-            query = "&".join(pair for pair, carries in pairs if not carries)
-            self.dropped = [unquote_plus(p.partition("=")[0]) for p, carries in pairs if carries]
+            headers, query = self._without(found, headers)
+            headers += [(WITHHELD, fingerprint(*one)) for one in self.dropped if one[1] in compared]
         return headers, query
+
+    def _without(
+        self, secrets: list[str], headers: list[tuple[str, str]]
+    ) -> tuple[list[tuple[str, str]], str]:
+        kept, pairs, dropped = [], [], []
+        for name, value in headers:
+            if name != "content-type" and _carries(value, secrets):
+                dropped.append((Selector("header", name), value))
+            else:
+                kept.append((name, value))
+        for pair in self._query:
+            name, _, value = pair.partition("=")
+            if _carries(value, secrets):
+                dropped.append((Selector("parameter", unquote_plus(name)), unquote_plus(value)))
+            else:
+                pairs.append(pair)
+        self.dropped = dropped
+        return kept, "&".join(pairs)
 
     async def read(self, body: bodies.Body) -> None:
         length = None if "transfer-encoding" in self.headers else self.headers.get("content-length")

@@ -5,6 +5,8 @@ import hashlib
 import re
 from typing import NamedTuple
 
+import structlog
+
 from tidegate.events import AppliedWebhook
 from tidegate.responses import Response
 from tidegate.secrets import MASK
@@ -45,13 +47,24 @@ def inspect(
             redacted = _without_states(request.body)
         if definition.dedupe is None:
             dedupe = signatures.DEFAULT_DEDUPE.get(verify.scheme, ())
-    repeat = next(filter(None, map(request.text, dedupe)), None)
-    order = request.text(definition.key) if definition.key else None
+    repeat = next(filter(None, (_key(webhook, request, text) for text in dedupe)), None)
+    order = _key(webhook, request, definition.key) if definition.key else None
     return Findings(
         dedupe_key=repeat and _digest(f"{webhook.id}:{repeat}"),
         order_key=_spread(order) if order else 0,
         redacted=redacted,
     )
+
+
+def _key(webhook: AppliedWebhook, request: Request, selector: str) -> str | None:
+    """What cannot be read is stored without its key, because many senders never try again."""
+    try:
+        return request.key(selector)
+    except ValueError as error:
+        structlog.get_logger().warning(
+            "key_unreadable", webhook=webhook.name, selector=selector, cause=str(error)
+        )
+        return None
 
 
 def _digest(text: str) -> str:
@@ -66,4 +79,4 @@ def _spread(text: str) -> int:
 
 
 def _without_states(body: bytes) -> bytes:
-    return re.sub(rb'("clientState"\s*:\s*)"(?:[^"\\]|\\.)*"', rb'\1"%s"' % MASK.encode(), body)
+    return re.sub(rb'("clientState"\s*:\s*)"(?:[^"\\]++|\\.)*+"', rb'\1"%s"' % MASK.encode(), body)

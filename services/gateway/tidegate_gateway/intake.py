@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tidegate import subjects, templates, tokens, traces, units
+from tidegate import subjects, templates, tokens, traces, units, variables
 from tidegate.answers import Conflict, Duplicate, Refused, Unavailable
 from tidegate.catalog import Catalog
 from tidegate.events import Kind, TriggerReceived
@@ -30,6 +30,7 @@ from tidegate_gateway.bodies import Body
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import Stalls
+from tidegate_gateway.turns import Turns
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Intake:
     def __init__(self, service: Service, secrets: Secrets, admin_token: str) -> None:
         self._log = service.log
         self._catalog = service.catalog
-        self._inspecting = asyncio.Lock()
+        self._turns = Turns()
         self._objects = Objects(service.log)
         self._commit = GroupCommit(service.log, self._wake_runners)
         self._admission = Admission(self._commit.has_room)
@@ -50,8 +51,10 @@ class Intake:
         self._admin_token = admin_token
         self._known: list[str] = []
         self._known_at = (-1, 0)
-        self._stalls = Stalls()
-        service.spawn(self._stalls.watch())
+        self._compared: set[str] = set()
+        self._compared_at = -1
+        self.stalls = Stalls()
+        service.spawn(self.stalls.watch())
         self._uploads: Counter[str] = Counter()
 
     def check_token(self, catalog: Catalog, token: str | None, request: Incoming) -> None:
@@ -84,6 +87,17 @@ class Intake:
             self._known_at = now
         return self._known
 
+    def _compared_values(self, catalog: Catalog) -> set[str]:
+        if catalog.revision != self._compared_at:
+            self._compared_at = catalog.revision
+            self._compared = {
+                variables.as_text(value)
+                for flow in catalog.flows.values()
+                for wanted in flow.definition.when.values()
+                for value in (wanted if isinstance(wanted, list) else [wanted])
+            }
+        return self._compared
+
     async def receive(
         self,
         catalog: Catalog,
@@ -96,8 +110,10 @@ class Intake:
         """Reads the request into a trigger. The caller closes the body."""
         if not self._admission.enter():
             await self._admission.wait()
-        headers, query = request.storable(self.known_secrets(catalog))
-        body = Body(self._spool, units.size(max_body), self._stalls, keep_packed)
+        headers, query = request.storable(
+            self.known_secrets(catalog), self._compared_values(catalog)
+        )
+        body = Body(self._spool, units.size(max_body), self.stalls, keep_packed)
         try:
             await request.read(body)
         except BaseException:
@@ -117,11 +133,11 @@ class Intake:
         return body.within(event), body
 
     async def inspect(self, event: TriggerReceived, body: Body, look: Callable[[Request], T]) -> T:
-        """Large bodies are parsed off the event loop and one at a time, which bounds memory."""
+        """Large bodies are parsed off the event loop, when it is their address's turn."""
         request = Request(event.headers, event.query, body.open(), contents=False)
         if body.file is None:
             return look(request)
-        async with self._inspecting:
+        async with self._turns.take(event.webhook or event.flow or "", body.size):
             return await asyncio.to_thread(look, request)
 
     def store(

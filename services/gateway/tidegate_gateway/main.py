@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import resource
+from typing import Any
 
-from granian.constants import Interfaces
+from granian.constants import HTTPModes, Interfaces
+from granian.http import HTTP1Settings
 from granian.server.embed import Server
 
 from tidegate import ports
@@ -12,7 +14,7 @@ from tidegate.apply import Applier
 from tidegate.group_commit import ANSWER_SECONDS
 from tidegate.secrets import Secrets
 from tidegate.service import Service
-from tidegate_gateway import app
+from tidegate_gateway import app, asgi
 from tidegate_gateway.access import Gate
 from tidegate_gateway.api.backend import Gateway
 from tidegate_gateway.backlog_history import BacklogHistory
@@ -26,6 +28,8 @@ from tidegate_gateway.refusals import Refusals
 from tidegate_gateway.url_triggers import UrlTriggers
 
 MAX_CONNECTIONS = 10_000
+# For a request's headers to arrive, from when the connection opens or the last answer ends.
+IDLE_SECONDS = 20
 
 
 def _front(service: Service) -> Front:
@@ -51,7 +55,12 @@ def _front(service: Service) -> Front:
     ):
         service.when_ready(job)
     urls = UrlTriggers(service, intake, projection)
-    return Front(hooks, urls, app.create(gateway), gateway.gate, service.catalog)
+    routes: Any = app.create(gateway)
+
+    async def paced(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        await routes(scope, intake.stalls.paced(receive), send)
+
+    return Front(hooks, urls, paced, gateway.gate, service.catalog)
 
 
 def _connections() -> int:
@@ -73,6 +82,9 @@ async def work(service: Service) -> None:
         address=address,
         port=settings.port,
         interface=Interfaces.ASGINL,
+        # granian has no time limit while it waits to tell HTTP/1 from HTTP/2, nor for HTTP/2.
+        http=HTTPModes.http1,
+        http1_settings=HTTP1Settings(header_read_timeout=1000 * IDLE_SECONDS),
         websockets=False,
         backlog=4096,
         backpressure=_connections(),

@@ -6,12 +6,13 @@ import hashlib
 import hmac
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
-from tidegate import forms, selectors
+from tidegate import forms, json_documents, texts
 from tidegate.definitions import Scheme, Verify
 from tidegate_gateway.problems import Refuse
 
@@ -134,20 +135,31 @@ def _twilio(_verify: Verify, key: bytes, delivery: Delivery) -> bool:
     )
 
 
-class _Notification(msgspec.Struct, rename="camel"):
-    client_state: str = ""
+@lru_cache(maxsize=64)
+def _notifications(secrets: tuple[str, ...]) -> "msgspec.json.Decoder[Any]":
+    """Checks while it decodes, and so stops at the first forged item, however many follow."""
+
+    class Notification(msgspec.Struct, rename="camel", gc=False):
+        client_state: str
+
+        def __post_init__(self) -> None:
+            if not _among(self.client_state, secrets):
+                raise ValueError("the clientState is wrong")
+            self.client_state = ""
+
+    class Notifications(msgspec.Struct):
+        value: list[Notification]
+
+    return msgspec.json.Decoder(Notifications)
 
 
-class _Notifications(msgspec.Struct):
-    value: list[_Notification]
-
-
-def graph_states(body: bytes) -> list[str]:
+def _graph(keys: list[bytes], delivery: Delivery) -> bool:
+    """During a rotation, one delivery can hold items of old and of new subscriptions."""
+    decoder = _notifications(tuple(key.decode() for key in keys))
     try:
-        found = msgspec.json.decode(selectors.valid_json(body), type=_Notifications)
-    except ValueError:
-        return []
-    return [item.client_state for item in found.value]
+        return bool(decoder.decode(json_documents.mend(texts.as_utf8("", delivery.body))).value)
+    except (ValueError, RecursionError):
+        return False
 
 
 _HUB = _like_hmac(header="x-hub-signature-256", prefix="sha256=")
@@ -170,6 +182,4 @@ def matching_key(verify: Verify, keys: list[bytes], delivery: Delivery) -> bytes
     """Raises Refuse if the signature is missing, malformed or stale."""
     if verify.scheme != "graph":
         return next((key for key in keys if _CHECKS[verify.scheme](verify, key, delivery)), None)
-    # During a rotation, one delivery can hold items of old and of new subscriptions.
-    states, secrets = graph_states(delivery.body), [key.decode() for key in keys]
-    return keys[0] if states and all(_among(state, secrets) for state in states) else None
+    return keys[0] if _graph(keys, delivery) else None

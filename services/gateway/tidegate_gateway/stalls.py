@@ -7,6 +7,8 @@ from tidegate_gateway.asgi import Receive
 from tidegate_gateway.problems import Refuse
 
 STALL_SECONDS = 30
+# A body that gains less in that time has stalled too, or a byte now and then would keep it open.
+_LEAST_BYTES = 1024
 
 
 class Stalls:
@@ -14,8 +16,24 @@ class Stalls:
         self._round = 0
         self._waiting: dict[asyncio.Task[Any] | None, int] = {}
 
-    async def guard(self, receive: Receive) -> dict[str, Any]:
-        task, began = asyncio.current_task(), self._round
+    def paced(self, receive: Receive) -> Receive:
+        """Raises Refuse if the body stalls. After the body it may wait, as event feeds do."""
+        since, gained, more = None, 0, True
+
+        async def receive_in_time() -> dict[str, Any]:
+            nonlocal since, gained, more
+            if not more:
+                return await receive()
+            if since is None or gained >= _LEAST_BYTES:
+                since, gained = self._round, 0
+            message = await self.guard(receive, since)
+            gained, more = gained + len(message.get("body", b"")), message.get("more_body", False)
+            return message
+
+        return receive_in_time
+
+    async def guard(self, receive: Receive, since: int | None = None) -> dict[str, Any]:
+        task, began = asyncio.current_task(), self._round if since is None else since
         self._waiting[task] = began
         try:
             return await receive()

@@ -69,9 +69,8 @@ class UrlTriggers:
             )
         if trigger.mode == "redirect":
             return await _redirect(send, trigger.success_url or "", run_id)
-        return await asgi.reply(
-            send, 200, msgspec.json.encode({"runId": run_id, "status": status}), _JSON
-        )
+        body = msgspec.json.encode({"runId": run_id, "status": status})
+        return await asgi.reply(send, 200, body, _JSON, run_id)
 
     def _find(
         self, catalog: Catalog, url_id: str | None, request: Incoming, polls: bool
@@ -114,8 +113,10 @@ class UrlTriggers:
         event, body = await self._intake.receive(catalog, request, trigger.max_body, "url")
         with contextlib.closing(body):
             table = overrides.slots(catalog.variables, flow.definition)
-            for name in request.dropped:
-                if f"parameter:{name}" in overrides.url_mapping(flow.definition, table).values():
+            event = replace(event, flow=flow.name)
+            for (source, name, _), _ in request.dropped:
+                mapped = overrides.url_mapping(flow.definition, table).values()
+                if source == "parameter" and f"parameter:{name}" in mapped:
                     raise Refuse(
                         400, f"{name}: holds the token or a secret, which cannot be stored"
                     )
@@ -126,7 +127,6 @@ class UrlTriggers:
                 raise Refuse(404, "there is no URL trigger with this id")
             event = replace(
                 event,
-                flow=flow.name,
                 due_at=event.received_at + delay if delay else None,
                 actual_runtime=event.received_at if actual else None,
                 sets_last_runtime=last,
@@ -186,4 +186,4 @@ def _as_refusal(error: Refuse | Invalid | Unavailable) -> Refuse:
 
 async def _redirect(send: asgi.Send, template: str, run_id: str) -> None:
     location = quote(templates.fill(template, lambda _name, _before: run_id), safe=punctuation)
-    await asgi.reply(send, 303, headers={"Location": location, **_PRIVATE})
+    await asgi.reply(send, 303, headers={"Location": location, **_PRIVATE}, trigger_id=run_id)

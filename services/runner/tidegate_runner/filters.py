@@ -9,6 +9,7 @@ from tidegate import variables
 from tidegate.definitions import Flow
 from tidegate.events import TriggerEvent
 from tidegate.selectors import Request
+from tidegate_runner.values import BadInput
 
 
 def applies(flow: Flow, event: TriggerEvent) -> bool:
@@ -16,20 +17,34 @@ def applies(flow: Flow, event: TriggerEvent) -> bool:
 
 
 def skips(flow: Flow, event: TriggerEvent, body: bytes) -> bool:
-    return applies(flow, event) and not matches(
-        flow.when, Request(event.headers, event.query, io.BytesIO(body))
-    )
+    """A request that cannot be read is not skipped: its cycle fails and names the cause."""
+    try:
+        return applies(flow, event) and not matches(
+            flow.when, Request(event.headers, event.query, io.BytesIO(body))
+        )
+    except BadInput:
+        return False
 
 
 def matches(when: Mapping[str, Any], request: Request) -> bool:
-    """All entries must match, and a list means any."""
-    return all(
-        any(
-            _equal(request.text(selector), one)
-            for one in (wanted if isinstance(wanted, list) else [wanted])
-        )
-        for selector, wanted in when.items()
-    )
+    """All entries must match. Raises BadInput if the answer hangs on one that cannot be read."""
+    unread = []
+    for selector, wanted in when.items():
+        try:
+            if not _is_among(wanted if isinstance(wanted, list) else [wanted], selector, request):
+                return False
+        except ValueError as error:
+            unread.append(f"`when` cannot read {selector}: {error}")
+    if unread:
+        raise BadInput(unread[0])
+    return True
+
+
+def _is_among(wanted: list[object], selector: str, request: Request) -> bool:
+    if any(request.withheld(selector, variables.as_text(one)) for one in wanted):
+        return True
+    text = request.read(selector)
+    return any(_equal(text, one) for one in wanted)
 
 
 def _equal(text: str | None, wanted: object) -> bool:

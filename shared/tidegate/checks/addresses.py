@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from tidegate import overrides, selectors, templates, units
+from tidegate import json_documents, overrides, selectors, templates, units
 from tidegate.checks.names import Faults, check_known, check_template
 from tidegate.checks.steps import check_respond
 from tidegate.definitions import Flow, Project, UrlTrigger, Variable, Verify, Webhook
@@ -80,10 +80,19 @@ def _is_plain_url(text: str) -> bool:
 
 def check_selector(path: str, text: str) -> Faults:
     try:
-        if selectors.parse(text).source == "parameterFile":
+        if _source(text) == "parameterFile":
             yield Fault(path, "a file cannot be compared")
     except ValueError as error:
         yield Fault(path, str(error))
+
+
+def _source(text: str) -> str:
+    """Raises ValueError if the selector is malformed or past a limit."""
+    selector = selectors.parse(text)
+    indexes = re.findall(r"(?<!\\)\[([0-9]+)\]", text) if selector.path else []
+    if any(int(index) > json_documents.MAX_INDEX for index in indexes):
+        raise ValueError(f"an index is at most {json_documents.MAX_INDEX}")
+    return selector.source
 
 
 def check_url_trigger(path: str, trigger: UrlTrigger, flow: Flow, project: Project) -> Faults:
@@ -113,7 +122,7 @@ def check_mapping(path: str, mapping: dict[str, str], flow: Flow, project: Proje
     for name, text in mapping.items():
         here = f"{path}.{name}"
         try:
-            source = selectors.parse(text).source
+            source = _source(text)
         except ValueError as error:
             yield Fault(here, str(error))
             continue

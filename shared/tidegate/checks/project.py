@@ -91,6 +91,13 @@ def _control(path: str, flow: Flow, project: Project) -> Faults:
             yield Fault(
                 f"{path}.when", f'"{selector}" takes text, a number, true or false, or a list'
             )
+        for name in project.variables | flow.variables:
+            if any(f"${{{name}}}" in str(value) for value in values):
+                yield Fault(
+                    f"{path}.when",
+                    f'"{selector}" is compared as written, so ${{{name}}} is not filled in; '
+                    "to guard a webhook with a secret, use token or verify",
+                )
     webhook = project.webhooks.get(flow.webhook or "")
     if webhook and flow.schedule and webhook.lanes > 1:
         yield Fault(

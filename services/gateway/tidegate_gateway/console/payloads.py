@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate import forms
+from tidegate import forms, texts
 from tidegate.events import TriggerReceived
 from tidegate.log import Log
 from tidegate.objects import Objects
@@ -41,7 +41,9 @@ async def preview(log: Log, event: TriggerReceived) -> Preview:
             msgspec.json.format(body) if len(body) <= _SHOWN and body.count(b"[") < 1000 else body
         )
     return Preview(
-        body[:_SHOWN].decode(forms.charset(event.content_type), "replace"), [], len(body) > _SHOWN
+        body[:_SHOWN].decode(texts.charset(event.content_type, body), "replace"),
+        [],
+        len(body) > _SHOWN,
     )
 
 
