@@ -5,6 +5,7 @@ It accepts what `json.loads` accepts, so that selectors and steps read a body al
 
 import contextlib
 import re
+import threading
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -92,8 +93,8 @@ def _scan(decoder: "msgspec.json.Decoder[Any]", data: bytes | Raw) -> Any:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     finally:
-        if len(data) > MIB:
-            # No other thread could run during the scan, so they get as long before the next.
+        if len(data) > MIB and threading.current_thread() is not threading.main_thread():
+            # The event loop could not run during the scan, so it gets as long before the next.
             time.sleep(time.thread_time() - began)
 
 

@@ -57,6 +57,8 @@ def _declared(content_type: str, body: bytes) -> str:
 
 
 def _in_prolog(body: bytes) -> str:
+    if b"<" not in body[:4]:
+        return ""
     named = [""]
     parser = expat.ParserCreate()
     parser.XmlDeclHandler = lambda _version, encoding, _alone: named.append(encoding or "")

@@ -15,6 +15,8 @@ from tidegate_gateway import handshakes, signatures
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.signatures import Delivery
 
+_STATE = re.compile(rb'"clientState"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
+
 
 class Findings(NamedTuple):
     handshake: Response | None = None
@@ -79,4 +81,10 @@ def _spread(text: str) -> int:
 
 
 def _without_states(body: bytes) -> bytes:
-    return re.sub(rb'("clientState"\s*:\s*)"(?:[^"\\]++|\\.)*+"', rb'\1"%s"' % MASK.encode(), body)
+    # `re.sub` would keep an object for each piece, which takes many times the body's size.
+    redacted, end = bytearray(), 0
+    for state in _STATE.finditer(body):
+        redacted += body[end : state.start(1)] + MASK.encode()
+        end = state.end(1)
+    redacted += body[end:]
+    return bytes(redacted)
