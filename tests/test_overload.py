@@ -110,13 +110,16 @@ def test_connections_that_do_not_finish_a_request_are_closed_and_a_long_answer_i
 
     token = f"Authorization: Bearer {ADMIN_TOKEN}".encode()
     feed = connect(b"GET /api/events HTTP/1.1\r\nHost: x\r\n%s\r\n\r\n" % token)
-    stalled = connect(b"POST /sign-in HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+    bodiless = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n"
+    stalled = [connect(bodiless % path) for path in (b"/sign-in", b"/hooks/orders")]
     starts = (b"", b"P", b"GET / HTTP/1.1\r\nHo", b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
     for connection in [connect(start) for start in starts]:
         with connection:
             while connection.recv(4096):
                 pass
-    with stalled, feed, feed.makefile("rb") as lines:
-        assert stalled.recv(4096).startswith(b"HTTP/1.1 408")
+    for connection in stalled:
+        with connection:
+            assert connection.recv(4096).startswith(b"HTTP/1.1 408")
+    with feed, feed.makefile("rb") as lines:
         trigger = stack.http.post("/hooks/orders").headers["Tidegate-Trigger-Id"]
         assert any(trigger.encode() in line for line in lines)

@@ -16,7 +16,6 @@ from tidegate.objects import INLINE_LIMIT
 from tidegate.units import MIB
 from tidegate_gateway.asgi import Receive
 from tidegate_gateway.problems import Refuse
-from tidegate_gateway.stalls import Stalls
 
 # Unpacks gzip and zlib alike.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
@@ -24,22 +23,21 @@ _PACKED = ("gzip", "x-gzip", "deflate")
 
 
 class Body:
-    def __init__(self, spool: Path, limit: int, stalls: Stalls, keep_packed: bool = False) -> None:
+    def __init__(self, spool: Path, limit: int, keep_packed: bool = False) -> None:
         self.size = 0
         self.unpacked = False
         self.inline = b""
         self.file: IO[bytes] | None = None
         self._spool = spool
         self._limit = limit
-        self._stalls = stalls
-        self._packed = Body(spool, limit, stalls) if keep_packed else None
+        self._packed = Body(spool, limit) if keep_packed else None
 
     async def read(self, receive: Receive, length: str | None, encoding: str) -> None:
         declared = int(length) if length else None
         self.unpacked = encoding.strip().lower() in _PACKED
         self._check_size(declared or 0)
         unpacker = _Unpacker() if self.unpacked else None
-        receive, received, more = self._stalls.paced(receive), 0, True
+        received, more = 0, True
         # granian announces the end in a message of its own, which costs as much as the body's.
         while more and received != declared:
             message = await receive()
@@ -136,7 +134,7 @@ class _Unpacker:
 
 async def skip(receive: Receive) -> None:
     """Reads on briefly before a refusal. Many clients see no answer until they have sent it all."""
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(TimeoutError, Refuse):
         async with asyncio.timeout(2):
             while (await asyncio.wait_for(receive(), 0.2)).get("more_body"):
                 pass

@@ -29,7 +29,6 @@ from tidegate_gateway.admission import Admission
 from tidegate_gateway.bodies import Body
 from tidegate_gateway.incoming import Incoming
 from tidegate_gateway.problems import Refuse
-from tidegate_gateway.stalls import Stalls
 from tidegate_gateway.turns import Turns
 
 T = TypeVar("T")
@@ -53,8 +52,6 @@ class Intake:
         self._known_at = (-1, 0)
         self._compared: set[str] = set()
         self._compared_at = -1
-        self.stalls = Stalls()
-        service.spawn(self.stalls.watch())
         self._uploads: Counter[str] = Counter()
 
     def check_token(self, catalog: Catalog, token: str | None, request: Incoming) -> None:
@@ -113,7 +110,7 @@ class Intake:
         headers, query = request.storable(
             self.known_secrets(catalog), self._compared_values(catalog)
         )
-        body = Body(self._spool, units.size(max_body), self.stalls, keep_packed)
+        body = Body(self._spool, units.size(max_body), keep_packed)
         try:
             await request.read(body)
         except BaseException:

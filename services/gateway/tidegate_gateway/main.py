@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import resource
-from typing import Any
 
 from granian.constants import HTTPModes, Interfaces
 from granian.http import HTTP1Settings
@@ -25,6 +24,7 @@ from tidegate_gateway.hooks import Hooks
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.refusals import Refusals
+from tidegate_gateway.stalls import Stalls
 from tidegate_gateway.url_triggers import UrlTriggers
 
 MAX_CONNECTIONS = 10_000
@@ -32,7 +32,7 @@ MAX_CONNECTIONS = 10_000
 IDLE_SECONDS = 20
 
 
-def _front(service: Service) -> Front:
+def _front(service: Service) -> asgi.Application:
     admin_token, secrets = service.settings.admin_token(), Secrets(service.settings.project)
     intake, projection = Intake(service, secrets, admin_token), Projection(service)
     gateway = Gateway(
@@ -55,12 +55,10 @@ def _front(service: Service) -> Front:
     ):
         service.when_ready(job)
     urls = UrlTriggers(service, intake, projection)
-    routes: Any = app.create(gateway)
-
-    async def paced(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        await routes(scope, intake.stalls.paced(receive), send)
-
-    return Front(hooks, urls, paced, gateway.gate, service.catalog)
+    front = Front(hooks, urls, app.create(gateway), gateway.gate, service.catalog)
+    stalls = Stalls()
+    service.spawn(stalls.watch())
+    return lambda scope, receive, send: front(scope, stalls.paced(receive), send)
 
 
 def _connections() -> int:

@@ -26,6 +26,8 @@ class Stalls:
                 return await receive()
             if since is None or gained >= _LEAST_BYTES:
                 since, gained = self._round, 0
+            # A body that has stalled is refused only once.
+            more = False
             message = await self.guard(receive, since)
             gained, more = gained + len(message.get("body", b"")), message.get("more_body", False)
             return message
