@@ -1,4 +1,5 @@
 # Two profiles: `just compose` starts "single", and `just compose-cluster` starts "cluster".
+# The profile "" is in force when none is named, so a plain `docker compose up` starts "single".
 # docs/deployment.md explains the settings.
 
 x-environment: &environment
@@ -9,7 +10,7 @@ x-environment: &environment
 x-project: &project ${TIDEGATE_PROJECT:-./examples/shop}:/project
 
 x-service: &service
-  profiles: [single]
+  profiles: ["", single]
   build: .
   init: true
   user: ${TIDEGATE_USER:-1000:1000}
@@ -27,8 +28,8 @@ x-service: &service
 
 services:
   nats: &nats
-    profiles: [single]
-    image: nats:2.12.15-alpine
+    profiles: ["", single]
+    image: nats:2.15.1-alpine
     command: [--config, /etc/nats/tidegate.conf]
     restart: unless-stopped
     environment:
@@ -38,7 +39,13 @@ services:
       - ./deploy/nats.conf:/etc/nats/tidegate.conf:ro
       - log:/data
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+      # After a failed write, nats-server stores nothing in that stream until it is restarted.
+      test:
+        - CMD-SHELL
+        - >-
+          said=$$(printf 'GET /healthz HTTP/1.0\r\n\r\n' | nc 127.0.0.1 8222);
+          case $$said in *'write error'*) kill 1;; esac;
+          case $$said in *'"ok"'*) true;; *) false;; esac
       interval: 2s
       start_period: 60s
 

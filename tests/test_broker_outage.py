@@ -1,14 +1,22 @@
 import contextlib
+import os
+import re
 import shutil
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.harness.brokers import LocalBroker, new_broker
+from tests.harness.brokers import LocalBroker, new_broker, on_broker
+from tests.harness.links import Link
 from tests.harness.senders import Senders, check_promises
 from tests.harness.stack import alive, flow
 from tests.harness.waiting import listening, until
+from tidegate import streams
+from tidegate_cli import nats_binary
 
 
 def refused_in_time(url, path, body):
@@ -113,3 +121,77 @@ def test_a_service_does_not_go_on_with_another_log(project, tmp_path):
         outside.start()
         assert gateway.wait(30) == 1
         assert "without the log that it had" in stack.output()
+
+
+def test_a_service_that_starts_as_the_broker_goes_away_waits_for_it(project, tmp_path):
+    """The broker dies while the service asks it whether it syncs."""
+    with contextlib.closing(LocalBroker(tmp_path)) as outside:
+        asked = threading.Event()
+
+        def die_once(data):
+            if not asked.is_set():
+                outside.kill()
+                asked.set()
+            return data
+
+        with contextlib.closing(Link(int(outside.monitor.rpartition(":")[2]), die_once)) as link:
+            outside.monitor, stack = f"http://127.0.0.1:{link.port}", project()
+            gateway = stack.serve("gateway", outside)
+            until(asked.is_set)
+            outside.start()
+            until(lambda: stack.ready() or gateway.poll(), 40)
+            assert gateway.poll() is None
+
+
+def test_an_older_outside_broker_is_refused_with_the_reason(project, broker):
+    def as_older(data):
+        return re.sub(rb'"version":"[^"]*"', b'"version":"2.14.5"', data)
+
+    with contextlib.closing(Link(broker.port, as_older)) as link:
+        url = broker.url.replace(str(broker.port), str(link.port))
+        said = project().cli("serve", "queue", "--nats", url, "--accept-unsynced", ok=False)
+    assert "2.14.5 is too old: Tidegate needs 2.15.1" in said
+
+
+def test_an_older_broker_on_the_path_or_in_the_cache_is_passed_over(tmp_path, monkeypatch):
+    good = nats_binary.find()
+    (tmp_path / "tidegate").mkdir()
+    for old in (tmp_path / "nats-server", tmp_path / "tidegate/nats-server"):
+        old.write_text("#!/bin/sh\necho nats-server: v2.12.15\n")
+        old.chmod(0o755)
+    monkeypatch.delenv("TIDEGATE_NATS_SERVER", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nats_binary, "from_release", lambda to: Path(shutil.copy(good, to)))
+    assert nats_binary.find().read_bytes() == good.read_bytes()
+
+
+def test_a_log_of_a_newer_format_is_refused_by_name(project, broker):
+    stack = project(flow("orders"))
+    stack.serve_all(broker, services=["gateway"])
+
+    async def renumber(js):
+        config = (await js.stream_info(streams.DEFINITIONS)).config
+        assert config.metadata["tidegate.format"] == str(streams.FORMAT)
+        await js.update_stream(config.evolve(metadata=config.metadata | {"tidegate.format": "99"}))
+
+    on_broker(broker.url, renumber)
+    assert stack.serve("runner", broker).wait(30) == 78
+    assert "the log has format 99" in stack.output()
+    stack.cli("backup", "newer.zip", "--nats", broker.url)
+    assert "the log has format 99" in stack.cli("restore", "newer.zip", ok=False)
+
+
+def test_the_doctor_names_a_process_that_keeps_restarting(project):
+    stack = project(flow("orders")).up()
+    killed = None
+    assert "restarting" not in stack.findings()
+
+    def kill_each_scheduler():
+        nonlocal killed
+        findings, pid = stack.findings(), stack.pid("serve scheduler")
+        if "no scheduler" not in findings and pid != killed:
+            os.kill(killed := pid, signal.SIGKILL)
+        return "the scheduler keeps restarting" in findings
+
+    until(kill_each_scheduler, 90)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -112,3 +113,21 @@ def test_a_service_without_http_answers_health_checks(project, broker):
     broker.kill()
     until(lambda: status("/readyz") == 503)
     assert status("/healthz") == 200
+
+
+def test_a_refused_file_leaves_the_stored_definitions_running_and_is_reported(project):
+    keyed = flow("orders", webhook='key = "json:n"\nlanes = 2')
+    stack = project(keyed).up()
+    stack.post("flows/orders/deactivate")
+    stack.send("orders")
+    for file, cause in (
+        (keyed.replace("lanes = 2", "lanes = 3"), "triggers still wait"),
+        (keyed + "oops", "not valid TOML"),
+    ):
+        stack.stop()
+        stack.write(file)
+        stack.up().send("orders")
+        assert re.search(f"NOT APPLIED: .*{cause}", stack.output())
+        until(lambda cause=cause: re.search(f"was refused.*{cause}", stack.findings()))
+    stack.apply(keyed)
+    until(lambda: "refused" not in stack.findings())

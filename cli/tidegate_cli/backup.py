@@ -89,6 +89,9 @@ def check(path: Path) -> None:
         whole = False
     if not whole:
         raise CannotStart(f"{path} is not a Tidegate backup, or is damaged")
+    with zipfile.ZipFile(path) as archive:
+        saved = json.loads(archive.read(f"{streams.DEFINITIONS}.json"))
+    streams.check_format(saved["config"]["metadata"])
 
 
 async def _load(client: Client, stream: str, archive: zipfile.ZipFile, replicas: int) -> int:

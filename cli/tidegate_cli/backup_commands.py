@@ -108,6 +108,7 @@ def restore(
     from tidegate_cli.backup import check, restore
 
     async def work(client: "Client") -> int:
+        broker.check_server(client)
         return await restore(client, file, broker.replicas(client, settings))
 
     settings = options.settings(context)

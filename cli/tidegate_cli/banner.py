@@ -11,10 +11,10 @@ from tidegate.settings import Settings
 _LISTED = 10
 
 
-def text(settings: Settings, url: str, catalog: Catalog, changed: int) -> str:
+def text(settings: Settings, url: str, catalog: Catalog, outcome: str) -> str:
     from_environment = bool(os.environ.get("TIDEGATE_ADMIN_TOKEN"))
     rows = [
-        ("project", f"{settings.project} (definitions changed: {changed})"),
+        ("project", f"{settings.project} ({outcome})"),
         ("console", f"{url}/"),
         ("broker", broker.without_credentials(settings.nats)),
         (

@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from tidegate import broker, ports
 from tidegate.settings import CannotStart, kept_secret, write_private
-from tidegate.units import MIB
+from tidegate.units import KIB, MIB
+
+# With less, a broker that is started afresh would fail again at once.
+_ROOM_NEEDED = 2 * MIB
 
 # `max_file_store` is out of the way: its default follows free disk space, and the broker would
 # refuse to load its own streams once the disk is fuller than when they were made.
@@ -51,6 +56,17 @@ class EmbeddedBroker(NamedTuple):
                 _, writer = await asyncio.open_connection("127.0.0.1", urlsplit(self.url).port)
                 return writer.close()
             await asyncio.sleep(0.02)
+
+    def disk_error(self) -> str | None:
+        """Why the broker could not write to its folder just now."""
+        try:
+            with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file:
+                for _ in range(_ROOM_NEEDED // len(block := os.urandom(64 * KIB))):
+                    file.write(block)
+                os.fsync(file.fileno())
+        except OSError as error:
+            return error.strerror
+        return None
 
     def last_words(self) -> str:
         with contextlib.suppress(OSError):

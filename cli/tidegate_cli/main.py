@@ -57,7 +57,7 @@ def _root(
 def main() -> None:
     try:
         app(prog_name="tidegate")
-    except (Invalid, NeedsConsent, CannotStart, NotFound, ApiError) as error:
+    except (Invalid, NeedsConsent, CannotStart, NotFound, ApiError, OSError) as error:
         messages = list(map(str, error.faults if isinstance(error, Invalid) else [error]))
         if "--json" in sys.argv:
             show.as_json({"ok": False, "errors": messages})

@@ -16,7 +16,7 @@ from pathlib import Path
 from tidegate import broker
 from tidegate.settings import CannotStart
 
-RELEASE = "v2.12.15"
+RELEASE = f"v{broker.OLDEST_VERSION}"
 RELEASES = "https://github.com/nats-io/nats-server/releases/download"
 _ARCHITECTURES = {"x86_64": "amd64", "amd64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -49,8 +49,8 @@ def find() -> Path:
                 _fetch(cached)
     except (OSError, FetchFailed) as error:
         raise CannotStart(
-            f"cannot get a nats-server ({error}). Put version 2.12.1 or later on PATH, or set "
-            "TIDEGATE_NATS_SERVER to its path"
+            f"cannot get a nats-server ({error}). Put version {broker.OLDEST_VERSION} or later on "
+            "PATH, or set TIDEGATE_NATS_SERVER to its path"
         ) from None
     return cached
 
@@ -64,7 +64,7 @@ def _version(path: Path) -> tuple[int, ...]:
 
 
 def _new_enough(path: Path) -> bool:
-    return _version(path) >= broker.OLDEST_VERSION
+    return broker.is_new_enough(_version(path))
 
 
 def _fetch(target: Path) -> None:
@@ -76,7 +76,7 @@ def _fetch(target: Path) -> None:
             try:
                 binary = fetch(Path(folder))
                 if not _new_enough(binary):
-                    raise FetchFailed("it does not run here")
+                    raise FetchFailed("it is too old, or does not run here")
             except (OSError, FetchFailed, subprocess.TimeoutExpired, tarfile.TarError) as error:
                 failures.append(f"{name}: {error}")
                 continue

@@ -78,6 +78,10 @@ class Supervisor:
             self.kill(*names)
             await asyncio.wait(keepers)
 
+    def restart(self, name: str) -> None:
+        with contextlib.suppress(KeyError, ProcessLookupError):
+            self._processes[name].terminate()
+
     def kill(self, *names: str) -> None:
         """With no names, everything."""
         self._stopped.update(names or self._keepers)

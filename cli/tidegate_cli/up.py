@@ -9,30 +9,21 @@ from dataclasses import asdict, replace
 
 from nats.aio.client import Client
 
-from tidegate import broker, ports, process_log, project_file
-from tidegate.answers import Unavailable
-from tidegate.apply import Applier, missing_tokens
-from tidegate.catalog import Catalog
+from tidegate import ports, process_log, starts, write_errors
 from tidegate.connection import Connection
-from tidegate.definitions import Project
-from tidegate.faults import Invalid
-from tidegate.live_catalog import LiveCatalog
-from tidegate.secrets import Secrets
 from tidegate.settings import SERVICES, CannotStart, Settings
-from tidegate_cli import banner, data_lock, discovery, embedded_broker, nats_binary, step_code
+from tidegate.troubles import persist
+from tidegate_cli import banner, data_lock, discovery, embedded_broker, nats_binary
 from tidegate_cli.embedded_broker import EmbeddedBroker
+from tidegate_cli.start_file import StartFile
 from tidegate_cli.supervisor import Supervisor
 
-_BROKER_PATIENCE = 15
+# Long enough for the old broker's trouble to be forgotten.
+_RESTART_PAUSE = 5.0
 
 
 def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
-    project = project_file.load(settings.project)
-    if faults := missing_tokens(project, Secrets(settings.project)):
-        raise Invalid(faults)
-    # Only a warning: one flow's broken code must not keep every webhook from being stored.
-    for fault in step_code.check(project, settings.project):
-        print(f"Warning: {fault}", file=sys.stderr)
+    file = StartFile(settings, force=force, discard_waiting=discard_waiting)
     lock = data_lock.acquire(settings.folder())
     with contextlib.suppress(OSError):
         (settings.data / ".gitignore").write_text("*\n")
@@ -40,12 +31,13 @@ def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
     embedded = None
     if not settings.nats:
         embedded = embedded_broker.configure(nats_binary.find(), settings.folder("broker"))
-        max_store = settings.max_store or embedded_broker.default_max_store(embedded.folder)
-        settings = replace(settings, nats=embedded.url, max_store=max_store)
+        if cause := embedded.disk_error():
+            raise CannotStart(f"cannot write to the data folder {settings.data}: {cause}")
+        settings = replace(settings, nats=embedded.url)
     process_log.configure("up")
     running = discovery.Running(_local_url(settings), settings.admin_token(), str(settings.project))
     with discovery.announce(settings.data, running):
-        asyncio.run(_Up(settings, project, embedded, force, discard_waiting).run(lock))
+        asyncio.run(_Up(settings, file, embedded).run(lock))
 
 
 def _local_host(settings: Settings) -> str:
@@ -59,17 +51,14 @@ def _local_url(settings: Settings) -> str:
 
 class _Up:
     def __init__(
-        self,
-        settings: Settings,
-        project: Project,
-        embedded: EmbeddedBroker | None,
-        force: bool,
-        discard_waiting: bool,
+        self, settings: Settings, file: StartFile, embedded: EmbeddedBroker | None
     ) -> None:
         self._settings = settings
-        self._project = project
+        self._file = file
         self._embedded = embedded
-        self._consent = {"force": force, "discard_waiting": discard_waiting}
+        default_store = embedded and embedded_broker.default_max_store(embedded.folder)
+        self._connection = Connection("supervisor", settings, default_store or None)
+        self._client = Client()
 
     async def run(self, lock: int) -> None:
         loop, supervisor = asyncio.get_running_loop(), Supervisor(lock)
@@ -85,57 +74,68 @@ class _Up:
             # nohup asks for SIGHUP to be ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, on_signal, number)
-        starting = asyncio.create_task(self._start(supervisor))
-        ends = [interrupted, supervisor.gave_up]
+        working = asyncio.create_task(self._work(supervisor))
         try:
-            await asyncio.wait([starting, *ends], return_when=asyncio.FIRST_COMPLETED)
-            if starting.done():
-                starting.result()
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            ends = [working, interrupted, supervisor.gave_up]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
             if supervisor.gave_up.done():
                 name = supervisor.gave_up.result()
                 said = self._embedded.last_words() if self._embedded and name == "broker" else ""
                 raise CannotStart(f"the {name} could not start\n{said}".strip())
         finally:
-            starting.cancel()
+            working.cancel()
             await supervisor.stop(*SERVICES)
+            # nats-py's close() raises or hangs while the broker is away.
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._client.close(), 1)
             await supervisor.stop("broker")
             supervisor.close()
 
-    async def _start(self, supervisor: Supervisor) -> None:
+    async def _work(self, supervisor: Supervisor) -> None:
+        connection = self._connection
         if embedded := self._embedded:
             supervisor.start("broker", embedded.command, {}, embedded.folder, holds_lock=True)
             await embedded.listening()
+        await connection.open(self._connect)
+        jobs = [connection.watch(), self._start(supervisor)]
+        jobs += [self._mend_broker(embedded, supervisor)] if embedded else []
+        tasks = list(map(asyncio.create_task, jobs))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _connect(self) -> Client:
+        await self._client.connect(**self._connection.options, name="tidegate-up")
+        return self._client
+
+    async def _start(self, supervisor: Supervisor) -> None:
+        log = self._connection.log
+        # Starting `up` again is no sign that one of its processes keeps failing.
+        await persist("note a start", lambda: starts.forget(log))
         # Before any service, so that nothing runs or is refused under outdated definitions.
-        catalog, changed = await self._apply()
+        catalog, outcome = await self._file.apply(log)
         for name in SERVICES:
             command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", name]
             supervisor.start(name, command, self._environment())
         await self._gateway_ready()
         supervisor.starting = False
         url = self._settings.public_url or _local_url(self._settings)
-        print(banner.text(self._settings, url, catalog, changed), flush=True)
+        print(banner.text(self._settings, url, catalog, outcome), flush=True)
+        await self._file.until_in_force(log, catalog)
 
-    async def _apply(self) -> tuple[Catalog, int]:
-        connection = Connection("up", self._settings)
-        client = Client()
-
-        async def connect() -> Client:
-            await client.connect(**connection.options)
-            return client
-
-        try:
-            await asyncio.wait_for(connection.open(connect), _BROKER_PATIENCE)
-            catalog = LiveCatalog(connection.log)
-            applier = Applier(connection.log, catalog, Secrets(self._settings.project))
-            changes = await applier.apply_file(self._project, **self._consent)
-        except (TimeoutError, ConnectionError, Unavailable):
-            address = broker.without_credentials(self._settings.nats)
-            raise CannotStart(f"the broker at {address} does not answer") from None
-        finally:
-            with contextlib.suppress(Exception):
-                await client.close()
-        return catalog.current, len(changes)
+    async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:
+        """After a failed write, only a restart makes nats-server write to that stream again."""
+        while True:
+            await asyncio.sleep(0.5)
+            troubles = self._connection.troubles.current()
+            failed = any(trouble.what == write_errors.CANNOT_WRITE for trouble in troubles)
+            if failed and not await asyncio.to_thread(embedded.disk_error):
+                supervisor.restart("broker")
+                await asyncio.sleep(_RESTART_PAUSE)
 
     def _environment(self) -> dict[str, str]:
         """Settings travel here and not as arguments, which other users can see."""

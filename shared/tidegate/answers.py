@@ -12,6 +12,7 @@ from tidegate.exchange import Answer
 _FOREIGN = "a subscriber answered in the broker's place"
 _NOT_FOUND = 10037
 _ID_IN_PROCESS = 10158
+_STREAM_FAILED = 10051
 _CONFLICTS = (10071, 10164)
 # The broker adds these after the headers that the message was stored with.
 _DIRECT = re.compile(
@@ -27,6 +28,19 @@ class Unavailable(Exception):
 
 class Refused(Unavailable):
     """Nothing was stored."""
+
+
+class WriteFailed(Refused):
+    """The broker's disk has failed it. The message is the system's, without the file's path."""
+
+
+class CannotRead(Refused):
+    """An event that this release cannot make sense of stands in the way."""
+
+    def __init__(self, subject: str, seq: int, cause: str, advice: str) -> None:
+        super().__init__(f"event {seq} on {subject} cannot be read: {cause}")
+        self.subject = subject
+        self.advice = advice
 
 
 class InProcess(Refused):
@@ -54,12 +68,29 @@ class StreamState(Struct):
 
 class StreamConfig(Struct):
     max_bytes: int
+    num_replicas: int = 1
     metadata: dict[str, str] = {}
+
+
+class Replica(Struct):
+    name: str
+    current: bool = False
+    offline: bool = False
+    # Nanoseconds since the leader last heard from it, and how many writes it lacks.
+    active: int = 0
+    lag: int = 0
+
+
+class Cluster(Struct):
+    replicas: list[Replica] = []
 
 
 class StreamInfo(Struct):
     config: StreamConfig
     state: StreamState
+    # The broker's own time.
+    ts: datetime
+    cluster: Cluster | None = None
     total: int = 0
 
 
@@ -77,6 +108,7 @@ class Found(Struct):
 
 class _Reply(Struct):
     error: _Error | None = None
+    stream: str = ""
     seq: int = 0
     duplicate: bool = False
     message: Found | None = None
@@ -85,13 +117,14 @@ class _Reply(Struct):
 _reply = msgspec.json.Decoder(_Reply)
 
 
-def stored(answer: bytes) -> int:
+def stored(answer: bytes) -> tuple[str, int]:
+    """The stream, and the sequence in it."""
     reply = checked(answer)
     if reply.duplicate:
         raise Duplicate(reply.seq)
     if not reply.seq:
         raise Unavailable(_FOREIGN)
-    return reply.seq
+    return reply.stream, reply.seq
 
 
 def checked(answer: bytes) -> _Reply:
@@ -103,6 +136,8 @@ def checked(answer: bytes) -> _Reply:
         return reply
     if reply.error.err_code in _CONFLICTS:
         raise Conflict(reply.error.description)
+    if reply.error.err_code == _STREAM_FAILED:
+        raise WriteFailed(reply.error.description.rpartition(": ")[2])
     refusal = InProcess if reply.error.err_code == _ID_IN_PROCESS else Refused
     raise refusal(f"the broker refused: {reply.error.description}")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import re
 import ssl
 import urllib.request
@@ -19,10 +20,12 @@ from tidegate.settings import CannotStart, Settings
 from tidegate.troubles import RETRY_PAUSE
 from tidegate.units import MIB
 
-OLDEST_VERSION = (2, 12, 1)
+OLDEST_VERSION = "2.15.1"
 SERVER_SETTINGS = "$SYS.REQ.SERVER.PING.VARZ"
 _NAME_IN_USE = 10058
 _NO_ROOM = 10047
+# A server that has just started may take clients a moment before it opens its monitoring port.
+_MONITOR_TRIES, _MONITOR_PAUSE = 4, 0.5
 
 _OPTIONS: dict[str, Any] = {
     "max_reconnect_attempts": -1,
@@ -32,6 +35,8 @@ _OPTIONS: dict[str, Any] = {
     # The default takes minutes to notice a silent network.
     "ping_interval": 2,
     "max_outstanding_pings": 3,
+    # Servers are then tried in turn, so that leaving a sick node never leads straight back to it.
+    "dont_randomize": True,
 }
 
 
@@ -40,7 +45,8 @@ def servers(url: str) -> list[str]:
 
 
 def options(settings: Settings) -> dict[str, Any]:
-    chosen = _OPTIONS | {"servers": servers(settings.nats)}
+    addresses = servers(settings.nats)
+    chosen = _OPTIONS | {"servers": random.sample(addresses, len(addresses))}
     if settings.nats_creds:
         chosen["user_credentials"] = str(settings.nats_creds)
     if settings.nats_ca or settings.nats_cert:
@@ -56,7 +62,16 @@ def options(settings: Settings) -> dict[str, Any]:
 
 
 def replicas(client: Client, settings: Settings) -> int:
-    return settings.replicas or (3 if _greeting(client).get("cluster") else 1)
+    return settings.replicas or (3 if is_cluster(client) else 1)
+
+
+def is_cluster(client: Client) -> bool:
+    return bool(_greeting(client).get("cluster"))
+
+
+def server_id(client: Client) -> str:
+    """It is new each time that the server starts."""
+    return str(_greeting(client)["server_id"])
 
 
 def _greeting(client: Client) -> dict[str, Any]:
@@ -78,26 +93,31 @@ def parse_version(text: str) -> tuple[int, ...]:
     return tuple(map(int, match.groups())) if match else ()
 
 
+def is_new_enough(version: tuple[int, ...]) -> bool:
+    return version >= parse_version(OLDEST_VERSION)
+
+
 def check_version(version: tuple[int, ...]) -> None:
-    if version < OLDEST_VERSION:
+    if not is_new_enough(version):
         raise CannotStart(
-            f"nats-server {'.'.join(map(str, version))} is too old: Tidegate needs 2.12.1 or "
-            "later, because older ones silently ignore features that it relies on"
+            f"nats-server {'.'.join(map(str, version))} is too old: Tidegate needs "
+            f"{OLDEST_VERSION} or later, because older ones can acknowledge a write that their "
+            "disk has refused, and so lose an accepted trigger"
         )
 
 
-async def prepare(client: Client, settings: Settings) -> str:
-    """Checks the broker and declares the streams. Gives the log's id."""
-    version = client.connected_server_version
-    check_version((version.major, version.minor, version.patch))
+def check_server(client: Client) -> None:
+    check_version(parse_version(_greeting(client)["version"]))
     if client.max_payload < MIB:
         raise CannotStart("the broker's max_payload must be at least 1MB, which is its default")
-    if not settings.accept_unsynced:
-        await _check_sync(client, settings)
+
+
+async def declare(client: Client, settings: Settings, default_store: int | None) -> str:
+    """Gives the log's id."""
     js = client.jetstream(timeout=TIMEOUT)
     while True:
         try:
-            await streams.declare(js, settings.max_store, replicas(client, settings))
+            await streams.declare(js, settings.max_store, replicas(client, settings), default_store)
             info = await js.stream_info(streams.DEFINITIONS)
             return (info.config.metadata or {})[streams.LOG_ID]
         except APIError as error:
@@ -110,8 +130,9 @@ async def prepare(client: Client, settings: Settings) -> str:
                 raise
 
 
-async def _check_sync(client: Client, settings: Settings) -> None:
-    nodes = await _server_settings(client, settings)
+async def check_nodes(client: Client, settings: Settings) -> set[str]:
+    """Gives the ids of the servers that are found to sync."""
+    nodes = await _nodes(client, settings)
     way_out = "or pass --accept-unsynced to accept that a power cut loses accepted triggers"
     if not nodes:
         raise CannotStart(
@@ -123,31 +144,42 @@ async def _check_sync(client: Client, settings: Settings) -> None:
         config = node.get("jetstream", {}).get("config")
         if not config:
             raise CannotStart("the broker runs without JetStream; add a `jetstream` block to it")
+        check_version(parse_version(node["version"]))
         if not config.get("sync_always"):
             raise CannotStart(
                 "the broker acknowledges writes before they are on disk. Set `sync_interval: "
                 f"always` in the `jetstream` block of each node, {way_out}"
             )
+    return {node["server_id"] for node in nodes}
+
+
+async def _nodes(client: Client, settings: Settings) -> list[dict[str, Any]]:
+    """Empty only if one and the same server kept answering its clients, and told nothing."""
+    server = server_id(client)
+    for _ in range(_MONITOR_TRIES):
+        if nodes := await _server_settings(client, settings):
+            return nodes
+        await asyncio.sleep(_MONITOR_PAUSE)
+        # This raises if the server has gone. A flush() that timed out would end nats-py's reader.
+        with contextlib.suppress(nats.errors.NoRespondersError):
+            await client.request("$JS.API.INFO", b"", TIMEOUT)
+        if server_id(client) != server:
+            raise nats.errors.ConnectionReconnectingError
+    return []
 
 
 async def _server_settings(client: Client, settings: Settings) -> list[dict[str, Any]]:
     """A broker tells its settings only to its system account and on its monitoring port."""
     with contextlib.suppress(nats.errors.NoRespondersError, nats.errors.TimeoutError):
         return [json.loads((await client.request(SERVER_SETTINGS, b"", TIMEOUT)).data)["data"]]
-    address, greeting = client.connected_url, _greeting(client)
-    if address is None:
+    if (address := client.connected_url) is None:
         raise nats.errors.ConnectionReconnectingError
     host = address.netloc.rpartition("@")[2].rpartition(":")[0]
     monitors = servers(settings.nats_monitor or f"http://{host}:8222")
     asked = (asyncio.to_thread(_fetch_json, f"{url.rstrip('/')}/varz") for url in monitors)
     nodes = [n for n in await asyncio.gather(*asked, return_exceptions=True) if isinstance(n, dict)]
     # The usual port may belong to another server on that host.
-    if not settings.nats_monitor:
-        nodes = [node for node in nodes if node.get("server_id") == greeting["server_id"]]
-    if not nodes:
-        # A node that has just died or frozen is no reason to give up.
-        await client.flush(int(TIMEOUT))
-    return nodes
+    return [n for n in nodes if settings.nats_monitor or n.get("server_id") == server_id(client)]
 
 
 def _fetch_json(url: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Events as CloudEvents 1.0 JSON documents."""
 
+import contextlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import reduce
@@ -21,6 +22,12 @@ class _Outgoing(Struct, gc=False):
     time: datetime
     datacontenttype: str
     data: Event
+
+
+class Unreadable(Struct, frozen=True):
+    """Stands for an event of a known type, or of none, whose content makes no sense."""
+
+    cause: str
 
 
 class _Typed(Struct):
@@ -52,19 +59,17 @@ def without_body(document: bytes) -> bytes:
     """A trigger's document for those who need no body, and would spend most of their time on it."""
     # Within a string every quote is escaped, and base64 has none.
     key = document.find(_BODY)
-    return (
-        document
-        if key < 0
-        else document[:key] + document[document.index(b'"', key + len(_BODY)) + 1 :]
-    )
+    end = document.find(b'"', key + len(_BODY)) if key >= 0 else -1
+    return document if end < 0 else document[:key] + document[end + 1 :]
 
 
-def decode(document: bytes) -> Event | None:
+def decode(document: bytes) -> Event | Unreadable | None:
     """None for a type that this release does not know."""
     try:
         event: Event = _decoder.decode(document).data
-    except msgspec.ValidationError:
-        if msgspec.json.decode(document, type=_Typed).type in _envelopes:
-            raise
-        return None
+    except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, RecursionError):
+            if msgspec.json.decode(document, type=_Typed).type not in _envelopes:
+                return None
+        return Unreadable(str(error)[:200])
     return event

@@ -1,28 +1,47 @@
 """A checked connection to the broker that lasts, or else ends the process that needs it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import nats.errors
 import structlog
 from nats.aio.client import Client
 
-from tidegate import broker
-from tidegate.log import Log
+from tidegate import broker, clock, damage, starts, streams, subjects, trouble_news, write_errors
+from tidegate.answers import Conflict, Unavailable
+from tidegate.log import Log, guard
 from tidegate.settings import CannotStart, Settings
-from tidegate.troubles import RETRY_PAUSE
+from tidegate.troubles import persist
 
 logger = structlog.get_logger()
 
+_PROBE_SECONDS = 1.5
+# An election takes about as long, and leaving a healthy node during one costs nothing.
+_NODE_PATIENCE = 5.0
+
 
 class Connection:
-    def __init__(self, service: str, settings: Settings) -> None:
+    def __init__(self, service: str, settings: Settings, default_store: int | None = None) -> None:
+        # It refuses every call from when the connection drops until the broker is checked again.
         self.log = Log(service)
         self.log_id = ""
+        self.is_cut_off = False
+        # A check of this process's own, made before `log` opens.
+        self.check: Callable[[Log], Awaitable[None]] | None = None
+        self._unchecked = Log(service)
+        self._unchecked.unanswered = self.log.unanswered
+        self.troubles = trouble_news.TroubleNews(self._unchecked)
+        self._service = service
         self._settings = settings
+        self._default_store = default_store
         self._address = broker.without_credentials(settings.nats)
-        self._news: asyncio.Queue[Exception | None] = asyncio.Queue()
+        self._news: asyncio.Queue[BaseException | None] = asyncio.Queue()
+        self._jobs: list[asyncio.Task[None]] = []
+        self._syncing: set[str] = set()
+        self._drops = 0
         self._last_error = ""
 
     @property
@@ -30,53 +49,121 @@ class Connection:
         return broker.options(self._settings) | {
             "error_cb": self._on_error,
             "closed_cb": self._on_closed,
+            "disconnected_cb": self._on_disconnected,
             "reconnected_cb": self._on_reconnected,
         }
 
     async def open(self, connect: Callable[[], Awaitable[Client]]) -> None:
         """Waits for as long as the broker is away."""
         try:
-            client = await connect()
+            self._client = await connect()
         except nats.errors.Error as error:
             raise CannotStart(f"cannot connect to the broker at {self._address}: {error}") from None
-        self.log_id = await self._prepare(client)
-        self._client = client
         self._last_error = ""
-        await self.log.attach(client)
+        await self._persist("use the broker", self._listen)
+        self._spawn(self.troubles.tell_forever())
+        self._spawn(write_errors.watch(self._unchecked, self.log))
+        await self._persist("use the broker", self._prepare)
+        self._spawn(clock.watch(self.log, self._service))
+        if broker.is_cluster(self._client):
+            self._spawn(self._probe_forever())
 
     async def watch(self) -> None:
         """Raises when the connection is lost for good, or comes back to another log."""
         while True:
             if error := await self._news.get():
                 raise error
-            if await self._prepare(self._client) != self.log_id:
-                raise ConnectionError("the broker came back without the log that it had")
+            await self._persist("use the broker", self._prepare)
             logger.info("broker_reconnected")
 
-    async def _prepare(self, client: Client) -> str:
-        while True:
-            try:
-                return await broker.prepare(client, self._settings)
-            except nats.errors.Error as error:
-                if client.is_closed:
-                    raise ConnectionError("the broker closed the connection") from error
-                self._report(error)
-                await asyncio.sleep(RETRY_PAUSE)
+    async def note_start(self, process: str) -> None:
+        await persist("note a start", lambda: starts.note(self.log, process))
 
-    def _report(self, error: Exception) -> None:
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled():
+                self._news.put_nowait(task.exception())
+
+        self._jobs.append(asyncio.create_task(job))
+        self._jobs[-1].add_done_callback(ended)
+
+    async def _listen(self) -> None:
+        await self._unchecked.attach(self._client)
+        await self._client.subscribe(trouble_news.SUBJECT, cb=self.troubles.hear)
+
+    async def _prepare(self) -> None:
+        client, log, drops = self._unchecked.client, self._unchecked, self._drops
+        server = broker.server_id(client)
+        broker.check_server(client)
+        if not self._settings.accept_unsynced and server not in self._syncing:
+            self._syncing |= await broker.check_nodes(client, self._settings)
+        log_id = await broker.declare(client, self._settings, self._default_store)
+        if self.log_id not in ("", log_id):
+            raise ConnectionError("the broker came back without the log that it had")
+        self.log_id = log_id
+        await damage.against_memory(log, self.log.seen)
+        # Files are damaged while a server is down, so one look for each of its starts is enough.
+        checked = subjects.meter("checked", server)
+        if await log.last(streams.METERS, checked) is None:
+            await damage.against_itself(log)
+            with contextlib.suppress(Conflict, Unavailable):
+                await log.store(checked, b"", guard(0))
+                await starts.note(log, "broker")
+        if self.check:
+            await self.check(log)
+        if drops != self._drops:
+            raise Unavailable("the connection dropped again")
+        self.log.share(log)
+
+    async def _probe_forever(self) -> None:
+        """A node that is cut off from its peers keeps its clients, and stores nothing for them."""
+
+        async def probe() -> None:
+            try:
+                await self.log.store(subjects.meter("probe", "any"), b"")
+            except Unavailable:
+                self.is_cut_off = True
+                raise
+            self.is_cut_off = False
+
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            await self._persist("write to the cluster", probe)
+
+    async def _persist(self, doing: str, attempt: Callable[[], Awaitable[object]]) -> None:
+        """In a cluster, it moves on from a node on which the attempt keeps failing."""
+        since, drops = time.monotonic(), self._drops
+
+        async def once() -> None:
+            nonlocal since, drops
+            try:
+                await attempt()
+            except (Unavailable, nats.errors.Error) as error:
+                if self._client.is_closed:
+                    raise ConnectionError("the broker closed the connection") from error
+                if drops != self._drops or not self._client.is_connected:
+                    since, drops = time.monotonic(), self._drops
+                if time.monotonic() - since > _NODE_PATIENCE and broker.is_cluster(self._client):
+                    await self._client.force_reconnect()
+                raise Unavailable(str(error) or type(error).__name__) from error
+
+        await persist(doing, once)
+
+    async def _on_error(self, error: Exception) -> None:
         if (text := str(error) or type(error).__name__) != self._last_error:
             logger.warning("broker_unavailable", broker=self._address, error=text)
             self._last_error = text
-
-    async def _on_error(self, error: Exception) -> None:
-        self._report(error)
-        if "authorization violation" in str(error).lower():
+        if "authorization violation" in text.lower():
             # Raising ends a first connect. On a reconnect it would only end the retries silently.
             self._news.put_nowait(ConnectionError("the broker refused the credentials"))
             raise error
 
     async def _on_closed(self) -> None:
         self._news.put_nowait(ConnectionError("the broker closed the connection"))
+
+    async def _on_disconnected(self) -> None:
+        self._drops += 1
+        self.log.share(None)
 
     async def _on_reconnected(self) -> None:
         self._last_error = ""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tidegate import streams
 from tidegate.catalog import Catalog
+from tidegate.cloudevents import Unreadable
 from tidegate.events import (
     AppliedFlow,
     LaneEvent,
@@ -41,6 +42,9 @@ async def load(log: Log, lane: Lane) -> Head:
         return Head()
     if isinstance(event := entry.decode(), LaneEvent):
         return Head(entry.seq, event)
+    if isinstance(event, Unreadable):
+        # This raises, since an earlier state would run finished triggers again.
+        entry.expect(LaneEvent)
     # A type that this release does not know. The next append must still expect it.
     head = Head(entry.seq)
     async for earlier in log.read_all(streams.RUNS, lane.subject):
@@ -85,4 +89,5 @@ async def _first(log: Log, queue: str, after: int) -> Entry | None:
 
 
 def _is_trigger(entry: Entry) -> bool:
-    return isinstance(entry.decode_without_body(), TriggerEvent)
+    """One that cannot be read keeps its place in the order, so it is neither lost nor purged."""
+    return isinstance(entry.decode_without_body(), TriggerEvent | Unreadable)

@@ -9,6 +9,7 @@ import msgspec
 from tidegate import streams, subjects
 from tidegate.answers import Conflict
 from tidegate.catalog import Catalog, evolve
+from tidegate.cloudevents import Unreadable
 from tidegate.events import (
     DefinitionsChanged,
     Event,
@@ -19,10 +20,10 @@ from tidegate.events import (
     WebhookDeleted,
 )
 from tidegate.ids import new_id
-from tidegate.log import Log
+from tidegate.log import Entry, Log
 from tidegate.objects import Objects
 from tidegate.shared_read import SharedRead
-from tidegate.troubles import persist
+from tidegate.troubles import Holdup, Trouble, persist
 from tidegate.units import KIB
 
 CatalogEvent = (
@@ -85,14 +86,21 @@ class LiveCatalog:
     async def _read(self) -> Catalog:
         before = catalog = self.current
         async for entry in self._log.read_all(streams.DEFINITIONS, ">", catalog.revision):
-            catalog = evolve(catalog, await self._whole(entry.decode()), entry.seq)
+            catalog = evolve(catalog, await self._whole(entry), entry.seq)
+            self._log.seen[streams.DEFINITIONS] = entry.seq
         self.current = catalog
         self.loaded.set()
         if catalog is not before:
             self.on_change(before, catalog)
         return catalog
 
-    async def _whole(self, event: Event | None) -> Event | None:
+    async def _whole(self, entry: Entry) -> Event | None:
+        if isinstance(event := entry.decode(), Unreadable):
+            # Passed over, since a catalog that never loads would stop the intake of every webhook.
+            cause = f"event {entry.seq} on {entry.subject} cannot be read: {event.cause}"
+            advice = "check `tidegate export`, and see the docs on a damaged log"
+            Holdup().set(Trouble("a change to the definitions is passed over", cause, advice))
+            return None
         if isinstance(event, DefinitionsChanged) and event.object:
             document = await self._objects.get(event.object)
             return msgspec.json.decode(document, type=DefinitionsChanged)

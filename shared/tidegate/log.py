@@ -16,8 +16,9 @@ import nats.errors
 from nats.aio.client import Client
 
 from tidegate import answers, cloudevents, subjects
-from tidegate.answers import Refused, Unavailable
-from tidegate.events import Event
+from tidegate.answers import CannotRead, Refused, Unavailable
+from tidegate.cloudevents import Unreadable
+from tidegate.events import Event, TriggerEvent
 from tidegate.exchange import Exchange, Message
 from tidegate.ids import short_id
 from tidegate.troubles import persist
@@ -39,23 +40,32 @@ class Entry(NamedTuple):
     subject: str
     data: bytes
 
-    def decode(self) -> Event | None:
+    def decode(self) -> Event | Unreadable | None:
         return cloudevents.decode(self.data)
 
-    def decode_without_body(self) -> Event | None:
+    def decode_without_body(self) -> Event | Unreadable | None:
         return cloudevents.decode(cloudevents.without_body(self.data))
 
     def expect(self, kind: type[E]) -> E:
         event = self.decode()
-        if not isinstance(event, kind):
-            raise TypeError(f"{self.subject} holds no {kind.__name__} at {self.seq}")
-        return event
+        if isinstance(event, kind):
+            return event
+        cause = event.cause if isinstance(event, Unreadable) else f"it is no {kind.__name__}"
+        advice = "delete that event, or restore a backup; see the docs on a damaged log"
+        if issubclass(kind, TriggerEvent):
+            advice = "`tidegate discard` the oldest trigger of that queue, and the others go on"
+        raise CannotRead(self.subject, self.seq, cause, advice)
 
 
 class Log:
     def __init__(self, service: str) -> None:
         self._service = service
         self._attached: tuple[Client, Exchange] | None = None
+        # How far each stream is known to have reached, which shows if the broker loses its end.
+        self.seen: dict[str, int] = {}
+        self.unanswered = asyncio.Event()
+        # Why the broker leaves writes unanswered, once that is known.
+        self.write_error: str | None = None
 
     async def attach(self, client: Client) -> None:
         """Until then every call is refused, as it is while the broker is away."""
@@ -63,14 +73,22 @@ class Log:
         await exchange.open()
         self._attached = (client, exchange)
 
+    def share(self, other: "Log | None") -> None:
+        """Goes through the other's connection from now on, or through none."""
+        self._attached = other._attached if other else None
+
     @property
     def client(self) -> Client:
         return self._connected()[0]
 
     def _connected(self) -> tuple[Client, Exchange]:
         if self._attached is None or not self._attached[0].is_connected:
-            raise Refused("the broker is not connected")
+            raise Refused(self.write_error or "the broker is not connected")
         return self._attached
+
+    def no_answer(self) -> Unavailable:
+        self.unanswered.set()
+        return Unavailable(self.write_error or "the broker did not answer")
 
     def encode(self, event: Event) -> bytes:
         return cloudevents.encode(event, self._service)
@@ -95,7 +113,7 @@ class Log:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                return answers.stored(await self._ask(Message(subject, data, headers), timeout))
+                return self._stored(await self._ask(Message(subject, data, headers), timeout))
             except answers.InProcess:
                 await asyncio.sleep(_REPLICATION_PAUSE)
                 if (timeout := deadline - time.monotonic()) <= 0:
@@ -135,7 +153,12 @@ class Log:
         *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
         await self._connected()[1].send_ahead(middle)
         commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
-        return answers.stored(await self._ask(last._replace(headers=commit), timeout))
+        return self._stored(await self._ask(last._replace(headers=commit), timeout))
+
+    def _stored(self, answer: bytes) -> int:
+        stream, seq = answers.stored(answer)
+        self.seen[stream] = seq
+        return seq
 
     async def signal(self, subject: str, data: bytes) -> None:
         """A hint that is not stored. Whoever waits for one also looks for themselves."""
@@ -226,11 +249,13 @@ class Log:
     async def info(self, stream: str, **options: Any) -> answers.StreamInfo:
         return answers.stream_info(await self._api(f"STREAM.INFO.{stream}", options))
 
-    async def purge(self, stream: str, until: int, subject: str | None = None) -> None:
+    async def purge(
+        self, stream: str, until: int, subject: str | None = None, timeout: float = 60
+    ) -> None:
         """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
         if until > 0:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
-            answers.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout=60))
+            answers.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout))
 
     async def last_before(self, stream: str, moment: datetime) -> int:
         """The last sequence that was stored before a time."""
@@ -279,7 +304,7 @@ class Log:
         except nats.errors.NoRespondersError as error:
             raise Refused("the broker's streams are not ready") from error
         except nats.errors.Error as error:
-            raise Unavailable(f"the broker did not answer ({error})") from error
+            raise self.no_answer() from error
 
     async def _direct(
         self, stream: str, subject: str, after: int, batch: int

@@ -50,9 +50,11 @@ class Objects:
             stalled = stalled + _PROGRESS_CHECK if file.tell() == position else 0
             position = file.tell()
             if stalled >= TIMEOUT:
-                raise Unavailable("the broker did not answer")
+                raise self._log.no_answer()
         try:
             upload.result()
+        except TimeoutError:
+            raise self._log.no_answer() from None
         except nats.errors.Error as error:
             raise Unavailable(getattr(error, "description", None) or str(error)) from error
 

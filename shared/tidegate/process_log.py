@@ -1,11 +1,22 @@
 """What Tidegate's own processes say on standard error."""
 
+import contextlib
 import logging
 import os
 import sys
 from typing import Any
 
 import structlog
+
+
+class _Lines:
+    def msg(self, line: str) -> None:
+        # A log on a full disk must not end the process that is trying to report just that.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    info = warning = error = critical = exception = msg
 
 
 def configure(service: str) -> None:
@@ -28,5 +39,5 @@ def configure(service: str) -> None:
     structlog.configure(
         processors=[*common, render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Lines(),
     )

@@ -16,7 +16,7 @@ from faststream.nats import NatsBroker, NatsMessage
 from faststream.nats.security import NatsCredentials, NatsSecurity
 from nats.aio.msg import Msg
 
-from tidegate import metrics, process_log, subjects, traces
+from tidegate import metrics, process_log, subjects, traces, troubles
 from tidegate.connection import Connection
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import TIMEOUT
@@ -86,14 +86,21 @@ class Service:
         await self.connection.open(self._broker.connect)
         await self._app.start()
         self.spawn(self.catalog.follow())
+        self.spawn(self.connection.note_start(self.name))
         await self.connection.watch()
+
+    async def _why_not_ready(self) -> str | None:
+        if not (self.catalog.loaded.is_set() and await self._broker.ping(0.1)):
+            return "the broker is not connected"
+        stopping = (t for t in troubles.lasting() if t.holds_triggers and not t.subject)
+        return self.log.write_error or next(map(str, stopping), None)
 
     async def _answer_health(self, reader: asyncio.StreamReader, out: asyncio.StreamWriter) -> None:
         with contextlib.closing(out), contextlib.suppress(OSError, EOFError, ValueError):
             request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), TIMEOUT)
-            ready = self.catalog.loaded.is_set() and await self._broker.ping(0.1)
-            status = "200 OK" if ready or b" /healthz" in request else "503 Service Unavailable"
-            body = b""
+            status, body = "200 OK", b""
+            if b" /healthz" not in request and (cause := await self._why_not_ready()):
+                status, body = "503 Service Unavailable", cause.encode()
             if b" /metrics" in request:
                 status, body = "200 OK", metrics.text()
             head = f"HTTP/1.0 {status}\r\nContent-Type: {metrics.CONTENT_TYPE}\r\n"
@@ -132,8 +139,11 @@ def serve(
         except CannotStart as error:
             print(f"tidegate {name}: {error}", file=sys.stderr, flush=True)
             code = EXIT_CANNOT_START
-        except Exception:
-            logger.exception("service_failed")
+        except Exception as error:
+            # The system's own message, such as that the disk is full, needs no traceback.
+            logger.error(
+                "service_failed", error=str(error), exc_info=not isinstance(error, OSError)
+            )
             code = 1
         # nats-py swallows cancellations, so waiting for every task to end could take for ever.
         os._exit(code)

@@ -1,9 +1,11 @@
 """Declares the streams, one for each lifetime. Events never expire by age."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import version
 
 from nats.js import JetStreamContext
-from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig
+from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig, StreamInfo
 from nats.js.errors import NotFoundError
 
 from tidegate import subjects
@@ -23,10 +25,29 @@ DEFINITION_BUCKET = "tidegate-definitions"
 DEFAULT_MAX_STORE = 8 * GIB
 # Tells one log from another, so that nothing read from an earlier one is trusted.
 LOG_ID = "tidegate.log"
+# Raised whenever an earlier release would misread what this one stores. The first has no number.
+FORMAT = 2
+_FORMAT_KEY = "tidegate.format"
 
 
 def bucket_stream(bucket: str) -> str:
     return f"OBJ_{bucket}"
+
+
+ALL = (
+    *(DEFINITIONS, TRIGGERS, RUNS, HEARTBEATS, METERS),
+    *map(bucket_stream, (PAYLOAD_BUCKET, DEFINITION_BUCKET)),
+)
+
+
+def check_format(metadata: Mapping[str, str]) -> None:
+    """`metadata` is that of the definitions stream."""
+    found = metadata.get(_FORMAT_KEY, "1")
+    if not (found.isdecimal() and int(found) <= FORMAT):
+        raise CannotStart(
+            f"the log has format {found}, and Tidegate {version('tidegate')} reads formats up to "
+            f"{FORMAT}; install the newer release that wrote it"
+        )
 
 
 def _stream(name: str, *captured: str) -> StreamConfig:
@@ -65,7 +86,7 @@ def _configs(max_store: int) -> list[StreamConfig]:
                 "tidegate.flows.>",
                 "tidegate.webhooks.>",
             ),
-            metadata={LOG_ID: short_id()},
+            metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)},
         ),
         replace(
             _events(TRIGGERS, subjects.ALL_QUEUES),
@@ -88,32 +109,36 @@ def _configs(max_store: int) -> list[StreamConfig]:
     ]
 
 
-async def _exists(js: JetStreamContext, name: str) -> bool:
+async def _existing(js: JetStreamContext, name: str) -> StreamInfo | None:
     try:
-        await js.stream_info(name)
+        return await js.stream_info(name)
     except NotFoundError:
-        return False
-    return True
+        return None
 
 
-async def declare(js: JetStreamContext, max_store: int | None, replicas: int) -> None:
-    """Creates what is missing. An existing stream changes only its cap, and only if asked."""
+async def declare(
+    js: JetStreamContext, max_store: int | None, replicas: int, default_store: int | None = None
+) -> None:
+    """Creates what is missing. `max_store` sets the caps, and `default_store` only raises them."""
     # The definitions are made first but restored last.
-    if await _exists(js, RUNS) and not await _exists(js, DEFINITIONS):
+    has_runs, definitions = await _existing(js, RUNS), await _existing(js, DEFINITIONS)
+    if has_runs and not definitions:
         raise CannotStart(
             "a restore into this broker has not finished; if it was cut off, empty the broker's "
             "store and restore again"
         )
-    for config in _configs(max_store or DEFAULT_MAX_STORE):
-        try:
-            existing = await js.stream_info(config.name or "")
-        except NotFoundError:
+    if definitions:
+        check_format(metadata := definitions.config.metadata or {})
+        if metadata != (current := metadata | {_FORMAT_KEY: str(FORMAT)}):
+            await js.update_stream(replace(definitions.config, metadata=current))
+    for config in _configs(max_store or default_store or DEFAULT_MAX_STORE):
+        existing = await _existing(js, config.name or "")
+        if existing is None:
             await js.add_stream(replace(config, num_replicas=replicas))
-            continue
-        if max_store and config.max_bytes:
+        elif config.max_bytes and (max_store or default_store):
             # A cap below the stream's size would make the broker delete its oldest events.
-            cap = max(config.max_bytes, existing.state.bytes)
-            if cap != existing.config.max_bytes:
+            least = existing.state.bytes if max_store else existing.config.max_bytes or 0
+            if (cap := max(config.max_bytes, least)) != existing.config.max_bytes:
                 await js.update_stream(replace(existing.config, max_bytes=cap))
 
 

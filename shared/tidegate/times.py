@@ -1,10 +1,18 @@
 """Points in time as people write them."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from tidegate.faults import suggest
+
+# Clocks that differ by more than this do not merely drift: one of them is wrong.
+CLOCK_SLACK = timedelta(seconds=60)
+
+
+def is_from_wrong_clock(stamp: datetime, now: datetime) -> bool:
+    """Whether something that has happened bears a time that has yet to come."""
+    return stamp > now + CLOCK_SLACK
 
 
 def zone(name: str) -> ZoneInfo:

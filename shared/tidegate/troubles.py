@@ -13,7 +13,7 @@ from typing import TypeVar
 import structlog
 from msgspec import Struct
 
-from tidegate.answers import Unavailable
+from tidegate.answers import CannotRead, Unavailable
 
 T = TypeVar("T")
 
@@ -22,6 +22,8 @@ logger = structlog.get_logger()
 RETRY_PAUSE = 0.2
 # A shorter trouble is what an election or a restart of the broker looks like.
 _LASTING_SECONDS = 1.0
+# A try that has lasted longer than any request to the broker has got past its trouble.
+_UNDER_WAY_SECONDS = 3.0
 _LOOK_AT_THE_BROKER = "look at the broker's own log; work resumes by itself"
 
 
@@ -30,9 +32,9 @@ class Trouble(Struct, frozen=True, omit_defaults=True):
     what: str
     cause: str
     advice: str = _LOOK_AT_THE_BROKER
-    # Whether waiting triggers are held up by it, and the subject of their lane if only those are.
     holds_triggers: bool = False
-    lane: str | None = None
+    # The queue or lane, if the triggers of no other are held up.
+    subject: str | None = None
 
     def __str__(self) -> str:
         return f"{self.what}: {self.cause}"
@@ -58,32 +60,51 @@ class Holdup:
     def set(self, trouble: Trouble | None) -> None:
         before, self._trouble = self._trouble, trouble
         if trouble:
-            _holders[trouble] += 1
-            if trouble not in _since:
-                # A job whose cause has changed has been held up all along.
-                _since[trouble] = _since[before] if before else time.monotonic()
+            if not _is_known(trouble.cause):
                 logger.warning("work_held_up", what=trouble.what, cause=trouble.cause)
+            _holders[trouble] += 1
+            # A job whose cause has changed has been held up all along.
+            _since.setdefault(trouble, _since[before] if before else time.monotonic())
         if before:
             _holders[before] -= 1
             if not _holders[before]:
                 del _holders[before], _since[before]
-                if not trouble:
-                    logger.info("holdup_ended", what=before.what)
+                if not (trouble or _is_known(before.cause)):
+                    logger.info("holdup_ended", cause=before.cause)
+
+
+def _is_known(cause: str) -> bool:
+    """An outage holds up every job, and gets one line in the log."""
+    return any(trouble.cause == cause for trouble in _since)
 
 
 def lasting() -> list[Trouble]:
     long_ago = time.monotonic() - _LASTING_SECONDS
-    return [trouble for trouble, since in _since.items() if since < long_ago]
+    return [trouble for trouble, since in list(_since.items()) if since < long_ago]
 
 
 async def persist(
     doing: str, attempt: Callable[[], Awaitable[T]], *, holds_triggers: bool = False
 ) -> T:
     """Tries until the broker lets it succeed. `doing` completes the words "cannot ..."."""
+    try:
+        return await attempt()
+    except Unavailable as error:
+        trouble = _trouble(doing, error, holds_triggers)
     with Holdup() as holdup:
         while True:
+            holdup.set(trouble)
+            await asyncio.sleep(RETRY_PAUSE)
+            timer = asyncio.get_running_loop().call_later(_UNDER_WAY_SECONDS, holdup.set, None)
             try:
                 return await attempt()
             except Unavailable as error:
-                holdup.set(Trouble(f"cannot {doing}", str(error), holds_triggers=holds_triggers))
-            await asyncio.sleep(RETRY_PAUSE)
+                trouble = _trouble(doing, error, holds_triggers)
+            finally:
+                timer.cancel()
+
+
+def _trouble(doing: str, error: Unavailable, holds_triggers: bool) -> Trouble:
+    if isinstance(error, CannotRead):
+        return Trouble(f"cannot {doing}", str(error), error.advice, holds_triggers, error.subject)
+    return Trouble(f"cannot {doing}", str(error), holds_triggers=holds_triggers)

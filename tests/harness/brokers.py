@@ -1,6 +1,8 @@
 """An outside broker: a local process, or a container with TIDEGATE_TEST_BROKER=docker."""
 
 import asyncio
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -8,6 +10,7 @@ import subprocess
 
 import nats
 
+from tests.harness.links import Link
 from tests.harness.waiting import free_port, listening, until
 from tidegate_cli import nats_binary
 
@@ -62,25 +65,28 @@ class LocalBroker:
 
 
 class Cluster:
-    """Three local nodes."""
+    """Three local nodes. With `linked`, they reach each other through links that can be cut."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, linked=False):
         ports = [free_port() for _ in range(3)]
-        routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
-        block = 'server_name: n{}\ncluster {{ name: test, listen: "127.0.0.1:{}", routes: [{}] }}\n'
-        self.nodes = [
-            LocalBroker(folder / f"n{n}", more=block.format(n, port, routes) + ACCOUNTS)
-            for n, port in enumerate(ports)
-        ]
+        pairs = itertools.permutations(range(3), 2)
+        self._links = {pair: Link(ports[pair[1]]) for pair in pairs if linked}
+        self.nodes = []
+        for n, port in enumerate(ports):
+            peers = [link.port for pair, link in self._links.items() if pair[0] == n] or ports
+            routes = ", ".join(f'"nats://127.0.0.1:{peer}"' for peer in peers)
+            # Nodes tell each other their addresses, which would lead around the links.
+            hidden = f'advertise: "127.0.0.1:{free_port()}", ' if linked else ""
+            block = (
+                f'cluster {{ name: test, {hidden}listen: "127.0.0.1:{port}", routes: [{routes}] }}'
+            )
+            more = f"server_name: n{n}\n{block}\n{ACCOUNTS}"
+            self.nodes.append(LocalBroker(folder / f"n{n}", more=more))
         self.url = ",".join(node.url for node in self.nodes)
         self.monitor = ",".join(node.monitor for node in self.nodes)
 
     def stream(self, name):
-        async def ask():
-            async with await nats.connect(self.url.split(",")) as client:
-                return await client.jetstream().stream_info(name)
-
-        return asyncio.run(ask())
+        return on_broker(self.url, lambda js: js.stream_info(name))
 
     def leader(self, stream):
         return self.nodes[int(self.stream(stream).cluster.leader[1:])]
@@ -102,9 +108,21 @@ class Cluster:
         only = {"server_name": f"n{self.nodes.index(node)}", "acc": "TEST"}
         return asyncio.run(kick())
 
+    @contextlib.contextmanager
+    def cut_off(self, node):
+        """From its peers, but not from its clients."""
+        cut = [link for pair, link in self._links.items() if self.nodes.index(node) in pair]
+        for link in cut:
+            link.open.clear()
+        yield
+        for link in cut:
+            link.open.set()
+
     def close(self):
         for node in self.nodes:
             node.kill()
+        for link in self._links.values():
+            link.close()
 
 
 class DockerBroker:
@@ -162,3 +180,13 @@ def stored_events(url, stream, kind=None):
         return documents
 
     return [event for event in asyncio.run(read()) if kind in (None, event["type"])]
+
+
+def on_broker(url, act):
+    """Gives what `await act(js)` gives, as any NATS client with Tidegate's rights."""
+
+    async def connected():
+        async with await nats.connect(url.split(",")) as client:
+            return await act(client.jetstream())
+
+    return asyncio.run(connected())

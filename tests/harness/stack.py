@@ -95,6 +95,11 @@ class Api:
         until(lambda: self.get(f"triggers/{trigger_id}")["status"] == "RUNNING")
         return self.get(f"triggers/{trigger_id}")["runs"][0]["runId"]
 
+    def findings(self):
+        """What the doctor has against the installation, as one text."""
+        items = self.get("doctor")["items"]
+        return "\n".join(f"{f['level']}: {f['what']}" for f in items if f["level"] != "ok")
+
     def messages(self, trigger_id):
         return [line["message"] for line in self.settled(trigger_id)["log"]]
 

@@ -11,7 +11,7 @@ from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from tidegate import streams
+from tidegate import streams, write_errors
 from tidegate.answers import Unavailable
 from tidegate.changes import NeedsConsent
 from tidegate.faults import Invalid
@@ -50,13 +50,20 @@ async def healthz() -> dict[str, str]:
 
 @get("/readyz", summary="Triggers can be stored and the definitions are loaded", tags=["health"])
 async def readyz(gateway: Backend) -> dict[str, str]:
-    service = gateway.service
+    service, troubles = gateway.service, gateway.service.connection.troubles.current()
+    for trouble in troubles:
+        if trouble.what == write_errors.CANNOT_WRITE:
+            raise Refuse(503, str(trouble))
     if service.stopping.is_set() or not service.catalog.loaded.is_set():
         raise Refuse(503, "the gateway is starting or stopping")
     info = await service.log.info(streams.TRIGGERS)
     if 0 < info.config.max_bytes < info.state.bytes + _ROOM_FOR_A_TRIGGER:
         raise Refuse(503, "the store is full")
-    return {"status": "ok"}
+    if service.connection.is_cut_off:
+        raise Refuse(503, "the broker's node has lost the rest of its cluster")
+    # Still 200: a proxy that took this gateway out would lose deliveries that it can store.
+    held_up = sorted({trouble.what for trouble in troubles if trouble.holds_triggers})
+    return {"status": "ok"} | ({"heldUp": "; ".join(held_up)} if held_up else {})
 
 
 def _as_refusal(error: Exception) -> Refuse:

@@ -48,7 +48,11 @@ STREAM_OF_TYPE = {kind: _stream_of(a) for a, kinds in schemas.CHANNELS.items() f
 
 
 def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
-    event = msgspec.json.decode(entry.data, type=_Envelope)
+    try:
+        event = msgspec.json.decode(entry.data, type=_Envelope)
+    except (ValueError, RecursionError):
+        # It has no type that a reader could ask for, and only moves the position on.
+        return Item(entry.seq, stream, "", "", (), b"", b"")
     flows = [event.data["flow"]] if "flow" in event.data else []
     trigger = event.data.get("trigger", {})
     if STREAMS[stream] == streams.TRIGGERS:

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from tidegate import lanes, set_aside, streams, subjects, units
-from tidegate.answers import Conflict
+from tidegate.answers import CannotRead, Conflict
 from tidegate.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
@@ -21,7 +21,13 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     catalog = await live.catch_up()
     needed: list[tuple[str, Event, int]] = []
     for lane in map(Lane.of, await log.counts(streams.RUNS, subjects.ALL_LANES)):
-        head = await lanes.load(log, lane)
+        try:
+            head = await lanes.load(log, lane)
+        except CannotRead:
+            # Its state cannot be stored again, so all of its events stay.
+            oldest = await log.next(streams.RUNS, lane.subject, 0)
+            until = min(until, oldest.seq - 1) if oldest else until
+            continue
         if run := head.open_run:
             until = min(until, (run.opened if isinstance(run, RunProgressed) else head.seq) - 1)
         elif catalog.flow_of(lane):

@@ -8,8 +8,10 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from tidegate import lanes, outcomes, set_aside, streams, stretches, subjects, units
+from tidegate.answers import CannotRead
 from tidegate.catalog import Catalog
 from tidegate.events import (
+    LaneState,
     Outcome,
     PayloadsExpired,
     Places,
@@ -93,7 +95,11 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         return [last] if last and held else []
     readers = catalog.readers(subject)
     for flow, lane in readers:
-        state = (await lanes.load(log, lane)).state
+        try:
+            state = (await lanes.load(log, lane)).state
+        except CannotRead:
+            # With its place unknown, the flow may need all of them.
+            state = LaneState()
         needed.append(await lanes.first_waiting(log, catalog, flow, state, [subject]))
     if readers and kind == "ticks":
         # It is the guard, and says which instant was the last.

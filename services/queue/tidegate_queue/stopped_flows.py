@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import structlog
 
 from tidegate import lanes, streams, subjects
+from tidegate.answers import CannotRead
 from tidegate.catalog import Catalog, stop_reason
 from tidegate.events import FlowDeactivated, LaneState
 from tidegate.live_catalog import LiveCatalog
@@ -63,7 +64,11 @@ class StoppedFlows:
         self._position = position
 
     async def _record(self, lane: Lane) -> None:
-        state = (await lanes.load(self._log, lane)).state
+        try:
+            state = (await lanes.load(self._log, lane)).state
+        except CannotRead:
+            # The runner holds that lane back and reports it. The other lanes must not wait.
+            return
 
         async def deactivate(catalog: Catalog) -> FlowDeactivated | None:
             if event := decide(catalog, lane, state, datetime.now(UTC)):

@@ -7,6 +7,7 @@ from tidegate import meters, selectors, subjects, units
 from tidegate.events import AppliedFlow, TriggerEvent
 from tidegate.log import Log
 from tidegate.objects import Gone, Objects
+from tidegate.times import CLOCK_SLACK
 from tidegate_runner import filters
 
 # A longer wait is spent outside a run, and without a worker.
@@ -39,8 +40,12 @@ async def take_turn(log: Log, flow: AppliedFlow) -> float | None:
     spacing = units.spacing(flow.definition.throttle)
 
     def book(last: meters.Reading) -> meters.Reading | None:
-        start = max(time.time(), last[0] + spacing if last else 0)
-        return (start,) if start - time.time() <= _LONGEST_WAIT else None
+        now = time.time()
+        # No turn is booked this far ahead, so that one came from a wrong clock.
+        if last and last[0] > now + CLOCK_SLACK.total_seconds():
+            return (now,)
+        start = max(now, last[0] + spacing if last else 0)
+        return (start,) if start - now <= _LONGEST_WAIT else None
 
     last, booked = await meters.change(log, subjects.meter("throttle", flow.id), book)
     if booked is None:

@@ -10,6 +10,7 @@ async def work(service: Service) -> None:
     ticks = Ticks(service.log, service.catalog)
     service.catalog.on_change = ticks.on_catalog
     service.when_ready(ticks.run_forever)
+    service.when_ready(ticks.heed_clock_forever)
     service.when_ready(delays.learn)
     service.when_ready(delays.release_forever)
     await service.stopping.wait()

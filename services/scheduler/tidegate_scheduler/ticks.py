@@ -8,9 +8,10 @@ from datetime import UTC, datetime, timedelta
 import structlog
 from prometheus_client import Histogram
 
-from tidegate import lanes, streams, stretches, subjects
+from tidegate import lanes, streams, stretches, subjects, times
 from tidegate.answers import Conflict, Unavailable
 from tidegate.catalog import Catalog
+from tidegate.clock import skew
 from tidegate.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.faults import Invalid
 from tidegate.group_commit import GroupCommit
@@ -82,7 +83,7 @@ class Ticks:
             # This machine may lack a time zone that the gateway knew.
             logger.error("schedule_unusable", flow=flow.name, error=str(error))
             return
-        if table and since and (first := table.next(since)):
+        if table and since and (first := table.next(min(since, datetime.now(UTC)))):
             self._tables[flow.id] = table
             self._agenda.put(flow.id, first.timestamp())
             # Guessed empty, which saves a read at its first tick. If wrong, the guard says so.
@@ -134,7 +135,7 @@ class Ticks:
         if not (flow and table and since and flow.definition.schedule):
             return None
         clock = self._clocks.get(flow_id) or await self._load(flow)
-        cursor = max(clock.cursor or since, since)
+        cursor = await self._cursor(clock, since)
         if clock.unstarted and not await self._waits(flow, clock.unstarted):
             clock.unstarted = 0
         now, missed = datetime.now(UTC), flow.definition.schedule.missed
@@ -151,6 +152,27 @@ class Ticks:
         # Looks between the ticks whether the run has started, so that the next one need not.
         look_back = min((following - now).total_seconds() / 2, _LONGEST_LOOK_BACK)
         return now.timestamp() + look_back if ticks and clock.unstarted else following.timestamp()
+
+    async def _cursor(self, clock: _Clock, since: datetime) -> datetime:
+        """The last instant that is dealt with. One from a wrong clock must not silence the flow."""
+        cursor, now = max(clock.cursor or since, since), datetime.now(UTC)
+        # A scheduler that is itself behind would fire instants a second time.
+        if not times.is_from_wrong_clock(cursor, now) or await skew(self._log):
+            return cursor
+        if clock.cursor is None or times.is_from_wrong_clock(clock.cursor, now):
+            logger.warning("clock_was_ahead", schedule_stood_at=cursor.isoformat())
+            clock.cursor = now
+        return clock.cursor
+
+    async def heed_clock_forever(self) -> None:
+        """When the clock is set back, what is on the agenda lies too far ahead."""
+        while True:
+            before = datetime.now(UTC)
+            await asyncio.sleep(1)
+            if times.is_from_wrong_clock(before, datetime.now(UTC)):
+                self._working_since = datetime.now(UTC)
+                for flow_id in self._tables:
+                    self._agenda.put(flow_id, time.time())
 
     async def _load(self, flow: AppliedFlow) -> _Clock:
         entry = await self._log.last(streams.TRIGGERS, subjects.tick_queue(flow.id))

@@ -5,18 +5,20 @@ import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Literal
 
 from litestar import Router, get
 
-from tidegate import times, usage
+from tidegate import starts, streams, times, usage
 from tidegate.answers import Unavailable
 from tidegate.apply import missing_tokens
+from tidegate.log import Log
 from tidegate.replies import Finding, Page
 from tidegate.units import GIB
 from tidegate_gateway import census
 from tidegate_gateway.api.backend import Backend, Gateway
 from tidegate_gateway.api.metrics import store_use
-from tidegate_gateway.projection import backlogs
+from tidegate_gateway.projection import backlogs, losses
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -28,7 +30,18 @@ _WITHOUT = {
 }
 _LONG_WAIT = 300
 _LARGE_LAG = 10_000
-_IF_IT_LASTS = "if it lasts, look for projector_failed in the gateway's log"
+_IF_IT_LASTS = "if it lasts, read the gateway's log"
+_MANY_RESTARTS = 3
+_SILENT_NANOSECONDS = 4 * 10**9
+_FAR_BEHIND = 1000
+_IDS_SHOWN = 20
+_AFTER_LOSS = {
+    streams.TRIGGERS: (
+        "have senders repeat what `tidegate tail --after 0 --type LogDamaged --json` lists"
+    ),
+    streams.RUNS: "the cycles whose outcomes were lost have run again",
+    streams.DEFINITIONS: "apply the file again, and repeat the last edits and discards",
+}
 
 
 async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
@@ -46,6 +59,15 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
         else:
             advice = f"start `tidegate serve {service}`, or read its log"
             yield Finding("problem", f"no {service} is running, so {effect}", advice)
+    # One projector goes with each gateway, and a broker with each copy of the log.
+    running += ["projector"] * running.count("gateway")
+    running += ["broker"] * (await log.info(streams.DEFINITIONS)).config.num_replicas
+    for process, count in (await starts.recent(log)).items():
+        if count - running.count(process) >= _MANY_RESTARTS:
+            what = f"the {process} keeps restarting: {count} starts in {starts.WINDOW_SECONDS} s"
+            yield Finding("problem", what, "its log has the cause")
+    async for finding in _replicas(log):
+        yield finding
     if (lag := await gateway.projection.lag()) > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
     if (plan := catalog.general.plan_for()) and plan.monthly_runs is not None and not plan.metered:
@@ -53,6 +75,45 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
         if counter.runs >= plan.monthly_runs:
             advice = "raise monthly_runs, or set metered = true"
             yield Finding("problem", "the plan's monthly runs are used up", advice)
+
+
+async def _replicas(log: Log) -> AsyncIterator[Finding]:
+    sick: dict[str, str] = {}
+    for stream in streams.ALL:
+        info = await log.info(stream)
+        followers = info.cluster.replicas if info.cluster else []
+        if len(followers) + 1 < info.config.num_replicas:
+            sick[stream] = f"{stream} has {len(followers) + 1} of its copies left"
+        for node in followers:
+            if node.offline or node.active > _SILENT_NANOSECONDS:
+                sick[node.name] = f"the broker's node {node.name} does not answer its cluster"
+            elif not node.current and node.lag > _FAR_BEHIND:
+                sick.setdefault(node.name, f"the broker's node {node.name} lacks recent writes")
+    for what in sick.values():
+        advice = "start or reconnect the node, and read its log; one more loss stops the cluster"
+        yield Finding("problem", what, advice)
+
+
+def _troubles(gateway: Gateway) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, str], list[str]] = {}
+    for trouble in gateway.service.connection.troubles.current():
+        by_cause.setdefault((trouble.cause, trouble.advice), []).append(trouble.what)
+    for (cause, advice), whats in by_cause.items():
+        yield Finding("problem", f"{', '.join(dict.fromkeys(whats))}: {cause}", advice)
+
+
+def _losses(view: Snapshot) -> Iterator[Finding]:
+    now = datetime.now(UTC)
+    for loss in losses.since(view, now - timedelta(days=30)):
+        when = loss.noticed_at.isoformat(timespec="seconds")
+        what = f"a damaged store lost {loss.events} events of {loss.stream}, noticed at {when}"
+        if loss.unfinished:
+            some = ", ".join(loss.unfinished[:_IDS_SHOWN])
+            what += f"; {len(loss.unfinished)} triggers had not run: {some}"
+        level: Literal["problem", "warning"] = (
+            "problem" if (now - loss.noticed_at).days < 1 else "warning"
+        )
+        yield Finding(level, what, f"check the disk; {_AFTER_LOSS[loss.stream]}")
 
 
 def _flows(view: Snapshot) -> Iterator[Finding]:
@@ -110,8 +171,9 @@ async def doctor(gateway: Backend) -> Page[Finding]:
     except Unavailable as error:
         advice = "start the broker; under `up`, read broker/nats.log in the data folder"
         found = [Finding("problem", f"senders get 503: {error}", advice)]
+    found += _troubles(gateway)
     try:
-        found += await gateway.projection.search(lambda view: list(_flows(view)))
+        found += await gateway.projection.search(lambda view: [*_losses(view), *_flows(view)])
     except (Behind, sqlite3.DatabaseError) as error:
         found.append(Finding("warning", f"flows are not checked: {error}", _IF_IT_LASTS))
     found += [finding async for finding in _webhooks(gateway)]

@@ -18,7 +18,7 @@ from tidegate.statuses import Status
 from tidegate_gateway.access import Access
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.problems import Refuse
-from tidegate_gateway.projection import logs, search, triggers
+from tidegate_gateway.projection import logs, losses, search, triggers
 from tidegate_gateway.replays import stored_trigger
 
 MAX_WAIT = 60
@@ -68,6 +68,8 @@ async def detail_of(
 ) -> TriggerDetail:
     output = lines if asker.admin else 0
     found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
+    if found is None and gateway.projection.read(lambda view: losses.is_lost(view, trigger_id)):
+        raise Refuse(410, "this trigger was lost when the broker's store was damaged")
     if (trigger := found and asker.trigger(found)) is None:
         raise Refuse(404, _UNKNOWN)
     if asker.flows is not None:

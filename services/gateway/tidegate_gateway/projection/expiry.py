@@ -28,12 +28,14 @@ def history(db: sqlite3.Connection, until: int) -> None:
     db.executemany(
         "UPDATE counts SET count = count - ? WHERE flow_id = ? AND status = ?", counted.fetchall()
     )
-    touched = db.execute(
-        f"DELETE FROM cycles WHERE run IN ({_EXPIRED_RUNS}) RETURNING seq", bound
-    ).fetchall()
+    # Not DELETE ... RETURNING, which Debian 11 and RHEL 9 do not have.
+    expired = f"FROM cycles WHERE run IN ({_EXPIRED_RUNS})"
+    touched = db.execute(f"SELECT seq {expired}", bound).fetchall()
+    db.execute(f"DELETE {expired}", bound)
     written_off = db.execute(
-        "UPDATE triggers SET written_off = NULL WHERE written_off <= :until RETURNING seq", bound
+        "SELECT seq FROM triggers WHERE written_off <= :until", bound
     ).fetchall()
+    db.execute("UPDATE triggers SET written_off = NULL WHERE written_off <= :until", bound)
     db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", written_off)
     db.executemany(
         f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}"
@@ -41,6 +43,8 @@ def history(db: sqlite3.Connection, until: int) -> None:
         touched,
     )
     db.execute(f"DELETE FROM runs WHERE seq IN ({_EXPIRED_RUNS})", bound)
+    for table in ("damages", "lost"):
+        db.execute(f"DELETE FROM {table} WHERE event <= :until", bound)
     first_kept = db.execute(
         "SELECT rowid FROM lines WHERE event > :until ORDER BY rowid LIMIT 1", bound
     ).fetchone()

@@ -1,8 +1,10 @@
 """Makes the projection's file, or finds that the one there fits the log."""
 
+import contextlib
 import sqlite3
 from pathlib import Path
 
+from tidegate.settings import CannotStart
 from tidegate_gateway.projection import schema
 
 
@@ -25,27 +27,44 @@ def _create(path: Path, log_id: str) -> None:
     draft.replace(path)
 
 
-def _fits(path: Path, log_id: str, ends: tuple[int, int]) -> bool:
+def open_if_of(path: Path, log_id: str) -> sqlite3.Connection | None:
+    """None unless it was projected from this log, by this release."""
     if not path.exists():
-        return False
+        return None
     db = sqlite3.connect(path)
     try:
-        version = db.execute("PRAGMA user_version").fetchone()[0]
-        found_id, triggers, runs = db.execute("SELECT log_id, triggers, runs FROM meta").fetchone()
-    except sqlite3.DatabaseError:
-        return False
-    finally:
-        db.close()
-    # Ahead of the log: the broker was restored from a backup.
-    return (
-        (version, found_id) == (schema.FORMAT, log_id) and triggers <= ends[0] and runs <= ends[1]
-    )
+        found = db.execute("SELECT user_version, log_id FROM pragma_user_version, meta").fetchone()
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            raise
+        found = None
+    if found == (schema.FORMAT, log_id):
+        return db
+    db.close()
+    return None
 
 
-def open_for_writing(path: Path, log_id: str, ends: tuple[int, int]) -> sqlite3.Connection:
-    if not _fits(path, log_id, ends):
+def open_for_writing(path: Path, log_id: str) -> sqlite3.Connection:
+    if (db := open_if_of(path, log_id)) is None:
         _create(path, log_id)
-    db = sqlite3.connect(path)
+        db = sqlite3.connect(path)
     # A power cut may lose the last transactions, which the log then supplies again.
     db.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 4000;")
     return db
+
+
+def is_damage(error: sqlite3.DatabaseError) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+
+
+def check_sqlite() -> None:
+    """Upserts and JSON functions are the newest features that the projection needs."""
+    try:
+        with contextlib.closing(sqlite3.connect(":memory:")) as db:
+            db.execute("CREATE TABLE t (n PRIMARY KEY)")
+            db.execute("INSERT INTO t VALUES (json('1')) ON CONFLICT (n) DO NOTHING")
+    except sqlite3.OperationalError:
+        raise CannotStart(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the gateway needs 3.24 or later "
+            "with its JSON functions"
+        ) from None

@@ -1,6 +1,7 @@
 """The process that writes the projection. Its gateway starts it, and it ends with its gateway."""
 
 import asyncio
+import contextlib
 import fcntl
 import os
 import sqlite3
@@ -14,11 +15,12 @@ import nats
 import structlog
 import uvloop
 
-from tidegate import process_log, streams
+from tidegate import process_log, starts, streams
+from tidegate.answers import Unavailable
 from tidegate.connection import Connection
 from tidegate.log import Entry, Log
 from tidegate.settings import Settings
-from tidegate_gateway.projection import files, schema, writer
+from tidegate_gateway.projection import audit, files, schema, writer
 
 logger = structlog.get_logger()
 
@@ -46,24 +48,39 @@ async def _project(settings: Settings) -> None:
     # Several gateways may share a data folder. One of their projectors writes, the others wait.
     lock = os.open(settings.folder() / "projector.lock", os.O_CREAT | os.O_RDWR, 0o600)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    connection = Connection("gateway", settings)
-    await connection.open(lambda: nats.connect(**connection.options, name="tidegate-projector"))
-    log, path = connection.log, schema.database(settings.folder("projection"))
-    ends = (await log.end(streams.TRIGGERS), await log.end(streams.RUNS))
+    connection, path = (
+        Connection("gateway", settings),
+        schema.database(settings.folder("projection")),
+    )
+
+    async def check(log: Log) -> None:
+        if db := files.open_if_of(path, connection.log_id):
+            with contextlib.closing(db):
+                damaged = await audit.lost_end(log, db)
+            if damaged:
+                files.remove(path)
+
+    connection.check, log = check, connection.log
     try:
-        tables = writer.Writer(files.open_for_writing(path, connection.log_id, ends))
+        await connection.open(lambda: nats.connect(**connection.options, name="tidegate-projector"))
+        watching = asyncio.create_task(connection.watch())
+        with contextlib.suppress(Unavailable):
+            await starts.note(log, "projector")
+        tables = writer.Writer(db := files.open_for_writing(path, connection.log_id))
+        holes = asyncio.create_task(audit.until_holes(log, db))
         jobs = (
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
-            connection.watch(),
             _until_deleted(path),
         )
         done, _ = await asyncio.wait(
-            map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED
+            [watching, holes, *map(asyncio.create_task, jobs)], return_when=asyncio.FIRST_COMPLETED
         )
         done.pop().result()
+        if holes.done():
+            files.remove(path)
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        if files.is_damage(error):
             files.remove(path)
         raise
 
@@ -78,9 +95,10 @@ async def _main() -> None:
         given = os.environ["TIDEGATE_SETTINGS"]
         settings = msgspec.json.decode(given, type=Settings, dec_hook=lambda _, path: Path(path))
         # The gateway has checked the broker already.
-        await _project(replace(settings, accept_unsynced=True))
+        await _project(replace(settings, accept_unsynced=True, max_store=None))
     except Exception as error:
-        logger.error("projector_failed", error=repr(error))
+        # The gateway reports it for as long as it lasts.
+        print(str(error) or repr(error), flush=True)
     os._exit(1)
 
 

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
+import structlog
 
 from tidegate import streams
 from tidegate.answers import Unavailable
 from tidegate.service import Service
 from tidegate.shared_read import SharedRead
-from tidegate_gateway.projection import schema
+from tidegate.troubles import Holdup, Trouble
+from tidegate_gateway.projection import audit, files, schema
 from tidegate_gateway.projection.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -23,6 +25,10 @@ T = TypeVar("T")
 # A list may be a little old, but an id that was accepted has to be found.
 _LIST_SECONDS, _FIND_SECONDS = 2.0, 10.0
 _POLL_SECONDS = 0.01
+_HEALTHY_AFTER = 5.0
+_ADVICE = "look at the disk of the gateway's data folder; triggers are accepted and run meanwhile"
+
+logger = structlog.get_logger()
 
 
 class Behind(Exception):
@@ -32,6 +38,7 @@ class Behind(Exception):
 
 class Projection:
     def __init__(self, service: Service) -> None:
+        files.check_sqlite()
         self._service = service
         self._path = schema.database(service.settings.data / "projection")
         self._threads = threading.local()
@@ -39,27 +46,44 @@ class Projection:
         self._tick = SharedRead(self._poll)
 
     async def keep_writing(self) -> None:
-        settings = self._service.settings
+        settings = msgspec.json.encode(self._service.settings, enc_hook=str).decode()
+        holdup = Holdup()
         while True:
             projector = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", f"{__package__}.projector"),
                 stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
                 # Linux shares the CPU between sessions, and the gateway needs all of its own share.
                 start_new_session=True,
-                env=os.environ
-                | {"TIDEGATE_SETTINGS": msgspec.json.encode(settings, enc_hook=str).decode()},
+                env=os.environ | {"TIDEGATE_SETTINGS": settings},
             )
+            assert projector.stdout
+            timer = asyncio.get_running_loop().call_later(_HEALTHY_AFTER, holdup.set, None)
+            cause = (await projector.stdout.read()).decode(errors="replace").strip()
             await projector.wait()
-            await asyncio.sleep(0.3)
+            timer.cancel()
+            holdup.set(Trouble("cannot project status", cause, _ADVICE) if cause else None)
+            await asyncio.sleep(1 if cause else 0.3)
 
     def read(self, query: Callable[[Snapshot], T]) -> T:
         """On this thread: for reads of a few rows."""
-        db = self._connection()
-        db.execute("BEGIN")
+        db, service = self._connection(), self._service
         try:
-            return query(Snapshot(db, self._service.catalog.current))
+            db.execute("BEGIN")
+            return query(Snapshot(db, service.catalog.current, service.connection.troubles.current))
+        except sqlite3.DatabaseError as error:
+            raise self._failed(error, self._threads.identity) from None
         finally:
             db.rollback()
+
+    def _failed(self, error: sqlite3.DatabaseError, identity: int) -> Exception:
+        if not files.is_damage(error):
+            return error
+        # The projector meets damage only where it writes. It notices that the file has gone.
+        if schema.identity(self._path) == identity:
+            logger.warning("projection_damaged", error=str(error))
+            files.remove(self._path)
+        return Behind()
 
     async def search(self, query: Callable[[Snapshot], T]) -> T:
         """Off the event loop, and as fresh as a short wait can make it."""
@@ -71,11 +95,23 @@ class Projection:
         with contextlib.suppress(Behind):
             if (found := self.read(query)) is not None:
                 return found
-        complete = await self.catch_up(_FIND_SECONDS)
+        complete = await self._is_audited() and await self.catch_up(_FIND_SECONDS)
         found = self.read(query)
         if found is None and not complete:
             raise Behind
         return found
+
+    async def _is_audited(self) -> bool:
+        """After the log has lost its end, the projection only seems to be up to date."""
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_FIND_SECONDS):
+                with contextlib.suppress(Behind):
+                    while await audit.cut_short(
+                        self._service.log, self.read(lambda view: audit.marks(view.db))
+                    ):
+                        await asyncio.sleep(10 * _POLL_SECONDS)
+                return True
+        return False
 
     async def catch_up(self, seconds: float = _LIST_SECONDS) -> bool:
         """Whether the projection now holds all that the log held at the call."""
@@ -102,7 +138,7 @@ class Projection:
     def positions(self) -> tuple[int, ...]:
         """How far the trigger, run and definitions streams have been read."""
         try:
-            read = self._connection().execute("SELECT triggers, runs FROM meta").fetchone()
+            read = self.read(lambda v: v.db.execute("SELECT triggers, runs FROM meta").fetchone())
         except Behind:
             read = (-1, -1)
         return (*read, self._service.catalog.current.revision)
@@ -121,15 +157,17 @@ class Projection:
         if identity is None or not self._service.catalog.loaded.is_set():
             raise Behind
         if getattr(self._threads, "identity", None) != identity:
-            self._threads.db, self._threads.identity = self._open(), identity
+            self._threads.db, self._threads.identity = self._open(identity), identity
         db: sqlite3.Connection = self._threads.db
         return db
 
-    def _open(self) -> sqlite3.Connection:
-        with contextlib.suppress(sqlite3.DatabaseError):
+    def _open(self, identity: int) -> sqlite3.Connection:
+        try:
             db = sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True, isolation_level=None)
             db.row_factory = sqlite3.Row
             found = db.execute("SELECT user_version, log_id FROM pragma_user_version, meta")
             if tuple(found.fetchone()) == (schema.FORMAT, self._service.connection.log_id):
                 return db
+        except sqlite3.DatabaseError as error:
+            self._failed(error, identity)
         raise Behind

@@ -2,11 +2,18 @@
 
 from pathlib import Path
 
-FORMAT = 2
+FORMAT = 3
 BLOCK = 1024
 
 TABLES = """
 CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER);
+
+-- The last event that was read from each stream, which tells if the log has lost its end.
+CREATE TABLE marks (stream TEXT PRIMARY KEY, seq INTEGER, checksum INTEGER);
+
+-- What the broker has lost.
+CREATE TABLE damages (event INTEGER PRIMARY KEY, stream TEXT, count INTEGER, noticed_at REAL);
+CREATE TABLE lost (id TEXT PRIMARY KEY, event INTEGER, webhook TEXT, received_at REAL);
 
 -- Up to `purged`, a queue's triggers are no longer in the log.
 CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER, purged INTEGER);

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,8 @@ from tidegate import stretches
 from tidegate.catalog import Catalog
 from tidegate.events import AppliedFlow, LaneState
 from tidegate.stretches import END, Stretch
+from tidegate.subjects import Lane
+from tidegate.troubles import Trouble
 
 _state = msgspec.json.Decoder(LaneState)
 # A flow's name and id, or neither for all flows.
@@ -58,12 +61,23 @@ class Backlog:
 
 
 class Snapshot:
-    def __init__(self, db: sqlite3.Connection, catalog: Catalog) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, catalog: Catalog, troubles: Callable[[], list[Trouble]] = list
+    ) -> None:
         self.db = db
+        self._troubles = troubles
         self.catalog = catalog
         self._lanes: dict[str, dict[int, LaneRow]] = {}
         self._backlogs: dict[tuple[str, str], Backlog] = {}
         self._discarded: dict[str, dict[_Dropper, list[Stretch]]] = {}
+
+    @cached_property
+    def _holding(self) -> list[Trouble]:
+        return [trouble for trouble in self._troubles() if trouble.holds_triggers]
+
+    def trouble(self, queue: str, lane: Lane) -> Trouble | None:
+        """What keeps Tidegate itself from working on this queue."""
+        return next((t for t in self._holding if t.subject in (None, queue, lane.subject)), None)
 
     def lanes(self, flow_id: str) -> dict[int, LaneRow]:
         if flow_id not in self._lanes:

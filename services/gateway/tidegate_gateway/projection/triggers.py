@@ -142,12 +142,14 @@ def _runs(
     for flow, lane in view.catalog.readers(queue):
         if flow.id not in done and (not only_for or flow.id in only_for.split()):
             cycle, left = last.get(flow.id), view.backlog(flow, lane.number, queue)
-            if running := _running(view, flow.name, flow.id, seq, cycle):
-                yield running
-            elif seq in left:
+            run = _running(view, flow.name, flow.id, seq, cycle)
+            if run is None and seq in left:
                 ahead = left.ahead_of(seq) if count_ahead else 0
                 ahead += bool(view.lanes(flow.id).get(lane.number, LaneRow()).current)
-                yield _queued(view, flow, queue, ahead, cycle)
+                run = _queued(view, flow, queue, ahead, cycle)
+            if run and not run.stopped and (trouble := view.trouble(queue, lane)):
+                run.waiting_for = f"Tidegate to recover ({trouble})"
+            yield from [run] if run else ()
 
 
 def _entry(flow: str, status: Status, cycle: sqlite3.Row | None) -> TriggerRun:

@@ -1,19 +1,24 @@
 """Folds events into the tables, saving its position in the same transaction."""
 
+import re
 import sqlite3
+import zlib
 from collections import Counter
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
 import msgspec
+import structlog
 
-from tidegate import outcomes
+from tidegate import outcomes, streams
+from tidegate.cloudevents import Unreadable
 from tidegate.events import (
     Event,
     HistoryExpired,
     LaneEvent,
+    LogDamaged,
     Outcome,
     OutputLogged,
     ParkingEnded,
@@ -25,6 +30,7 @@ from tidegate.events import (
     TickSkipped,
     TriggerEvent,
     TriggerParked,
+    TriggerReceived,
     TriggersSkipped,
     TriggersWrittenOff,
 )
@@ -33,11 +39,27 @@ from tidegate.statuses import Status
 from tidegate_gateway.projection import expiry, schema
 
 _TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
+_DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
 
 
 def _stamp(time: datetime | None) -> float | None:
     return time.timestamp() if time else None
+
+
+def _report(entry: Entry, event: Unreadable) -> None:
+    structlog.get_logger().warning(
+        "event_unreadable", subject=entry.subject, seq=entry.seq, cause=event.cause
+    )
+
+
+def _stand_in(entry: Entry) -> TriggerReceived | None:
+    """A trigger that cannot be read still needs a status, and an id to be discarded by."""
+    if entry.subject.count(".") != _DOTS_IN_A_QUEUE:
+        return None
+    named = re.search(rb'"triggerId": ?"(\w{1,64})"', entry.data)
+    trigger_id = named[1].decode() if named else f"unreadable-{entry.seq}"
+    return TriggerReceived(trigger_id, "webhook", datetime.now(UTC), 0)
 
 
 class Writer:
@@ -61,15 +83,28 @@ class Writer:
                 [(self._totals[queue], queue) for queue in {row[2] for row in rows}],
             )
             self._db.execute("UPDATE meta SET triggers = ?", (position,))
+            self._mark(streams.TRIGGERS, entries)
 
     def add_runs(self, entries: list[Entry], position: int) -> None:
         with self._db:
             for entry in entries:
-                self._add(entry.seq, entry.decode())
+                if isinstance(event := entry.decode(), Unreadable):
+                    _report(entry, event)
+                else:
+                    self._add(entry.seq, event)
             self._db.execute("UPDATE meta SET runs = ?", (position,))
+            self._mark(streams.RUNS, entries)
+
+    def _mark(self, stream: str, entries: list[Entry]) -> None:
+        for last in entries[-1:]:
+            mark = (stream, last.seq, zlib.crc32(last.data))
+            self._db.execute("INSERT OR REPLACE INTO marks VALUES (?,?,?)", mark)
 
     def _received(self, entry: Entry) -> Row | None:
         event = entry.decode_without_body()
+        if isinstance(event, Unreadable):
+            _report(entry, event)
+            event = _stand_in(entry)
         if isinstance(event, TickSkipped):
             tick = outcomes.of_skipped_tick(entry.seq, event)
             return (
@@ -99,7 +134,7 @@ class Writer:
         for block, rows in groupby(triggers, lambda row: row[0] // schema.BLOCK):
             times = [row[5] for row in rows]
             self._db.execute(
-                "INSERT INTO blocks VALUES (?,?,?) ON CONFLICT DO UPDATE SET"
+                "INSERT INTO blocks VALUES (?,?,?) ON CONFLICT (block) DO UPDATE SET"
                 " earliest = min(earliest, excluded.earliest),"
                 " latest = max(latest, excluded.latest)",
                 (block, min(times), max(times)),
@@ -129,6 +164,8 @@ class Writer:
                 self._supersede(seq, event, event.webhook)
             case TriggersWrittenOff():
                 self._write_off(seq, event)
+            case LogDamaged():
+                self._damage(seq, event)
             case PayloadsExpired():
                 expiry.payloads(self._db, {self._queue_id(q): at for q, at in event.queues.items()})
             case HistoryExpired():
@@ -182,7 +219,7 @@ class Writer:
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
             self._db.execute(
-                "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT DO UPDATE SET"
+                "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT (minute) DO UPDATE SET"
                 " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
                 (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), bool(fresh[-1].error)),
             )
@@ -243,7 +280,7 @@ class Writer:
     def _count(self, flow_id: str, changes: Iterable[tuple[Status, int]]) -> None:
         self._db.executemany(
             "INSERT INTO counts VALUES (?,?,?)"
-            " ON CONFLICT DO UPDATE SET count = count + excluded.count",
+            " ON CONFLICT (flow_id, status) DO UPDATE SET count = count + excluded.count",
             [(flow_id, status, change) for status, change in changes if status.final],
         )
 
@@ -255,10 +292,20 @@ class Writer:
             rows.append(
                 (*self._described(queue, event.kind, event.webhook, o), o.reason, None, None, seq)
             )
-        self._insert(
-            f"INSERT INTO {_TRIGGER_VALUES}"
-            " ON CONFLICT DO UPDATE SET written_off = excluded.written_off",
-            rows,
+        self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
+        self._db.executemany(
+            "UPDATE triggers SET written_off = ? WHERE seq = ? OR id = ?",
+            [(seq, o.seq, o.id) for o in event.triggers],
+        )
+
+    def _damage(self, seq: int, event: LogDamaged) -> None:
+        self._db.execute(
+            "INSERT INTO damages VALUES (?,?,?,?)",
+            (seq, event.stream, event.count, event.noticed_at.timestamp()),
+        )
+        self._db.executemany(
+            "INSERT OR IGNORE INTO lost VALUES (?,?,?,?)",
+            [(t.id, seq, t.webhook, t.received_at.timestamp()) for t in event.triggers],
         )
 
     def _output(self, seq: int, event: OutputLogged) -> None:

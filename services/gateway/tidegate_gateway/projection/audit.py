@@ -1,0 +1,113 @@
+"""Finds what the broker has lost. It keeps no trace of that, but the projection has read it all.
+
+Once damage is recorded in the log, the projection must be rebuilt.
+"""
+
+import asyncio
+import sqlite3
+import time
+import zlib
+from functools import partial
+
+from tidegate import damage, streams, subjects
+from tidegate.events import LostTrigger
+from tidegate.log import Log
+from tidegate.troubles import persist
+from tidegate_gateway.projection.snapshot import moment
+
+_EVERY_SECONDS = 2.0
+# Rows without an ordinal were never read from the trigger stream, only heard of from outcomes.
+_STORED = (
+    "FROM triggers JOIN queues ON queue = queues.id"
+    " WHERE ordinal IS NOT NULL AND seq > purged AND written_off IS NULL"
+)
+_ROWS = f"SELECT seq, triggers.id, received_at, webhook, subject {_STORED}"
+Mark = tuple[str, int, int]
+Row = tuple[int, str, float, str | None, str]
+
+
+def marks(db: sqlite3.Connection) -> list[Mark]:
+    return db.execute("SELECT stream, seq, checksum FROM marks").fetchall()
+
+
+async def cut_short(log: Log, read: list[Mark]) -> dict[str, int]:
+    """How many of its last events each stream has lost, even if others took their sequences."""
+    missing = {}
+    for stream, seq, checksum in read:
+        end, entry = await log.end(stream), await log.at(stream, seq)
+        if seq > end or (entry and zlib.crc32(entry.data) != checksum):
+            missing[stream] = max(seq - end, 1)
+    return missing
+
+
+async def lost_end(log: Log, db: sqlite3.Connection) -> bool:
+    missing = await cut_short(log, marks(db))
+    for stream, count in missing.items():
+        lost = await _last_triggers(log, db) if stream == streams.TRIGGERS else []
+        await _record(log, stream, max(count, len(lost)), lost)
+    return bool(missing)
+
+
+async def _last_triggers(log: Log, db: sqlite3.Connection) -> list[Row]:
+    lost = []
+    for row in db.execute(f"{_ROWS} ORDER BY seq DESC"):
+        entry = await log.at(streams.TRIGGERS, row[0])
+        event = entry and entry.decode_without_body()
+        if getattr(event, "trigger_id", None) == row[1]:
+            break
+        lost.append(row)
+    return lost[::-1]
+
+
+async def until_holes(log: Log, db: sqlite3.Connection) -> None:
+    """A broker drops a damaged event when it first reads it, which can be at any time."""
+    looked_at = 0
+    while True:
+        state = (await persist("check the log", partial(log.info, streams.TRIGGERS))).state
+        if (removed := state.last_seq - state.messages) != looked_at:
+            if await persist("check the log", partial(_holes, log, db)):
+                return
+            looked_at = removed
+        await asyncio.sleep(_EVERY_SECONDS)
+
+
+async def _holes(log: Log, db: sqlite3.Connection) -> bool:
+    # From one answer if they fit, since triggers that arrive in between would hide a hole.
+    page = await log.info(streams.TRIGGERS, subjects_filter=subjects.ALL_QUEUES)
+    end, counts = page.state.last_seq, page.state.subjects
+    if page.total > len(counts):
+        counts = await log.counts(streams.TRIGGERS, subjects.ALL_QUEUES)
+    await _read_up_to(db, end, await log.end(streams.RUNS))
+    lost: list[Row] = []
+    query = f"SELECT subject, count(*) {_STORED} AND seq <= ? GROUP BY queue"
+    for subject, expected in db.execute(query, (end,)).fetchall():
+        kind = subjects.queue_kind(subject)
+        if kind == "delayed":
+            rows = db.execute(
+                f"{_ROWS} AND subject = ? AND seq <= ? AND due_at > ?",
+                (subject, end, time.time()),
+            )
+            lost += [row for row in rows if f"{subject}.{row[1]}" not in counts]
+        elif kind in ("webhook", "manual", "calls") and counts.get(subject, 0) < expected:
+            lost += await _missing(log, db, subject, end)
+    if lost:
+        await _record(log, streams.TRIGGERS, len(lost), lost)
+    return bool(lost)
+
+
+async def _missing(log: Log, db: sqlite3.Connection, subject: str, end: int) -> list[Row]:
+    present = {entry.seq async for entry in log.read_all(streams.TRIGGERS, subject)}
+    # Each purge follows its event, so what retention has taken meanwhile is then known.
+    await _read_up_to(db, end, await log.end(streams.RUNS))
+    rows = db.execute(f"{_ROWS} AND subject = ? AND seq <= ? ORDER BY seq", (subject, end))
+    return [row for row in rows if row[0] not in present]
+
+
+async def _read_up_to(db: sqlite3.Connection, triggers: int, runs: int) -> None:
+    while db.execute("SELECT triggers < ? OR runs < ? FROM meta", (triggers, runs)).fetchone()[0]:
+        await asyncio.sleep(0.05)
+
+
+async def _record(log: Log, stream: str, count: int, lost: list[Row]) -> None:
+    named = [LostTrigger(row[1], moment(row[2]), row[3]) for row in lost]
+    await damage.record(log, stream, count, named)

@@ -1,0 +1,29 @@
+"""What a process leaves in the log while its clock is a day ahead must not silence a flow."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+from tests.harness.brokers import on_broker, stored_events
+from tests.harness.stack import flow
+from tests.harness.waiting import until
+from tidegate import cloudevents, streams, subjects
+from tidegate.events import RunDue
+
+TICKS = '[flows.ticks]\nschedule = { every = "1s" }\nsteps = [{ python = "scripted:step" }]\n'
+
+
+def test_a_schedule_and_a_throttle_resume_with_the_right_clock(project):
+    stack = project(TICKS + flow("orders", 'throttle = "10/s"')).up()
+    flows = stored_events(stack.nats, streams.DEFINITIONS)[0]["data"]["flows"]
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    tick = cloudevents.encode(RunDue("early", "schedule", tomorrow, 1, due_at=tomorrow), "test")
+    booked = subjects.meter("throttle", flows["orders"]["id"])
+    on_broker(stack.nats, lambda js: js.publish(subjects.tick_queue(flows["ticks"]["id"]), tick))
+    on_broker(stack.nats, lambda js: js.publish(booked, str(time.time() + 86400).encode()))
+
+    assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
+    until(lambda: stack.journal("start", id="early"))
+    count = len(stack.journal("start", flow="ticks"))
+    until(lambda: len(stack.journal("start", flow="ticks")) > count + 2)
+    instants = [e["data"]["dueAt"] for e in stored_events(stack.nats, streams.TRIGGERS, "RunDue")]
+    assert len(set(instants)) == len(instants)
