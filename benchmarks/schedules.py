@@ -33,7 +33,7 @@ def _lateness(spread_seconds, wait_seconds):
         stack.apply(_flows(schedule))
         assert datetime.now(UTC) < first - timedelta(seconds=2)
         time.sleep((first - datetime.now(UTC)).total_seconds() + wait_seconds)
-        stack.apply("")
+        stack.apply("", "--force")
         ticks = stored_events(stack.nats, "TIDEGATE_TRIGGERS", "RunDue")
         assert len({tick["data"]["flow"] for tick in ticks}) == FLOWS
         due = [datetime.fromisoformat(tick["data"]["dueAt"]) for tick in ticks]

@@ -71,7 +71,7 @@ def test_retries_end_by_count_or_time():
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20))), st.integers(0, 20))
 def test_what_is_left_of_a_queue_is_what_was_not_dropped(dropped, place):
-    left = stretches.gaps(stretches.merge(dropped), place)
+    left = stretches.past(stretches.gaps(stretches.merge(dropped)), place)
     for seq in range(1, 23):
         assert stretches.cover(left, seq) == (seq > place and not stretches.cover(dropped, seq))
 
@@ -203,7 +203,7 @@ def test_when_skips_what_does_not_match(stack):
         ("b", b'{"n": 1.0}'),
         ("c", b'{"n": 1}'),
         ("a", b"{}"),
-        ("a", b"{"),
+        ("c", b"{"),
     ]
     ids = [stack.send("filtered", content=body, headers={"X-Kind": kind}) for kind, body in cases]
     assert [stack.settled(i)["status"] for i in ids] == ["SUCCESS"] * 2 + ["SKIPPED"] * 3

@@ -30,7 +30,7 @@ SERVICES = ("gateway", "scheduler", "runner", "queue")
 HOOK_TOKEN, SECRET = "hook-token-0123456789", "secret-value-0123456789"
 READS_ALL, READS_ONE = "reads-all-0123456789", "reads-one-0123456789"
 TRACE, SENDER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-TRACED = {"traceparent": f"00-{TRACE}-{SENDER}-01"}
+TRACED = {"traceparent": f"00-{TRACE}-{SENDER}-01", "tracestate": "shop=7"}
 PROJECT = f"""
 variables.key = {{ type = "secret", env = "SHOP_KEY" }}
 readers.all = {{ token = "{READS_ALL}" }}
@@ -189,6 +189,7 @@ def test_a_trace_leads_from_the_sender_through_each_step(stack):
     assert python.parent_span_id == http.parent_span_id == cycle.span_id
     assert python.end_time_unix_nano - python.start_time_unix_nano >= 0.099e9
     assert stack.target.requests[-1].headers["traceparent"] == f"00-{TRACE}-{http.span_id.hex()}-01"
+    assert stack.target.requests[-1].headers["tracestate"] == "shop=7"
     assert can_export(stack.services["runner"].pid)
 
 

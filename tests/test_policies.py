@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import nats
 import pytest
 
-from tests.harness.brokers import stored_events
+from tests.harness.brokers import on_broker, stored_events
 from tests.harness.contexts import NOON
 from tests.harness.stack import DESCRIBE, flow, url_flow
 from tests.harness.waiting import until
@@ -315,3 +315,19 @@ def test_all_five_policies_end_to_end_with_short_periods(project):
     until(lambda: stack.journal("end", id=held))
     for hook in ("a", "paused", "busy"):
         assert stack.settled(stack.send(hook, {"id": 1}))["status"] == "SUCCESS"
+
+
+def test_the_default_dedupe_window_covers_the_senders_in_use(project):
+    secret = '[variables]\ns = { type = "secret", env = "S" }\n'
+    stripe = flow("pay", webhook='verify = { scheme = "stripe", secret = "${s}" }')
+    stack = project(secret + flow("orders"), {"S": "whsec_test"}).up()
+
+    def days():
+        info = on_broker(stack.nats, lambda js: js.stream_info(streams.TRIGGERS))
+        return info.config.duplicate_window / 86400
+
+    assert days() == 1
+    stack.apply(secret + flow("orders") + stripe)
+    until(lambda: days() == 4)
+    stack.apply('[policies]\ndedupe_window = "12h"\n' + secret + flow("orders") + stripe)
+    until(lambda: days() == 0.5)

@@ -38,7 +38,8 @@ PROJECT = (
 )
 OF_SCHEDULES_AND_RETENTION = {
     *("RunDue", "TickSkipped", "RunCounted", "WebhookDeactivated", "WebhookDeleted"),
-    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff"),
+    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "DiscardsForgotten"),
+    *("LogDamaged", "SequenceFilled"),
 }
 PLAIN_READER = """
 import asyncio, json, sys

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict
@@ -15,6 +16,7 @@ from tidegate.events import (
     AppliedWebhook,
     DefinitionsChanged,
     Discard,
+    DiscardsForgotten,
     Event,
     FlowActivated,
     FlowDeactivated,
@@ -39,6 +41,13 @@ class Switch(NamedTuple):
     # When it last went from off to on. It catches up no tick from before.
     on_since: datetime | None = None
     off_since: datetime | None = None
+
+
+class Dropper(NamedTuple):
+    """The flow for which triggers were discarded. Without one it is every flow."""
+
+    flow: str | None = None
+    flow_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,25 +154,38 @@ class Catalog:
         return [(flow, Lane(flow.name, flow.id))] if flow and queue in own_queues(flow) else []
 
     @cached_property
-    def discards_by_queue(self) -> dict[str, list[Discard]]:
-        by_queue: dict[str, list[Discard]] = {}
-        for discard in self.discards:
-            by_queue.setdefault(discard.queue, []).append(discard)
-        return by_queue
+    def dropped(self) -> dict[str, dict[Dropper, list[Stretch]]]:
+        """The discards by queue, merged once: tens of thousands are too many for each look."""
+        found: dict[str, dict[Dropper, list[Stretch]]] = {}
+        for d in self.discards:
+            found.setdefault(d.queue, {}).setdefault(Dropper(d.flow, d.flow_id), []).append(
+                d.stretch
+            )
+        return {q: {who: stretches.merge(s) for who, s in by.items()} for q, by in found.items()}
 
-    def discarded(self, queue: str, flow_id: str | None) -> list[Stretch]:
-        """What was dropped for this flow, or for every flow."""
-        mine = (d for d in self.discards_by_queue.get(queue, ()) if d.flow_id in (None, flow_id))
-        return stretches.merge((d.after, d.until or stretches.END) for d in mine)
+    @cached_property
+    def _kept(self) -> dict[tuple[str, str | None], list[Stretch]]:
+        return {}
+
+    def kept(self, queue: str, flow_id: str | None, after: int = 0) -> list[Stretch]:
+        """The parts of a queue that were dropped neither for this flow nor for every flow."""
+        if queue not in self.dropped:
+            return [(after, stretches.END)]
+        if (queue, flow_id) not in self._kept:
+            mine = (s for who, s in self.dropped[queue].items() if who.flow_id in (None, flow_id))
+            self._kept[queue, flow_id] = stretches.gaps(stretches.merge(chain(*mine)))
+        return stretches.past(self._kept[queue, flow_id], after)
+
+    def place(self, flow: AppliedFlow, state: LaneState, queue: str) -> int:
+        return max(flow.places.get(queue, 0), state.places.get(queue, 0))
 
     def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Stretch]:
         """The parts of a queue that a flow has yet to deal with."""
-        after = max(flow.places.get(queue, 0), state.places.get(queue, 0))
-        return stretches.gaps(self.discarded(queue, flow.id), after)
+        return self.kept(queue, flow.id, self.place(flow, state, queue))
 
     def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Stretch]:
         """The parts of a queue that wait for a flow to be attached."""
-        return stretches.gaps(self.discarded(queue, None), webhook.places.get(queue, 0))
+        return self.kept(queue, None, webhook.places.get(queue, 0))
 
     def parks(self, flow: AppliedFlow) -> bool:
         # One caller's bad request must not keep the next from being answered.
@@ -245,6 +267,10 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
             return replace(changed, webhooks=_merged(catalog.webhooks, {event.webhook: None}))
         case TriggersDiscarded():
             return replace(changed, discards=(*catalog.discards, *event.discards))
+        case DiscardsForgotten():
+            ends = {(d.queue, d.flow_id): d.stretch[1] for d in event.discards}
+            left = (d for d in catalog.discards if d.stretch[1] > ends.get((d.queue, d.flow_id), 0))
+            return replace(changed, discards=tuple(left))
     return changed
 
 

@@ -89,7 +89,7 @@ class Connection:
 
     async def _listen(self) -> None:
         await self._unchecked.attach(self._client)
-        await self._client.subscribe(trouble_news.SUBJECT, cb=self.troubles.hear)
+        await self._client.subscribe(subjects.TROUBLES, cb=self.troubles.hear)
 
     async def _prepare(self) -> None:
         client, log, drops = self._unchecked.client, self._unchecked, self._drops

@@ -111,6 +111,7 @@ class Context:
         self.results: list[Any] = []
         # The span of the step in progress, if traces are on.
         self.traceparent: str | None = None
+        self.tracestate: str | None = None
         self.warned = False
         self.response: responses.Response | None = None
         self.commits: list[Callback] = []

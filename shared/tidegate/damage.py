@@ -22,7 +22,6 @@ from tidegate.subjects import Lane
 
 logger = structlog.get_logger()
 
-LOST = "tidegate.triggers.lost.log.0"
 _READS_AT_ONCE = 64
 _FILLED_AT_ONCE = 500
 _NAMED_PER_EVENT = 2000
@@ -87,7 +86,7 @@ async def _fill(log: Log, needed: int) -> None:
     first = end = await log.end(streams.TRIGGERS) if needed else 0
     while end < needed:
         count = min(needed - end, _FILLED_AT_ONCE)
-        fillers = [Message(LOST, log.encode(SequenceFilled())) for _ in range(count)]
+        fillers = [Message(subjects.LOST, log.encode(SequenceFilled())) for _ in range(count)]
         fillers[0] = fillers[0]._replace(headers={"Nats-Expected-Last-Sequence": str(end)})
         try:
             end = await log.store_batch(fillers)

@@ -29,6 +29,8 @@ Scheme = Literal[
     "zoom",
     "hmac",
 ]
+# Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
+_RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
 
@@ -207,7 +209,8 @@ class Policies(Record, frozen=True):
     unattached: Duration = "5d"
     inactive: Duration = "30d"
     delete_after: Duration = "30d"
-    dedupe_window: Duration = "24h"
+    # By default it covers the retries of the senders in use.
+    dedupe_window: Duration | None = None
 
 
 class Plan(Record, frozen=True):
@@ -254,6 +257,14 @@ class Project(General, frozen=True):
     variables: dict[str, Variable] = {}
     webhooks: dict[str, Webhook] = {}
     flows: dict[str, Flow] = {}
+
+    @property
+    def dedupe_window(self) -> float:
+        schemes = (
+            w.verify.scheme for w in self.webhooks.values() if w.verify and w.dedupe is not False
+        )
+        needed = max((_RETRY_FOR_DAYS.get(scheme, 1) for scheme in schemes), default=1)
+        return units.seconds(self.policies.dedupe_window or f"{needed}d")
 
     @property
     def general(self) -> General:

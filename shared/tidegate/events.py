@@ -5,6 +5,7 @@ from typing import Literal
 
 from tidegate.definitions import Flow, General, Project, Record, Variable, Webhook
 from tidegate.statuses import Status
+from tidegate.stretches import END, Stretch
 from tidegate.subjects import Lane
 
 # For each queue's subject, the sequence of the last trigger that is dealt with.
@@ -61,6 +62,10 @@ class Discard(Record, frozen=True):
     flow: str | None = None
     flow_id: str | None = None
 
+    @property
+    def stretch(self) -> Stretch:
+        return (self.after, self.until or END)
+
 
 class DefinitionsChanged(Event, frozen=True):
     """One apply or one edit through the API. Null removes."""
@@ -109,6 +114,12 @@ class WebhookDeleted(Event, frozen=True):
 
 
 class TriggersDiscarded(Event, frozen=True):
+    discards: list[Discard]
+
+
+class DiscardsForgotten(Event, frozen=True):
+    """For each one's queue and flow, the discards that end by its `until` are history now."""
+
     discards: list[Discard]
 
 
@@ -245,6 +256,8 @@ class LaneState(Record, frozen=True):
     tick_cycles: int = 0
     # The trigger whose run Tidegate cut off. Running it again costs no second run of the plan.
     prepaid: int | None = None
+    # No further cycle starts under older definitions, so none that they have discarded.
+    revision: int = 0
 
 
 class Outcome(Record, frozen=True):
@@ -356,12 +369,15 @@ class ParkingEnded(Event, frozen=True):
 
 
 class TriggersWrittenOff(Event, frozen=True):
-    """Keeps the status of triggers that never had an outcome, before their events are purged."""
+    """Keeps the status of triggers that never had an outcome, before it could be lost."""
 
     queue: str
     kind: str
     webhook: str | None
     triggers: list[Outcome]
+    # The flow for which they were discarded, once the catalog is about to forget that.
+    flow: str | None = None
+    flow_id: str | None = None
 
 
 class PayloadsExpired(Event, frozen=True):

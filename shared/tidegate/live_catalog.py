@@ -3,15 +3,17 @@
 import asyncio
 import io
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 
-from tidegate import streams, subjects
+from tidegate import catalog_snapshot, streams, subjects
 from tidegate.answers import Conflict
 from tidegate.catalog import Catalog, evolve
 from tidegate.cloudevents import Unreadable
 from tidegate.events import (
     DefinitionsChanged,
+    DiscardsForgotten,
     Event,
     FlowActivated,
     FlowDeactivated,
@@ -33,8 +35,10 @@ CatalogEvent = (
     | WebhookDeactivated
     | WebhookDeleted
     | TriggersDiscarded
+    | DiscardsForgotten
 )
 _INLINE_LIMIT = 256 * KIB
+_SAVE_AFTER, _SAVE_SECONDS = 20, 5
 
 
 class LiveCatalog:
@@ -42,6 +46,8 @@ class LiveCatalog:
         self._log = log
         self._objects = Objects(log, streams.DEFINITION_BUCKET)
         self.current = Catalog()
+        # How many events a start would have to fold.
+        self._unsaved = 0
         self.loaded = asyncio.Event()
         self.on_change: Callable[[Catalog, Catalog], None] = lambda before, after: None
         self.catch_up = SharedRead(self._read)
@@ -52,6 +58,14 @@ class LiveCatalog:
 
         while True:
             await persist("read the definitions", read_and_wait, holds_triggers=True)
+
+    async def save_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            if self._unsaved >= _SAVE_AFTER:
+                self._unsaved = 0
+                save = partial(catalog_snapshot.save, self._log, self.current)
+                await persist("store a snapshot of the definitions", save)
 
     async def at_least(self, revision: int) -> Catalog:
         return self.current if self.current.revision >= revision else await self.catch_up()
@@ -75,7 +89,7 @@ class LiveCatalog:
             if len(document := msgspec.json.encode(event)) > _INLINE_LIMIT:
                 event = DefinitionsChanged(by=event.by, object=new_id())
                 await self._objects.put(event.object or "", io.BytesIO(document))
-        elif isinstance(event, TriggersDiscarded):
+        elif isinstance(event, TriggersDiscarded | DiscardsForgotten):
             subject = subjects.DISCARDS
         elif isinstance(event, WebhookDeactivated | WebhookDeleted):
             subject = subjects.webhook_state(event.webhook)
@@ -84,10 +98,12 @@ class LiveCatalog:
         await self._log.append(subject, event, revision=revision)
 
     async def _read(self) -> Catalog:
-        before = catalog = self.current
+        before = self.current
+        catalog = before if self.loaded.is_set() else await catalog_snapshot.load(self._log)
         async for entry in self._log.read_all(streams.DEFINITIONS, ">", catalog.revision):
             catalog = evolve(catalog, await self._whole(entry), entry.seq)
-            self._log.seen[streams.DEFINITIONS] = entry.seq
+            self._unsaved += 1
+        self._log.seen[streams.DEFINITIONS] = catalog.revision
         self.current = catalog
         self.loaded.set()
         if catalog is not before:

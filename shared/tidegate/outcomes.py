@@ -6,6 +6,7 @@ from typing import Any
 from tidegate.events import Outcome, RunDue, TickSkipped, TriggerEvent
 from tidegate.statuses import Status
 
+DISCARDED = "discarded by an operator"
 _LONGEST_CONTENT_TYPE = 200
 
 

@@ -6,20 +6,20 @@ from typing import Any
 
 import msgspec
 
-from tidegate import cloudevents
+from tidegate import cloudevents, subjects
 from tidegate.definitions import Project
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _TRIGGERS = "tidegate.triggers"
 CHANNELS = {
     "tidegate.definitions": ["DefinitionsChanged"],
-    "tidegate.discards": ["TriggersDiscarded"],
+    "tidegate.discards": ["TriggersDiscarded", "DiscardsForgotten"],
     "tidegate.flows.{flow}": ["FlowActivated", "FlowDeactivated"],
     "tidegate.webhooks.{webhook}": ["WebhookDeactivated", "WebhookDeleted"],
     _TRIGGERS + ".webhook.{webhookId}.{lane}": ["TriggerReceived"],
     _TRIGGERS + ".flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],
     _TRIGGERS + ".delayed.{flowId}.{triggerId}": ["TriggerReceived", "DelayEnded"],
-    _TRIGGERS + ".lost.log.0": ["SequenceFilled"],
+    subjects.LOST: ["SequenceFilled"],
     "tidegate.runs.{flow}.{flowId}.{lane}": [
         "RunStarted",
         "RunProgressed",

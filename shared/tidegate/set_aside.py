@@ -21,8 +21,8 @@ async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
 
 def still_wanted(catalog: Catalog, delayed: Entry) -> bool:
     flow_id = subjects.queue_owner(delayed.subject)
-    discarded = catalog.discarded(subjects.delayed(flow_id), flow_id)
-    return flow_id in catalog.flows_by_id and not stretches.cover(discarded, delayed.seq)
+    kept = catalog.kept(subjects.delayed(flow_id), flow_id)
+    return flow_id in catalog.flows_by_id and stretches.cover(kept, delayed.seq)
 
 
 async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:

@@ -39,9 +39,10 @@ class Exporter(IdGenerator):
         times: tuple[datetime, datetime],
         attributes: Mapping[str, str | int],
         error: str | None,
+        state: str | None,
     ) -> None:
         self._next = span
-        carrier = {"traceparent": parent.traceparent} if parent else {}
+        carrier = {"traceparent": parent.traceparent, "tracestate": state or ""} if parent else {}
         context = TraceContextTextMapPropagator().extract(carrier, Context())
         began, ended = (int(time.timestamp() * 1e9) for time in times)
         sent = self._tracer.start_span(name, context, attributes=attributes, start_time=began)

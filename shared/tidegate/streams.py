@@ -9,7 +9,7 @@ from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig, Str
 from nats.js.errors import NotFoundError
 
 from tidegate import subjects
-from tidegate.definitions import Policies
+from tidegate.definitions import Project
 from tidegate.ids import short_id
 from tidegate.settings import CannotStart
 from tidegate.units import GIB, seconds
@@ -91,7 +91,7 @@ def _configs(max_store: int) -> list[StreamConfig]:
         replace(
             _events(TRIGGERS, subjects.ALL_QUEUES),
             max_bytes=max_store // 2,
-            duplicate_window=seconds(Policies().dedupe_window),
+            duplicate_window=Project().dedupe_window,
         ),
         _events(
             RUNS,

@@ -1,7 +1,8 @@
 """Stretches of a queue, as pairs of sequences: `after < seq <= until`."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 END = 2**63 - 1
 Stretch = tuple[int, int]
@@ -17,14 +18,20 @@ def merge(stretches: Iterable[Stretch]) -> list[Stretch]:
     return merged
 
 
-def gaps(merged: Sequence[Stretch], after: int) -> list[Stretch]:
-    """What is left past a sequence when these are taken out."""
-    left = []
+def gaps(merged: Sequence[Stretch]) -> list[Stretch]:
+    """What is left when these are taken out."""
+    left, after = [], 0
     for start, until in merged:
         if start > after:
             left.append((after, start))
         after = max(after, until)
     return [*left, (after, END)] if after < END else left
+
+
+def past(merged: list[Stretch], after: int) -> list[Stretch]:
+    rest = merged[bisect_right(merged, after, key=itemgetter(1)) :]
+    rest[:1] = [(max(start, after), until) for start, until in rest[:1]]
+    return rest
 
 
 def find(merged: Sequence[Stretch], seq: int) -> int | None:
@@ -33,5 +40,5 @@ def find(merged: Sequence[Stretch], seq: int) -> int | None:
     return index if index >= 0 and seq <= merged[index][1] else None
 
 
-def cover(stretches: Iterable[Stretch], seq: int) -> bool:
-    return any(after < seq <= until for after, until in stretches)
+def cover(merged: Sequence[Stretch], seq: int) -> bool:
+    return find(merged, seq) is not None

@@ -10,6 +10,8 @@ ALL_QUEUES = "tidegate.triggers.>"
 WORKED_QUEUES = ("tidegate.triggers.webhook.>", "tidegate.triggers.flow.>")
 ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
+# Shaped like a queue, so that retention purges it. No flow reads it.
+LOST = "tidegate.triggers.lost.log.0"
 RETENTION = "tidegate.retention"
 ALL_RUNS = "tidegate.runs.>"
 ALL_LANES = "tidegate.runs.*.*.*"
@@ -18,6 +20,7 @@ ALL_LANES = "tidegate.runs.*.*.*"
 REPLIES = "_TIDEGATE.replies"
 CENSUS = "_TIDEGATE.census"
 CODE = "_TIDEGATE.code"
+TROUBLES = "_TIDEGATE.troubles"
 WAKE = "_TIDEGATE.wake"
 
 

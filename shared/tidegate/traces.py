@@ -7,7 +7,7 @@ a step's span on without loading the SDK.
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from tidegate.span_export import Exporter
 
-_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
+# A later version may add fields, and is read as far as this one goes.
+_TRACEPARENT = re.compile(
+    r"(?!ff)(00)?(?(1)|(?!00)[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})"
+    r"-([0-9a-f]{2})(?(1)|(?:-.*)?)"
+)
+_STATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
+_MOST_MEMBERS = 32
+# Sampled, and a random trace id. The other bits must be passed on as zero.
+_KNOWN_FLAGS = 0b11
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
@@ -27,7 +35,7 @@ class Span(NamedTuple):
     @classmethod
     def of(cls, traceparent: str | None) -> "Span | None":
         match = _TRACEPARENT.fullmatch((traceparent or "").strip())
-        return cls(*match.groups()) if match else None
+        return cls(match[2], match[3], f"{int(match[4], 16) & _KNOWN_FLAGS:02x}") if match else None
 
     @property
     def traceparent(self) -> str:
@@ -35,6 +43,20 @@ class Span(NamedTuple):
 
     def child(self, *names: object) -> "Span":
         return self._replace(id=hashlib.sha256(repr((self.id, names)).encode()).hexdigest()[:16])
+
+
+def parent(headers: Sequence[tuple[str, str]]) -> Span | None:
+    """The sender's span. Two headers name none."""
+    sent = [value for name, value in headers if name == "traceparent"]
+    return Span.of(sent[0]) if len(sent) == 1 else None
+
+
+def state(headers: Sequence[tuple[str, str]]) -> str | None:
+    """The sender's `tracestate`, which counts only beside a valid parent."""
+    sent = ",".join(value for name, value in headers if name == "tracestate")
+    members = list(filter(None, (member.strip(" \t") for member in sent.split(","))))
+    valid = len(members) <= _MOST_MEMBERS and all(map(_STATE_MEMBER.fullmatch, members))
+    return ",".join(members) if members and valid and parent(headers) else None
 
 
 def root() -> Span:
@@ -64,9 +86,10 @@ def emit(
     times: tuple[datetime, datetime],
     attributes: Mapping[str, str | int],
     error: str | None = None,
+    state: str | None = None,
 ) -> None:
     for exporter in _exporters:
-        exporter.emit(name, span, parent, times, attributes, error)
+        exporter.emit(name, span, parent, times, attributes, error, state)
 
 
 def flush() -> None:

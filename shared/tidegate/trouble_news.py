@@ -9,12 +9,11 @@ import time
 import msgspec
 from nats.aio.msg import Msg
 
-from tidegate import troubles
+from tidegate import subjects, troubles
 from tidegate.log import Log
 from tidegate.troubles import Trouble
 from tidegate.write_errors import CANNOT_WRITE
 
-SUBJECT = "_TIDEGATE.troubles"
 _EVERY_SECONDS = 0.5
 _FORGOTTEN_AFTER = 2.0
 _MOST_TOLD = 100
@@ -42,7 +41,7 @@ class TroubleNews:
         while True:
             await asyncio.sleep(_EVERY_SECONDS)
             if own := troubles.lasting()[:_MOST_TOLD]:
-                await self._log.signal(SUBJECT, msgspec.msgpack.encode(own))
+                await self._log.signal(subjects.TROUBLES, msgspec.msgpack.encode(own))
 
     def _fresh(self) -> dict[Trouble, float]:
         lately = time.monotonic() - _FORGOTTEN_AFTER

@@ -16,7 +16,7 @@ from tests.harness.waiting import free_port, until
 
 ADMIN_TOKEN = "admin-token-for-tests"
 DESCRIBE = '[{ python = "scripted:describe" }]'
-TIDEGATE = [sys.executable, "-m", "tidegate_cli"]
+TIDEGATE = [sys.executable, "-P", "-m", "tidegate_cli"]
 
 
 def flow(name, *lines, steps='[{ python = "scripted:step" }]', webhook=""):

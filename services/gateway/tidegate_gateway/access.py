@@ -91,10 +91,10 @@ class Access(NamedTuple):
 
 
 class Gate:
-    def __init__(self, admin_token: str, intake: Intake) -> None:
+    def __init__(self, admin_token: str, intake: Intake, sign_outs: SignOuts) -> None:
         self._admin_token = os.fsencode(admin_token)
         self._intake = intake
-        self.sign_outs = SignOuts(intake._log)
+        self.sign_outs = sign_outs
         # Cookies ignore the port, so two gateways on one host need different names.
         digest = hashlib.scrypt(self._admin_token, salt=b"cookie", n=1024, r=8, p=1)
         self.cookie = f"tidegate-{digest.hex()[:4]}"

@@ -1,6 +1,5 @@
 """Sends each request to its handler. Whatever is not open to senders needs credentials."""
 
-import asyncio
 import re
 from collections.abc import Awaitable
 from typing import Any
@@ -31,11 +30,6 @@ class Front:
         self._app = app
         self._gate = gate
         self._catalog = catalog
-        self._following = asyncio.create_task(self._follow_sign_outs())
-
-    async def _follow_sign_outs(self) -> None:
-        await self._catalog.loaded.wait()
-        await self._gate.sign_outs.follow()
 
     def __call__(
         self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send

@@ -23,7 +23,6 @@ from tidegate.objects import Objects
 from tidegate.secrets import Secrets
 from tidegate.selectors import Request
 from tidegate.service import Service
-from tidegate.traces import Span
 from tidegate_gateway import counters
 from tidegate_gateway.admission import Admission
 from tidegate_gateway.bodies import Body
@@ -152,14 +151,21 @@ class Intake:
     async def _store_traced(
         self, queue: str, event: TriggerReceived, body: Body, after: int | None, key: str | None
     ) -> None:
-        parent = Span.of(dict(event.headers).get("traceparent"))
+        parent = traces.parent(event.headers)
         span = parent.child(event.trigger_id) if parent else traces.root()
         await self._store(queue, replace(event, traceparent=span.traceparent), body, after, key)
         times, facts = (
             (event.received_at, datetime.now(UTC)),
             {"tidegate.trigger_id": event.trigger_id},
         )
-        return traces.emit(f"receive {event.webhook or event.flow}", span, parent, times, facts)
+        return traces.emit(
+            f"receive {event.webhook or event.flow}",
+            span,
+            parent,
+            times,
+            facts,
+            state=traces.state(event.headers),
+        )
 
     async def _store(
         self, queue: str, event: TriggerReceived, body: Body, after: int | None, key: str | None

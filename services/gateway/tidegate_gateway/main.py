@@ -24,6 +24,7 @@ from tidegate_gateway.hooks import Hooks
 from tidegate_gateway.intake import Intake
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.refusals import Refusals
+from tidegate_gateway.sign_outs import SignOuts
 from tidegate_gateway.stalls import Stalls
 from tidegate_gateway.url_triggers import UrlTriggers
 
@@ -41,7 +42,7 @@ def _front(service: Service) -> asgi.Application:
         applier=Applier(service.log, service.catalog, secrets),
         refusals=Refusals(service.log),
         intake=intake,
-        gate=Gate(admin_token, intake),
+        gate=Gate(admin_token, intake, SignOuts(service.log)),
         events=EventFeed(service),
         secrets=secrets,
         backlog=BacklogHistory(projection),
@@ -50,6 +51,7 @@ def _front(service: Service) -> asgi.Application:
     BrokerRequests(service, intake, hooks)
     for job in (
         projection.keep_writing,
+        gateway.gate.sign_outs.follow,
         gateway.refusals.share_forever,
         gateway.backlog.sample_forever,
     ):

@@ -16,7 +16,7 @@ from tidegate.log import TIMEOUT, Log
 from tidegate.metrics import registry
 from tidegate.service import Service
 from tidegate.troubles import persist
-from tidegate_queue import history, idle_webhooks, payloads, removed_flows
+from tidegate_queue import history, idle_webhooks, old_discards, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
 from tidegate_queue.stray_objects import StrayObjects
 
@@ -38,9 +38,23 @@ async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: dat
     await strays.run_once(log, live, now)
 
 
-async def _dedupe_window(log: Log, live: LiveCatalog, _now: datetime) -> None:
-    window = units.seconds(live.current.general.policies.dedupe_window)
-    await streams.set_dedupe_window(log.client.jetstream(timeout=TIMEOUT), window)
+async def _keep_dedupe_window(service: Service) -> None:
+    """It follows the webhooks too, since their senders set its default."""
+    seen, log = None, service.log
+
+    async def apply() -> None:
+        window = service.catalog.current.project.dedupe_window
+        try:
+            await streams.set_dedupe_window(log.client.jetstream(timeout=TIMEOUT), window)
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+
+    while True:
+        catalog = service.catalog.current
+        if seen != (catalog.general, catalog.webhooks):
+            seen = (catalog.general, catalog.webhooks)
+            await persist("apply the policy dedupe_window", apply)
+        await asyncio.sleep(_SHORTEST_PAUSE)
 
 
 async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, ...]) -> None:
@@ -48,10 +62,7 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
     applied, last = None, 0.0
 
     async def apply() -> None:
-        try:
-            await policy(service.log, service.catalog, datetime.now(UTC))
-        except nats.errors.Error as error:
-            raise Unavailable(str(error)) from error
+        await policy(service.log, service.catalog, datetime.now(UTC))
 
     while True:
         policies = service.catalog.current.general.policies
@@ -66,10 +77,12 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
 async def work(service: Service) -> None:
     service.when_ready(StoppedFlows(service.log, service.catalog).run_forever)
     service.when_ready(partial(removed_flows.watch, service.log, service.catalog))
+    service.when_ready(partial(_keep_dedupe_window, service))
+    service.when_ready(partial(old_discards.forget_forever, service.log, service.catalog))
+    service.when_ready(service.catalog.save_forever)
     policies: dict[Policy, tuple[str, ...]] = {
         partial(_retention, StrayObjects()): ("payload_retention", "history_retention"),
         idle_webhooks.run_once: ("unattached", "inactive", "delete_after"),
-        _dedupe_window: ("dedupe_window",),
     }
     for policy, periods in policies.items():
         service.when_ready(partial(_keep_applying, service, policy, periods))

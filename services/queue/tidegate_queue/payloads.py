@@ -4,28 +4,25 @@ Each pass works out afresh what may go, and records that before it purges. So a 
 a pass that was killed halfway, only repeats itself.
 """
 
-from collections import defaultdict
 from datetime import datetime, timedelta
+from itertools import chain
 
 from tidegate import lanes, outcomes, set_aside, streams, stretches, subjects, units
 from tidegate.answers import CannotRead
-from tidegate.catalog import Catalog
+from tidegate.catalog import Catalog, Dropper
 from tidegate.events import (
     LaneState,
-    Outcome,
     PayloadsExpired,
     Places,
-    RunDue,
     TickSkipped,
     TriggerEvent,
     TriggerParked,
-    TriggersWrittenOff,
 )
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Entry, Log
 from tidegate.objects import Objects
-from tidegate.statuses import Status
-from tidegate_queue import removed_flows
+from tidegate_queue import removed_flows, write_offs
+from tidegate_queue.write_offs import WriteOff
 
 _PER_EVENT = 1000
 
@@ -116,37 +113,27 @@ async def _write_off(
     """Keeps the status of what never had an outcome. Gives the objects that go with the events."""
     kind = subjects.queue_kind(subject)
     queue = subject.rpartition(".")[0] if kind == "delayed" else subject
-    discarded = stretches.merge(
-        (d.after, d.until or stretches.END) for d in catalog.discards_by_queue.get(queue, ())
-    )
+    discarded = stretches.merge(chain(*catalog.dropped.get(queue, {}).values()))
     if not (old_objects or discarded or kind == "ticks"):
         return []
     objects = []
-    unrecorded: dict[tuple[str, str | None], list[Outcome]] = defaultdict(list)
+    unrecorded: list[WriteOff] = []
     async for entry in log.read_all(streams.TRIGGERS, subject):
         if entry.seq > floor:
             break
         event, dropped = entry.decode(), stretches.cover(discarded, entry.seq)
-        if kind == "delayed" and dropped:
-            last = await log.last(streams.TRIGGERS, subject)
-            dropped = last is not None and last.seq == entry.seq
+        unreleased = kind == "delayed" and not await log.next(streams.TRIGGERS, subject, entry.seq)
+        dropped = dropped and (unreleased or kind != "delayed")
         if isinstance(event, TickSkipped):
-            unrecorded["schedule", None].append(outcomes.of_skipped_tick(entry.seq, event))
+            unrecorded.append(
+                WriteOff("schedule", None, outcomes.of_skipped_tick(entry.seq, event))
+            )
         elif isinstance(event, TriggerEvent):
             # A delayed trigger that became due has handed its object on.
-            if event.object and (kind != "delayed" or dropped):
+            if event.object and (kind != "delayed" or unreleased):
                 objects.append(event.object)
-            if dropped and not (isinstance(event, RunDue) and event.webhook):
-                at = event.received_at
-                unrecorded[event.kind, event.webhook].append(
-                    outcomes.of(entry.seq, event, Status.SKIPPED, at, at)
-                )
-    for (trigger_kind, webhook), found in unrecorded.items():
-        for start in range(0, len(found), _PER_EVENT):
-            some = found[start : start + _PER_EVENT]
-            await log.append(
-                subjects.RETENTION, TriggersWrittenOff(queue, trigger_kind, webhook, some)
-            )
+            unrecorded += write_offs.of(entry.seq, event) if dropped else ()
+    await write_offs.record(log, queue, unrecorded, Dropper())
     return objects
 
 

@@ -118,9 +118,11 @@ class Children:
                         )
             catalog = self._catalog.current
             # A discard leaves no outcome, unless the child's run had begun already.
-            discarded = catalog.discarded(subjects.call_queue(flow.id), flow.id)
+            discarded = not stretches.cover(
+                catalog.kept(subjects.call_queue(flow.id), flow.id), seq
+            )
             may_run = head.open_run and head.open_run.current in (seq, None)
-            if stretches.cover(discarded, seq) and not may_run and head.seq >= after:
+            if discarded and not may_run and head.seq >= after:
                 return _failed(trigger_id, f"trigger {trigger_id} was discarded")
             reason = catalog.why_inactive(flow, head.state)
             if reason and not head.open_run and head.seq >= after:

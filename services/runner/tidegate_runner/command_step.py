@@ -43,6 +43,8 @@ def _environment(context: Context, scope: Scope) -> dict[str, str]:
     }
     if context.traceparent:
         environment["TRACEPARENT"] = context.traceparent
+    if context.tracestate:
+        environment["TRACESTATE"] = context.tracestate
     for name, value in context.variables.items():
         if value is None:
             continue

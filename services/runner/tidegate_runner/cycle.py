@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from tidegate import traces
 from tidegate.context import Context, Permanent, Trigger
 from tidegate.definitions import Step
 from tidegate.events import TriggerEvent
@@ -96,6 +97,7 @@ def _steps(
     event: TriggerEvent,
 ) -> None:
     span = step_spans.of_cycle(job.run_id, event)
+    context.tracestate = traces.state(event.headers) if span else None
     for number, step in enumerate(job.flow.steps, 1):
         outside.output.step = number
         os.chdir(_PROJECT)

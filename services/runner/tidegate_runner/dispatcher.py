@@ -50,15 +50,19 @@ class Dispatcher:
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
         self._service.spawn(self._pool.refresh())
-        dropped = after.discards[len(before.discards) :] if self._swept_to >= 0 else ()
-        for discard in dropped:
-            self._wake(discard.queue)
+        dropped = set()
+        if after.discards is not before.discards and before.revision:
+            dropped = {discard.queue for discard in set(after.discards) - set(before.discards)}
+        for queue in dropped:
+            self._wake(queue)
         for lane, run in self._driver.runs.items():
             flow = after.flow_of(lane)
             reloaded = after.code_revision_of(lane.flow_id) != before.code_revision_of(lane.flow_id)
-            renewed = reloaded or flow is not before.flow_of(lane)
-            discarded = any(discard.flow_id in (None, lane.flow_id) for discard in dropped)
-            if not flow or after.why_inactive(flow) or renewed or discarded:
+            if flow and dropped.intersection(after.queues(flow, lane)):
+                run.heed_discards(after.revision)
+            elif (
+                not flow or after.why_inactive(flow) or reloaded or flow is not before.flow_of(lane)
+            ):
                 run.halt()
         # The first load is left to the sweep, which skips flows that have no triggers.
         for flow in after.flows.values() if self._swept_to >= 0 else ():

@@ -56,6 +56,8 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
     headers = CIMultiDict({"Idempotency-Key": f"{context.trigger.id}-{context.flow}-{number}"})
     if context.traceparent:
         headers["traceparent"] = context.traceparent
+    if context.tracestate:
+        headers["tracestate"] = context.tracestate
     for name, template in http.headers.items():
         value = scope.fill(template).strip(" \t")
         if _CONTROL.search(value):

@@ -13,6 +13,7 @@ import structlog
 from tidegate import lanes, outcomes, streams, stretches, subjects
 from tidegate.answers import Conflict
 from tidegate.catalog import ignores_switch, starts_run
+from tidegate.cloudevents import Unreadable
 from tidegate.events import RunFinished, TriggerEvent
 from tidegate.lanes import Head
 from tidegate.log import Entry
@@ -100,7 +101,7 @@ class LaneDriver:
 
         One that has to wait does not hold up the other.
         """
-        catalog = self._service.catalog.current
+        catalog = await self._service.catalog.at_least(head.state.revision)
         if (flow := catalog.flow_of(lane)) is None:
             return []
         queues = [queue for queue in catalog.queues(flow, lane) if starts_run(flow, queue)]
@@ -129,7 +130,7 @@ class LaneDriver:
             return await ownership.append(self._log, turn.head, turn.skipped(reason, now))
         if not first.trigger.is_for(turn.flow.id):
             return await ownership.append(self._log, turn.head, turn.passed_over(first))
-        if (retry_at := turn.retry_at(first)) and retry_at > now:
+        if (retry_at := turn.retry_at(first, now)) and retry_at > now:
             return retry_at.timestamp()
         if turn.plan and await self._quota.used_up(turn.plan, turn.catalog.timezone):
             return await self._over_limit(turn)
@@ -165,6 +166,9 @@ class LaneDriver:
             more = await read(streams.TRIGGERS, turn.source, after, room)
             for entry in more:
                 event = entry.decode() if stretches.cover(turn.left, entry.seq) else None
+                if isinstance(event, Unreadable):
+                    # It must come to the head of the queue, where it is reported.
+                    return waiting
                 if isinstance(event, TriggerEvent) and event.is_for(turn.flow.id):
                     waiting.append(Waiting(entry.seq, event))
             if not (more and turn.drains):

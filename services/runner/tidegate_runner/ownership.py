@@ -76,7 +76,8 @@ async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed)
     current = run.current
     if current and (found := await log.at(streams.TRIGGERS, current)):
         waiting = Waiting(current, found.expect(TriggerEvent))
-        if await is_cancelled(log, run.run_id, waiting.trigger.trigger_id):
+        request = await cancel_request(log, run.run_id)
+        if request and request.trigger_id in (None, waiting.trigger.trigger_id):
             began = outcomes[-1].finished_at if outcomes else run.started_at
             ended = Ended(began, now, interrupted=True)
             before = decisions.failure_of(run.state, run.queue, current)
@@ -86,6 +87,6 @@ async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed)
     return await append(log, head, event)
 
 
-async def is_cancelled(log: Log, run_id: str, trigger_id: str | None) -> bool:
+async def cancel_request(log: Log, run_id: str) -> CancelRequested | None:
     entry = await log.last(streams.RUNS, subjects.cancel(run_id))
-    return entry is not None and entry.expect(CancelRequested).trigger_id in (None, trigger_id)
+    return entry.expect(CancelRequested) if entry else None

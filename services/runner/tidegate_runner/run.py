@@ -39,7 +39,7 @@ from tidegate_runner.messages import (
     TurnWanted,
 )
 from tidegate_runner.run_log import RunLog
-from tidegate_runner.worker_process import Died, WorkerProcess
+from tidegate_runner.worker_process import Died, Mark, WorkerProcess
 
 # Fast cycles share an append. This leaves most of the worker's 100 ms for the append itself.
 _SHARING_SECONDS = 0.025
@@ -106,14 +106,30 @@ class Run:
         self._after(0 if cause is Cause.LEASE_LOST else ROLLBACK_SECONDS, self._worker.kill)
 
     async def heed_cancel(self) -> None:
-        current = self._current
+        request = None
+        # The sweep asks again, and reports a broker that is away.
         with contextlib.suppress(Unavailable):
-            trigger_id = current.trigger.trigger_id if current else None
-            if await ownership.is_cancelled(self._log, self.id, trigger_id):
-                if self._current is current:
-                    return self.interrupt(Cause.CANCELLED)
-                return await self.heed_cancel()
-        return None
+            request = await ownership.cancel_request(self._log, self.id)
+
+        def is_meant() -> bool:
+            current = self._current.trigger.trigger_id if self._current else None
+            return request is not None and request.trigger_id in (None, current)
+
+        async def cancel() -> None:
+            if is_meant():
+                self.interrupt(Cause.CANCELLED)
+
+        if is_meant():
+            self._once_halted(cancel)
+
+    def heed_discards(self, revision: int) -> None:
+        """Says in the log that no further cycle starts, which whoever discards is waiting for."""
+        self._once_halted(lambda: self._record(revision))
+
+    def _once_halted(self, act: Callable[[], Awaitable[None]]) -> None:
+        """By then it is known which cycle is the last. One may have begun just before the halt."""
+        self.halt()
+        self._after(_SHARING_SECONDS, lambda: self._worker.post(Mark(self.id, act)))
 
     async def execute(self, head: Head) -> Head:
         """`head` is its RunStarted. Raises Conflict if another runner takes the lane over."""
@@ -182,7 +198,7 @@ class Run:
                 await self._record()
                 due = None
 
-    async def _take(self, message: ToRunner | Died) -> None:
+    async def _take(self, message: ToRunner | Died | Mark) -> None:
         match message:
             case _ if self._over:
                 pass
@@ -203,6 +219,8 @@ class Run:
                 await self._callers.answer(
                     self._waiting[len(self._outcomes)].trigger, message.response
                 )
+            case Mark() if message.run_id == self.id:
+                await message.act()
             case Died():
                 await self._died(message)
 
@@ -235,15 +253,18 @@ class Run:
             error = f"the step's process {describe_exit(died.code)}"
             self._count(Ended(self._cycle_began, datetime.now(UTC), error=error))
 
-    async def _record(self) -> None:
+    async def _record(self, revision: int = 0) -> None:
         # Output first, so that a final status comes with its whole log.
         await self._output.write()
         # A failure is left to RunFinished, which follows at once.
-        if not self._counting_over and (fresh := self._outcomes[self._reported :]):
+        fresh = self._outcomes[self._reported :]
+        if (fresh or revision) and not self._counting_over:
             current = self._current
             event = decisions.progressed(
                 self._last, self._opened, fresh, current.seq if current else None, self._rules
             )
+            if revision:
+                event = replace(event, state=replace(event.state, revision=revision))
             self._head = await ownership.append(self._log, self._head, event)
             self._last, self._reported = event, self._reported + len(fresh)
             self._worker.send(Recorded(self._reported))

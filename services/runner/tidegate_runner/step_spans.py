@@ -22,10 +22,13 @@ def emit(run: RunStarted, trigger: TriggerEvent, outcome: Outcome) -> None:
         "tidegate.attempt": outcome.attempt,
     }
     times, parent = (outcome.started_at, outcome.finished_at), Span.of(trigger.traceparent)
-    traces.emit(f"cycle {run.flow}", cycle, parent, times, facts, outcome.error)
+    state = traces.state(trigger.headers)
+    traces.emit(f"cycle {run.flow}", cycle, parent, times, facts, outcome.error, state)
     began = outcome.started_at
     for number, (label, took) in enumerate(zip(run.steps, outcome.steps, strict=False), 1):
         ended = began + timedelta(milliseconds=took)
         error = outcome.error if number == len(outcome.steps) else None
-        traces.emit(f"step {label}", cycle.child(number), cycle, (began, ended), facts, error)
+        traces.emit(
+            f"step {label}", cycle.child(number), cycle, (began, ended), facts, error, state
+        )
         began = ended

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from tidegate import outcomes, subjects
+from tidegate import outcomes, subjects, times
 from tidegate.catalog import Catalog
 from tidegate.definitions import Plan
 from tidegate.events import AppliedFlow, LaneState, RunStarted, TriggersSkipped
@@ -52,9 +52,11 @@ class Turn:
             return self.flow.definition.max_cycles - self.head.state.tick_cycles
         return MAX_CYCLES if subjects.queue_kind(self.queue) == "webhook" else 1
 
-    def retry_at(self, first: Waiting) -> datetime | None:
+    def retry_at(self, first: Waiting, now: datetime) -> datetime | None:
         """Activating the flow ends the wait, so that a fix is tried at once."""
         failure = decisions.failure_of(self.head.state, self.source, first.seq)
+        if failure.since and times.is_from_wrong_clock(failure.since, now):
+            return None
         return (
             failure.retry_at
             if failure.activation >= self.catalog.switch(self.flow).activation
@@ -73,7 +75,9 @@ class Turn:
         tick = self.first.trigger
         if tick.kind != "schedule" or tick.due_at is None:
             return None
-        if (on_since := self.catalog.switch(self.flow).on_since) and tick.due_at < on_since:
+        switch = self.catalog.switch(self.flow)
+        # By revision too, since a wrong clock may have timed the activation.
+        if switch.on_since and tick.due_at < switch.on_since and tick.revision < switch.activation:
             return "the flow was inactive"
         if self.flow.definition.schedule is None or tick.webhook != self.flow.definition.webhook:
             return "the flow's schedule or webhook has changed"
@@ -81,7 +85,7 @@ class Turn:
 
     @property
     def _state(self) -> LaneState:
-        state = self.head.state
+        state = replace(self.head.state, revision=self.catalog.revision)
         if state.stop and not self.catalog.stop(self.flow, state):
             state = replace(state, stop=None, failed_runs=0)
         return replace(state, prepaid=None) if state.prepaid == self.first.seq else state

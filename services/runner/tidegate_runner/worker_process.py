@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, cast
 
 import msgspec
@@ -24,6 +25,13 @@ class Died(NamedTuple):
     output: str
 
 
+class Mark(NamedTuple):
+    """The runner's own note in a worker's inbox, behind all that the worker has said so far."""
+
+    run_id: str
+    act: Callable[[], Awaitable[None]]
+
+
 class WorkerProcess(asyncio.SubprocessProtocol):
     def __init__(self, loadout: Loadout, warden: Warden, output: int) -> None:
         self.loadout = loadout
@@ -33,7 +41,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._warden = warden
         self._output = output
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
-        self._inbox: list[ToRunner | Died] = []
+        self._inbox: list[ToRunner | Died | Mark] = []
         self._children: list[psutil.Process] = []
         self._news = asyncio.Event()
         self._exited = self._drained = self._buried = False
@@ -68,7 +76,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         if self.alive and not pipe.is_closing():
             pipe.write(frame(message))
 
-    async def receive(self, timeout: float | None) -> list[ToRunner | Died]:
+    async def receive(self, timeout: float | None) -> list[ToRunner | Died | Mark]:
         if not self._inbox:
             self._news.clear()
             with contextlib.suppress(TimeoutError):
@@ -76,6 +84,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                     await self._news.wait()
         messages, self._inbox = self._inbox, []
         return messages
+
+    def post(self, mark: Mark) -> None:
+        self._inbox.append(mark)
+        self._news.set()
 
     def interrupt(self) -> None:
         if self.alive:

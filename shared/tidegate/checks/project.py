@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tidegate import units, variables
+from tidegate import variables
 from tidegate.checks.addresses import (
     check_mapping,
     check_selector,
@@ -34,7 +34,7 @@ def check(project: Project) -> None:
 
 def _project(project: Project) -> Faults:
     yield from check_timezone("timezone", project.timezone)
-    if units.seconds(project.policies.dedupe_window) < 1:
+    if project.dedupe_window < 1:
         yield Fault("policies.dedupe_window", "must be at least 1s")
     yield from check_variables("variables", project.variables)
     for name, webhook in project.webhooks.items():

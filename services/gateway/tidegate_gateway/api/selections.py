@@ -1,25 +1,25 @@
 """Routes that replay or discard triggers."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 
 from litestar import Router, post
 
 from tidegate import set_aside, shapes
-from tidegate.catalog import Catalog
-from tidegate.events import TriggersDiscarded
+from tidegate.log import TIMEOUT
 from tidegate.objects import Gone
+from tidegate.outcomes import DISCARDED
 from tidegate.replies import Affected, Handled, Passed
 from tidegate.statuses import Status
-from tidegate_gateway import replays
+from tidegate_gateway import discarding, replays
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, takes
 from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.projection import selection
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.selection import Chosen, Selection
-from tidegate_gateway.projection.triggers import DISCARDED
 
-_DISCARDS_PER_EVENT = 2000
 _CATCH_UP_SECONDS = 10
 _QUESTIONS_SHOWN = 5
 
@@ -114,16 +114,20 @@ async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
     )
     question = _question(wanted, chosen, 'Name the one you mean in "flow", or several in "flows".')
 
-    async def next_event(_catalog: Catalog) -> TriggersDiscarded:
-        return TriggersDiscarded(discards[:_DISCARDS_PER_EVENT])
-
-    while discards and not wanted.dry_run:
-        await service.catalog.change(next_event)
-        del discards[:_DISCARDS_PER_EVENT]
-    for one in () if wanted.dry_run else chosen:
-        for flow_id in one.parked_by:
-            await set_aside.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
-    await gateway.projection.catch_up()
+    if not wanted.dry_run:
+        await discarding.store(service.log, service.catalog, discards)
+        for one in chosen:
+            for flow_id in one.parked_by:
+                await set_aside.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
+        if any(one.due_at and one.due_at <= datetime.now(UTC) for one in chosen):
+            # A scheduler may be releasing it at this moment.
+            await asyncio.sleep(TIMEOUT)
+        if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
+            raise Refuse(503, "the discard is stored, but status is too far behind to confirm it")
+        chosen, too_late = await gateway.projection.search(
+            lambda view: selection.confirmed(view, chosen)
+        )
+        passed += too_late
     return _handled(wanted, [Affected(one.id, [], one.names) for one in chosen], passed, question)
 
 

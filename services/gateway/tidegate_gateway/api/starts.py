@@ -89,7 +89,9 @@ async def start(
         event = replace(
             event,
             flow=name,
-            headers=[h for h in event.headers if h[0] in ("content-type", "traceparent")],
+            headers=[
+                h for h in event.headers if h[0] in ("content-type", "traceparent", "tracestate")
+            ],
             query="",
         )
         at, sets_last = await intake.inspect(event, body, lambda r: _options(catalog, flow, r))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from tidegate import stretches, subjects
+from tidegate.catalog import Dropper
 from tidegate.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
 from tidegate.schedules import timetable
 from tidegate.statuses import Status
-from tidegate.stretches import END
+from tidegate.stretches import END, Stretch
 from tidegate_gateway.projection import schema
 from tidegate_gateway.projection.snapshot import LaneRow, Part, Snapshot
 
@@ -20,9 +21,8 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts[Status.RUNNING] = sum(lane.current is not None for lane in view.lanes(flow.id).values())
     counts[Status.QUEUED] = sum(map(view.count, view.waiting(flow)))
     delayed = subjects.delayed(flow.id)
-    left = stretches.gaps(view.catalog.discarded(delayed, flow.id), 0)
-    counts[Status.SCHEDULED] = sum(view.rows(Part(delayed, *stretch)) for stretch in left)
-    counts[Status.SKIPPED] += sum(map(view.rows, _skipped(view, flow)))
+    counts[Status.SCHEDULED] = view.untouched(flow.id, delayed, view.catalog.kept(delayed, flow.id))
+    counts[Status.SKIPPED] += sum(view.untouched(flow.id, *found) for found in _skipped(view, flow))
     reason = view.why_inactive(flow)
     return FlowStatus(
         name=flow.name,
@@ -44,13 +44,12 @@ def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
     return instant.astimezone(table.zone) if table and instant else None
 
 
-def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[Part]:
+def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Stretch]]]:
     """What was skipped without an outcome."""
-    yield Part(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
-    own = [discard for discard in view.catalog.discards if discard.flow_id == flow.id]
-    for queue in {discard.queue for discard in own}:
-        dropped = stretches.merge((d.after, d.until or END) for d in own if d.queue == queue)
-        yield from (Part(queue, *stretch) for stretch in dropped)
+    yield schema.skipped_ticks(subjects.tick_queue(flow.id)), [(0, END)]
+    for queue, by_flow in view.catalog.dropped.items():
+        if dropped := by_flow.get(Dropper(flow.name, flow.id)):
+            yield queue, dropped
 
 
 def webhook_parts(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Part]:

@@ -3,15 +3,14 @@
 import heapq
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tidegate import subjects
+from tidegate import stretches, subjects
 from tidegate.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
 from tidegate.statuses import Status
-from tidegate.stretches import END
 from tidegate_gateway.projection import schema, triggers
 from tidegate_gateway.projection.flows import webhook_parts
 from tidegate_gateway.projection.runs import status_condition
@@ -98,6 +97,8 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
     if wanted.status in (None, Status.RUNNING):
         running = view.db.execute("SELECT current FROM lanes WHERE current < ?", (before,))
         yield iter(sorted((row[0] for row in running), reverse=True))
+    if wanted.flow is None and wanted.status is Status.SKIPPED:
+        yield select("triggers INDEXED BY triggers_written_off", "written_off IS NOT NULL")
     if wanted.flow is None and wanted.status is None:
         if wanted.webhook not in view.catalog.webhooks:
             yield select("triggers", of_webhook)
@@ -120,9 +121,9 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
         for flow in _flows(view, wanted):
             if flow.definition.schedule or wanted.flow:
                 yield Part(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
-        for discard in catalog.discards:
-            if wanted.flow in (None, discard.flow):
-                yield Part(discard.queue, discard.after, discard.until or END)
+        for queue, by_flow in catalog.dropped.items():
+            meant = (some for who, some in by_flow.items() if wanted.flow in (None, who.flow))
+            yield from (Part(queue, *stretch) for stretch in stretches.merge(chain(*meant)))
     if wanted.status in (None, Status.SCHEDULED):
         yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):

@@ -1,6 +1,7 @@
 """Which triggers a replay or a discard takes, oldest first."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import islice
 from typing import Annotated, NamedTuple
 
@@ -69,6 +70,8 @@ class Chosen(NamedTuple):
     question: str | None
     # The latest replay for these flows. Two replays that follow the same one are the same replay.
     follows: str = ""
+    # Of a delayed trigger that has yet to be released.
+    due_at: datetime | None = None
 
 
 def _matches(
@@ -190,7 +193,12 @@ def for_discard(
         taken = waiting + parking
         question = None if wanted.names_flows else questions.before_discard(trigger.id, taken)
         touched = [run.flow for run in taken]
-        chosen.append(Chosen(trigger.id, seq, row["subject"], parked, parked, touched, question))
+        due_at = trigger.due_at if trigger.status is Status.SCHEDULED else None
+        chosen.append(
+            Chosen(
+                trigger.id, seq, row["subject"], parked, parked, touched, question, due_at=due_at
+            )
+        )
         for name in names:
             found, ordinal = stretches.get((row["subject"], name), ([], -1))
             if row["ordinal"] == ordinal + 1 and found:
@@ -204,3 +212,21 @@ def for_discard(
         for after, until in found
     ]
     return chosen, passed, discards
+
+
+def confirmed(view: Snapshot, chosen: list[Chosen]) -> tuple[list[Chosen], list[Passed]]:
+    """After a discard: the triggers that it took, and those that a flow got to first."""
+    taken, passed = [], []
+    for one in chosen:
+        row = triggers.row_of(view, one.id)
+        trigger = row and triggers.at(view, row["seq"], count_ahead=False)
+        runs = [run for run in trigger.runs if run.flow in one.names] if trigger else []
+        dropped = [run.flow for run in runs if run.status is Status.SKIPPED]
+        if dropped or not runs:
+            taken.append(one._replace(names=dropped))
+        for run in (run for run in runs if run.status is not Status.SKIPPED):
+            reason = f'the discard came too late for flow "{run.flow}", where it is {run.status}'
+            if run.status is Status.RUNNING and row and row["seq"] == one.seq:
+                reason += "; if that attempt fails, there is no other"
+            passed.append(Passed(one.id, reason))
+    return taken, passed

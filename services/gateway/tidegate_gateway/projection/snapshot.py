@@ -9,15 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 from tidegate import stretches
-from tidegate.catalog import Catalog
+from tidegate.catalog import Catalog, Dropper
 from tidegate.events import AppliedFlow, LaneState
 from tidegate.stretches import END, Stretch
 from tidegate.subjects import Lane
 from tidegate.troubles import Trouble
 
 _state = msgspec.json.Decoder(LaneState)
-# A flow's name and id, or neither for all flows.
-_Dropper = tuple[str | None, str | None]
 
 
 class LaneRow(NamedTuple):
@@ -69,7 +67,6 @@ class Snapshot:
         self.catalog = catalog
         self._lanes: dict[str, dict[int, LaneRow]] = {}
         self._backlogs: dict[tuple[str, str], Backlog] = {}
-        self._discarded: dict[str, dict[_Dropper, list[Stretch]]] = {}
 
     @cached_property
     def _holding(self) -> list[Trouble]:
@@ -111,24 +108,22 @@ class Snapshot:
             self._backlogs[flow.id, queue] = Backlog(self.waiting_in(flow, lane, queue), self.count)
         return self._backlogs[flow.id, queue]
 
-    def discarded_for(self, queue: str, seq: int) -> list[_Dropper]:
-        if queue not in self._discarded:
-            found: dict[_Dropper, list[Stretch]] = {}
-            for d in self.catalog.discards_by_queue.get(queue, ()):
-                found.setdefault((d.flow, d.flow_id), []).append((d.after, d.until or END))
-            self._discarded[queue] = {who: stretches.merge(some) for who, some in found.items()}
-        dropped = self._discarded[queue].items()
-        return [who for who, merged in dropped if stretches.find(merged, seq) is not None]
+    def discarded_for(self, queue: str, seq: int) -> list[Dropper]:
+        dropped = self.catalog.dropped.get(queue, {}).items()
+        return [who for who, merged in dropped if stretches.cover(merged, seq)]
 
-    def rows(self, part: Part) -> int:
-        """Slower than `count`, but right where triggers have been replaced or purged."""
-        return int(
-            self.db.execute(
-                "SELECT count(*) FROM queues JOIN triggers ON queue = queues.id"
-                " WHERE subject = ? AND seq > ? AND seq <= ?",
-                part,
-            ).fetchone()[0]
+    def untouched(self, flow_id: str, queue: str, within: list[Stretch]) -> int:
+        """How many of these triggers the flow has neither finished nor in progress."""
+        query = (
+            "SELECT count(*) FROM json_each(:within) CROSS JOIN triggers"
+            " WHERE queue = (SELECT id FROM queues WHERE subject = :queue)"
+            " AND seq > json_extract(value, '$[0]') AND seq <= json_extract(value, '$[1]')"
+            " AND NOT EXISTS (SELECT 1 FROM lanes WHERE flow_id = :flow AND current = triggers.seq)"
+            " AND NOT EXISTS (SELECT 1 FROM cycles CROSS JOIN runs ON run = runs.seq"
+            " WHERE cycles.seq = triggers.seq AND flow_id = :flow AND cycles.status != 'QUEUED')"
         )
+        values = {"within": msgspec.json.encode(within).decode(), "queue": queue, "flow": flow_id}
+        return int(self.db.execute(query, values).fetchone()[0])
 
     def count(self, part: Part) -> int:
         if part.until != END:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from tidegate import subjects
-from tidegate.catalog import ignores_switch, starts_run
+from tidegate.catalog import Dropper, ignores_switch, starts_run
 from tidegate.events import AppliedFlow
+from tidegate.outcomes import DISCARDED
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
 from tidegate.statuses import Status, worst
 from tidegate_gateway.projection import logs
 from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, moment
 
-DISCARDED = "discarded by an operator"
 _TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
 
 
@@ -89,13 +89,13 @@ def _status(
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     if row["reason"]:
         runs = [_entry(owner.name if owner else "", Status.SKIPPED, None)]
-    elif subjects.queue_kind(queue) == "delayed" and not runs:
+    elif subjects.queue_kind(queue) == "delayed" and not (runs or row["written_off"]):
         runs = [_entry(owner.name if owner else "", Status.SCHEDULED, None)]
         runs[0].waiting_for = f"its time, {due_at.isoformat(timespec='seconds')}"
     if runs:
         status = worst(run.status for run in runs)
         waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
-    elif (None, None) in view.discarded_for(queue, seq):
+    elif row["written_off"] or Dropper() in view.discarded_for(queue, seq):
         status, waiting_for = Status.SKIPPED, None
     elif webhook and not catalog.attached(webhook) and seq > webhook.places.get(queue, 0):
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"

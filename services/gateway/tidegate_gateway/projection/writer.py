@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from tidegate import outcomes, streams
 from tidegate.cloudevents import Unreadable
@@ -41,6 +42,7 @@ from tidegate_gateway.projection import expiry, schema
 _TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
 _DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
+_WithOutcomes = LaneEvent | TriggerParked | ParkingEnded | TriggersWrittenOff
 
 
 def _stamp(time: datetime | None) -> float | None:
@@ -224,7 +226,7 @@ class Writer:
                 (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), bool(fresh[-1].error)),
             )
 
-    def _without_run(self, seq: int, event: LaneEvent | TriggerParked | ParkingEnded) -> None:
+    def _without_run(self, seq: int, event: _WithOutcomes) -> None:
         self._db.execute(
             "INSERT INTO runs (seq, last, flow, flow_id) VALUES (?,?,?,?)",
             (seq, seq, event.flow, event.flow_id),
@@ -244,7 +246,7 @@ class Writer:
     def _outcomes(
         self,
         run: int,
-        event: LaneEvent | TriggerParked | ParkingEnded,
+        event: _WithOutcomes,
         kind: str,
         webhook: str | None,
         ended: list[Outcome],
@@ -277,7 +279,7 @@ class Writer:
         )
         self._count(event.flow_id, Counter(outcome.status for outcome in ended).items())
 
-    def _count(self, flow_id: str, changes: Iterable[tuple[Status, int]]) -> None:
+    def _count(self, flow_id: str | None, changes: Iterable[tuple[Status, int]]) -> None:
         self._db.executemany(
             "INSERT INTO counts VALUES (?,?,?)"
             " ON CONFLICT (flow_id, status) DO UPDATE SET count = count + excluded.count",
@@ -297,6 +299,22 @@ class Writer:
             "UPDATE triggers SET written_off = ? WHERE seq = ? OR id = ?",
             [(seq, o.seq, o.id) for o in event.triggers],
         )
+        if event.flow_id:
+            self._without_run(seq, event)
+            dropped = (self._as_discarded(event.flow_id, outcome) for outcome in event.triggers)
+            self._outcomes(seq, event, event.kind, event.webhook, list(filter(None, dropped)))
+
+    def _as_discarded(self, flow_id: str, outcome: Outcome) -> Outcome | None:
+        """With what its last attempt left. None if it has an outcome, as when it ran first."""
+        last = self._db.execute(
+            "SELECT cycles.status, attempt, cycles.error FROM cycles JOIN runs ON run = runs.seq"
+            " WHERE cycles.seq = ? AND flow_id = ? ORDER BY run DESC",
+            (outcome.seq, flow_id),
+        ).fetchone()
+        status, attempt, error = last or (Status.QUEUED, 0, None)
+        if Status(status).final:
+            return None
+        return replace(outcome, attempt=attempt, error=error, reason=outcomes.DISCARDED)
 
     def _damage(self, seq: int, event: LogDamaged) -> None:
         self._db.execute(
