@@ -73,7 +73,8 @@ def test_retries_end_by_count_or_time():
 def test_what_is_left_of_a_queue_is_what_was_not_dropped(dropped, place):
     left = stretches.past(stretches.gaps(stretches.merge(dropped)), place)
     for seq in range(1, 23):
-        assert stretches.cover(left, seq) == (seq > place and not stretches.cover(dropped, seq))
+        kept = not any(after < seq <= until for after, until in dropped)
+        assert stretches.cover(left, seq) == (seq > place and kept)
 
 
 def test_retries_keep_the_order_and_their_waits_are_no_run_time(stack):

@@ -20,6 +20,7 @@ from tidegate.lanes import Head
 from tidegate.log import guard, unique
 from tidegate.objects import Gone, Objects
 from tidegate.settings import CannotStart, Settings
+from tidegate.troubles import persist
 from tidegate_gateway.problems import Refuse
 from tidegate_gateway.stalls import STALL_SECONDS, Stalls
 from tidegate_runner import ownership
@@ -33,7 +34,9 @@ async def log(broker, tmp_path):
     connection = Connection("test", settings)
     await connection.open(lambda: nats.connect(**connection.options))
     client = connection.log.client
+    watching = asyncio.create_task(connection.watch())
     yield connection.log
+    watching.cancel()
     await client.close()
 
 
@@ -124,12 +127,10 @@ async def test_following_survives_a_broker_restart(log, broker):
     waiting = asyncio.ensure_future(anext(following))
     await log.store(A, b"before")
     assert [entry.data for entry in (await waiting)[0]] == [b"before"]
-    waiting, client = asyncio.ensure_future(anext(following)), log.client
+    waiting = asyncio.ensure_future(anext(following))
     broker.kill()
     broker.start()
-    while not (client.is_connected and client.stats["reconnects"]):
-        await asyncio.sleep(0.02)
-    await log.store(A, b"after")
+    await persist("store", lambda: log.store(A, b"after"))
     assert [entry.data for entry in (await waiting)[0]] == [b"after"]
 
 
@@ -159,7 +160,7 @@ async def test_answers_pass_the_client_by_and_other_messages_do_not(log):
     await log.store_batch([Message(A, b"%d" % n, {"Nats-Sequence": "9"}) for n in range(3)])
     assert await log.read(streams.TRIGGERS, A, 0, 9) == [(n + 1, A, b"%d" % n) for n in range(3)]
     assert log.client.stats["in_msgs"] == before
-    with pytest.raises(Unavailable, match="timeout"):
+    with pytest.raises(Unavailable, match="did not answer"):
         await log.store("other", b"unanswered", timeout=0.05)
     assert (await others.next_msg()).data == b"unanswered"
     with pytest.raises(Refused, match="not ready"):
@@ -194,9 +195,9 @@ async def test_writes_that_arrive_while_a_batch_opens_join_it(log):
 
 
 def test_an_old_broker_is_refused():
-    brokers.check_version(brokers.parse_version("nats-server: v2.12.1"))
-    with pytest.raises(CannotStart, match=r"2\.10\.27 is too old"):
-        brokers.check_version(brokers.parse_version("nats-server: v2.10.27"))
+    brokers.check_version(brokers.parse_version("nats-server: v2.15.1"))
+    with pytest.raises(CannotStart, match=r"2\.15\.0 is too old"):
+        brokers.check_version(brokers.parse_version("nats-server: v2.15.0"))
 
 
 async def test_a_body_that_stalls_is_refused():

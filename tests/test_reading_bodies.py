@@ -155,6 +155,8 @@ def test_text_that_cannot_be_read_names_the_charset(body, label, cause):
         (b"ping", FORM, False),
         (b"", JSON, False),
     ],
+    # A multipart boundary is random, and every test process must list the same names.
+    ids=lambda value: str(value).partition("; boundary")[0][:60] if isinstance(value, str) else "",
 )
 def test_when_decides_on_what_can_be_read(body, label, matches):
     assert filters.matches(ORDERS, readers(body, label)[0]) is matches

@@ -38,9 +38,9 @@ PROJECT = (
 )
 OF_SCHEDULES_AND_RETENTION = {
     *("RunDue", "TickSkipped", "RunCounted", "WebhookDeactivated", "WebhookDeleted"),
-    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "DiscardsForgotten"),
-    *("LogDamaged", "SequenceFilled"),
+    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff"),
 }
+OF_DAMAGE_AND_OLD_DISCARDS = {"LogDamaged", "SequenceFilled", "DiscardsForgotten"}
 PLAIN_READER = """
 import asyncio, json, sys
 import nats
@@ -99,7 +99,10 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
         hanging = stack.send("good", script)
     stack.post("flows/good/activate")
     stack.post(f"runs/{stack.running(hanging)}/cancel")
-    assert checked_types(broker) >= set(STREAM_OF_TYPE) - OF_SCHEDULES_AND_RETENTION
+    assert (
+        checked_types(broker)
+        >= set(STREAM_OF_TYPE) - OF_SCHEDULES_AND_RETENTION - OF_DAMAGE_AND_OLD_DISCARDS
+    )
 
 
 def store_overdue_copy(broker, delayed):

@@ -85,8 +85,8 @@ def _in_catalog(catalog: Catalog) -> Iterator[int]:
 async def _fill(log: Log, needed: int) -> None:
     first = end = await log.end(streams.TRIGGERS) if needed else 0
     while end < needed:
-        count = min(needed - end, _FILLED_AT_ONCE)
-        fillers = [Message(subjects.LOST, log.encode(SequenceFilled())) for _ in range(count)]
+        filled = map(SequenceFilled, range(end + 1, min(needed, end + _FILLED_AT_ONCE) + 1))
+        fillers = [Message(subjects.LOST, log.encode(event)) for event in filled]
         fillers[0] = fillers[0]._replace(headers={"Nats-Expected-Last-Sequence": str(end)})
         try:
             end = await log.store_batch(fillers)

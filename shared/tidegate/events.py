@@ -209,6 +209,8 @@ class DelayEnded(Event, frozen=True):
 class SequenceFilled(Event, frozen=True):
     """Takes the sequence of an event that the broker has lost, so that no new event gets it."""
 
+    seq: int
+
 
 # The run stream
 
