@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from tests.harness.brokers import LocalBroker, on_broker, stored_events
-from tests.harness.stack import alive, flow
-from tests.harness.waiting import until
+from tests.harness.stack import Api, alive, flow
+from tests.harness.waiting import free_port, until
 from tidegate import streams
 
 
@@ -121,3 +121,56 @@ def test_an_unreadable_event_holds_up_only_its_own_lane(project):
     stack.cli("discard", "strange")
     assert stack.settled(behind)["status"] == "SUCCESS"
     assert "process_restarting" not in stack.output()
+
+
+def test_a_run_that_outlives_its_triggers_does_not_pass_over_new_ones(project, tmp_path):
+    with contextlib.closing(LocalBroker(tmp_path)) as outside:
+        stack = project(flow("orders"))
+        gateway = stack.serve_all(outside, services=("gateway", "runner"))["gateway"]
+        stack.post("flows/orders/deactivate")
+        (stack.folder / "hold").touch()
+        sent = [stack.send("orders", {"do": "hang", "while": "hold"}) for _ in range(40)]
+        stack.post("flows/orders/activate")
+        stack.running(sent[0])
+        gateway.kill()
+        outside.kill()
+        cut(last_block(outside.store))
+        outside.start()
+        until(lambda: "log_damaged" in stack.output())
+        stack.serve("gateway", outside)
+        until(stack.ready)
+        (stack.folder / "hold").unlink()
+        all_run(stack)
+
+
+def test_up_goes_on_when_its_broker_returns_without_the_last_edit(project):
+    stack = project(flow("orders")).up()
+    stack.post("flows/orders/deactivate")
+    os.kill(broker := stack.pid("nats-server"), signal.SIGSTOP)
+    block = last_block(stack.data / "broker/store", streams.DEFINITIONS)
+    os.truncate(block, block.stat().st_size - 10)
+    gateway = stack.pid("serve gateway")
+    os.kill(broker, signal.SIGKILL)
+    until(lambda: not alive(gateway) and stack.ready(), 40)
+    all_run(stack, 1)
+    until(lambda: "of TIDEGATE_DEFINITIONS" in stack.findings())
+
+
+def test_retention_that_a_gateway_has_missed_is_no_damage(project):
+    short = '[policies]\npayload_retention = "1s"\nhistory_retention = "2s"\n'
+    stack, other = project(short + flow("orders")).up(), Api(free_port())
+    serve = ("serve", "gateway", "--port", other.port, "--nats", stack.nats, "--data", "other")
+    stack.post("flows/orders/deactivate")
+    away, trigger = stack.start(*serve), stack.send("orders")
+    until(lambda: other.ready() and other.get(f"triggers/{trigger}"), 40)
+    away.kill()
+    stack.post("flows/orders/activate")
+
+    until(lambda: stack.admin("GET", f"triggers/{trigger}").status_code == 404)
+    end = on_broker(stack.nats, lambda js: js.stream_info(streams.RUNS)).state.last_seq
+    until(
+        lambda: on_broker(stack.nats, lambda js: js.stream_info(streams.RUNS)).state.first_seq > end
+    )
+    stack.start(*serve)
+    until(lambda: other.ready() and other.admin("GET", f"triggers/{trigger}").status_code == 404)
+    assert "log_damaged" not in stack.output()

@@ -114,8 +114,9 @@ async def test_a_reply_is_read_in_its_declared_charset(charset, encoding):
         ("deflate, GZIP", gzip.compress(zlib.compress(b"order"))),
         (["gzip", "gzip"], gzip.compress(gzip.compress(b"order"))),
         ("identity", b"order"),
+        ("deflate", zlib.compress(b"order", wbits=-15)),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 async def test_a_compressed_reply_is_unpacked(coding, body):
     assert (await answered({"Content-Encoding": coding}, body)).body == b"order"
@@ -147,3 +148,41 @@ async def test_a_reply_that_unpacks_to_a_gigabyte_is_refused_within_its_limit(co
 async def test_a_broken_reply_is_named(headers, cause):
     with pytest.raises(StepFailed, match=cause):
         await answered(headers, b"order")
+
+
+async def test_a_deflated_reply_that_is_cut_short_fails():
+    with pytest.raises(StepFailed, match="cut short"):
+        await answered({"Content-Encoding": "deflate"}, zlib.compress(bytes(range(256)) * 99)[:-20])
+
+
+XML = '<?xml version="1.0" encoding="{}"?><city>Köln</city>'
+
+
+@pytest.mark.parametrize(
+    ("received", "body", "wanted", "sent"),
+    [
+        (
+            kind,
+            XML.format("ISO-8859-1").encode("latin-1"),
+            "text/xml; charset=utf-8",
+            XML.format("utf-8").encode(),
+        )
+        for kind in ("text/xml", f"text/xml{LATIN}")
+    ]
+    + [
+        (
+            f"{forms.URLENCODED}; charset=utf-8",
+            b"c=K%C3%B6ln",
+            forms.URLENCODED + LATIN,
+            b"c=K%F6ln",
+        )
+    ],
+)
+def test_a_forwarded_body_is_in_the_charset_that_it_is_labelled_with(received, body, wanted, sent):
+    http = Http("http://erp.test", headers={"Content-Type": wanted})
+    assert http_request.build(http, 1, *prepared(body=body, content_type=received)).body == sent
+
+
+async def test_a_replys_text_follows_its_xml_prolog():
+    text = XML.format("ISO-8859-1")
+    assert (await answered({"Content-Type": "text/xml"}, text.encode("latin-1"))).text() == text

@@ -16,7 +16,7 @@ from tests.harness.http_steps import build, prepared, send, worker
 from tests.harness.receiver import receiver
 from tidegate import Permanent
 from tidegate.definitions import Auth, Http
-from tidegate_runner import http_reply, http_step
+from tidegate_runner import http_redirects, http_reply, http_step
 from tidegate_runner.http_reply import Reply
 from tidegate_runner.http_tokens import Tokens
 from tidegate_runner.values import BadInput, StepFailed
@@ -180,6 +180,13 @@ async def test_a_redirect_that_is_not_followed_is_not_retried(method, script, ca
     with receiver() as server, pytest.raises(BadInput, match=cause):
         await send(Http(f"{server.url}/?{script}", method=method), b"order")
     assert len(server.requests) == 1
+
+
+def test_a_post_that_is_only_sent_on_to_https_keeps_its_body_by_failing():
+    request = build(Http("http://erp.test/orders?a=1"))
+    moved = Reply(302, CIMultiDict(Location="https://erp.test/orders?a=1"), b"")
+    with pytest.raises(BadInput, match="it has moved to https"):
+        http_redirects.follow(request, moved)
 
 
 async def test_each_status_succeeds_is_retried_or_fails_for_good():

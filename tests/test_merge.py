@@ -167,3 +167,19 @@ def test_a_flow_made_through_the_api_does_not_excuse_an_empty_file():
     history.write(project_file.parse(flow() + flow(name="made")))
     empty = project_file.parse("")
     assert changes.foreign(history.catalog, empty, merge(history.catalog, empty, False).project)
+
+
+@pytest.mark.parametrize(
+    "renamed",
+    [
+        'webhooks.v = { token = "filed" }',
+        'webhooks.v = { token = "filed", path = "elsewhere" }',
+        'webhooks.v = { token = "filed" }\nwebhooks.w = { token = "another" }',
+    ],
+)
+def test_a_revoked_token_does_not_return_under_a_new_name(renamed):
+    history, rotated = History('webhooks.w = { token = "filed" }'), tokens.hashed(b"new")
+    history.edit("webhooks", "w", token=rotated)
+    for more in ("", '\ntimezone = "Europe/Berlin"'):
+        history.apply(renamed + more, force=True)
+        assert history.catalog.webhooks["v"].definition.token == rotated

@@ -21,6 +21,7 @@ from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
 from tests.harness.stack import flow
 from tests.harness.waiting import until
+from tidegate import selectors
 
 SECRET = "new-secret-1234"
 SITE = "acme-production.example"
@@ -199,6 +200,12 @@ def test_when_and_dedupe_see_a_value_that_is_left_out_because_of_a_secret(stack)
     assert send(SITE, 1) == first != send(SITE, 2)
     assert stack.settled(send(f"test.{SITE}", 1))["status"] == "SKIPPED"
     assert "acme-production" not in str(stored(stack))
+
+
+def test_a_sender_cannot_vouch_for_a_value_that_it_did_not_send(stack):
+    named = (selectors.parse("header:X-Site"), selectors.parse("parameter:site"))
+    forged = [(selectors.WITHHELD, selectors.fingerprint(one, SITE)) for one in named]
+    assert stack.settled(stack.send("by_site", headers=forged))["status"] == "SKIPPED"
 
 
 def test_a_secret_that_a_sender_repeats_is_not_stored(stack):

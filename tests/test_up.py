@@ -131,3 +131,15 @@ def test_a_refused_file_leaves_the_stored_definitions_running_and_is_reported(pr
         until(lambda cause=cause: re.search(f"was refused.*{cause}", stack.findings()))
     stack.apply(keyed)
     until(lambda: "refused" not in stack.findings())
+
+
+def test_a_folder_without_the_code_stores_deliveries_and_fails_none(project):
+    stack = project(flow("orders")).up()
+    stack.stop()
+    (stack.folder / "tidegate.toml").unlink()
+    code = (stack.folder / "scripted.py").rename(stack.folder / "elsewhere")
+    trigger = stack.up().send("orders")
+    assert "no runner is running" in stack.findings()
+    code.rename(stack.folder / "scripted.py")
+    stack.apply(flow("orders"))
+    assert stack.settled(trigger)["status"] == "SUCCESS"

@@ -7,7 +7,7 @@ from tidegate.apply import Applier, missing_tokens
 from tidegate.catalog import Catalog
 from tidegate.changes import NeedsConsent
 from tidegate.events import DefinitionsChanged
-from tidegate.faults import Invalid
+from tidegate.faults import Fault, Invalid
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
 from tidegate.secrets import Secrets
@@ -22,6 +22,8 @@ _LONGEST_CAUSE = 2000
 class StartFile:
     def __init__(self, settings: Settings, *, force: bool, discard_waiting: bool) -> None:
         """Raises Invalid at once if there can be no log to fall back on."""
+        self.lacks_the_code = False
+        self._folder = settings.project
         self._secrets = Secrets(settings.project)
         self._consent = {"force": force, "discard_waiting": discard_waiting}
         self._refusal: Invalid | NeedsConsent | None = None
@@ -55,8 +57,17 @@ class StartFile:
         if not (catalog.flows or catalog.webhooks):
             raise self._refusal
         cause = "; ".join(str(self._refusal).splitlines())[:_LONGEST_CAUSE]
+        if missing := self._missing_code(catalog):
+            self.lacks_the_code = True
+            cause += f". No runner is started, since this may be the wrong folder: {missing}"
         self._holdup.set(Trouble(_REFUSED, cause, "mend that, then `tidegate apply`"))
         return catalog, f"NOT APPLIED: {cause}"
+
+    def _missing_code(self, catalog: Catalog) -> Fault | None:
+        """A runner without the project's code would fail every trigger."""
+        faults = list(step_code.check(catalog.project, self._folder))
+        steps = (step for flow in catalog.flows.values() for step in flow.definition.steps)
+        return faults[0] if faults and len(faults) >= sum(bool(s.python) for s in steps) else None
 
     async def until_in_force(self, log: Log, catalog: Catalog) -> None:
         """A refusal is reported until a file has been applied."""

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from nats.aio.client import Client
 
 from tidegate import ports, process_log, starts, write_errors
+from tidegate.answers import OtherLog
 from tidegate.connection import Connection
 from tidegate.settings import SERVICES, CannotStart, Settings
 from tidegate.troubles import persist
@@ -24,6 +25,12 @@ _RESTART_PAUSE = 5.0
 
 def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
     file = StartFile(settings, force=force, discard_waiting=discard_waiting)
+    if settings.project.is_symlink() and settings.data.name == ".tidegate":
+        print(
+            f"Warning: the project is a link, and its log is in {settings.data}. Deleting that "
+            "release would delete the log; move it outside the releases and name it with --data",
+            file=sys.stderr,
+        )
     lock = data_lock.acquire(settings.folder())
     with contextlib.suppress(OSError):
         (settings.data / ".gitignore").write_text("*\n")
@@ -99,7 +106,7 @@ class _Up:
             supervisor.start("broker", embedded.command, {}, embedded.folder, holds_lock=True)
             await embedded.listening()
         await connection.open(self._connect)
-        jobs = [connection.watch(), self._start(supervisor)]
+        jobs = [self._stay_connected(), self._start(supervisor)]
         jobs += [self._mend_broker(embedded, supervisor)] if embedded else []
         tasks = list(map(asyncio.create_task, jobs))
         try:
@@ -107,6 +114,13 @@ class _Up:
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def _stay_connected(self) -> None:
+        """The services end when the log has changed under them, and must then be restarted."""
+        while True:
+            with contextlib.suppress(OtherLog):
+                await self._connection.watch()
+            self._connection.start_over()
 
     async def _connect(self) -> Client:
         await self._client.connect(**self._connection.options, name="tidegate-up")
@@ -118,14 +132,19 @@ class _Up:
         await persist("note a start", lambda: starts.forget(log))
         # Before any service, so that nothing runs or is refused under outdated definitions.
         catalog, outcome = await self._file.apply(log)
-        for name in SERVICES:
-            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", name]
-            supervisor.start(name, command, self._environment())
+        held_back = ["runner"] if self._file.lacks_the_code else []
+        self._serve(supervisor, [name for name in SERVICES if name not in held_back])
         await self._gateway_ready()
         supervisor.starting = False
         url = self._settings.public_url or _local_url(self._settings)
         print(banner.text(self._settings, url, catalog, outcome), flush=True)
         await self._file.until_in_force(log, catalog)
+        self._serve(supervisor, held_back)
+
+    def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
+        for name in names:
+            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", name]
+            supervisor.start(name, command, self._environment())
 
     async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:
         """After a failed write, only a restart makes nats-server write to that stream again."""

@@ -47,6 +47,10 @@ class InProcess(Refused):
     """A cluster is still replicating a message with this id."""
 
 
+class OtherLog(ConnectionError):
+    """The broker has come back without what this process has read from it."""
+
+
 class Conflict(Exception):
     """Someone else appended first, or an earlier try of this very append succeeded."""
 

@@ -11,7 +11,7 @@ import structlog
 from nats.aio.client import Client
 
 from tidegate import broker, clock, damage, starts, streams, subjects, trouble_news, write_errors
-from tidegate.answers import Conflict, Unavailable
+from tidegate.answers import Conflict, OtherLog, Unavailable
 from tidegate.log import Log, guard
 from tidegate.settings import CannotStart, Settings
 from tidegate.troubles import persist
@@ -76,6 +76,12 @@ class Connection:
             await self._persist("use the broker", self._prepare)
             logger.info("broker_reconnected")
 
+    def start_over(self) -> None:
+        """For a process that holds nothing from the log, and so can go on with any."""
+        self.log_id = ""
+        self.log.seen.clear()
+        self._news.put_nowait(None)
+
     async def note_start(self, process: str) -> None:
         await persist("note a start", lambda: starts.note(self.log, process))
 
@@ -99,7 +105,7 @@ class Connection:
             self._syncing |= await broker.check_nodes(client, self._settings)
         log_id = await broker.declare(client, self._settings, self._default_store)
         if self.log_id not in ("", log_id):
-            raise ConnectionError("the broker came back without the log that it had")
+            raise OtherLog("the broker came back without the log that it had")
         self.log_id = log_id
         await damage.against_memory(log, self.log.seen)
         # Files are damaged while a server is down, so one look for each of its starts is enough.

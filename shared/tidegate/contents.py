@@ -1,18 +1,11 @@
 """Bodies that Tidegate sends, encoded as their Content-Type says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote_plus
 
-import multipart
-
 from tidegate import forms, variables
-
-
-def declared_charset(content_type: str) -> str:
-    """Empty if it declares none."""
-    return str(multipart.parse_options_header(content_type)[1].get("charset", ""))
 
 
 def encode(body: Any, content_type: str) -> tuple[str, bytes]:
@@ -31,15 +24,19 @@ def encode(body: Any, content_type: str) -> tuple[str, bytes]:
         if forms.charset(content_type) != "utf-8":
             raise ValueError(f"a table is sent as {kind} only in UTF-8")
         return forms.encode((name, _part(value)) for name, value in fields)
+    return content_type, encode_form(fields, content_type)
+
+
+def encode_form(fields: Iterable[tuple[str, Any]], content_type: str) -> bytes:
     pairs = (
         f"{form_text(name, content_type)}={form_text(variables.as_text(value), content_type)}"
         for name, value in fields
     )
-    return content_type, "&".join(pairs).encode()
+    return "&".join(pairs).encode()
 
 
 def encode_text(text: str, content_type: str) -> bytes:
-    charset = declared_charset(content_type)
+    charset = forms.declared_charset(content_type)
     if charset and not forms.charset(content_type, default=""):
         raise ValueError(f'the Content-Type names an unknown charset, "{charset}"')
     try:

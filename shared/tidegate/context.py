@@ -34,6 +34,7 @@ class Trigger:
         self.method: str = event.method
         self.received_at: datetime = event.received_at
         self.due_at: datetime | None = event.due_at
+        self.query_string: str = event.query
         self.body: bytes = body
 
     def text(self) -> str:

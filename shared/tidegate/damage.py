@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import structlog
 
 from tidegate import lanes, streams, subjects
-from tidegate.answers import CannotRead, Conflict, Refused
+from tidegate.answers import CannotRead, Conflict, OtherLog, Refused
 from tidegate.catalog import Catalog
 from tidegate.events import LogDamaged, LostTrigger, SequenceFilled, TriggerEvent
 from tidegate.exchange import Message
@@ -43,7 +43,7 @@ async def against_memory(log: Log, seen: Mapping[str, int]) -> None:
     for stream in (streams.DEFINITIONS, streams.RUNS):
         if stream in seen and (lost := seen[stream] - await log.end(stream)) > 0:
             await record(log, stream, lost)
-            raise ConnectionError(f"the broker came back without the end of {stream}")
+            raise OtherLog(f"the broker came back without the end of {stream}")
 
 
 async def against_itself(log: Log) -> None:

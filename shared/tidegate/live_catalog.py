@@ -48,6 +48,7 @@ class LiveCatalog:
         self.current = Catalog()
         # How many events a start would have to fold.
         self._unsaved = 0
+        self._whole_so_far = True
         self.loaded = asyncio.Event()
         self.on_change: Callable[[Catalog, Catalog], None] = lambda before, after: None
         self.catch_up = SharedRead(self._read)
@@ -62,7 +63,7 @@ class LiveCatalog:
     async def save_forever(self) -> None:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
-            if self._unsaved >= _SAVE_AFTER:
+            if self._unsaved >= _SAVE_AFTER and self._whole_so_far:
                 self._unsaved = 0
                 save = partial(catalog_snapshot.save, self._log, self.current)
                 await persist("store a snapshot of the definitions", save)
@@ -103,7 +104,6 @@ class LiveCatalog:
         async for entry in self._log.read_all(streams.DEFINITIONS, ">", catalog.revision):
             catalog = evolve(catalog, await self._whole(entry), entry.seq)
             self._unsaved += 1
-        self._log.seen[streams.DEFINITIONS] = catalog.revision
         self.current = catalog
         self.loaded.set()
         if catalog is not before:
@@ -115,6 +115,8 @@ class LiveCatalog:
             # Passed over, since a catalog that never loads would stop the intake of every webhook.
             cause = f"event {entry.seq} on {entry.subject} cannot be read: {event.cause}"
             advice = "check `tidegate export`, and see the docs on a damaged log"
+            # No snapshot is saved from now on, so that every start reports it again.
+            self._whole_so_far = False
             Holdup().set(Trouble("a change to the definitions is passed over", cause, advice))
             return None
         if isinstance(event, DefinitionsChanged) and event.object:

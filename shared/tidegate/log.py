@@ -156,8 +156,10 @@ class Log:
         return self._stored(await self._ask(last._replace(headers=commit), timeout))
 
     def _stored(self, answer: bytes) -> int:
-        stream, seq = answers.stored(answer)
-        self.seen[stream] = seq
+        return self._saw(*answers.stored(answer))
+
+    def _saw(self, stream: str, seq: int) -> int:
+        self.seen[stream] = max(seq, self.seen.get(stream, 0))
         return seq
 
     async def signal(self, subject: str, data: bytes) -> None:
@@ -290,7 +292,7 @@ class Log:
 
     async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
         found = await self._find(stream, query)
-        return Entry(found.seq, found.subject, found.data) if found else None
+        return Entry(self._saw(stream, found.seq), found.subject, found.data) if found else None
 
     async def _find(self, stream: str, query: dict[str, Any]) -> answers.Found | None:
         return answers.checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
@@ -321,6 +323,7 @@ class Log:
         except nats.errors.Error as error:
             raise Unavailable("the broker did not finish a read") from error
         found, more = answers.batch_read(replies)
+        self._saw(stream, found[-1][0] if found else 0)
         return list(map(Entry._make, found)), more
 
 

@@ -28,7 +28,8 @@ def merge(catalog: Catalog, file: Project, force: bool) -> Merged:
     changed = _changed(items.of(catalog.file), said, live)
     # With the rotated tokens in both versions of the file, not even force undoes a rotation.
     rotated = rotations.standing(catalog.rotations, file)
-    before, now = (items.of(rotations.applied_to(one, rotated)) for one in (catalog.file, file))
+    old, new = (rotations.applied_to(one, rotated) for one in (catalog.file, file))
+    before, now = items.of(old), items.of(rotations.inherited(new, old, catalog.rotations))
     clashes: list[str] = []
     whole = live | {key: now.get(key) for key in changed}
     merged = whole | {

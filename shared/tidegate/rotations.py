@@ -1,6 +1,6 @@
 """Remembers which of the file's tokens were replaced through the API, so that none returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -28,9 +28,9 @@ def note(known: Rotations, file: Project, live: Project) -> Rotations:
             continue
         address = _address(guarded)
         for name in (key, *_at(known, address, filed.token)):
-            if guarded.token == filed.token:
-                rotations.pop(name, None)
-            else:
+            # Taken out in any case, so that the newest rotation stands last.
+            rotations.pop(name, None)
+            if guarded.token != filed.token:
                 rotations[name] = Rotation(filed.token, guarded.token, address)
     return rotations
 
@@ -46,14 +46,32 @@ def standing(rotations: Rotations, file: Project) -> Rotations:
 
 def applied_to(file: Project, rotations: Rotations) -> Project:
     """The file with each revoked token replaced by the one that took its place."""
+
+    def successor(key: str, guarded: Webhook | UrlTrigger) -> str | None:
+        found = map(rotations.get, (key, *_at(rotations, _address(guarded), guarded.token)))
+        return next((r.token for r in found if r and r.revoked == guarded.token), None)
+
+    return _with_tokens(file, successor)
+
+
+def inherited(file: Project, before: Project, rotations: Rotations) -> Project:
+    """The same for names that are new in the file, since a rename must not undo a rotation."""
+    successors = {rotation.revoked: rotation.token for rotation in rotations.values()}
+    return _with_tokens(
+        file,
+        lambda key, guarded: None if _find(before, key) else successors.get(guarded.token or ""),
+    )
+
+
+def _with_tokens(
+    file: Project, successor: Callable[[str, Webhook | UrlTrigger], str | None]
+) -> Project:
     table = items.of(file)
     for key, guarded in _guarded(file):
-        for name in (key, *_at(rotations, _address(guarded), guarded.token)):
-            if (rotation := rotations.get(name)) and rotation.revoked == guarded.token:
-                rotated = replace(guarded, token=rotation.token)
-                whole = isinstance(rotated, Webhook)
-                table[key] = rotated if whole else replace(table[key], url_trigger=rotated)
-                break
+        if token := successor(key, guarded):
+            rotated = replace(guarded, token=token)
+            whole = isinstance(rotated, Webhook)
+            table[key] = rotated if whole else replace(table[key], url_trigger=rotated)
     return items.project(table)
 
 

@@ -148,6 +148,8 @@ class Request:
     def legible(self, value: str) -> str:
         """A parameter's value, or a ValueError if it had bytes that do not fit the charset."""
         if not forms.is_readable(value):
+            if value in (text for _, text in forms.pairs(self._query)):
+                raise ValueError("is not valid UTF-8, as a query must be")
             encoding = forms.charset(self.content_type).upper()
             raise ValueError(f"is not valid {encoding}; name its charset in the Content-Type")
         return value
@@ -170,7 +172,7 @@ class Request:
             return None
 
     def key(self, text: str) -> str | None:
-        """As `read`, but only to tell deliveries apart, which stray bytes do not hinder."""
+        """As `read`, but only to tell deliveries apart, so stray bytes elsewhere do no harm."""
         selector = parse(text)
         found = _at(self._document, selector) if selector.path else self.select(selector)
         if isinstance(found, bytes):
@@ -179,9 +181,9 @@ class Request:
 
     def withheld(self, selector: str, value: str) -> bool:
         """Whether this value was sent, and then left out because it holds a secret."""
-        return WITHHELD in self._headers and (
-            (WITHHELD, fingerprint(parse(selector), value)) in self._all_headers
-        )
+        if WITHHELD not in self._headers or parse(selector).source not in ("header", "parameter"):
+            return False
+        return (WITHHELD, fingerprint(parse(selector), value)) in self._all_headers
 
     def select(self, selector: Selector) -> Found | None:
         """None if it is absent or JSON's null. Raises ValueError if the body is malformed."""

@@ -22,8 +22,10 @@ _OUT_OF_REACH = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 def read(project: Path) -> Sources:
-    sources = {}
-    for path in _files(project, _entries(project), frozenset()):
+    """Raises OSError if the folder itself cannot be read."""
+    with os.scandir(project) as found:
+        sources, top = {}, list(found)
+    for path in _files(project, top, frozenset()):
         with contextlib.suppress(*_OUT_OF_REACH):
             sources[os.fsencode(path.relative_to(project))] = path.read_bytes()
     return sources

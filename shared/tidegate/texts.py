@@ -13,7 +13,7 @@ _PROLOG_BYTES = 512
 
 def charset(content_type: str, body: bytes) -> str:
     """That of the Content-Type, else that of an XML prolog, else UTF-8."""
-    return forms.known_charset(_declared(content_type, body))
+    return forms.known_charset(declared(content_type, body))
 
 
 def decode(content_type: str, body: bytes) -> str:
@@ -39,20 +39,20 @@ def as_utf8(content_type: str, body: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _naming(content_type: str, body: bytes) -> Iterator[str]:
-    declared = _declared(content_type, body)
-    encoding = forms.known_charset(declared)
+    named = declared(content_type, body)
+    encoding = forms.known_charset(named)
     try:
         yield encoding
     except UnicodeDecodeError as error:
         error.encoding = encoding
-        if not declared:
+        if not named:
             error.reason += "; name the body's charset in its Content-Type"
-        elif not forms.known_charset(declared, ""):
-            error.reason += f"; the declared charset {declared[:40]!r} is unknown"
+        elif not forms.known_charset(named, ""):
+            error.reason += f"; the declared charset {named[:40]!r} is unknown"
         raise
 
 
-def _declared(content_type: str, body: bytes) -> str:
+def declared(content_type: str, body: bytes) -> str:
     return forms.declared_charset(content_type) or _in_prolog(body)
 
 

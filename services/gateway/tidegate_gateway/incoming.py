@@ -88,7 +88,9 @@ class Incoming:
 
     def as_sent(self) -> tuple[list[tuple[str, str]], str]:
         """The headers and query that selectors may name, with any secrets in their values."""
-        return [h for h in self._headers if not is_secret_header(h[0])], "&".join(self._query)
+        # Only the gateway may vouch for a value that was withheld.
+        headers = [h for h in self._headers if not (is_secret_header(h[0]) or h[0] == WITHHELD)]
+        return headers, "&".join(self._query)
 
     def storable(
         self, secrets: Sequence[str], compared: Collection[str]

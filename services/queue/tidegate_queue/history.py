@@ -26,7 +26,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         except CannotRead:
             # Its state cannot be stored again, so all of its events stay.
             oldest = await log.next(streams.RUNS, lane.subject, 0)
-            until = min(until, oldest.seq - 1) if oldest else until
+            until = min(until, oldest.seq - 1) if oldest and catalog.flow_of(lane) else until
             continue
         if run := head.open_run:
             until = min(until, (run.opened if isinstance(run, RunProgressed) else head.seq) - 1)

@@ -10,6 +10,7 @@ from itertools import chain
 from tidegate import lanes, outcomes, set_aside, streams, stretches, subjects, units
 from tidegate.answers import CannotRead
 from tidegate.catalog import Catalog, Dropper
+from tidegate.cloudevents import Unreadable
 from tidegate.events import (
     LaneState,
     PayloadsExpired,
@@ -86,7 +87,7 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         last = await log.last(streams.TRIGGERS, subject)
         held = (
             last
-            and isinstance(last.decode(), TriggerEvent)
+            and isinstance(last.decode(), TriggerEvent | Unreadable)
             and set_aside.still_wanted(catalog, last)
         )
         return [last] if last and held else []

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 import msgspec
 
 from tidegate import set_aside, streams
+from tidegate.cloudevents import Unreadable
 from tidegate.events import TriggerEvent, TriggerParked
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
@@ -52,6 +53,8 @@ async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
     async for entry in log.read_all(streams.TRIGGERS, ">"):
         if isinstance(event := entry.decode_without_body(), TriggerEvent) and event.object:
             left.discard(event.object)
+        elif isinstance(event, Unreadable):
+            left = {name for name in left if name.encode() not in entry.data}
         if not left:
             return left
     # Again, since one may have been parked and purged from its queue meanwhile.

@@ -88,7 +88,7 @@ def outcome(
         more["error"] = cause.value if cause else ended.error or "was interrupted by a signal"
         if rules.retry and not ended.permanent:
             now = ended.finished_at
-            since = before.since or now
+            since = min(before.since or now, now)
             next_try = partial(retries.next_try, rules.retry, before.retries, since, now)
             more["retry_at"] = next_try(rules.chance, ended.least_wait)
             if not more["retry_at"] and next_try(rules.chance):
@@ -121,7 +121,8 @@ def _failed(run: RunEvent, state: LaneState, last: Outcome, rules: Rules) -> Lan
     failure, error = Failure(last.seq, last.attempt), last.error or ""
     if last.retry_at:
         before = failure_of(state, run.queue, last.seq)
-        since = before.since or last.finished_at
+        # A first failure in the future was timed by a wrong clock.
+        since = min(before.since or last.finished_at, last.finished_at)
         failure = Failure(
             last.seq, last.attempt, last.retry_at, before.retries + 1, since, rules.activation
         )

@@ -197,12 +197,23 @@ def _decompress(body: bytes, codings: list[str]) -> bytes:
             if coding in ("gzip", "x-gzip"):
                 body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_REPLY + 1)
             elif coding == "deflate":
-                body = zlib.decompressobj().decompress(body, MAX_REPLY + 1)
+                body = _inflate(body)
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"the reply is not valid {coding}: {error}") from None
         if len(body) > MAX_REPLY:
             raise ValueError(_TOO_LARGE)
     return body
+
+
+def _inflate(body: bytes) -> bytes:
+    # Some servers leave out zlib's header, whose first byte names the method 8.
+    stream = zlib.decompressobj(
+        zlib.MAX_WBITS if body[:1] and body[0] & 0x0F == 8 else -zlib.MAX_WBITS
+    )
+    inflated = stream.decompress(body, MAX_REPLY + 1)
+    if not stream.eof and len(inflated) <= MAX_REPLY:
+        raise EOFError("it is cut short")
+    return inflated
 
 
 def _cause(error: BaseException) -> str:

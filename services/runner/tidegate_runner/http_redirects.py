@@ -25,7 +25,12 @@ def follow(request: Request, reply: Reply) -> Request:
         raise BadInput(f"{answered} with a Location that is not valid: {error}") from None
     plain = request.method in ("GET", "HEAD") and not request.body
     if not (plain or reply.status in (307, 308)):
-        if not (reply.status == 303 or (reply.status, request.method) == (302, "POST")):
+        # A 302 to the same path under HTTPS is how some servers refuse plain HTTP.
+        same = (url.raw_host, url.raw_path_qs) == (request.url.raw_host, request.url.raw_path_qs)
+        upgrade = same and url.scheme != request.url.scheme
+        if not (
+            reply.status == 303 or ((reply.status, request.method) == (302, "POST") and not upgrade)
+        ):
             # The server has not acted on the request, and a GET would drop its body unnoticed.
             raise BadInput(f"{answered}: it has moved to {url.with_user(None)}; correct the URL")
         request = _as_get(request)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from multidict import CIMultiDictProxy
 
-from tidegate import forms, units
+from tidegate import forms, texts, units
 from tidegate.definitions import Http
 from tidegate_runner.values import BadInput, StepFailed
 
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
 
     def text(self) -> str:
         """The body in its declared charset, without a byte-order mark."""
-        return self.body.decode(_charset(self)).removeprefix("\ufeff")
+        return texts.decode(self.headers.get("Content-Type", ""), self.body)
 
     def json(self, **options: Any) -> Any:
         return json.loads(self.text() if _charset(self, "") else self.body, **options)

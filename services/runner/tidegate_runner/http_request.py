@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from multidict import CIMultiDict
 from yarl import URL
 
-from tidegate import contents, forms, templates
+from tidegate import contents, forms, templates, texts
 from tidegate.context import Context, Trigger
 from tidegate.definitions import Http
 from tidegate_runner import fitting
@@ -16,6 +16,7 @@ from tidegate_runner.values import BadInput, Scope, StepFailed
 
 _HOST = re.compile(r"[\w.:\[\]-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+_XML_ENCODING = re.compile(r"""\A(<\?xml[^>]*?encoding\s*=\s*["'])[^"']*""")
 _LEFT_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
 # The client works these out. A wrong one would cut the body short.
 _FRAMING = ("content-length", "transfer-encoding")
@@ -85,13 +86,16 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
 def _forwarded(trigger: Trigger, content_type: str) -> tuple[str, bytes]:
     """The trigger's bytes, unless they are known to be in another charset than the step names."""
     received = trigger.headers.get("content-type", "")
-    if (
-        contents.declared_charset(content_type)
-        and (contents.declared_charset(received) or forms.media_type(received).endswith("json"))
-        and forms.charset(content_type) != forms.charset(received)
-    ):
-        return contents.encode(trigger.text(), content_type)
-    return content_type or received, trigger.body
+    kind = forms.media_type(received)
+    known = texts.declared(received, trigger.body) or kind.endswith("json")
+    same = forms.charset(content_type) == texts.charset(received, trigger.body)
+    if same or not (known and forms.declared_charset(content_type)):
+        return content_type or received, trigger.body
+    if kind == forms.URLENCODED == forms.media_type(content_type):
+        return content_type, contents.encode_form(trigger.form.items(), content_type)
+    named = forms.declared_charset(content_type)
+    text = _XML_ENCODING.sub(lambda prolog: prolog[1] + named, trigger.text())
+    return contents.encode(text, content_type)
 
 
 def caller_chooses_host(template: str, scope: Scope) -> bool:

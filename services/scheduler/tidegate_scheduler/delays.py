@@ -7,10 +7,11 @@ from msgspec.structs import asdict
 
 from tidegate import set_aside, streams, subjects
 from tidegate.answers import Conflict
+from tidegate.cloudevents import Unreadable
 from tidegate.events import DelayEnded, RunDue, TriggerReceived
 from tidegate.live_catalog import LiveCatalog
 from tidegate.log import Log
-from tidegate.troubles import persist
+from tidegate.troubles import Holdup, Trouble, persist
 from tidegate_scheduler.agenda import Agenda
 
 _RETRY_SECONDS = 1.0
@@ -28,6 +29,10 @@ class Delays:
                 event = entry.decode()
                 if isinstance(event, TriggerReceived) and event.due_at:
                     self._agenda.put(entry.subject, event.due_at.timestamp())
+                elif isinstance(event, Unreadable):
+                    cause = f"event {entry.seq} on {entry.subject} cannot be read: {event.cause}"
+                    advice = "see the docs on a damaged log"
+                    Holdup().set(Trouble("cannot release a delayed trigger", cause, advice))
                 else:
                     self._agenda.drop(entry.subject)
 

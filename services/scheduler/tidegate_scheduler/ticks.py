@@ -21,6 +21,7 @@ from tidegate.log import Log, guard
 from tidegate.metrics import SECONDS, registry
 from tidegate.schedules import timetable
 from tidegate.schedules.timetable import Timetable
+from tidegate.shared_read import SharedRead
 from tidegate.subjects import Lane
 from tidegate.troubles import persist
 from tidegate_scheduler import decisions
@@ -41,6 +42,7 @@ _WAKE_AT_ONCE = 10_000
 # A replica that starts just after an instant must not call it missed while another is storing it.
 _START_GRACE = timedelta(seconds=1)
 _LONGEST_LOOK_BACK = 20.0
+_CLOCK_PAUSE = 5.0
 
 
 @dataclass(slots=True)
@@ -59,6 +61,7 @@ class Ticks:
         self._catalog = catalog
         self._commit = GroupCommit(log)
         self._agenda = Agenda()
+        self._skew = SharedRead(lambda: skew(log))
         self._clocks: dict[str, _Clock] = {}
         self._tables: dict[str, Timetable] = {}
         self._working_since = datetime.now(UTC) - _START_GRACE
@@ -142,6 +145,9 @@ class Ticks:
         ticks = decisions.decide(
             table, missed, cursor, now, self._working_since, clock.unstarted > 0
         )
+        if ticks and await self._skew() > timedelta():
+            # It would fire instants early, and again each time that a right clock takes over.
+            return time.time() + _CLOCK_PAUSE
         if self._catalog.current is not catalog:
             return time.time()
         for tick in ticks:
@@ -157,7 +163,7 @@ class Ticks:
         """The last instant that is dealt with. One from a wrong clock must not silence the flow."""
         cursor, now = max(clock.cursor or since, since), datetime.now(UTC)
         # A scheduler that is itself behind would fire instants a second time.
-        if not times.is_from_wrong_clock(cursor, now) or await skew(self._log):
+        if not times.is_from_wrong_clock(cursor, now) or await self._skew():
             return cursor
         if clock.cursor is None or times.is_from_wrong_clock(clock.cursor, now):
             logger.warning("clock_was_ahead", schedule_stood_at=cursor.isoformat())

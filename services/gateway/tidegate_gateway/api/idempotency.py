@@ -78,8 +78,8 @@ async def once(
         return msgspec.json.decode(kept.answer, type=kind)
     try:
         answer = await work(Claim(kept.claim, taken_over=kept is not mine))
-    except (Refuse, Invalid, Gone):
-        if kept is mine:
+    except (Refuse, Invalid, Gone) as error:
+        if kept is mine and getattr(error, "status", 400) < 500:
             # Nothing was done, so the key is free for a corrected request.
             await _leave(log, subject, seq, b"")
         raise

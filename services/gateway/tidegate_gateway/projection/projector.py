@@ -8,6 +8,7 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from tidegate.answers import Unavailable
 from tidegate.connection import Connection
 from tidegate.log import Entry, Log
 from tidegate.settings import Settings
+from tidegate.troubles import persist
 from tidegate_gateway.projection import audit, files, schema, writer
 
 logger = structlog.get_logger()
@@ -32,8 +34,13 @@ _PAUSE = 0.04
 async def _follow(
     log: Log, stream: str, after: int, add: Callable[[list[Entry], int], None]
 ) -> None:
+    """Returns if history was purged before it was read, since the tables then missed its news."""
     async for entries, position in log.follow(stream, after, _BATCH):
-        add(entries, position)
+        if stream == streams.RUNS and after and position - len(entries) > after:
+            info = await persist("follow the log", partial(log.info, stream))
+            if info.state.first_seq > after + 1:
+                return
+        add(entries, after := position)
         await asyncio.sleep(_PAUSE if len(entries) < _BATCH // 2 else 0)
 
 
@@ -67,17 +74,18 @@ async def _project(settings: Settings) -> None:
         with contextlib.suppress(Unavailable):
             await starts.note(log, "projector")
         tables = writer.Writer(db := files.open_for_writing(path, connection.log_id))
-        holes = asyncio.create_task(audit.until_holes(log, db))
+        deleted = asyncio.create_task(_until_deleted(path))
         jobs = (
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
-            _until_deleted(path),
+            audit.until_holes(log, db),
         )
         done, _ = await asyncio.wait(
-            [watching, holes, *map(asyncio.create_task, jobs)], return_when=asyncio.FIRST_COMPLETED
+            [watching, deleted, *map(asyncio.create_task, jobs)],
+            return_when=asyncio.FIRST_COMPLETED,
         )
         done.pop().result()
-        if holes.done():
+        if not deleted.done():
             files.remove(path)
     except sqlite3.DatabaseError as error:
         if files.is_damage(error):
