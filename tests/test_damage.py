@@ -72,6 +72,41 @@ def test_waiting_triggers_that_were_lost_are_named(project, damage, stop):
     assert stack.get("flows/orders")["waiting"] == 0
 
 
+def named_as_lost(stack):
+    events = (event["data"] for event in stored_events(stack.nats, streams.RUNS))
+    return {one["id"] for data in events if "noticedAt" in data for one in data.get("triggers", ())}
+
+
+def test_only_unrun_triggers_are_listed_and_the_list_survives_a_second_damage(project):
+    stack = project(flow("orders")).up()
+    all_run(stack, 20)
+    stack.post("flows/orders/deactivate")
+    waiting = {stack.send("orders") for _ in range(5)}
+    stack.get(f"triggers/{max(waiting)}")
+    halt(stack)
+    os.truncate(last_block(stack.data / "broker/store"), 1000)
+    stack.up()
+    until(lambda: "5 triggers had not run" in stack.findings())
+    assert named_as_lost(stack) == waiting
+
+    halt(stack)
+    cut(last_block(stack.data / "broker/store", streams.RUNS))
+    stack.up()
+    until(lambda: named_as_lost(stack) == waiting)
+    until(lambda: stack.admin("GET", f"triggers/{min(waiting)}").status_code == 410)
+
+
+def test_a_lost_discard_is_reported(project):
+    stack = project(flow("orders")).up()
+    stack.post("flows/orders/deactivate")
+    stack.cli("discard", stack.send("orders"))
+    halt(stack)
+    block = last_block(stack.data / "broker/store", streams.DEFINITIONS)
+    os.truncate(block, block.stat().st_size - 50)
+    stack.up()
+    until(lambda: "of TIDEGATE_DEFINITIONS" in stack.findings())
+
+
 def test_services_that_outlive_the_broker_notice_what_it_has_lost(project, tmp_path):
     with contextlib.closing(LocalBroker(tmp_path)) as outside:
         stack = project(flow("orders"))

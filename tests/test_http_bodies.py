@@ -20,6 +20,7 @@ from tidegate_runner import http_request, respond_step
 from tidegate_runner.values import BadInput, StepFailed
 
 LATIN = "; charset=ISO-8859-1"
+PROLOG = '<?xml version="1.0" encoding="ISO-8859-1"?>'
 
 
 def requested(body, content_type, **variables):
@@ -41,6 +42,7 @@ def responded(body, content_type, **variables):
         ("<a>${v}</a>", "text/xml" + LATIN, b"<a>K\xf6ln</a>"),
         ("${v}", 'text/plain; CHARSET="utf-16le"', "Köln".encode("utf-16le")),
         ("${v}", "text/plain", "Köln".encode()),
+        (PROLOG + "<a>${v}</a>", "text/xml", PROLOG.encode() + b"<a>K\xf6ln</a>"),
         ({"city": "${v}"}, "application/json" + LATIN, b'{"city":"K\xf6ln"}'),
         ("city=${v}", forms.URLENCODED + LATIN, b"city=K%F6ln"),
         ({"city": "${v}"}, forms.URLENCODED + LATIN, b"city=K%F6ln"),

@@ -154,7 +154,7 @@ def test_a_replay_names_the_earlier_one_and_asks(stack):
     assert refused.status_code == 409
     for said in (refused.json()["detail"], stack.cli("replay", trigger, typed="n\n", ok=False)):
         assert f"already replayed as {first} for twice (SUCCESS)" in said
-        assert "twice_too (SUCCESS)" in said
+        assert "twice_too" not in said
     assert len(stack.get("triggers", webhook="twice")["items"]) == 2
     second = stack.cli("replay", trigger, "--flow", "twice", "--yes").split()[2]
     assert len({first, second, replayed(stack, trigger, flow="twice", again=True)}) == 3

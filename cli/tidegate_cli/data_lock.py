@@ -30,7 +30,10 @@ def acquire(data: Path) -> int:
             )
         time.sleep(0.05)
     os.ftruncate(lock, 0)
-    os.pwrite(lock, str(os.getpid()).encode(), 0)
+    try:
+        os.pwrite(lock, str(os.getpid()).encode(), 0)
+    except OSError as error:
+        raise CannotStart(f"cannot write to the data folder {data}: {error.strerror}") from None
     return lock
 
 

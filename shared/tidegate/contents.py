@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote_plus
 
-from tidegate import forms, variables
+from tidegate import forms, texts, variables
 
 
 def encode(body: Any, content_type: str) -> tuple[str, bytes]:
     """The content type to send, and the bytes. What is not text goes as a form or as JSON."""
     if isinstance(body, str):
         content_type = content_type or "text/plain; charset=utf-8"
-        return content_type, encode_text(body, content_type)
+        # Where the Content-Type names no charset, a reader follows an XML prolog.
+        charset = texts.declared(content_type, body[:512].encode(errors="replace"))
+        return content_type, _in_charset(body, charset)
     kind = forms.media_type(content_type)
     if kind not in (forms.URLENCODED, forms.MULTIPART):
         content_type = content_type or "application/json"
@@ -36,16 +38,19 @@ def encode_form(fields: Iterable[tuple[str, Any]], content_type: str) -> bytes:
 
 
 def encode_text(text: str, content_type: str) -> bytes:
-    charset = forms.declared_charset(content_type)
-    if charset and not forms.charset(content_type, default=""):
-        raise ValueError(f'the Content-Type names an unknown charset, "{charset}"')
+    return _in_charset(text, forms.declared_charset(content_type))
+
+
+def _in_charset(text: str, charset: str) -> bytes:
+    if charset and not forms.known_charset(charset, ""):
+        raise ValueError(f'the body is declared in an unknown charset, "{charset}"')
     try:
         return forms.readable(text).encode(charset or "utf-8")
     except UnicodeEncodeError as error:
         character = error.object[error.start]
         raise ValueError(
-            f"the body holds {character!r} (U+{ord(character):04X}), which the charset {charset} "
-            "of its Content-Type does not have"
+            f"the body holds {character!r} (U+{ord(character):04X}), which its declared charset "
+            f"{charset} does not have"
         ) from None
 
 

@@ -401,7 +401,7 @@ class LostTrigger(Record, frozen=True):
 
 
 class LogDamaged(Event, frozen=True):
-    """The broker has lost events that it had acknowledged. `triggers` are those known by name."""
+    """The broker has lost events that it had acknowledged. `triggers` had yet to run."""
 
     stream: str
     count: int

@@ -10,7 +10,7 @@ import zlib
 from functools import partial
 
 from tidegate import damage, streams, subjects
-from tidegate.events import LostTrigger
+from tidegate.events import LogDamaged, LostTrigger, RunFinished, RunProgressed
 from tidegate.log import Log
 from tidegate.troubles import persist
 from tidegate_gateway.projection.snapshot import moment
@@ -44,8 +44,21 @@ async def lost_end(log: Log, db: sqlite3.Connection) -> bool:
     missing = await cut_short(log, marks(db))
     for stream, count in missing.items():
         lost = await _last_triggers(log, db) if stream == streams.TRIGGERS else []
-        await _record(log, stream, max(count, len(lost)), lost)
+        await _record(log, db, stream, max(count, len(lost)), lost)
+    if streams.RUNS in missing:
+        await _restate(log, db)
     return bool(missing)
+
+
+async def _restate(log: Log, db: sqlite3.Connection) -> None:
+    """The record of an earlier loss can be lost in turn."""
+    for seq, stream, count, noticed_at in db.execute("SELECT * FROM damages").fetchall():
+        entry = await log.at(streams.RUNS, seq)
+        event = entry and entry.decode()
+        if not (isinstance(event, LogDamaged) and event.noticed_at.timestamp() == noticed_at):
+            rows = db.execute("SELECT id, received_at, webhook FROM lost WHERE event = ?", (seq,))
+            named = [LostTrigger(row[0], moment(row[1]), row[2]) for row in rows]
+            await damage.record(log, stream, count, named)
 
 
 async def _last_triggers(log: Log, db: sqlite3.Connection) -> list[Row]:
@@ -91,7 +104,7 @@ async def _holes(log: Log, db: sqlite3.Connection) -> bool:
         elif kind in ("webhook", "manual", "calls") and counts.get(subject, 0) < expected:
             lost += await _missing(log, db, subject, end)
     if lost:
-        await _record(log, streams.TRIGGERS, len(lost), lost)
+        await _record(log, db, streams.TRIGGERS, len(lost), lost)
     return bool(lost)
 
 
@@ -108,6 +121,16 @@ async def _read_up_to(db: sqlite3.Connection, triggers: int, runs: int) -> None:
         await asyncio.sleep(0.05)
 
 
-async def _record(log: Log, stream: str, count: int, lost: list[Row]) -> None:
-    named = [LostTrigger(row[1], moment(row[2]), row[3]) for row in lost]
+async def _record(
+    log: Log, db: sqlite3.Connection, stream: str, count: int, lost: list[Row]
+) -> None:
+    """Names no trigger that has run, since its sender would be asked to repeat it."""
+    query = "SELECT 1 FROM cycles WHERE seq = ? AND status != 'QUEUED'"
+    waiting = {row[1]: row for row in lost if not db.execute(query, row[:1]).fetchone()}
+    projected = db.execute("SELECT runs FROM meta").fetchone()[0]
+    async for entry in log.read_all(streams.RUNS, subjects.ALL_LANES, projected):
+        if isinstance(event := entry.decode(), RunProgressed | RunFinished):
+            for outcome in filter(lambda outcome: outcome.status.final, event.triggers):
+                waiting.pop(outcome.id, None)
+    named = [LostTrigger(row[1], moment(row[2]), row[3]) for row in waiting.values()]
     await damage.record(log, stream, count, named)

@@ -75,7 +75,9 @@ async def _project(settings: Settings) -> None:
             await starts.note(log, "projector")
         tables = writer.Writer(db := files.open_for_writing(path, connection.log_id))
         deleted = asyncio.create_task(_until_deleted(path))
+        revision = await persist("follow the log", partial(log.end, streams.DEFINITIONS))
         jobs = (
+            _follow(log, streams.DEFINITIONS, max(revision - 1, 0), tables.add_definitions),
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
             audit.until_holes(log, db),
@@ -84,7 +86,7 @@ async def _project(settings: Settings) -> None:
             [watching, deleted, *map(asyncio.create_task, jobs)],
             return_when=asyncio.FIRST_COMPLETED,
         )
-        done.pop().result()
+        await asyncio.gather(*done)
         if not deleted.done():
             files.remove(path)
     except sqlite3.DatabaseError as error:

@@ -3,7 +3,7 @@
 from tidegate.replies import TriggerRun, TriggerStatus
 from tidegate.statuses import Status
 
-_SUCCEEDED = (Status.SUCCESS, Status.WARNING)
+SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
 def before_discard(trigger_id: str, taken: list[TriggerRun]) -> str | None:
@@ -22,7 +22,7 @@ def before_replay(
     if earlier:
         fate = _standings(earlier.runs) or earlier.status
         return f"{trigger.id} was already replayed as {earlier.id} for {fate}; {again}"
-    done = [run.flow for run in trigger.runs if run.status in _SUCCEEDED]
+    done = [run.flow for run in trigger.runs if run.status in SUCCEEDED]
     if not named and len(done) < len(trigger.runs) and set(done) & set(flows):
         return f"{trigger.id} has fared differently in {_standings(trigger.runs)}; {again}"
     return None

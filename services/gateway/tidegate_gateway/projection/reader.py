@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 import structlog
 
-from tidegate import streams
+from tidegate import streams, troubles
 from tidegate.answers import Unavailable
 from tidegate.service import Service
 from tidegate.shared_read import SharedRead
@@ -26,6 +26,7 @@ T = TypeVar("T")
 _LIST_SECONDS, _FIND_SECONDS = 2.0, 10.0
 _POLL_SECONDS = 0.01
 _HEALTHY_AFTER = 5.0
+_CANNOT = "cannot project status"
 _ADVICE = "look at the disk of the gateway's data folder; triggers are accepted and run meanwhile"
 
 logger = structlog.get_logger()
@@ -33,7 +34,9 @@ logger = structlog.get_logger()
 
 class Behind(Exception):
     def __init__(self) -> None:
-        super().__init__("status is still being projected from the log; ask again shortly")
+        held_up = (str(trouble) for trouble in troubles.lasting() if trouble.what == _CANNOT)
+        usual = "status is still being projected from the log; ask again shortly"
+        super().__init__(next(held_up, usual))
 
 
 class Projection:
@@ -62,7 +65,7 @@ class Projection:
             cause = (await projector.stdout.read()).decode(errors="replace").strip()
             await projector.wait()
             timer.cancel()
-            holdup.set(Trouble("cannot project status", cause, _ADVICE) if cause else None)
+            holdup.set(Trouble(_CANNOT, cause, _ADVICE) if cause else None)
             await asyncio.sleep(1 if cause else 0.3)
 
     def read(self, query: Callable[[Snapshot], T]) -> T:

@@ -132,10 +132,13 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
     for seq, trigger in _matches(view, wanted, passed):
         runs = [run for run in wanted.runs_of(trigger) if run.status.final]
         parked = [flow_id for flow_id in _parked_by(view, seq, runs) if flow_id in present]
+        earlier = None if parked else _latest_replay(view, trigger.id, [run.flow for run in runs])
+        if earlier and earlier.runs and not wanted.names_flows:
+            repeated = {run.flow for run in earlier.runs}
+            runs = [r for r in runs if r.flow in repeated or r.status not in questions.SUCCEEDED]
         # Where one flow has parked it, the others have done their work.
         flows = parked or _flow_ids(view, [run.flow for run in runs])
         names = [present[flow_id].name for flow_id in flows]
-        earlier = None if parked else _latest_replay(view, trigger.id, names)
         if trigger.kind in ("schedule", "backfill"):
             passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
         elif not flows:

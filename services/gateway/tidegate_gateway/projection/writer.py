@@ -97,6 +97,11 @@ class Writer:
             self._db.execute("UPDATE meta SET runs = ?", (position,))
             self._mark(streams.RUNS, entries)
 
+    def add_definitions(self, entries: list[Entry], _position: int) -> None:
+        """The catalog holds them. The mark alone is kept, to tell if the last ones get lost."""
+        with self._db:
+            self._mark(streams.DEFINITIONS, entries)
+
     def _mark(self, stream: str, entries: list[Entry]) -> None:
         for last in entries[-1:]:
             mark = (stream, last.seq, zlib.crc32(last.data))
