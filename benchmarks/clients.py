@@ -72,9 +72,9 @@ def _httpx(url):
 
 def _step(url):
     from tests.harness.contexts import context
-    from tidegate.definitions import Http
-    from tidegate_runner import http_step
-    from tidegate_runner.values import Scope
+    from tidegate.project.definitions import Http
+    from tidegate.steps.http import http_step
+    from tidegate.steps.scope import Scope
 
     http = Http(url)
 

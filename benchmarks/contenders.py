@@ -16,8 +16,8 @@ from tests.harness.brokers import Cluster
 from tests.harness.site import Site
 from tests.harness.stack import Stack, flow
 from tests.harness.waiting import free_port, listening, until
-from tidegate.warden import kill_tree
-from tidegate_cli import nats_binary
+from tidegate.service.warden import kill_tree
+from tidegate_cli.up import nats_binary
 from tidegate_gateway.projection import schema
 
 NOTHING = '[{ python = "bench:nothing" }]'

@@ -15,9 +15,9 @@ from benchmarks.load import json_body, posting, wrk
 from benchmarks.requests import fill, percentile
 from tests.harness.stack import flow
 from tests.harness.waiting import until
-from tidegate import subjects
-from tidegate.exchange import Message
-from tidegate.log import Log, unique
+from tidegate.model import subjects
+from tidegate.store.log import Log, unique
+from tidegate.store.requester import Message
 
 SECRET = "benchmark-secret"
 SIGNED = '[variables]\nkey = { type = "secret", env = "KEY" }\n' + flow(

@@ -50,10 +50,10 @@ def _mask_nothing(_mask):
 
 
 ALL = {
-    "lose": Break("gateway", "tidegate_gateway.intake:Intake", "store", _store_most),
-    "reorder": Break("runner", "tidegate_runner.turn:Turn", "job", _last_first),
+    "lose": Break("gateway", "tidegate_gateway.ingress.intake:Intake", "store", _store_most),
+    "reorder": Break("runner", "tidegate_runner.lanes.turn:Turn", "job", _last_first),
     "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
-    "leak": Break("runner", "tidegate.secrets:Mask", "__call__", _mask_nothing),
+    "leak": Break("runner", "tidegate.project.secrets:Mask", "__call__", _mask_nothing),
 }
 
 

@@ -7,10 +7,11 @@ from typing import IO, Any
 
 from nats.aio.client import Client
 
-from tidegate import streams
-from tidegate.ids import short_id
-from tidegate.settings import CannotStart, private_file
-from tidegate.units import KIB
+from tidegate.basics.errors import CannotStart
+from tidegate.basics.ids import short_id
+from tidegate.basics.private_files import private_file
+from tidegate.basics.units import KIB
+from tidegate.store import streams
 
 # Each comes before what it refers to, so nothing in a live backup points at something missing.
 _STREAMS = (

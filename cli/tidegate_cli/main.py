@@ -5,34 +5,33 @@ from typing import Annotated
 
 import typer
 
-from tidegate.changes import NeedsConsent
-from tidegate.faults import Invalid
+from tidegate.basics.errors import CannotStart, Invalid
+from tidegate.model.changes import NeedsConsent
 from tidegate.replies import ApiError
-from tidegate.settings import CannotStart
-from tidegate_cli import (
-    backup_commands,
-    project_commands,
-    queue_commands,
-    run_commands,
-    schedule_commands,
-    server_commands,
+from tidegate_cli.commands import (
+    backups,
+    project,
+    queues,
+    runs,
+    schedules,
+    servers,
     show,
-    status_commands,
-    watch_commands,
+    status,
+    watch,
 )
-from tidegate_cli.discovery import NotFound
+from tidegate_cli.up.discovery import NotFound
 
 # A traceback with local variables could show a secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (
-    server_commands,
-    project_commands,
-    run_commands,
-    status_commands,
-    queue_commands,
-    schedule_commands,
-    watch_commands,
-    backup_commands,
+    servers,
+    project,
+    runs,
+    status,
+    queues,
+    schedules,
+    watch,
+    backups,
 ):
     app.add_typer(module.commands)
 

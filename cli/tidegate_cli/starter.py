@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tidegate import project_file
-from tidegate.settings import CannotStart
+from tidegate.basics.errors import CannotStart
+from tidegate.project import project_file
 
 _PROJECT = """\
 # With no `path`, the address is a long random one. `tidegate up` prints it.

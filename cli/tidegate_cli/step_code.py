@@ -10,8 +10,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from tidegate.definitions import Project
-from tidegate.faults import Fault, suggest
+from tidegate.basics.errors import Fault, suggest
+from tidegate.project.definitions import Project
 
 
 def check(project: Project, folder: Path) -> Iterator[Fault]:

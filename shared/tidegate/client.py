@@ -9,8 +9,9 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from tidegate import forms, overrides
-from tidegate.definitions import Project
+from tidegate.bodies import forms
+from tidegate.project import overrides
+from tidegate.project.definitions import Project
 from tidegate.replies import (
     ApiError,
     Applied,

@@ -12,9 +12,10 @@ from typing import Any
 
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
-from tidegate import fields, forms, json_documents, responses, texts
-from tidegate.events import Level, TriggerEvent
-from tidegate.selectors import Request
+from tidegate.bodies import charsets, flow_responses, forms, json_documents
+from tidegate.model.events import Level, TriggerEvent
+from tidegate.project import form_fields
+from tidegate.project.selectors import Request
 
 Callback = Callable[[], object]
 
@@ -39,12 +40,16 @@ class Trigger:
 
     def text(self) -> str:
         """The body in its declared charset, without a byte-order mark."""
-        return texts.decode(self._event.content_type, self.body)
+        return charsets.decode(self._event.content_type, self.body)
 
     def json(self, **options: Any) -> Any:
         """The body, or a form's one field `payload`, as JSON. Options go to `json.loads`."""
         payload = self._request.payload
-        text = self.text() if payload is None else fields.legible("payload", payload, self._request)
+        text = (
+            self.text()
+            if payload is None
+            else form_fields.legible("payload", payload, self._request)
+        )
         if "\\u" in text:
             text = json_documents.mend(text.encode()).decode()
         return json.loads(text, **options)
@@ -55,12 +60,12 @@ class Trigger:
 
     @cached_property
     def query(self) -> MultiDictProxy[str]:
-        return fields.of(forms.pairs(self._event.query), self._request)
+        return form_fields.of(forms.pairs(self._event.query), self._request)
 
     @cached_property
     def form(self) -> MultiDictProxy[str]:
         given = [(n, v) for n, v in self._request.parts if isinstance(v, str)]
-        return fields.of(given, self._request)
+        return form_fields.of(given, self._request)
 
     @cached_property
     def files(self) -> MultiDictProxy[Path]:
@@ -114,7 +119,7 @@ class Context:
         self.traceparent: str | None = None
         self.tracestate: str | None = None
         self.warned = False
-        self.response: responses.Response | None = None
+        self.response: flow_responses.Response | None = None
         self.commits: list[Callback] = []
         self.rollbacks: list[Callback] = []
         self._actual_runtime = actual_runtime
@@ -142,7 +147,7 @@ class Context:
         self, *, status: int = 200, headers: Mapping[str, object] | None = None, body: Any = None
     ) -> None:
         """Sets the webhook's reply, which is sent after commit. A dict or list goes as JSON."""
-        self.response = responses.build(status, headers or {}, body)
+        self.response = flow_responses.build(status, headers or {}, body)
 
     def on_commit(self, callback: Callback) -> Callback:
         """Calls `callback()` once every step has succeeded. It may be async."""

@@ -5,10 +5,10 @@ from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from tidegate.changes import Change
-from tidegate.definitions import Flow
-from tidegate.events import Level
-from tidegate.statuses import Status
+from tidegate.basics.statuses import Status
+from tidegate.model.changes import Change
+from tidegate.model.events import Level
+from tidegate.project.definitions import Flow
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ assert result.status == "SUCCESS"
 """
 
 import asyncio
-import inspect
+import contextlib
 import json as jsonlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,12 +13,13 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
 
-from tidegate import forms
+from tidegate.basics.ids import new_id
+from tidegate.basics.statuses import Status
+from tidegate.bodies import forms
+from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Trigger
-from tidegate.events import TriggerReceived
-from tidegate.ids import new_id
-from tidegate.responses import Response
-from tidegate.statuses import Status
+from tidegate.model.events import TriggerReceived
+from tidegate.steps import cycle
 
 
 @dataclass(frozen=True)
@@ -68,25 +69,20 @@ def run(
         last_runtime=last_runtime,
         write=lambda _level, text: log.append(text),
     )
-    with asyncio.Runner() as loop:
-
-        def call(function: Callable[..., object], *arguments: object) -> object:
-            result = function(*arguments)
-            return loop.run(result) if inspect.iscoroutine(result) else result
-
-        try:
-            for step in steps:
-                context.results.append(call(step, context))
-            while context.commits:
-                call(context.commits.pop(0))
-        except Exception as error:
-            while context.rollbacks:
-                try:
-                    call(context.rollbacks.pop())
-                except Exception as failure:
-                    log.append(f"A rollback callback failed: {failure!r}")
-            return Result(Status.ERROR, context.results, log, error, None)
-        finally:
-            context.trigger.close()
+    errors, responses = list[BaseException](), list[Response]()
+    with asyncio.Runner() as runner, contextlib.closing(context.trigger):
+        host = cycle.Host(
+            loop=runner.get_loop,
+            watch_step=lambda _number, step: step(),
+            respond=responses.append,
+            failed=errors.append,
+            rollback_failed=lambda error: log.append(f"A rollback callback failed: {error!r}"),
+        )
+        cycle.run(context, steps, host)
+    for error in errors:
+        # Ctrl-C and a test framework's own signals are not the step's result.
+        if not isinstance(error, Exception):
+            raise error
+        return Result(Status.ERROR, context.results, log, error, None)
     status = Status.WARNING if context.warned else Status.SUCCESS
-    return Result(status, context.results, log, None, context.response)
+    return Result(status, context.results, log, None, next(iter(responses), None))

@@ -12,7 +12,7 @@ import nats
 
 from tests.harness.links import Link
 from tests.harness.waiting import free_port, listening, until
-from tidegate_cli import nats_binary
+from tidegate_cli.up import nats_binary
 
 IMAGE = f"nats:{nats_binary.RELEASE.removeprefix('v')}-alpine"
 

@@ -1,7 +1,12 @@
 from datetime import UTC, datetime
 
 from tidegate import Context, Trigger
-from tidegate.events import TriggerReceived
+from tidegate.model.events import (
+    LaneState,
+    RunStarted,
+    TriggerReceived,
+)
+from tidegate.model.subjects import webhook_queue
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
@@ -22,3 +27,17 @@ def context(variables, body=b"", content_type=""):
         last_runtime=None,
         write=lambda level, text: None,
     )
+
+
+QUEUE = webhook_queue("w1")
+STARTED = RunStarted(
+    run_id="r1",
+    flow="orders",
+    flow_id="f1",
+    runner="a",
+    kind="webhook",
+    queue=QUEUE,
+    started_at=NOON,
+    state=LaneState(places={QUEUE: 5}),
+    current=10,
+)

@@ -3,11 +3,11 @@
 import contextlib
 
 from tests.harness.contexts import context
-from tidegate_runner import http_request, http_step
-from tidegate_runner.http_connections import Connections
-from tidegate_runner.http_tokens import Tokens
-from tidegate_runner.messages import Value
-from tidegate_runner.values import Scope
+from tidegate.steps.http import http_request, http_step
+from tidegate.steps.http.connections import Connections
+from tidegate.steps.http.oauth import Tokens
+from tidegate.steps.scope import Scope
+from tidegate.steps.values import Value
 
 
 def prepared(variables=None, from_caller=(), body=b"", content_type=""):

@@ -1,7 +1,9 @@
 """An HTTP server on loopback that records requests. `?status=&to=&sleep=` script its answer."""
 
+import base64
 import contextlib
 import copy
+import json
 import socket
 import struct
 import threading
@@ -76,3 +78,21 @@ def receiver(answer=_scripted, tls=None, handler=Handler):
             yield server
         finally:
             server.shutdown()
+
+
+BASIC = base64.b64encode(b"app:the-secret").decode()
+
+
+class TokenApi:
+    """It takes only the token that it issued last."""
+
+    def __init__(self, **issued):
+        self.issued, self.fetches, self.valid = issued, 0, None
+
+    def __call__(self, request):
+        if request.path != "/token":
+            return (200 if request.headers["Authorization"] == self.valid else 401), {}, b""
+        self.fetches += 1
+        token = f"Issued-Token-{self.fetches}"
+        self.valid = f"Bearer {token}"
+        return 200, {}, json.dumps({"access_token": token} | self.issued).encode()

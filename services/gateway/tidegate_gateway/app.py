@@ -11,14 +11,14 @@ from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from tidegate import streams, write_errors
-from tidegate.answers import Unavailable
-from tidegate.changes import NeedsConsent
-from tidegate.faults import Invalid
-from tidegate.objects import Gone
+from tidegate.basics.errors import Invalid
+from tidegate.basics.units import KIB, MIB
+from tidegate.model.changes import NeedsConsent
 from tidegate.replies import Problem
-from tidegate.units import KIB, MIB
-from tidegate_gateway import problems
+from tidegate.service import write_errors
+from tidegate.store import streams
+from tidegate.store.errors import Unavailable
+from tidegate.store.objects import Gone
 from tidegate_gateway.api import (
     doctor,
     events,
@@ -35,7 +35,8 @@ from tidegate_gateway.api import (
 )
 from tidegate_gateway.api.backend import BODY_SCHEMAS, AnyRequest, Backend, Gateway
 from tidegate_gateway.console import pages, rendering, sign_in
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http import problems
+from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection.reader import Behind
 
 MAX_REQUEST = 64 * MIB
@@ -53,36 +54,36 @@ async def readyz(gateway: Backend) -> dict[str, str]:
     service, troubles = gateway.service, gateway.service.connection.troubles.current()
     for trouble in troubles:
         if trouble.what == write_errors.CANNOT_WRITE:
-            raise Refuse(503, str(trouble))
+            raise HttpError(503, str(trouble))
     if service.stopping.is_set() or not service.catalog.loaded.is_set():
-        raise Refuse(503, "the gateway is starting or stopping")
+        raise HttpError(503, "the gateway is starting or stopping")
     info = await service.log.info(streams.TRIGGERS)
     if 0 < info.config.max_bytes < info.state.bytes + _ROOM_FOR_A_TRIGGER:
-        raise Refuse(503, "the store is full")
+        raise HttpError(503, "the store is full")
     if service.connection.is_cut_off:
-        raise Refuse(503, "the broker's node has lost the rest of its cluster")
+        raise HttpError(503, "the broker's node has lost the rest of its cluster")
     # Still 200: a proxy that took this gateway out would lose deliveries that it can store.
     held_up = sorted({trouble.what for trouble in troubles if trouble.holds_triggers})
     return {"status": "ok"} | ({"heldUp": "; ".join(held_up)} if held_up else {})
 
 
-def _as_refusal(error: Exception) -> Refuse:
+def _as_refusal(error: Exception) -> HttpError:
     match error:
-        case Refuse():
+        case HttpError():
             return error
         case Invalid():
-            return Refuse.invalid(error)
+            return HttpError.invalid(error)
         case NeedsConsent():
-            return Refuse(409, str(error))
+            return HttpError(409, str(error))
         case Gone():
-            return Refuse(410, str(error))
+            return HttpError(410, str(error))
         case Unavailable() | Behind() | sqlite3.DatabaseError():
-            return Refuse(503, str(error))
+            return HttpError(503, str(error))
         case ValidationException(extra=list(faults)):
             # Litestar's own detail repeats the query, which may hold a token.
-            return Refuse(400, "; ".join(f"{f.get('key')}: {f.get('message')}" for f in faults))
+            return HttpError(400, "; ".join(f"{f.get('key')}: {f.get('message')}" for f in faults))
         case HTTPException(status_code=status) if status < 500:
-            return Refuse(status, error.detail, error.headers)
+            return HttpError(status, error.detail, error.headers)
     return problems.unexpected(error)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import quote
 
-from tidegate.answers import Unavailable
-from tidegate.live_catalog import LiveCatalog
-from tidegate_gateway import asgi, hooks, url_triggers
-from tidegate_gateway.access import Gate
-from tidegate_gateway.problems import Refuse
+from tidegate.store.errors import Unavailable
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate_gateway.access.gate import Gate
+from tidegate_gateway.http import asgi
+from tidegate_gateway.http.problems import HttpError
+from tidegate_gateway.ingress import hooks, url_triggers
 
 _OPEN = ("/healthz", "/readyz", "/sign-in")
 _STATIC = re.compile(r"/static/\w+\.\w+")
@@ -47,10 +48,10 @@ class Front:
                 scope["access"] = await self._gate.admit(
                     self._catalog.current, scope["method"], path, dict(scope["headers"])
                 )
-            except Refuse as refusal:
+            except HttpError as refusal:
                 return await asgi.refuse(send, refusal)
             except Unavailable as error:
-                return await asgi.refuse(send, Refuse(503, str(error)))
+                return await asgi.refuse(send, HttpError(503, str(error)))
             if scope["access"] is None:
                 return await self._turn_away(path, send)
         # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
@@ -65,6 +66,6 @@ class Front:
             back = "" if path == "/" else f"?to={quote(path, safe='')}"
             await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
         elif first in ("api", "metrics", "sign-out"):
-            await asgi.refuse(send, Refuse(401, "send the admin token as Authorization: Bearer"))
+            await asgi.refuse(send, HttpError(401, "send the admin token as Authorization: Bearer"))
         else:
-            await asgi.refuse(send, Refuse(404, "there is nothing at this address"))
+            await asgi.refuse(send, HttpError(404, "there is nothing at this address"))

@@ -4,12 +4,14 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from tidegate import lanes, set_aside, streams, subjects, units
-from tidegate.answers import CannotRead, Conflict
-from tidegate.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
-from tidegate.subjects import Lane
+from tidegate.basics import units
+from tidegate.model import subjects
+from tidegate.model.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
+from tidegate.model.subjects import Lane
+from tidegate.store import lanes, parking, streams
+from tidegate.store.errors import CannotRead, Conflict
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
 
 
 async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
@@ -32,7 +34,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
             until = min(until, (run.opened if isinstance(run, RunProgressed) else head.seq) - 1)
         elif catalog.flow_of(lane):
             needed.append((lane.subject, lanes.restated(lane, head.state), head.seq))
-    async for entry in set_aside.parked(log, catalog):
+    async for entry in parking.parked(log, catalog):
         needed.append(
             (entry.subject, replace(entry.expect(TriggerParked), restated=True), entry.seq)
         )

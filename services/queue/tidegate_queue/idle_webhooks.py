@@ -4,11 +4,12 @@ from datetime import datetime, timedelta
 
 import structlog
 
-from tidegate import lanes, units
-from tidegate.catalog import Catalog
-from tidegate.events import AppliedWebhook, WebhookDeactivated, WebhookDeleted
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
+from tidegate.basics import units
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedWebhook, WebhookDeactivated, WebhookDeleted
+from tidegate.store import waiting
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
 
 logger = structlog.get_logger()
 
@@ -57,6 +58,6 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
 
 async def _holds_any(log: Log, catalog: Catalog, webhook: AppliedWebhook) -> bool:
     for queue in catalog.webhook_queues(webhook):
-        if await lanes.first_within(log, queue, catalog.unclaimed(webhook, queue)):
+        if await waiting.first_within(log, queue, catalog.unclaimed(webhook, queue)):
             return True
     return False

@@ -6,16 +6,15 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
-import nats.errors
 from prometheus_client import Gauge
 
-from tidegate import streams, units
-from tidegate.answers import Unavailable
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import TIMEOUT, Log
-from tidegate.metrics import registry
-from tidegate.service import Service
-from tidegate.troubles import persist
+from tidegate.basics import units
+from tidegate.service.life_cycle import Service
+from tidegate.service.metrics import registry
+from tidegate.store import streams
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
 from tidegate_queue import history, idle_webhooks, old_discards, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
 from tidegate_queue.stray_objects import StrayObjects
@@ -44,10 +43,7 @@ async def _keep_dedupe_window(service: Service) -> None:
 
     async def apply() -> None:
         window = service.catalog.current.project.dedupe_window
-        try:
-            await streams.set_dedupe_window(log.client.jetstream(timeout=TIMEOUT), window)
-        except nats.errors.Error as error:
-            raise Unavailable(str(error)) from error
+        await streams.set_dedupe_window(log, window)
 
     while True:
         catalog = service.catalog.current
@@ -74,7 +70,7 @@ async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, .
         await asyncio.sleep(_SHORTEST_PAUSE)
 
 
-async def work(service: Service) -> None:
+def set_up(service: Service) -> None:
     service.when_ready(StoppedFlows(service.log, service.catalog).run_forever)
     service.when_ready(partial(removed_flows.watch, service.log, service.catalog))
     service.when_ready(partial(_keep_dedupe_window, service))
@@ -86,4 +82,3 @@ async def work(service: Service) -> None:
     }
     for policy, periods in policies.items():
         service.when_ready(partial(_keep_applying, service, policy, periods))
-    await service.stopping.wait()

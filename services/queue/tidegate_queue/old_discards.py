@@ -10,19 +10,16 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import NamedTuple
 
-from tidegate import lanes, streams, stretches, subjects
-from tidegate.answers import CannotRead
-from tidegate.catalog import Catalog, Dropper
-from tidegate.events import (
-    Discard,
-    DiscardsForgotten,
-    TriggerEvent,
-    TriggersWrittenOff,
-)
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
-from tidegate.stretches import END, Stretch
-from tidegate.troubles import persist
+from tidegate.basics import ranges
+from tidegate.basics.ranges import END, Range
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog, Dropper
+from tidegate.model.events import Discard, DiscardsForgotten, TriggerEvent, TriggersWrittenOff
+from tidegate.store import lanes, streams
+from tidegate.store.errors import CannotRead
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
 from tidegate_queue import write_offs
 from tidegate_queue.write_offs import WriteOff
 
@@ -36,7 +33,7 @@ _PER_PASS = 1000
 class _Old(NamedTuple):
     queue: str
     who: Dropper
-    behind: list[Stretch]
+    behind: list[Range]
     stored: list[WriteOff]
 
     @property
@@ -62,7 +59,7 @@ async def run_once(log: Log, live: LiveCatalog, settled: Catalog) -> None:
         for who, dropped in by_flow.items():
             if len(old) < _PER_PASS and dropped == settled.dropped.get(queue, {}).get(who):
                 reach = await _out_of_reach(log, catalog, queue, who)
-                if behind := [stretch for stretch in dropped if stretch[1] <= reach]:
+                if behind := [part for part in dropped if part[1] <= reach]:
                     stored = [one async for one in _stored(log, queue, who, behind)]
                     old.append(_Old(queue, who, behind, stored))
     if not old:
@@ -70,7 +67,7 @@ async def run_once(log: Log, live: LiveCatalog, settled: Catalog) -> None:
     # After the queues, so that a purge in between hides no trigger.
     purged = await _purged(log)
     for queue, who, behind, stored in old:
-        gone = (one for one in purged[queue] if stretches.cover(behind, one.outcome.seq))
+        gone = (one for one in purged[queue] if ranges.cover(behind, one.outcome.seq))
         found = {one.outcome.seq: one for one in (*stored, *(gone if who.flow_id else ()))}
         await write_offs.record(log, queue, found.values(), who)
 
@@ -107,13 +104,13 @@ async def _out_of_reach(log: Log, catalog: Catalog, queue: str, who: Dropper) ->
 
 
 async def _stored(
-    log: Log, queue: str, who: Dropper, dropped: list[Stretch]
+    log: Log, queue: str, who: Dropper, dropped: list[Range]
 ) -> AsyncIterator[WriteOff]:
     async for entry in log.read_all(streams.TRIGGERS, _stored_as(queue), dropped[0][0]):
         if entry.seq > dropped[-1][1]:
             return
         event = entry.decode_without_body()
-        if not (isinstance(event, TriggerEvent) and stretches.cover(dropped, entry.seq)):
+        if not (isinstance(event, TriggerEvent) and ranges.cover(dropped, entry.seq)):
             continue
         # A delayed trigger that was released has moved on to another queue.
         if entry.subject != queue and await log.next(streams.TRIGGERS, entry.subject, entry.seq):

@@ -7,11 +7,11 @@ a pass that was killed halfway, only repeats itself.
 from datetime import datetime, timedelta
 from itertools import chain
 
-from tidegate import lanes, outcomes, set_aside, streams, stretches, subjects, units
-from tidegate.answers import CannotRead
-from tidegate.catalog import Catalog, Dropper
-from tidegate.cloudevents import Unreadable
-from tidegate.events import (
+from tidegate.basics import ranges, units
+from tidegate.model import outcomes, subjects
+from tidegate.model.catalog import Catalog, Dropper
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import (
     LaneState,
     PayloadsExpired,
     Places,
@@ -19,9 +19,11 @@ from tidegate.events import (
     TriggerEvent,
     TriggerParked,
 )
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Entry, Log
-from tidegate.objects import Objects
+from tidegate.store import lanes, parking, streams, waiting
+from tidegate.store.errors import CannotRead
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Entry, Log
+from tidegate.store.objects import Objects
 from tidegate_queue import removed_flows, write_offs
 from tidegate_queue.write_offs import WriteOff
 
@@ -41,7 +43,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     catalog = await live.catch_up()
     floors, prefix = await _floors(log, catalog, old)
     # After the places, since a trigger is parked in the same append that moves past it.
-    held = {entry.subject.rpartition(".")[2] async for entry in set_aside.parked(log, catalog)}
+    held = {entry.subject.rpartition(".")[2] async for entry in parking.parked(log, catalog)}
     if await live.catch_up() is not catalog:
         return
     bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
@@ -88,7 +90,7 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         held = (
             last
             and isinstance(last.decode(), TriggerEvent | Unreadable)
-            and set_aside.still_wanted(catalog, last)
+            and waiting.still_wanted(catalog, last)
         )
         return [last] if last and held else []
     readers = catalog.readers(subject)
@@ -98,13 +100,13 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         except CannotRead:
             # With its place unknown, the flow may need all of them.
             state = LaneState()
-        needed.append(await lanes.first_waiting(log, catalog, flow, state, [subject]))
+        needed.append(await waiting.first_waiting(log, catalog, flow, state, [subject]))
     if readers and kind == "ticks":
         # It is the guard, and says which instant was the last.
         needed.append(await log.last(streams.TRIGGERS, subject))
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(subject))
     if webhook and not readers:
-        needed.append(await lanes.first_within(log, subject, catalog.unclaimed(webhook, subject)))
+        needed.append(await waiting.first_within(log, subject, catalog.unclaimed(webhook, subject)))
     return list(filter(None, needed))
 
 
@@ -114,7 +116,7 @@ async def _write_off(
     """Keeps the status of what never had an outcome. Gives the objects that go with the events."""
     kind = subjects.queue_kind(subject)
     queue = subject.rpartition(".")[0] if kind == "delayed" else subject
-    discarded = stretches.merge(chain(*catalog.dropped.get(queue, {}).values()))
+    discarded = ranges.merge(chain(*catalog.dropped.get(queue, {}).values()))
     if not (old_objects or discarded or kind == "ticks"):
         return []
     objects = []
@@ -122,7 +124,7 @@ async def _write_off(
     async for entry in log.read_all(streams.TRIGGERS, subject):
         if entry.seq > floor:
             break
-        event, dropped = entry.decode(), stretches.cover(discarded, entry.seq)
+        event, dropped = entry.decode(), ranges.cover(discarded, entry.seq)
         unreleased = kind == "delayed" and not await log.next(streams.TRIGGERS, subject, entry.seq)
         dropped = dropped and (unreleased or kind != "delayed")
         if isinstance(event, TickSkipped):

@@ -8,14 +8,15 @@ from datetime import UTC, datetime
 
 import structlog
 
-from tidegate import lanes, streams, subjects
-from tidegate.answers import CannotRead
-from tidegate.catalog import Catalog, stop_reason
-from tidegate.events import FlowDeactivated, LaneState
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
-from tidegate.subjects import Lane
-from tidegate.troubles import persist
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog, stop_reason
+from tidegate.model.events import FlowDeactivated, LaneState
+from tidegate.model.subjects import Lane
+from tidegate.store import lanes, streams
+from tidegate.store.errors import CannotRead
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
 
 logger = structlog.get_logger()
 

@@ -4,12 +4,12 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from tidegate import set_aside, streams
-from tidegate.cloudevents import Unreadable
-from tidegate.events import TriggerEvent, TriggerParked
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
-from tidegate.objects import Objects
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import TriggerEvent, TriggerParked
+from tidegate.store import parking, streams
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.objects import Objects
 from tidegate_queue import payloads
 
 # An object is stored before its event, which must have time to follow however short retention is.
@@ -62,7 +62,7 @@ async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
 
 
 async def _parked(log: Log, live: LiveCatalog) -> set[str | None]:
-    entries = set_aside.parked(log, await live.catch_up())
+    entries = parking.parked(log, await live.catch_up())
     return {entry.expect(TriggerParked).trigger.object async for entry in entries}
 
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tidegate import outcomes, subjects
-from tidegate.catalog import Dropper
-from tidegate.events import Outcome, RunDue, TriggerEvent, TriggersWrittenOff
-from tidegate.log import Log
-from tidegate.statuses import Status
+from tidegate.basics.statuses import Status
+from tidegate.model import outcomes, subjects
+from tidegate.model.catalog import Dropper
+from tidegate.model.events import Outcome, RunDue, TriggerEvent, TriggersWrittenOff
+from tidegate.store.log import Log
 
 _PER_EVENT = 1000
 

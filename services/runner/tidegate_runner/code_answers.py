@@ -3,14 +3,13 @@
 import asyncio
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 import structlog
-from nats.aio.msg import Msg
 
-from tidegate.answers import Unavailable
-from tidegate.code_questions import (
+from tidegate.basics.units import MIB
+from tidegate.model.code_questions import (
     PULSE_SECONDS,
     Answer,
     ImportFailure,
@@ -18,14 +17,14 @@ from tidegate.code_questions import (
     Question,
     TryImports,
 )
-from tidegate.service import Service
-from tidegate.units import MIB
-from tidegate.warden import Warden, kill_tree
-from tidegate_runner.codebase import Code, Codebase, holders, step_environment
-from tidegate_runner.command_step import describe_exit
+from tidegate.service.life_cycle import Service
+from tidegate.service.warden import Warden, kill_tree
+from tidegate.steps.command_step import describe_exit
+from tidegate.store.errors import Unavailable
 from tidegate_runner.masks import Masks
-from tidegate_runner.messages import clean
+from tidegate_runner.pool.codebase import Code, Codebase, holders, step_environment
 from tidegate_runner.presence import Presence
+from tidegate_runner.protocol import clean
 
 logger = structlog.get_logger()
 
@@ -45,17 +44,13 @@ class CodeAnswers:
         self._masks = masks
         self._trials = asyncio.Semaphore(_TRIALS_AT_ONCE)
 
-    def on_question(self, request: Msg) -> None:
-        question = msgspec.json.decode(request.data, type=Question)
-        self._service.spawn(self._reply(request.reply, question))
-
-    async def _reply(self, inbox: str, question: Question) -> None:
+    async def on_question(self, question: Question) -> AsyncIterator[Answer]:
         working = asyncio.create_task(self._answer(question))
         while not working.done():
-            await self._service.log.signal(inbox, msgspec.json.encode(Answer(self._presence.id)))
+            yield Answer(self._presence.id)
             await asyncio.wait([working], timeout=PULSE_SECONDS)
         if answer := working.result():
-            await self._service.log.signal(inbox, msgspec.json.encode(answer))
+            yield answer
 
     async def _answer(self, question: Question) -> Answer | None:
         """None if it cannot, which the gateway reports."""
@@ -98,7 +93,7 @@ async def try_imports(
     seconds: float = IMPORT_SECONDS,
 ) -> list[ImportFailure]:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "tidegate_runner.import_trial", str(code.descriptor)),
+        *(sys.executable, "-P", "-m", "tidegate_runner.worker.import_trial", str(code.descriptor)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         # What a module prints may hold a secret.

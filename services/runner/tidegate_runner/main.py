@@ -1,17 +1,21 @@
 """Puts the runner together."""
 
-from tidegate import streams, subjects
-from tidegate.service import Service
-from tidegate.settings import CannotStart
+from tidegate.basics.errors import CannotStart
+from tidegate.model import subjects
+from tidegate.model.code_questions import Question
+from tidegate.service.life_cycle import Service
+from tidegate.store import streams
+from tidegate.store.requester import Message
+from tidegate.store.signals import Wake
 from tidegate_runner.code_answers import CodeAnswers
-from tidegate_runner.codebase import Codebase
-from tidegate_runner.dispatcher import Dispatcher
+from tidegate_runner.lanes.dispatcher import Dispatcher
 from tidegate_runner.masks import Masks
-from tidegate_runner.pool import Pool
+from tidegate_runner.pool.codebase import Codebase
+from tidegate_runner.pool.pool import Pool
 from tidegate_runner.presence import Presence
 
 
-async def work(service: Service) -> None:
+def set_up(service: Service) -> None:
     settings = service.settings
     if not settings.project.is_dir():
         raise CannotStart(f"the project folder {settings.project} does not exist")
@@ -21,14 +25,14 @@ async def work(service: Service) -> None:
     dispatcher = Dispatcher(service, presence, pool, masks)
 
     service.catalog.on_change = dispatcher.on_catalog
-    service.subscribe(subjects.CODE, CodeAnswers(service, presence, codebase, masks).on_question)
-    service.subscribe(subjects.WAKE, dispatcher.on_wake, queue="runners")
-    service.subscribe(subjects.stored(streams.RUNS, subjects.cancel("*")), dispatcher.on_cancel)
+    answers = CodeAnswers(service, presence, codebase, masks)
+    service.on_request(subjects.CODE, Question, answers.on_question)
+    service.on_signal(subjects.WAKE, Wake, dispatcher.on_wake, queue="runners")
+    cancels = subjects.stored(streams.RUNS, subjects.cancel("*"))
+    service.on_signal(cancels, Message, dispatcher.on_cancel)
     service.when_ready(lambda: presence.beat(dispatcher.on_beat, dispatcher.on_lapse))
     service.when_ready(pool.maintain)
     service.when_ready(dispatcher.sweep_forever)
-
-    await service.stopping.wait()
-    await dispatcher.wind_down()
-    service.cancel_jobs()
-    await presence.leave()
+    service.app.on_shutdown(dispatcher.wind_down)
+    service.app.on_shutdown(service.cancel_jobs)
+    service.app.on_shutdown(presence.leave)

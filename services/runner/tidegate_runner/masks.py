@@ -2,10 +2,10 @@
 
 import os
 
-from tidegate import broker
-from tidegate.definitions import Variable
-from tidegate.secrets import Mask, Secrets
-from tidegate.settings import Settings
+from tidegate.project.definitions import Variable
+from tidegate.project.secrets import Mask, Secrets
+from tidegate.service import broker
+from tidegate.service.settings import Settings
 
 
 class Masks:

@@ -13,12 +13,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tidegate import streams, subjects
-from tidegate.answers import Unavailable
-from tidegate.ids import short_id
-from tidegate.log import Log
-from tidegate.troubles import persist
-from tidegate.warden import Warden
+from tidegate.basics.ids import short_id
+from tidegate.model import subjects
+from tidegate.service.warden import Warden
+from tidegate.store import streams
+from tidegate.store.errors import Unavailable
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
 
 BEAT_SECONDS = 1.0
 LEASE_SECONDS = 10.0

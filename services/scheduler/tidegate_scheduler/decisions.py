@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from tidegate.schedules.timetable import Timetable
+from tidegate.project.schedules.timetable import Timetable
 
 MAX_CAUGHT_UP = 1000
 MAX_COUNTED = 100_000

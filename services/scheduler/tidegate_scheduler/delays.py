@@ -5,13 +5,14 @@ from functools import partial
 
 from msgspec.structs import asdict
 
-from tidegate import set_aside, streams, subjects
-from tidegate.answers import Conflict
-from tidegate.cloudevents import Unreadable
-from tidegate.events import DelayEnded, RunDue, TriggerReceived
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log
-from tidegate.troubles import Holdup, Trouble, persist
+from tidegate.model import subjects
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import DelayEnded, RunDue, TriggerReceived
+from tidegate.store import signals, streams, waiting
+from tidegate.store.errors import Conflict
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.troubles import Holdup, Trouble, persist
 from tidegate_scheduler.agenda import Agenda
 
 _RETRY_SECONDS = 1.0
@@ -49,10 +50,10 @@ class Delays:
         trigger = entry and entry.decode()
         if entry is None or not isinstance(trigger, TriggerReceived):
             return
-        if set_aside.still_wanted(await self._catalog.catch_up(), entry):
+        if waiting.still_wanted(await self._catalog.catch_up(), entry):
             queue = subjects.call_queue(subjects.queue_owner(subject))
             await self._log.append_together(
                 (subject, DelayEnded(trigger.trigger_id), entry.seq),
                 (queue, RunDue(**asdict(trigger)), None),
             )
-            await self._log.signal(subjects.WAKE, queue.encode())
+            await signals.wake(self._log, queue)

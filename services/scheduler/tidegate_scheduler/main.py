@@ -1,11 +1,11 @@
 """Puts the scheduler together."""
 
-from tidegate.service import Service
+from tidegate.service.life_cycle import Service
 from tidegate_scheduler.delays import Delays
 from tidegate_scheduler.ticks import Ticks
 
 
-async def work(service: Service) -> None:
+def set_up(service: Service) -> None:
     delays = Delays(service.log, service.catalog)
     ticks = Ticks(service.log, service.catalog)
     service.catalog.on_change = ticks.on_catalog
@@ -13,4 +13,3 @@ async def work(service: Service) -> None:
     service.when_ready(ticks.heed_clock_forever)
     service.when_ready(delays.learn)
     service.when_ready(delays.release_forever)
-    await service.stopping.wait()

@@ -8,22 +8,23 @@ from datetime import UTC, datetime, timedelta
 import structlog
 from prometheus_client import Histogram
 
-from tidegate import lanes, streams, stretches, subjects, times
-from tidegate.answers import Conflict, Unavailable
-from tidegate.catalog import Catalog
-from tidegate.clock import skew
-from tidegate.events import AppliedFlow, RunDue, TickSkipped
-from tidegate.faults import Invalid
-from tidegate.group_commit import GroupCommit
-from tidegate.ids import new_id
-from tidegate.live_catalog import LiveCatalog
-from tidegate.log import Log, guard
-from tidegate.metrics import SECONDS, registry
-from tidegate.schedules import timetable
-from tidegate.schedules.timetable import Timetable
-from tidegate.shared_read import SharedRead
-from tidegate.subjects import Lane
-from tidegate.troubles import persist
+from tidegate.basics import ranges, times
+from tidegate.basics.errors import Invalid
+from tidegate.basics.ids import new_id
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedFlow, RunDue, TickSkipped
+from tidegate.model.subjects import Lane
+from tidegate.project.schedules.timetable import Timetable
+from tidegate.service.clock_check import skew
+from tidegate.service.metrics import SECONDS, registry
+from tidegate.store import lanes, signals, streams
+from tidegate.store.errors import Conflict, Unavailable
+from tidegate.store.group_commit import GroupCommit
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log, guard
+from tidegate.store.shared_read import SharedRead
+from tidegate.store.troubles import persist
 from tidegate_scheduler import decisions
 from tidegate_scheduler.agenda import Agenda
 from tidegate_scheduler.decisions import Tick
@@ -81,7 +82,7 @@ class Ticks:
     def _learn(self, catalog: Catalog, flow: AppliedFlow) -> None:
         self._tables.pop(flow.id, None)
         try:
-            table, since = timetable.of(flow, catalog.timezone), catalog.ticks_count_from(flow)
+            table, since = catalog.timetable(flow), catalog.ticks_count_from(flow)
         except Invalid as error:
             # This machine may lack a time zone that the gateway knew.
             logger.error("schedule_unusable", flow=flow.name, error=str(error))
@@ -193,7 +194,7 @@ class Ticks:
         head = await lanes.load(self._log, Lane(flow.name, flow.id))
         started = head.open_run and seq in (head.open_run.tick, head.open_run.current)
         left = self._catalog.current.waiting(flow, head.state, subjects.tick_queue(flow.id))
-        return not started and stretches.cover(left, seq)
+        return not started and ranges.cover(left, seq)
 
     async def _store(self, catalog: Catalog, flow: AppliedFlow, clock: _Clock, tick: Tick) -> None:
         queue = subjects.tick_queue(flow.id)
@@ -226,4 +227,4 @@ class Ticks:
         """Ticks that are due together share a signal, and are stored before runs compete."""
         if self._to_wake and (not self._tending or len(self._to_wake) >= _WAKE_AT_ONCE):
             queues, self._to_wake = self._to_wake, set()
-            await self._log.signal(subjects.WAKE, " ".join(queues).encode())
+            await signals.wake(self._log, *queues)

@@ -12,19 +12,19 @@ from litestar.openapi.spec import OpenAPIMediaType, Operation, Reference, Reques
 from litestar.params import QueryParameter, SkipValidation
 from msgspec import Struct
 
-from tidegate.apply import Applier
-from tidegate.faults import suggest
+from tidegate.basics.errors import suggest
+from tidegate.basics.ranges import END
+from tidegate.project.secrets import Secrets
 from tidegate.replies import Page
-from tidegate.secrets import Secrets
-from tidegate.service import Service
-from tidegate.stretches import END
-from tidegate_gateway.access import Access, Gate
-from tidegate_gateway.backlog_history import BacklogHistory
-from tidegate_gateway.event_feed import EventFeed
-from tidegate_gateway.intake import Intake
-from tidegate_gateway.problems import Refuse
+from tidegate.service.life_cycle import Service
+from tidegate.store.apply import Applier
+from tidegate_gateway.access.gate import Access, Gate
+from tidegate_gateway.feed.event_feed import EventFeed
+from tidegate_gateway.http.problems import HttpError
+from tidegate_gateway.ingress.intake import Intake
+from tidegate_gateway.ingress.refusal_history import RefusalHistory
+from tidegate_gateway.monitoring.backlog_history import BacklogHistory
 from tidegate_gateway.projection.reader import Projection
-from tidegate_gateway.refusals import Refusals
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class Gateway:
     service: Service
     projection: Projection
     applier: Applier
-    refusals: Refusals
+    refusals: RefusalHistory
     intake: Intake
     gate: Gate
     events: EventFeed
@@ -62,7 +62,7 @@ def before(cursor: str | None) -> int:
     if not cursor:
         return END
     if not (cursor.isascii() and cursor.isdecimal() and len(cursor) <= 18):
-        raise Refuse(400, "cursor: must be the `next` of an earlier page")
+        raise HttpError(400, "cursor: must be the `next` of an earlier page")
     return int(cursor)
 
 
@@ -77,7 +77,7 @@ def page_by_name(
 
 def named(table: Mapping[str, T], kind: str, name: str) -> T:
     if name not in table:
-        raise Refuse(404, f'there is no {kind} "{name}"{suggest(name, table)}')
+        raise HttpError(404, f'there is no {kind} "{name}"{suggest(name, table)}')
     return table[name]
 
 
@@ -85,7 +85,7 @@ async def json_body(request: AnyRequest) -> object:
     try:
         return msgspec.json.decode((await request.body()).decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise Refuse(400, f"the body is not valid JSON: {error}") from None
+        raise HttpError(400, f"the body is not valid JSON: {error}") from None
 
 
 def takes(kind: type[Struct]) -> type[Operation]:

@@ -9,15 +9,17 @@ from typing import Literal
 
 from litestar import Router, get
 
-from tidegate import starts, streams, times, usage
-from tidegate.answers import Unavailable
-from tidegate.apply import missing_tokens
-from tidegate.log import Log
+from tidegate.basics import times
+from tidegate.basics.units import GIB
 from tidegate.replies import Finding, Page
-from tidegate.units import GIB
-from tidegate_gateway import census
+from tidegate.service import process_starts
+from tidegate.store import run_counts, streams
+from tidegate.store.apply import missing_tokens
+from tidegate.store.errors import Unavailable
+from tidegate.store.log import Log
 from tidegate_gateway.api.backend import Backend, Gateway
 from tidegate_gateway.api.metrics import store_use
+from tidegate_gateway.monitoring import process_reports
 from tidegate_gateway.projection import backlogs, losses
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -52,7 +54,7 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
             what = f"the store for {name} is {used:.0%} full"
             advice = "lower payload_retention, work off or discard backlogs, or raise --max-store"
             yield Finding("problem" if used > 0.95 else "warning", what, advice)
-    running = [report.service for report in await census.take(log)]
+    running = [report.service for report in await process_reports.take(log)]
     for service, effect in _WITHOUT.items():
         if service in running:
             yield Finding("ok", f"{service}: {running.count(service)} running")
@@ -62,16 +64,17 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
     # One projector goes with each gateway, and a broker with each copy of the log.
     running += ["projector"] * running.count("gateway")
     running += ["broker"] * (await log.info(streams.DEFINITIONS)).config.num_replicas
-    for process, count in (await starts.recent(log)).items():
+    for process, count in (await process_starts.recent(log)).items():
         if count - running.count(process) >= _MANY_RESTARTS:
-            what = f"the {process} keeps restarting: {count} starts in {starts.WINDOW_SECONDS} s"
+            window = process_starts.WINDOW_SECONDS
+            what = f"the {process} keeps restarting: {count} starts in {window} s"
             yield Finding("problem", what, "its log has the cause")
     async for finding in _replicas(log):
         yield finding
     if (lag := await gateway.projection.lag()) > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
     if (plan := catalog.general.plan_for()) and plan.monthly_runs is not None and not plan.metered:
-        counter = await usage.load(log, times.month(datetime.now(UTC), catalog.timezone)[0])
+        counter = await run_counts.load(log, times.month(datetime.now(UTC), catalog.timezone)[0])
         if counter.runs >= plan.monthly_runs:
             advice = "raise monthly_runs, or set metered = true"
             yield Finding("problem", "the plan's monthly runs are used up", advice)

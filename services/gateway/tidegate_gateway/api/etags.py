@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from litestar.params import HeaderParameter
 
-from tidegate.definitions import Flow, Schedule
-from tidegate_gateway.problems import Refuse
+from tidegate.project.definitions import Flow, Schedule
+from tidegate_gateway.http.problems import HttpError
 
 IfMatch = Annotated[
     str | None,
@@ -27,7 +27,7 @@ def check(if_match: str | None, what: str, *current: Flow | Schedule | None) -> 
     # A proxy that compresses an answer marks its tag as weak.
     given = {tag.strip().removeprefix("W/") for tag in if_match.split(",")}
     if not any(given & {"*", of(one)} for one in current):
-        raise Refuse(
+        raise HttpError(
             412,
             f"conflict: {what} has changed since you loaded it, so nothing was saved; "
             "load it again and repeat your change",

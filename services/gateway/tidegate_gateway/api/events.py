@@ -11,12 +11,12 @@ from litestar.background_tasks import BackgroundTask
 from litestar.params import FromQuery, HeaderParameter, QueryParameter
 from litestar.response import Stream
 
-from tidegate.faults import suggest
-from tidegate.units import KIB
+from tidegate.basics.errors import suggest
+from tidegate.basics.units import KIB
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
-from tidegate_gateway.event_feed import MAX_READERS
-from tidegate_gateway.feed_items import STREAM_OF_TYPE, STREAMS, Item
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.feed.event_feed import MAX_READERS
+from tidegate_gateway.feed.feed_items import STREAM_OF_TYPE, STREAMS, Item
+from tidegate_gateway.http.problems import HttpError
 
 FROM_THE_START = "0"
 # granian holds several chunks for a reader that has stalled, however large they are.
@@ -28,7 +28,9 @@ _MEDIA_TYPE = "text/event-stream"
 def _types(given: list[str] | None) -> set[str]:
     wanted = {kind.strip() for text in given or () for kind in text.split(",")} - {""}
     for kind in wanted - STREAM_OF_TYPE.keys():
-        raise Refuse(400, f'type: there is no event "{kind[:50]}"{suggest(kind, STREAM_OF_TYPE)}')
+        raise HttpError(
+            400, f'type: there is no event "{kind[:50]}"{suggest(kind, STREAM_OF_TYPE)}'
+        )
     return wanted or set(STREAM_OF_TYPE)
 
 
@@ -40,13 +42,15 @@ async def _position(gateway: Gateway, last_id: str | None, wanted: set[int]) -> 
     if not last_id:
         return ends
     if not re.fullmatch(r"[0-9]{1,18}-[0-9]{1,18}-[0-9]{1,18}", last_id):
-        raise Refuse(400, "Last-Event-ID: must be the id of an earlier event, or 0")
+        raise HttpError(400, "Last-Event-ID: must be the id of an earlier event, or 0")
     position = list(map(int, last_id.split("-")))
     for stream in wanted:
         if position[stream] > ends[stream] or await gateway.events.is_purged(
             stream, position[stream]
         ):
-            raise Refuse(410, "events after that position have been purged; start again without it")
+            raise HttpError(
+                410, "events after that position have been purged; start again without it"
+            )
     return position
 
 
@@ -116,7 +120,7 @@ async def events(
     asker, kinds = access(request), _types(types)
     flows, wanted = asker.among(flow), {STREAM_OF_TYPE[kind] for kind in kinds}
     if gateway.events.is_full:
-        raise Refuse(503, f"this gateway has {MAX_READERS} open feeds already")
+        raise HttpError(503, f"this gateway has {MAX_READERS} open feeds already")
 
     def shown(item: Item) -> bytes:
         if item.type in kinds and (flows is None or any(name in flows for name in item.flows)):

@@ -7,10 +7,10 @@ from litestar import Response, Router, delete, get, post, put
 from litestar.params import FromPath
 from msgspec.structs import replace
 
-from tidegate import shapes
-from tidegate.catalog import Catalog
-from tidegate.definitions import Flow, Project, Schedule
-from tidegate.events import AppliedFlow, FlowActivated, FlowDeactivated
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedFlow, FlowActivated, FlowDeactivated
+from tidegate.project import conversion
+from tidegate.project.definitions import Flow, Project, Schedule
 from tidegate.replies import FlowStatus, Page
 from tidegate_gateway.api import etags
 from tidegate_gateway.api.backend import (
@@ -85,7 +85,7 @@ async def put_flow(
     discard_waiting: DiscardWaiting = False,
     if_match: IfMatch = None,
 ) -> Response[FlowStatus]:
-    flow = shapes.convert(await json_body(request), Flow, path=f"flows.{name}", camel=True)
+    flow = conversion.convert(await json_body(request), Flow, path=f"flows.{name}", camel=True)
 
     def with_it(project: Project) -> Project:
         etags.check(if_match, "the flow", *filter(None, [project.flows.get(name)]))
@@ -139,7 +139,7 @@ async def get_schedule(gateway: Backend, name: FromPath[str]) -> Response[Schedu
 async def put_schedule(
     gateway: Backend, request: AnyRequest, name: FromPath[str], if_match: IfMatch = None
 ) -> Response[FlowStatus]:
-    schedule = shapes.convert(await json_body(request), Schedule, camel=True)
+    schedule = conversion.convert(await json_body(request), Schedule, camel=True)
     headers = await _set_schedule(gateway, name, schedule, if_match)
     return Response(await status_of(gateway, request, name), headers=headers)
 

@@ -16,15 +16,16 @@ import msgspec
 from litestar.params import HeaderParameter
 from msgspec import Struct
 
-from tidegate import streams, subjects
-from tidegate.answers import Conflict, Unavailable
-from tidegate.faults import Invalid
-from tidegate.ids import new_id
-from tidegate.log import Log, guard
-from tidegate.objects import Gone
-from tidegate.units import KIB
+from tidegate.basics.errors import Invalid
+from tidegate.basics.ids import new_id
+from tidegate.basics.units import KIB
+from tidegate.model import subjects
+from tidegate.store import streams
+from tidegate.store.errors import Conflict, Unavailable
+from tidegate.store.log import Log, guard
+from tidegate.store.objects import Gone
 from tidegate_gateway.api.backend import AnyRequest, Gateway
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 
 T = TypeVar("T")
 
@@ -68,17 +69,19 @@ async def once(
     if not key:
         return await work(Claim(new_id()))
     log, name = gateway.service.log, f"{request.url.path}\n{key}".encode(errors="replace")
-    subject = subjects.meter("requests", hashlib.sha256(name).hexdigest())
+    subject = subjects.shared_value("requests", hashlib.sha256(name).hexdigest())
     # Signed, because a plain hash of a short body could be guessed back.
     mine = _Kept(new_id(), gateway.gate.sign("request", hashlib.sha256(content).hexdigest()))
     seq, kept = await _claim(log, subject, mine)
     if kept.answered:
         if not kept.answer:
-            raise Refuse(409, "this request was carried out, but its answer was too large to keep")
+            raise HttpError(
+                409, "this request was carried out, but its answer was too large to keep"
+            )
         return msgspec.json.decode(kept.answer, type=kind)
     try:
         answer = await work(Claim(kept.claim, taken_over=kept is not mine))
-    except (Refuse, Invalid, Gone) as error:
+    except (HttpError, Invalid, Gone) as error:
         if kept is mine and getattr(error, "status", 400) < 500:
             # Nothing was done, so the key is free for a corrected request.
             await _leave(log, subject, seq, b"")
@@ -93,11 +96,11 @@ async def _claim(log: Log, subject: str, mine: _Kept) -> tuple[int, _Kept]:
     """Gives `mine` if the key was free, and otherwise what the first request has left."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
-        entry = await log.last(streams.METERS, subject)
+        entry = await log.last(streams.SHARED_VALUES, subject)
         if entry and entry.data:
             kept = msgspec.json.decode(entry.data, type=_Kept)
             if kept.request != mine.request:
-                raise Refuse(422, "Idempotency-Key: this key was used for a different request")
+                raise HttpError(422, "Idempotency-Key: this key was used for a different request")
             if kept.answered or time.monotonic() > deadline:
                 return entry.seq, kept
         else:

@@ -12,13 +12,14 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from tidegate import metrics, streams
-from tidegate.answers import Unavailable
-from tidegate.log import Log
-from tidegate.metrics import Report
-from tidegate.settings import SERVICES
-from tidegate_gateway import census
+from tidegate.service import metrics
+from tidegate.service.metrics import Report
+from tidegate.service.settings import SERVICES
+from tidegate.store import streams
+from tidegate.store.errors import Unavailable
+from tidegate.store.log import Log
 from tidegate_gateway.api.backend import Backend
+from tidegate_gateway.monitoring import process_reports
 from tidegate_gateway.projection import backlogs
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -95,7 +96,7 @@ async def scrape(gateway: Backend) -> Response[bytes]:
         families.append(
             GaugeMetricFamily("tidegate_projection_lag_events", "Events to project.", lag)
         )
-        reports = await census.take(log)
+        reports = await process_reports.take(log)
     families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
     with contextlib.suppress(Behind, sqlite3.DatabaseError):
         families += await asyncio.to_thread(gateway.projection.read, _of_flows)

@@ -6,11 +6,11 @@ from typing import Annotated
 from litestar import Router, get, post
 from litestar.params import FromQuery, QueryParameter
 
-from tidegate import shapes, tokens
-from tidegate.definitions import Project
+from tidegate.project import conversion, tokens
+from tidegate.project.definitions import Project
 from tidegate.replies import Applied
+from tidegate_gateway.actions.code_reload import CodeReload
 from tidegate_gateway.api.backend import AnyRequest, Backend, DiscardWaiting, json_body, takes
-from tidegate_gateway.code_reload import CodeReload
 
 
 @get("/project", summary="Every definition, as it is in force")
@@ -34,7 +34,9 @@ async def apply(
         str | None, QueryParameter(description="The digest of the Python code that goes with it")
     ] = None,
 ) -> Applied:
-    file = await asyncio.to_thread(shapes.convert, await json_body(request), Project, camel=True)
+    file = await asyncio.to_thread(
+        conversion.convert, await json_body(request), Project, camel=True
+    )
     reload = CodeReload(gateway.service.log, code, force=force)
     changes = await gateway.applier.apply_file(
         tokens.seal_project(file),

@@ -7,13 +7,13 @@ from litestar import Router, post
 from litestar.params import FromPath
 from msgspec.structs import replace
 
-from tidegate import templates
-from tidegate.definitions import Flow, Project, UrlTrigger, Webhook
+from tidegate.project import templates
+from tidegate.project.definitions import Flow, Project, UrlTrigger, Webhook
 from tidegate.replies import NewToken
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, named
 from tidegate_gateway.api.flows import edit_flow
 from tidegate_gateway.api.idempotency import Claim, Key, once
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 
 Address = TypeVar("Address", Webhook, UrlTrigger)
 
@@ -21,9 +21,11 @@ Address = TypeVar("Address", Webhook, UrlTrigger)
 def _with(address: Address, token: str) -> Address:
     if not address.token:
         # A first token would lock out everyone who calls it today.
-        raise Refuse(409, "this address is public or signed, and has no token to replace")
+        raise HttpError(409, "this address is public or signed, and has no token to replace")
     if name := templates.sole_name(address.token):
-        raise Refuse(409, f'this token is the secret "{name}"; change its value where it is kept')
+        raise HttpError(
+            409, f'this token is the secret "{name}"; change its value where it is kept'
+        )
     return replace(address, token=token)
 
 
@@ -61,7 +63,7 @@ async def rotate_flow(
 ) -> NewToken:
     def rotated(flow: Flow, token: str) -> Flow:
         if flow.url_trigger is None:
-            raise Refuse(409, "the flow has no URL trigger")
+            raise HttpError(409, "the flow has no URL trigger")
         return replace(flow, url_trigger=_with(flow.url_trigger, token))
 
     return await _rotate(

@@ -7,13 +7,13 @@ from typing import Annotated
 from litestar import Router, get, post
 from litestar.params import FromPath, FromQuery, QueryParameter
 
-from tidegate import subjects
-from tidegate.events import CancelRequested
+from tidegate.basics.statuses import Status
+from tidegate.model import subjects
+from tidegate.model.events import CancelRequested
 from tidegate.replies import Page, RunDetail, RunStatus
-from tidegate.statuses import Status
-from tidegate_gateway.access import Access
+from tidegate_gateway.access.gate import Access
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import runs
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -24,14 +24,14 @@ _CANCEL_WAIT = 5
 async def _status(gateway: Gateway, run_id: str) -> RunStatus:
     run = await gateway.projection.find(lambda view: runs.status(view, run_id))
     if run is None:
-        raise Refuse(404, "there is no such run")
+        raise HttpError(404, "there is no such run")
     return run
 
 
 async def detail_of(gateway: Gateway, asker: Access, run_id: str) -> RunDetail:
     run = await _status(gateway, run_id)
     if not asker.sees(run.flow):
-        raise Refuse(404, "there is no such run")
+        raise HttpError(404, "there is no such run")
     found = await gateway.projection.search(lambda view: runs.detail(view, run, output=asker.admin))
     return asker.run(found)
 
@@ -68,16 +68,16 @@ def _ending(view: Snapshot, run_id: str, trigger_id: str | None) -> tuple[str, S
 def _check_in_progress(view: Snapshot, run_id: str, trigger_id: str | None) -> None:
     if ending := _ending(view, run_id, trigger_id):
         what, status = ending
-        raise Refuse(409, f"the {what} has already ended {status}; nothing was cancelled")
+        raise HttpError(409, f"the {what} has already ended {status}; nothing was cancelled")
     if trigger_id and runs.current(view, run_id) != trigger_id:
-        raise Refuse(409, "the run is not at that trigger; nothing was cancelled")
+        raise HttpError(409, "the run is not at that trigger; nothing was cancelled")
 
 
 def _check_cancelled(ending: tuple[str, Status], trigger_id: str | None) -> None:
     what, status = ending
     # A crash also ends a run CANCELLED, but sends its trigger back into the queue.
     if status is not Status.CANCELLED or (trigger_id and what == "run"):
-        raise Refuse(409, f"the {what} ended {status} before the request to cancel took effect")
+        raise HttpError(409, f"the {what} ended {status} before the request to cancel took effect")
 
 
 @post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")

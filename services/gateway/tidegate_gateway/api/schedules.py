@@ -9,18 +9,20 @@ from litestar import Router, get, post
 from litestar.params import FromPath
 from msgspec import field
 
-from tidegate import shapes, subjects, times, usage
-from tidegate.catalog import Catalog
-from tidegate.definitions import Record, Time
-from tidegate.events import AppliedFlow, TriggerReceived
-from tidegate.exchange import Message
-from tidegate.log import TIMEOUT, unique
+from tidegate.basics import times
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedFlow, TriggerReceived
+from tidegate.project import conversion
+from tidegate.project.definitions import Record, Time
+from tidegate.project.schedules.preview import PreviewRequest, preview
 from tidegate.replies import Backfilled, Preview, Usage
-from tidegate.schedules import timetable
-from tidegate.schedules.preview import PreviewRequest, preview
+from tidegate.store import run_counts, signals
+from tidegate.store.log import TIMEOUT, unique
+from tidegate.store.requester import Message
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, named, takes
 from tidegate_gateway.api.idempotency import Claim, Key, once
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import triggers
 from tidegate_gateway.projection.usage import report
 
@@ -40,9 +42,9 @@ class BackfillRequest(Record, frozen=True):
     operation_class=takes(PreviewRequest),
 )
 async def preview_schedule(gateway: Backend, request: AnyRequest) -> Preview:
-    wanted = shapes.convert(await json_body(request), PreviewRequest, camel=True)
+    wanted = conversion.convert(await json_body(request), PreviewRequest, camel=True)
     zone = gateway.service.catalog.current.timezone
-    return await asyncio.to_thread(preview, wanted, zone, datetime.now(UTC))
+    return Preview(*await asyncio.to_thread(preview, wanted, zone, datetime.now(UTC)))
 
 
 def _tick_id(claim: Claim, instant: datetime) -> str:
@@ -54,16 +56,16 @@ def _tick_id(claim: Claim, instant: datetime) -> str:
 def _past_ticks(
     catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest, claim: Claim
 ) -> list[TriggerReceived]:
-    table, now = timetable.of(flow, catalog.timezone), datetime.now(UTC)
+    table, now = catalog.timetable(flow), datetime.now(UTC)
     if table is None or flow.definition.webhook:
-        raise Refuse(409, "only a flow with a schedule and no webhook can be backfilled")
+        raise HttpError(409, "only a flow with a schedule and no webhook can be backfilled")
     start, end = (times.parse(text, table.zone.key) for text in (wanted.start, wanted.to))
     if start > min(end, now):
-        raise Refuse(400, "from: must be in the past, and not after `to`")
+        raise HttpError(400, "from: must be in the past, and not after `to`")
     instants = list(islice(table.between(start, min(end, now)), MAX_BACKFILL + 1))
     if len(instants) > MAX_BACKFILL:
         last = instants[-2].astimezone(table.zone).isoformat()
-        raise Refuse(400, f"to: a backfill takes at most {MAX_BACKFILL} instants; end at {last}")
+        raise HttpError(400, f"to: a backfill takes at most {MAX_BACKFILL} instants; end at {last}")
     return [
         TriggerReceived(
             trigger_id=_tick_id(claim, instant),
@@ -94,7 +96,7 @@ async def _already_stored(gateway: Gateway, ids: list[str]) -> list[str] | None:
 async def backfill(
     gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
 ) -> Backfilled:
-    wanted = shapes.convert(await json_body(request), BackfillRequest, camel=True)
+    wanted = conversion.convert(await json_body(request), BackfillRequest, camel=True)
     catalog, log = await gateway.service.catalog.catch_up(), gateway.service.log
 
     async def store(claim: Claim) -> Backfilled:
@@ -107,7 +109,7 @@ async def backfill(
             # One repeated id makes the broker refuse the whole batch.
             batch[0] = batch[0]._replace(headers=unique(claim.id))
             await log.store_batch(batch, 5 * TIMEOUT)
-            await log.signal(subjects.WAKE, queue.encode())
+            await signals.wake(log, queue)
         return Backfilled(ids)
 
     return await once(gateway, request, key, await request.body(), Backfilled, store)
@@ -117,7 +119,7 @@ async def backfill(
 async def get_usage(gateway: Backend) -> Usage:
     catalog = await gateway.service.catalog.catch_up()
     month, start = times.month(datetime.now(UTC), catalog.timezone)
-    counter = await usage.load(gateway.service.log, month)
+    counter = await run_counts.load(gateway.service.log, month)
     return await gateway.projection.search(lambda view: report(view, month, start, counter.runs))
 
 

@@ -6,16 +6,17 @@ from datetime import UTC, datetime
 
 from litestar import Router, post
 
-from tidegate import set_aside, shapes
-from tidegate.log import TIMEOUT
-from tidegate.objects import Gone
-from tidegate.outcomes import DISCARDED
+from tidegate.basics.statuses import Status
+from tidegate.model.outcomes import DISCARDED
+from tidegate.project import conversion
 from tidegate.replies import Affected, Handled, Passed
-from tidegate.statuses import Status
-from tidegate_gateway import discarding, replays
+from tidegate.store import parking
+from tidegate.store.log import TIMEOUT
+from tidegate.store.objects import Gone
+from tidegate_gateway.actions import discarding, replays
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, takes
 from tidegate_gateway.api.idempotency import Claim, Key, once
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import selection
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.selection import Chosen, Selection
@@ -30,7 +31,7 @@ async def _carry_out(
     key: str | None,
     act: Callable[[Selection, Claim], Awaitable[Handled]],
 ) -> Handled:
-    wanted = shapes.convert(await json_body(request), Selection, camel=True)
+    wanted = conversion.convert(await json_body(request), Selection, camel=True)
 
     async def work(claim: Claim) -> Handled:
         if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
@@ -48,7 +49,7 @@ def _question(wanted: Selection, chosen: list[Chosen], advice: str) -> str | Non
         asked[_QUESTIONS_SHOWN:] = [f"The same goes for {len(asked) - _QUESTIONS_SHOWN} more"]
     question = "\n".join(f"{line}." for line in asked)
     if question and not wanted.dry_run:
-        raise Refuse(409, f"{question}\n{advice}")
+        raise HttpError(409, f"{question}\n{advice}")
     return question or None
 
 
@@ -61,7 +62,7 @@ def _handled(
         raise Gone
     if wanted.ids and not (items or wanted.filtered):
         status = 404 if passed[0].reason == selection.UNKNOWN else 409
-        raise Refuse(status, f"{passed[0].id[:64]}: {passed[0].reason}")
+        raise HttpError(status, f"{passed[0].id[:64]}: {passed[0].reason}")
     return Handled(len(items), items, passed, question)
 
 
@@ -118,12 +119,14 @@ async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
         await discarding.store(service.log, service.catalog, discards)
         for one in chosen:
             for flow_id in one.parked_by:
-                await set_aside.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
+                await parking.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
         if any(one.due_at and one.due_at <= datetime.now(UTC) for one in chosen):
             # A scheduler may be releasing it at this moment.
             await asyncio.sleep(TIMEOUT)
         if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
-            raise Refuse(503, "the discard is stored, but status is too far behind to confirm it")
+            raise HttpError(
+                503, "the discard is stored, but status is too far behind to confirm it"
+            )
         chosen, too_late = await gateway.projection.search(
             lambda view: selection.confirmed(view, chosen)
         )

@@ -13,18 +13,20 @@ from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, Requ
 from litestar.params import FromPath
 from msgspec.structs import replace
 
-from tidegate import overrides, subjects, times, variables
-from tidegate.answers import Duplicate
-from tidegate.catalog import Catalog
-from tidegate.events import AppliedFlow
-from tidegate.faults import Fault, Invalid
+from tidegate.basics import times
+from tidegate.basics.errors import Fault, Invalid
+from tidegate.basics.units import MIB
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedFlow
+from tidegate.project import overrides, variables
+from tidegate.project.selectors import Request
 from tidegate.replies import Started
-from tidegate.selectors import Request
-from tidegate.units import MIB
+from tidegate.store.errors import Duplicate
+from tidegate_gateway.actions.replays import stored_trigger
 from tidegate_gateway.api.backend import AnyRequest, Backend, named
 from tidegate_gateway.api.idempotency import Claim, Key, once
-from tidegate_gateway.incoming import Incoming
-from tidegate_gateway.replays import stored_trigger
+from tidegate_gateway.http.incoming import Incoming
 
 MAX_BODY = "256MiB"
 

@@ -10,16 +10,16 @@ from litestar import Response, Router, get
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 
-from tidegate import times
-from tidegate.events import TriggerReceived
-from tidegate.objects import Objects
+from tidegate.basics import times
+from tidegate.basics.statuses import Status
+from tidegate.model.events import TriggerReceived
 from tidegate.replies import Page, TriggerDetail, TriggerStatus
-from tidegate.statuses import Status
-from tidegate_gateway.access import Access
+from tidegate.store.objects import Objects
+from tidegate_gateway.access.gate import Access
+from tidegate_gateway.actions.replays import stored_trigger
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import logs, losses, search, triggers
-from tidegate_gateway.replays import stored_trigger
 
 MAX_WAIT = 60
 _BYTES = "application/octet-stream"
@@ -36,7 +36,7 @@ def _time(name: str, text: str | None, zone: str) -> datetime | None:
         # An unescaped "+" before the offset arrives as a space.
         return times.parse(text[:11] + text[11:].replace(" ", "+"), zone)
     except ValueError as error:
-        raise Refuse(400, f"{name}: {error}") from None
+        raise HttpError(400, f"{name}: {error}") from None
 
 
 @get(summary="Search triggers, newest first")
@@ -69,9 +69,9 @@ async def detail_of(
     output = lines if asker.admin else 0
     found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
     if found is None and gateway.projection.read(lambda view: losses.is_lost(view, trigger_id)):
-        raise Refuse(410, "this trigger was lost when the broker's store was damaged")
+        raise HttpError(410, "this trigger was lost when the broker's store was damaged")
     if (trigger := found and asker.trigger(found)) is None:
-        raise Refuse(404, _UNKNOWN)
+        raise HttpError(404, _UNKNOWN)
     if asker.flows is not None:
         trigger.log = [line for line in trigger.log if line.flow is None or asker.sees(line.flow)]
     return trigger
@@ -110,7 +110,7 @@ async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, secon
 async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
     row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
     if row is None:
-        raise Refuse(404, _UNKNOWN)
+        raise HttpError(404, _UNKNOWN)
     parked_by = gateway.projection.read(lambda view: triggers.parked_by(view, row["seq"]))
     return await stored_trigger(gateway.service.log, row["seq"], trigger_id, parked_by)
 

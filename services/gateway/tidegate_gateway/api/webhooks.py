@@ -3,7 +3,7 @@
 from litestar import Router, get
 from litestar.params import FromPath
 
-from tidegate.events import AppliedWebhook
+from tidegate.model.events import AppliedWebhook
 from tidegate.replies import Page, Refusal, WebhookStatus
 from tidegate_gateway.api.backend import (
     AnyRequest,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tidegate_gateway.backlog_history import MINUTES
+from tidegate_gateway.monitoring.backlog_history import MINUTES
 from tidegate_gateway.projection.snapshot import Snapshot
 
 

@@ -7,15 +7,15 @@ import msgspec
 from litestar import Response, Router, get
 from litestar.params import FromPath, FromQuery
 
-from tidegate import overrides, templates, variables
-from tidegate.catalog import Catalog
-from tidegate.checks.schedules import PRESETS
-from tidegate.definitions import Flow
-from tidegate.objects import Gone
+from tidegate.basics.ranges import END
+from tidegate.basics.statuses import Status
+from tidegate.model.catalog import Catalog
+from tidegate.project import overrides, templates, variables
+from tidegate.project.checks.schedules import PRESETS
+from tidegate.project.definitions import Flow
+from tidegate.project.schedules import sentences, weekday_times
 from tidegate.replies import LogLine, RunDetail
-from tidegate.schedules import sentences, timetable, weekday_times
-from tidegate.statuses import Status
-from tidegate.stretches import END
+from tidegate.store.objects import Gone
 from tidegate_gateway.api import etags, flows, runs, triggers, webhooks
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
 from tidegate_gateway.console import charts, payloads
@@ -32,7 +32,7 @@ Page = Response[bytes]
 def _schedules(catalog: Catalog, names: list[str]) -> dict[str, str]:
     found = {}
     for flow in filter(None, map(catalog.flows.get, names)):
-        if (table := timetable.of(flow, catalog.timezone)) and flow.definition.schedule:
+        if (table := catalog.timetable(flow)) and flow.definition.schedule:
             found[flow.name] = sentences.describe(flow.definition.schedule, table, "en")
     return found
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate import forms, texts
-from tidegate.events import TriggerReceived
-from tidegate.log import Log
-from tidegate.objects import Objects
-from tidegate.units import KIB, MIB
+from tidegate.basics.units import KIB, MIB
+from tidegate.bodies import charsets, forms
+from tidegate.model.events import TriggerReceived
+from tidegate.store.log import Log
+from tidegate.store.objects import Objects
 
 _SHOWN = 64 * KIB
 _PARSED = 4 * MIB
@@ -41,7 +41,7 @@ async def preview(log: Log, event: TriggerReceived) -> Preview:
             msgspec.json.format(body) if len(body) <= _SHOWN and body.count(b"[") < 1000 else body
         )
     return Preview(
-        body[:_SHOWN].decode(texts.charset(event.content_type, body), "replace"),
+        body[:_SHOWN].decode(charsets.charset(event.content_type, body), "replace"),
         [],
         len(body) > _SHOWN,
     )

@@ -8,12 +8,12 @@ from litestar import Response, Router, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import Redirect
 
-from tidegate.answers import Unavailable
-from tidegate.units import KIB
-from tidegate_gateway.access import SESSION_SECONDS
+from tidegate.basics.units import KIB
+from tidegate.store.errors import Unavailable
+from tidegate_gateway.access.gate import SESSION_SECONDS
 from tidegate_gateway.api.backend import AnyRequest, Backend, access
 from tidegate_gateway.console.rendering import page
-from tidegate_gateway.problems import Refuse
+from tidegate_gateway.http.problems import HttpError
 
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
@@ -26,7 +26,7 @@ async def form(request: AnyRequest, to: FromQuery[str] = "/") -> Response[bytes]
 @post("/sign-in", request_max_body_size=16 * KIB)
 async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Redirect:
     if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
-        raise Refuse(403, "sign in on the console's own page")
+        raise HttpError(403, "sign in on the console's own page")
     given = {
         name: values[0]
         for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
@@ -54,7 +54,7 @@ async def sign_out(gateway: Backend, request: AnyRequest) -> Response[None]:
         try:
             await gateway.gate.sign_outs.add(session)
         except Unavailable as error:
-            raise Refuse(503, f"you are not signed out yet: {error}; try again") from None
+            raise HttpError(503, f"you are not signed out yet: {error}; try again") from None
     done = Response(None)
     done.delete_cookie(gateway.gate.cookie)
     return done
@@ -63,7 +63,7 @@ async def sign_out(gateway: Backend, request: AnyRequest) -> Response[None]:
 @get("/static/{name:str}")
 async def static(name: FromPath[str]) -> Response[bytes]:
     if name not in _STATIC:
-        raise Refuse(404, "there is no such file")
+        raise HttpError(404, "there is no such file")
     return Response((files(__package__) / "static" / name).read_bytes(), media_type=_STATIC[name])
 
 

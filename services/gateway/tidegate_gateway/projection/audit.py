@@ -9,10 +9,11 @@ import time
 import zlib
 from functools import partial
 
-from tidegate import damage, streams, subjects
-from tidegate.events import LogDamaged, LostTrigger, RunFinished, RunProgressed
-from tidegate.log import Log
-from tidegate.troubles import persist
+from tidegate.model import subjects
+from tidegate.model.events import LogDamaged, LostTrigger, RunFinished, RunProgressed
+from tidegate.store import damage, streams
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
 from tidegate_gateway.projection.snapshot import moment
 
 _EVERY_SECONDS = 2.0

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from tidegate.events import AppliedFlow
+from tidegate.model.events import AppliedFlow
 from tidegate_gateway.projection.snapshot import Snapshot
 
 

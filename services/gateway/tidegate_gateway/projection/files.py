@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from tidegate.settings import CannotStart
+from tidegate.basics.errors import CannotStart
 from tidegate_gateway.projection import schema
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from tidegate import stretches, subjects
-from tidegate.catalog import Dropper
-from tidegate.events import AppliedFlow, AppliedWebhook
+from tidegate.basics import ranges
+from tidegate.basics.ranges import END, Range
+from tidegate.basics.statuses import Status
+from tidegate.model import subjects
+from tidegate.model.catalog import Dropper
+from tidegate.model.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
-from tidegate.schedules import timetable
-from tidegate.statuses import Status
-from tidegate.stretches import END, Stretch
 from tidegate_gateway.projection import schema
 from tidegate_gateway.projection.snapshot import LaneRow, Part, Snapshot
 
@@ -39,12 +39,12 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
 
 
 def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
-    table = timetable.of(flow, view.catalog.timezone)
+    table = view.catalog.timetable(flow)
     instant = table.next(datetime.now(UTC)) if table else None
     return instant.astimezone(table.zone) if table and instant else None
 
 
-def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Stretch]]]:
+def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Range]]]:
     """What was skipped without an outcome."""
     yield schema.skipped_ticks(subjects.tick_queue(flow.id)), [(0, END)]
     for queue, by_flow in view.catalog.dropped.items():
@@ -57,8 +57,8 @@ def webhook_parts(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Part]:
     flows = view.catalog.attached(webhook)
     for lane, queue in enumerate(view.catalog.webhook_queues(webhook)):
         left = [part[1:] for flow in flows for part in view.waiting_in(flow, lane, queue)]
-        for stretch in stretches.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
-            yield Part(queue, *stretch)
+        for part in ranges.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
+            yield Part(queue, *part)
 
 
 def webhook_status(

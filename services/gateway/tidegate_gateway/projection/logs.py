@@ -3,7 +3,7 @@
 import sqlite3
 from operator import attrgetter
 
-from tidegate.events import Level
+from tidegate.model.events import Level
 from tidegate.replies import LogLine
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 

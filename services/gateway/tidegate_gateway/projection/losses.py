@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from tidegate import streams
+from tidegate.store import streams
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 _NEVER_RAN = (

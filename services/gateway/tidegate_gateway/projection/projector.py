@@ -12,16 +12,16 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
-import nats
 import structlog
 import uvloop
 
-from tidegate import process_log, starts, streams
-from tidegate.answers import Unavailable
-from tidegate.connection import Connection
-from tidegate.log import Entry, Log
-from tidegate.settings import Settings
-from tidegate.troubles import persist
+from tidegate.service import process_log, process_starts
+from tidegate.service.connection import Connection
+from tidegate.service.settings import Settings
+from tidegate.store import streams
+from tidegate.store.errors import Unavailable
+from tidegate.store.log import Entry, Log
+from tidegate.store.troubles import persist
 from tidegate_gateway.projection import audit, files, schema, writer
 
 logger = structlog.get_logger()
@@ -55,10 +55,8 @@ async def _project(settings: Settings) -> None:
     # Several gateways may share a data folder. One of their projectors writes, the others wait.
     lock = os.open(settings.folder() / "projector.lock", os.O_CREAT | os.O_RDWR, 0o600)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    connection, path = (
-        Connection("gateway", settings),
-        schema.database(settings.folder("projection")),
-    )
+    connection = Connection("gateway", settings)
+    path = schema.database(settings.folder("projection"))
 
     async def check(log: Log) -> None:
         if db := files.open_if_of(path, connection.log_id):
@@ -69,10 +67,10 @@ async def _project(settings: Settings) -> None:
 
     connection.check, log = check, connection.log
     try:
-        await connection.open(lambda: nats.connect(**connection.options, name="tidegate-projector"))
+        await connection.open_alone("projector")
         watching = asyncio.create_task(connection.watch())
         with contextlib.suppress(Unavailable):
-            await starts.note(log, "projector")
+            await process_starts.note(log, "projector")
         tables = writer.Writer(db := files.open_for_writing(path, connection.log_id))
         deleted = asyncio.create_task(_until_deleted(path))
         revision = await persist("follow the log", partial(log.end, streams.DEFINITIONS))

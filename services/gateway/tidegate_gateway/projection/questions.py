@@ -1,7 +1,7 @@
 """When a replay or a discard could do more than its operator means, and what to tell them."""
 
+from tidegate.basics.statuses import Status
 from tidegate.replies import TriggerRun, TriggerStatus
-from tidegate.statuses import Status
 
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 

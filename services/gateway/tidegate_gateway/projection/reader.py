@@ -12,11 +12,11 @@ from typing import TypeVar
 import msgspec
 import structlog
 
-from tidegate import streams, troubles
-from tidegate.answers import Unavailable
-from tidegate.service import Service
-from tidegate.shared_read import SharedRead
-from tidegate.troubles import Holdup, Trouble
+from tidegate.service.life_cycle import Service
+from tidegate.store import streams, troubles
+from tidegate.store.errors import Unavailable
+from tidegate.store.shared_read import SharedRead
+from tidegate.store.troubles import Holdup, Trouble
 from tidegate_gateway.projection import audit, files, schema
 from tidegate_gateway.projection.snapshot import Snapshot
 

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from msgspec.structs import asdict
 
+from tidegate.basics.statuses import Status
 from tidegate.replies import CycleStatus, LogLine, Page, RunDetail, RunStatus
-from tidegate.statuses import Status
 from tidegate_gateway.projection import logs
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 

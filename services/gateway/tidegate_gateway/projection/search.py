@@ -7,10 +7,11 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tidegate import stretches, subjects
-from tidegate.events import AppliedFlow
+from tidegate.basics import ranges
+from tidegate.basics.statuses import Status
+from tidegate.model import subjects
+from tidegate.model.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
-from tidegate.statuses import Status
 from tidegate_gateway.projection import schema, triggers
 from tidegate_gateway.projection.flows import webhook_parts
 from tidegate_gateway.projection.runs import status_condition
@@ -123,7 +124,7 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
                 yield Part(schema.skipped_ticks(subjects.tick_queue(flow.id)), 0)
         for queue, by_flow in catalog.dropped.items():
             meant = (some for who, some in by_flow.items() if wanted.flow in (None, who.flow))
-            yield from (Part(queue, *stretch) for stretch in stretches.merge(chain(*meant)))
+            yield from (Part(queue, *part) for part in ranges.merge(chain(*meant)))
     if wanted.status in (None, Status.SCHEDULED):
         yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):

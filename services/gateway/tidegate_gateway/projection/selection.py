@@ -7,13 +7,14 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from tidegate import subjects, times
-from tidegate.definitions import Record, Time
-from tidegate.events import Discard
-from tidegate.faults import Fault, Invalid, suggest
+from tidegate.basics import times
+from tidegate.basics.errors import Fault, Invalid, suggest
+from tidegate.basics.ranges import END
+from tidegate.basics.statuses import Status
+from tidegate.model import subjects
+from tidegate.model.events import Discard
+from tidegate.project.definitions import Record, Time
 from tidegate.replies import Passed, TriggerRun, TriggerStatus
-from tidegate.statuses import Status
-from tidegate.stretches import END
 from tidegate_gateway.projection import questions, search, triggers
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -165,8 +166,8 @@ def for_discard(
 ) -> tuple[list[Chosen], list[Passed], list[Discard]]:
     chosen: list[Chosen] = []
     passed: list[Passed] = []
-    # For each queue and flow: the stretches so far, and the ordinal of the last trigger in them.
-    stretches: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
+    # For each queue and flow: the ranges so far, and the ordinal of the last trigger in them.
+    ranges: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
     for seq, trigger in _matches(view, wanted, passed):
         runs = wanted.runs_of(trigger)
         waiting = [run for run in runs if run.status in (Status.QUEUED, Status.SCHEDULED)]
@@ -203,15 +204,15 @@ def for_discard(
             )
         )
         for name in names:
-            found, ordinal = stretches.get((row["subject"], name), ([], -1))
+            found, ordinal = ranges.get((row["subject"], name), ([], -1))
             if row["ordinal"] == ordinal + 1 and found:
                 found[-1][1] = seq
             else:
                 found.append([seq - 1, seq])
-            stretches[row["subject"], name] = (found, row["ordinal"] or -1)
+            ranges[row["subject"], name] = (found, row["ordinal"] or -1)
     discards = [
         Discard(queue, after, until, name, view.catalog.flows[name].id if name else None)
-        for (queue, name), (found, _) in stretches.items()
+        for (queue, name), (found, _) in ranges.items()
         for after, until in found
     ]
     return chosen, passed, discards

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate import stretches
-from tidegate.catalog import Catalog, Dropper
-from tidegate.events import AppliedFlow, LaneState
-from tidegate.stretches import END, Stretch
-from tidegate.subjects import Lane
-from tidegate.troubles import Trouble
+from tidegate.basics import ranges
+from tidegate.basics.ranges import END, Range
+from tidegate.model.catalog import Catalog, Dropper
+from tidegate.model.events import AppliedFlow, LaneState
+from tidegate.model.subjects import Lane
+from tidegate.store.troubles import Trouble
 
 _state = msgspec.json.Decoder(LaneState)
 
@@ -37,22 +37,22 @@ def moment(timestamp: float) -> datetime:
     return datetime.fromtimestamp(timestamp, UTC)
 
 
-class Backlog:
-    """What one flow has yet to take from one queue. Discards can cut that into many stretches."""
+class WaitingTriggers:
+    """What one flow has yet to take from one queue. Discards can cut that into many ranges."""
 
     def __init__(self, left: list[Part], count: Callable[[Part], int]) -> None:
         self._left = left
-        self._stretches = [(part.after, part.until) for part in left]
+        self._ranges = [(part.after, part.until) for part in left]
         self._count = count
-        # How many triggers lie before each stretch, as far as anyone has asked.
+        # How many triggers lie before each range, as far as anyone has asked.
         self._before = [0]
 
     def __contains__(self, seq: int) -> bool:
-        return stretches.find(self._stretches, seq) is not None
+        return ranges.find(self._ranges, seq) is not None
 
     def ahead_of(self, seq: int) -> int:
         """`seq` is one of its triggers."""
-        index = stretches.find(self._stretches, seq) or 0
+        index = ranges.find(self._ranges, seq) or 0
         for part in self._left[len(self._before) - 1 : index]:
             self._before.append(self._before[-1] + self._count(part))
         return self._before[index] + self._count(self._left[index]._replace(until=seq - 1))
@@ -66,7 +66,7 @@ class Snapshot:
         self._troubles = troubles
         self.catalog = catalog
         self._lanes: dict[str, dict[int, LaneRow]] = {}
-        self._backlogs: dict[tuple[str, str], Backlog] = {}
+        self._backlogs: dict[tuple[str, str], WaitingTriggers] = {}
 
     @cached_property
     def _holding(self) -> list[Trouble]:
@@ -103,16 +103,18 @@ class Snapshot:
         left = self.catalog.waiting(flow, row.state, queue)
         return [Part(queue, max(after, running), until) for after, until in left if until > running]
 
-    def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> Backlog:
+    def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> WaitingTriggers:
         if (flow.id, queue) not in self._backlogs:
-            self._backlogs[flow.id, queue] = Backlog(self.waiting_in(flow, lane, queue), self.count)
+            self._backlogs[flow.id, queue] = WaitingTriggers(
+                self.waiting_in(flow, lane, queue), self.count
+            )
         return self._backlogs[flow.id, queue]
 
     def discarded_for(self, queue: str, seq: int) -> list[Dropper]:
         dropped = self.catalog.dropped.get(queue, {}).items()
-        return [who for who, merged in dropped if stretches.cover(merged, seq)]
+        return [who for who, merged in dropped if ranges.cover(merged, seq)]
 
-    def untouched(self, flow_id: str, queue: str, within: list[Stretch]) -> int:
+    def untouched(self, flow_id: str, queue: str, within: list[Range]) -> int:
         """How many of these triggers the flow has neither finished nor in progress."""
         query = (
             "SELECT count(*) FROM json_each(:within) CROSS JOIN triggers"

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
-from tidegate import subjects
-from tidegate.catalog import Dropper, ignores_switch, starts_run
-from tidegate.events import AppliedFlow
-from tidegate.outcomes import DISCARDED
+from tidegate.basics.statuses import Status, worst
+from tidegate.model import subjects
+from tidegate.model.catalog import Dropper, ignores_switch, starts_run
+from tidegate.model.events import AppliedFlow
+from tidegate.model.outcomes import DISCARDED
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
-from tidegate.statuses import Status, worst
 from tidegate_gateway.projection import logs
 from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, moment
 

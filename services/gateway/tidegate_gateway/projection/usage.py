@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from tidegate import units
+from tidegate.basics import units
 from tidegate.replies import Usage
 from tidegate_gateway.projection.snapshot import Snapshot
 

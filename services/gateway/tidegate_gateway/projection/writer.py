@@ -13,9 +13,10 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from tidegate import outcomes, streams
-from tidegate.cloudevents import Unreadable
-from tidegate.events import (
+from tidegate.basics.statuses import Status
+from tidegate.model import outcomes
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import (
     Event,
     HistoryExpired,
     LaneEvent,
@@ -35,8 +36,8 @@ from tidegate.events import (
     TriggersSkipped,
     TriggersWrittenOff,
 )
-from tidegate.log import Entry
-from tidegate.statuses import Status
+from tidegate.store import streams
+from tidegate.store.log import Entry
 from tidegate_gateway.projection import expiry, schema
 
 _TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)"

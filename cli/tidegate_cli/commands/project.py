@@ -1,0 +1,107 @@
+"""Commands about the project file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from tidegate.basics.errors import Invalid
+from tidegate.project import project_file, python_files
+from tidegate.project.definitions import Project
+from tidegate.project.secrets import Secrets, why_empty
+from tidegate_cli import starter, step_code
+from tidegate_cli.commands import connect, options, show
+
+commands = typer.Typer()
+_SIGNS = {"added": "+", "changed": "~", "removed": "-"}
+
+
+def _load(folder: Path) -> Project:
+    project = project_file.load(folder)
+    if faults := list(step_code.check(project, folder)):
+        raise Invalid(faults)
+    return project
+
+
+@commands.command()
+def init(folder: options.Folder = Path(), json: options.Json = False) -> None:
+    """Write a small project to start from."""
+    files = [str(path) for path in starter.write(folder)]
+    if json:
+        return show.as_json({"files": files})
+    return show.say(f"Wrote {' and '.join(files)}. Run it with: tidegate up {folder}")
+
+
+@commands.command()
+def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
+    """Check the project file, offline and without running any of its code."""
+    folder = options.project_folder(folder)
+    project, secrets = _load(folder), Secrets(folder)
+    tables = (project.variables, *(flow.variables for flow in project.flows.values()))
+    # Only warnings: the machine that checks need not be the one that has the secrets.
+    warnings = [
+        f'the secret "{name}" has no value here: {why_empty(variable)}'
+        for table in tables
+        for name, variable in table.items()
+        if variable.type == "secret" and secrets.value(variable) is None
+    ]
+    counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
+    if json:
+        return show.as_json({"ok": True, **counts, "warnings": warnings})
+    for warning in warnings:
+        show.complain(f"Warning: {warning}")
+    summary = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+    return show.say(f"{folder / project_file.NAME} is valid ({summary})")
+
+
+@commands.command()
+def apply(
+    folder: options.Folder = Path(),
+    force: options.Force = False,
+    discard_waiting: options.DiscardWaiting = False,
+    dry_run: Annotated[bool, options.flag("dry-run", "Only show what would change.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Put the project file into force, all or nothing, and reload Python code."""
+    folder = options.project_folder(folder)
+    project, code = _load(folder), python_files.digest(python_files.read(folder))
+    applied = connect.client(folder).apply(
+        project, force=force, discard_waiting=discard_waiting, dry_run=dry_run, code=code
+    )
+    if json:
+        return show.as_json(applied)
+    for change in applied.changes:
+        fields = f" ({', '.join(change.fields)})" if change.fields else ""
+        show.say(f"{_SIGNS[change.action]} {change.key}{fields}")
+    for name, url in applied.urls.items():
+        show.say(f"{name} is at {url}")
+    for warning in applied.warnings:
+        show.say(f"Warning: {warning}")
+    if dry_run:
+        return show.say("Nothing was applied.")
+    outcome = "Applied" if applied.changes else "No changes"
+    if applied.warnings:
+        return show.say(f"{outcome}{'' if applied.changes else ' to the definitions'}.")
+    return show.say(f"{outcome}. Python code is reloaded.")
+
+
+@commands.command()
+def export(json: options.Json = False) -> None:
+    """Print the definitions in force as a project file, with edits made in the console."""
+    project = connect.client().project()
+    # As bytes, since TOML is UTF-8 whatever the terminal's encoding.
+    return (
+        show.as_json(project)
+        if json
+        else typer.echo(project_file.render(project).encode(), nl=False)
+    )
+
+
+@commands.command()
+def schema(
+    which: Annotated[Literal["project", "events", "asyncapi"], typer.Argument()] = "project",
+) -> None:
+    """Print the JSON Schema of tidegate.toml or of the events, or the AsyncAPI document."""
+    from tidegate.model import json_schemas
+
+    show.as_json(getattr(json_schemas, which)())

@@ -1,0 +1,128 @@
+"""Commands that replay or discard triggers."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from tidegate.replies import ApiError, Handled, Passed
+from tidegate_cli.commands import connect, options, show
+
+commands = typer.Typer()
+
+_AT_ONCE = 500
+_REASONS_SHOWN = 10
+
+Call = Callable[..., Handled]
+Filters = dict[str, str | None]
+Ids = Annotated[list[str] | None, typer.Argument(help="Triggers' ids; or use a filter.")]
+Webhook = Annotated[str | None, typer.Option(help="Only this webhook's.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="Received from then.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Received before then.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+@commands.command()
+def replay(
+    ids: Ids = None,
+    flow: options.FlowFilter = None,
+    webhook: Webhook = None,
+    status: options.StatusFilter = None,
+    since: Since = None,
+    until: Until = None,
+    yes: Yes = False,
+    json: options.Json = False,
+) -> None:
+    """Run finished or parked triggers again, as new triggers."""
+    filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
+    call, found = _dry_run(connect.client().replay, ids, filters)
+    if found.count and not yes and (found.question or not ids):
+        _confirm("Replay", found, filters)
+    again = bool(found.question)
+    _report("Replayed", _in_batches(partial(call, again=again), found, "replay"), json)
+
+
+@commands.command()
+def discard(
+    ids: Ids = None,
+    flow: options.FlowFilter = None,
+    webhook: Webhook = None,
+    status: options.StatusFilter = None,
+    since: Since = None,
+    until: Until = None,
+    all_flows: Annotated[
+        bool, typer.Option("--all-flows", help="For every flow that has yet to finish them.")
+    ] = False,
+    yes: Yes = False,
+    json: options.Json = False,
+) -> None:
+    """Drop waiting, delayed or parked triggers."""
+    filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
+    call, found = _dry_run(connect.client().discard, ids, filters)
+    if found.question and not all_flows:
+        choices = ", ".join(f"--flow {name}" for name in found.flows)
+        raise ApiError(409, f"{found.question}\nChoose with {choices} or --all-flows.")
+    if found.count and not (yes or ids):
+        _confirm("Discard", found, filters)
+    _report("Discarded", _in_batches(call, found, "discard"), json)
+
+
+def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, Handled]:
+    """Triggers may change while the operator is asked, so the call keeps the filter."""
+    call = partial(act, **filters, once=not ids)
+    return call, call(ids=ids or None, dry_run=True)
+
+
+def _confirm(verb: str, found: Handled, filters: Filters) -> None:
+    lines = [f"{verb} {found.count} triggers?"]
+    if given := [f"{name} {value}" for name, value in filters.items() if value]:
+        lines.append(f"Filter: {', '.join(given)}")
+    lines += [f"For: {', '.join(found.flows) or 'no flow yet'}", found.question or ""]
+    show.complain("\n".join(filter(None, lines)))
+    typer.confirm("Go on?", abort=True, err=True)
+
+
+def _report(done: str, result: Handled, json: bool) -> None:
+    if json:
+        return show.as_json(result)
+    for item in result.items if result.count <= _REASONS_SHOWN else ():
+        flows = f" for {', '.join(item.flows)}" if item.flows else ""
+        show.say(" -> ".join([item.id, *item.trigger_ids]) + flows)
+    for passed in result.passed_over[:_REASONS_SHOWN]:
+        show.complain(f"{passed.id}: {passed.reason}")
+    return show.say(f"{done}: {result.count}. Passed over: {len(result.passed_over)}.")
+
+
+def _in_batches(call: Call, found: Handled, verb: str) -> Handled:
+    from rich.console import Console
+    from rich.progress import track
+
+    result = Handled(0, [], found.passed_over)
+    # Each batch is for the flows that were shown, or for none if its webhook has none.
+    groups = [
+        ([item.id for item in found.items if item.flows], found.flows),
+        ([item.id for item in found.items if not item.flows], []),
+    ]
+    batches = [
+        (ids[start : start + _AT_ONCE], flows)
+        for ids, flows in groups
+        for start in range(0, len(ids), _AT_ONCE)
+    ]
+    refusal = None
+    for batch, flows in track(
+        batches, verb, console=Console(stderr=True), disable=not sys.stderr.isatty()
+    ):
+        try:
+            handled = call(ids=batch, flows=flows)
+        except ApiError as error:
+            if error.status not in (404, 409, 410):
+                raise
+            refusal, handled = error, Handled(0, [], [Passed(i, str(error)) for i in batch])
+        result.items += handled.items
+        result.passed_over += handled.passed_over
+    if refusal and not result.items:
+        raise refusal
+    result.count = len(result.items)
+    return result

@@ -1,0 +1,97 @@
+"""Commands that start flows."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tidegate.basics.statuses import Status
+from tidegate.replies import Started, TriggerDetail
+from tidegate_cli.commands import connect, options, show
+
+if TYPE_CHECKING:
+    from tidegate.client import Client
+
+commands = typer.Typer()
+
+_EXIT_CODES = {Status.SUCCESS: 0, Status.WARNING: 0, Status.ERROR: 1}
+_OTHER_OUTCOME = 3
+_LOG_POLL_SECONDS = 0.25
+IdempotencyKey = Annotated[
+    str | None, typer.Option(metavar="KEY", help="A repeat with the same key starts nothing new.")
+]
+
+
+def _assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts or ()]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise typer.BadParameter("must be NAME=VALUE", param_hint=flag)
+    return {name: value for name, _, value in pairs}
+
+
+@commands.command()
+def run(
+    flow: options.FlowName,
+    values: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Override a variable once."),
+    ] = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option("--file", metavar="NAME=PATH", help="Upload into a file variable."),
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Use this as prop_actualruntime.")
+    ] = None,
+    set_last_runtime: Annotated[
+        bool, typer.Option("--set-last-runtime", help="On success, store it as the last run time.")
+    ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Show the log as it comes, and exit with the outcome.")
+    ] = False,
+    idempotency_key: IdempotencyKey = None,
+    json: options.Json = False,
+) -> None:
+    """Start a flow by hand, even an inactive one."""
+    variables: dict[str, str | Path] = {**_assignments("--set", values)}
+    variables |= {
+        name: Path(path).expanduser() for name, path in _assignments("--file", files).items()
+    }
+    client = connect.client()
+    try:
+        trigger_id = client.start(
+            flow,
+            variables,
+            at=at,
+            set_last_runtime=set_last_runtime,
+            idempotency_key=idempotency_key,
+        )
+    except OSError as error:
+        raise typer.BadParameter(
+            f"{error.filename}: {error.strerror}", param_hint="--file"
+        ) from None
+    if not json:
+        # The trigger of a repeat may have run long ago.
+        status = client.trigger(trigger_id).status if idempotency_key else Status.QUEUED
+        show.say(f"Trigger {trigger_id} is {status}")
+    if not wait:
+        return show.as_json(Started(trigger_id)) if json else None
+    trigger = _follow(client, trigger_id, quiet=json)
+    show.as_json(trigger) if json else show.say(f"Trigger {trigger_id} is {trigger.status}")
+    raise typer.Exit(_EXIT_CODES.get(trigger.status, _OTHER_OUTCOME))
+
+
+def _follow(client: "Client", trigger_id: str, *, quiet: bool) -> TriggerDetail:
+    shown: Counter[str] = Counter()
+    while True:
+        trigger = connect.patiently(lambda: client.trigger(trigger_id, wait=_LOG_POLL_SECONDS))
+        seen: Counter[str] = Counter()
+        for line in () if quiet else trigger.log:
+            seen[key := repr(line)] += 1
+            # A cycle's first line is known only once it has ended, and would come out of order.
+            if seen[key] > shown[key] and (line.step or line.level != "INFO"):
+                show.log([line])
+        shown |= seen
+        if trigger.status.final:
+            return trigger

@@ -1,0 +1,85 @@
+"""Commands that run Tidegate."""
+
+import importlib
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidegate.basics.errors import CannotStart
+from tidegate.service.settings import Settings
+from tidegate_cli.commands import options
+
+commands = typer.Typer()
+
+
+class ServiceName(StrEnum):
+    GATEWAY = "gateway"
+    SCHEDULER = "scheduler"
+    RUNNER = "runner"
+    QUEUE = "queue"
+
+
+def _settings(context: typer.Context) -> Settings:
+    # Child processes read it too.
+    os.environ["TIDEGATE_LOG_FORMAT"] = context.params["log_format"]
+    return options.settings(context)
+
+
+@commands.command()
+def up(
+    context: typer.Context,
+    folder: options.Folder = Path(),
+    host: options.Host = Settings.host,
+    port: options.Port = Settings.port,
+    data: options.Data = None,
+    nats: options.Nats = "",
+    nats_creds: options.NatsCreds = None,
+    nats_ca: options.NatsCa = None,
+    nats_cert: options.NatsCert = None,
+    replicas: options.Replicas = None,
+    nats_monitor: options.NatsMonitor = None,
+    accept_unsynced: options.AcceptUnsynced = False,
+    public_url: options.PublicUrl = None,
+    workers: options.Workers = Settings.workers,
+    max_store: options.MaxStore = None,
+    log_format: options.LogFormat = "text",
+    force: options.Force = False,
+    discard_waiting: options.DiscardWaiting = False,
+) -> None:
+    """Run a project: start a broker, apply the file, and keep every service running."""
+    from tidegate_cli.up.main import up
+
+    up(_settings(context), force=force, discard_waiting=discard_waiting)
+
+
+@commands.command()
+def serve(
+    context: typer.Context,
+    service: Annotated[ServiceName, typer.Argument(help="The service to run.")],
+    folder: options.Folder = Path(),
+    host: options.Host = Settings.host,
+    port: options.Port = Settings.port,
+    data: options.Data = None,
+    nats: options.Nats = "",
+    nats_creds: options.NatsCreds = None,
+    nats_ca: options.NatsCa = None,
+    nats_cert: options.NatsCert = None,
+    replicas: options.Replicas = None,
+    nats_monitor: options.NatsMonitor = None,
+    accept_unsynced: options.AcceptUnsynced = False,
+    public_url: options.PublicUrl = None,
+    workers: options.Workers = Settings.workers,
+    max_store: options.MaxStore = None,
+    log_format: options.LogFormat = "text",
+    health_port: options.HealthPort = None,
+) -> None:
+    """Run one service against a broker."""
+    if not nats:
+        raise CannotStart("name the broker with --nats or TIDEGATE_NATS")
+    # Imported late, so that each process holds only its own service in memory.
+    from tidegate.service.life_cycle import serve
+
+    serve(service, _settings(context), importlib.import_module(f"tidegate_{service}.main").set_up)

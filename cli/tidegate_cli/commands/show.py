@@ -1,0 +1,151 @@
+"""Prints replies for people. What senders and steps wrote stays text, never markup or escapes."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import msgspec
+
+from tidegate.basics.statuses import Status
+from tidegate.replies import (
+    FlowStatus,
+    LogLine,
+    RunDetail,
+    RunStatus,
+    TriggerDetail,
+    TriggerStatus,
+    WebhookStatus,
+)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLOURS = {"SUCCESS": "green", "active": "green", "RUNNING": "cyan", "WARNING": "yellow"}
+_COLOURS |= {"ERROR": "red", "ERROR_SKIP": "red", "inactive": "red", "CANCELLED": "yellow"}
+_NOTE_WIDTH = 100
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    text = "" if value is None else str(value)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: object) -> None:
+    print(_plain(text), flush=True)
+
+
+def complain(text: object) -> None:
+    print(_plain(text), file=sys.stderr)
+
+
+def as_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = [[_plain(value) for value in row] for row in rows]
+    if not cells:
+        return say(empty)
+    used = [index for index in range(len(headings)) if any(row[index] for row in cells)]
+    grid = Table(*(headings[index] for index in used), box=None, pad_edge=False)
+    for row in cells:
+        grid.add_row(*(Text(row[index], _COLOURS.get(row[index], "")) for index in used))
+    # Never narrowed: an id or address that is cut or folded cannot be copied.
+    console = Console(width=100_000)
+    with console.capture() as capture:
+        console.print(grid)
+    return print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def _brief(text: str | None) -> str:
+    text = " ".join((text or "").split())
+    return text if len(text) <= _NOTE_WIDTH else text[:_NOTE_WIDTH] + "..."
+
+
+def flows(items: list[FlowStatus]) -> None:
+    counted = (Status.RUNNING, Status.SUCCESS, Status.WARNING, Status.ERROR)
+    rows = [
+        (
+            *(flow.name, "active" if flow.active else "inactive", flow.webhook, flow.next_run),
+            *(flow.waiting, *(flow.counts[status] for status in counted), flow.url),
+        )
+        for flow in items
+    ]
+    table(("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted, "URL"), rows, "No flows.")
+    for flow in items:
+        if flow.reason:
+            say(f"\n{flow.name}: {flow.reason}\nResume it with: tidegate activate {flow.name}")
+
+
+def webhooks(items: list[WebhookStatus]) -> None:
+    rows = [
+        (
+            *(
+                webhook.name,
+                "active" if webhook.active else "inactive",
+                webhook.url + ("?t=TOKEN" if webhook.needs_token else ""),
+            ),
+            *(", ".join(webhook.flows) or "none", webhook.waiting),
+            next((f"{_plain(r.time)} {r.status} {r.reason}" for r in webhook.refusals), None),
+        )
+        for webhook in items
+    ]
+    table(("WEBHOOK", "STATE", "URL", "FLOWS", "WAITING", "LAST REFUSAL"), rows, "No webhooks.")
+
+
+def _took(run: RunStatus) -> str | None:
+    if run.finished_at is None:
+        return None
+    seconds = (run.finished_at - run.started_at).total_seconds()
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def runs(items: Sequence[RunStatus]) -> None:
+    rows = [
+        (r.id, r.flow, r.status, r.cycles, r.started_at, _took(r), _brief(r.error or r.reason))
+        for r in items
+    ]
+    table(("RUN", "FLOW", "STATUS", "CYCLES", "STARTED", "TOOK", "NOTE"), rows, "No runs.")
+
+
+def triggers(items: Sequence[TriggerStatus]) -> None:
+    rows = [
+        (t.id, ", ".join(r.flow for r in t.runs), t.status, t.received_at, t.size, _note(t))
+        for t in items
+    ]
+    table(("TRIGGER", "FLOWS", "STATUS", "RECEIVED", "BYTES", "NOTE"), rows, "No triggers.")
+
+
+def _note(item: TriggerStatus) -> str:
+    return _brief(
+        item.last_error or item.reason or (item.waiting_for and f"waits for {item.waiting_for}")
+    )
+
+
+def trigger(item: TriggerDetail) -> None:
+    say(f"Trigger {item.id} is {item.status}")
+    if item.waiting_for:
+        say(f"It waits for {item.waiting_for}")
+    if item.runs:
+        rows = [(run.flow, run.status, run.attempts, run.run_id) for run in item.runs]
+        print()
+        table(("FLOW", "STATUS", "ATTEMPTS", "RUN"), rows, "")
+    print()
+    log(item.log)
+
+
+def run(item: RunDetail) -> None:
+    runs([item])
+    print()
+    log(item.log)
+
+
+def log(lines: Iterable[LogLine]) -> None:
+    for line in lines:
+        start = f"{line.time.astimezone().strftime('%H:%M:%S.%f')[:-3]} {line.level:<7} "
+        say(start + line.message.replace("\n", "\n" + " " * len(start)))

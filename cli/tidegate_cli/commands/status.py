@@ -1,0 +1,133 @@
+"""Commands that show and steer a running Tidegate."""
+
+import time
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tidegate.basics.statuses import Status
+from tidegate.replies import ApiError, Page, RunDetail, TriggerDetail
+from tidegate_cli.commands import connect, options, show
+
+if TYPE_CHECKING:
+    from tidegate.client import Client
+
+commands = typer.Typer()
+
+Limit = Annotated[int, options.flag("limit", "How many at most.", min=1)]
+
+
+@commands.command()
+def flows(json: options.Json = False) -> None:
+    """List flows: whether they are active, and what waits."""
+    items = list(connect.client().flows())
+    return show.as_json(Page(items, None)) if json else show.flows(items)
+
+
+@commands.command()
+def webhooks(json: options.Json = False) -> None:
+    """List webhooks with their addresses."""
+    items = list(connect.client().webhooks())
+    return show.as_json(Page(items, None)) if json else show.webhooks(items)
+
+
+@commands.command()
+def runs(
+    name: Annotated[str | None, typer.Argument(metavar="[FLOW]")] = None,
+    flow: options.FlowFilter = None,
+    status: options.StatusFilter = None,
+    limit: Limit = 20,
+    json: options.Json = False,
+) -> None:
+    """List the latest runs."""
+    items = list(islice(connect.client().runs(flow=name or flow, status=status), limit))
+    return show.as_json(Page(items, None)) if json else show.runs(items)
+
+
+@commands.command()
+def status(
+    identifier: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A trigger's or a run's id.")
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="Wait until the trigger has ended.")
+    ] = 0,
+    flow: options.FlowFilter = None,
+    status: options.StatusFilter = None,
+    limit: Limit = 20,
+    json: options.Json = False,
+) -> None:
+    """Show a trigger or a run with its log. Without an id, list the latest triggers."""
+    client = connect.client()
+    if identifier is None:
+        items = list(islice(client.triggers(flow=flow, status=status), limit))
+        return show.as_json(Page(items, None)) if json else show.triggers(items)
+    found = _look_up(client, identifier.strip())
+    deadline = time.monotonic() + wait
+    while isinstance(found, TriggerDetail) and not found.at_rest and time.monotonic() < deadline:
+        found = client.trigger(found.id, wait=max(deadline - time.monotonic(), 0))
+    if json:
+        return show.as_json(found)
+    return show.trigger(found) if isinstance(found, TriggerDetail) else show.run(found)
+
+
+@commands.command()
+def activate(flow: options.FlowName, json: options.Json = False) -> None:
+    """Reload Python code and resume a flow at the head of its queue."""
+    result = connect.client().activate(flow)
+    return show.as_json(result) if json else show.flows([result])
+
+
+@commands.command()
+def deactivate(flow: options.FlowName, json: options.Json = False) -> None:
+    """Stop a flow after its current cycle. Its webhook keeps accepting."""
+    result = connect.client().deactivate(flow)
+    return show.as_json(result) if json else show.flows([result])
+
+
+@commands.command()
+def cancel(
+    identifier: Annotated[
+        str, typer.Argument(metavar="ID", help="A run's id, or that of its running trigger.")
+    ],
+    flow: Annotated[
+        str | None, typer.Option(help="Which flow's cycle, if several run the trigger.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """End a run. Its cycle in progress is rolled back and ends CANCELLED."""
+    client = connect.client()
+    found = _look_up(client, identifier.strip())
+    if isinstance(found, TriggerDetail):
+        run = client.cancel(_run_at(found, flow), found.id)
+    elif flow in (None, found.flow):
+        run = client.cancel(found.id)
+    else:
+        raise ApiError(409, f"that is a run of {found.flow}; nothing was cancelled")
+    (show.as_json if json else show.run)(run)
+    if not run.status.final:
+        show.complain("Not cancelled yet. The request stands until the run's runner answers.")
+
+
+def _run_at(trigger: TriggerDetail, flow: str | None) -> str:
+    runs = [run for run in trigger.runs if flow in (None, run.flow)]
+    running = {run.flow: run.run_id for run in runs if run.status is Status.RUNNING and run.run_id}
+    if len(running) > 1:
+        choices = " or ".join(f"--flow {name}" for name in running)
+        raise ApiError(409, f"several flows are running the trigger; choose with {choices}")
+    if not running:
+        own = f"{runs[0].status} in {flow}" if runs else f"not for {flow}"
+        state = own if flow else trigger.status
+        raise ApiError(409, f"the trigger is {state}, so there is no run to cancel")
+    return running.popitem()[1]
+
+
+def _look_up(client: "Client", identifier: str) -> TriggerDetail | RunDetail:
+    for find in (client.trigger, client.run):
+        try:
+            return find(identifier)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+    raise ApiError(404, f"there is no trigger or run with the id {identifier}")

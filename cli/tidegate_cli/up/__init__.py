@@ -1,0 +1,1 @@
+"""`tidegate up`: the supervisor and the embedded broker."""

@@ -1,0 +1,168 @@
+"""`tidegate up`: the broker, the project file and every service, from one command."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from dataclasses import asdict, replace
+
+from tidegate.basics.errors import CannotStart
+from tidegate.service import ports, process_log, process_starts, write_errors
+from tidegate.service.connection import Connection
+from tidegate.service.settings import SERVICES, Settings
+from tidegate.store.errors import OtherLog
+from tidegate.store.troubles import persist
+from tidegate_cli.up import banner, data_lock, discovery, embedded_broker, nats_binary
+from tidegate_cli.up.embedded_broker import EmbeddedBroker
+from tidegate_cli.up.start_file import StartFile
+from tidegate_cli.up.supervisor import Supervisor
+
+# Long enough for the old broker's trouble to be forgotten.
+_RESTART_PAUSE = 5.0
+
+
+def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
+    file = StartFile(settings, force=force, discard_waiting=discard_waiting)
+    if settings.project.is_symlink() and settings.data.name == ".tidegate":
+        print(
+            f"Warning: the project is a link, and its log is in {settings.data}. Deleting that "
+            "release would delete the log; move it outside the releases and name it with --data",
+            file=sys.stderr,
+        )
+    lock = data_lock.acquire(settings.folder())
+    with contextlib.suppress(OSError):
+        (settings.data / ".gitignore").write_text("*\n")
+    ports.check_free(settings.host, settings.port)
+    embedded = None
+    if not settings.nats:
+        embedded = embedded_broker.configure(nats_binary.find(), settings.folder("broker"))
+        if cause := embedded.disk_error():
+            raise CannotStart(f"cannot write to the data folder {settings.data}: {cause}")
+        settings = replace(settings, nats=embedded.url)
+    process_log.configure("up")
+    running = discovery.Running(_local_url(settings), settings.admin_token(), str(settings.project))
+    with discovery.announce(settings.data, running):
+        asyncio.run(_Up(settings, file, embedded).run(lock))
+
+
+def _local_host(settings: Settings) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+
+
+def _local_url(settings: Settings) -> str:
+    host = _local_host(settings)
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+
+
+class _Up:
+    def __init__(
+        self, settings: Settings, file: StartFile, embedded: EmbeddedBroker | None
+    ) -> None:
+        self._settings = settings
+        self._file = file
+        self._embedded = embedded
+        default_store = embedded and embedded_broker.default_max_store(embedded.folder)
+        self._connection = Connection("supervisor", settings, default_store or None)
+
+    async def run(self, lock: int) -> None:
+        loop, supervisor = asyncio.get_running_loop(), Supervisor(lock)
+        interrupted = loop.create_future()
+
+        def on_signal(number: int) -> None:
+            if not interrupted.done():
+                interrupted.set_result("")
+            elif number == signal.SIGINT:
+                supervisor.kill()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # nohup asks for SIGHUP to be ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                loop.add_signal_handler(number, on_signal, number)
+        working = asyncio.create_task(self._work(supervisor))
+        try:
+            ends = [working, interrupted, supervisor.gave_up]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+            if supervisor.gave_up.done():
+                name = supervisor.gave_up.result()
+                said = self._embedded.last_words() if self._embedded and name == "broker" else ""
+                raise CannotStart(f"the {name} could not start\n{said}".strip())
+        finally:
+            working.cancel()
+            await supervisor.stop(*SERVICES)
+            await self._connection.close()
+            await supervisor.stop("broker")
+            supervisor.close()
+
+    async def _work(self, supervisor: Supervisor) -> None:
+        connection = self._connection
+        if embedded := self._embedded:
+            supervisor.start("broker", embedded.command, {}, embedded.folder, holds_lock=True)
+            await embedded.listening()
+        await connection.open_alone("up")
+        jobs = [self._stay_connected(), self._start(supervisor)]
+        jobs += [self._mend_broker(embedded, supervisor)] if embedded else []
+        tasks = list(map(asyncio.create_task, jobs))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _stay_connected(self) -> None:
+        """The services end when the log has changed under them, and must then be restarted."""
+        while True:
+            with contextlib.suppress(OtherLog):
+                await self._connection.watch()
+            self._connection.start_over()
+
+    async def _start(self, supervisor: Supervisor) -> None:
+        log = self._connection.log
+        # Starting `up` again is no sign that one of its processes keeps failing.
+        await persist("note a start", lambda: process_starts.forget(log))
+        # Before any service, so that nothing runs or is refused under outdated definitions.
+        catalog, outcome = await self._file.apply(log)
+        held_back = ["runner"] if self._file.lacks_the_code else []
+        self._serve(supervisor, [name for name in SERVICES if name not in held_back])
+        await self._gateway_ready()
+        supervisor.starting = False
+        url = self._settings.public_url or _local_url(self._settings)
+        print(banner.text(self._settings, url, catalog, outcome), flush=True)
+        await self._file.until_in_force(log, catalog)
+        self._serve(supervisor, held_back)
+
+    def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
+        for name in names:
+            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", name]
+            supervisor.start(name, command, self._environment())
+
+    async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:
+        """After a failed write, only a restart makes nats-server write to that stream again."""
+        while True:
+            await asyncio.sleep(0.5)
+            troubles = self._connection.troubles.current()
+            failed = any(trouble.what == write_errors.CANNOT_WRITE for trouble in troubles)
+            if failed and not await asyncio.to_thread(embedded.disk_error):
+                supervisor.restart("broker")
+                await asyncio.sleep(_RESTART_PAUSE)
+
+    def _environment(self) -> dict[str, str]:
+        """Settings travel here and not as arguments, which other users can see."""
+        values = asdict(replace(self._settings, health_port=None))
+        given = {f"TIDEGATE_{name.upper()}": value for name, value in values.items()}
+        inherited = {name: value for name, value in os.environ.items() if name not in given}
+        return inherited | {name: str(value) for name, value in given.items() if value is not None}
+
+    async def _gateway_ready(self) -> None:
+        host = _local_host(self._settings)
+        while True:
+            with contextlib.suppress(OSError):
+                reader, writer = await asyncio.open_connection(host, self._settings.port)
+                with contextlib.closing(writer):
+                    writer.write(b"GET /readyz HTTP/1.0\r\n\r\n")
+                    answer = await reader.read()
+                if b" 200 " in answer[:16] or b"store is full" in answer:
+                    return
+            await asyncio.sleep(0.05)

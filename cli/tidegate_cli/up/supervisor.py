@@ -1,0 +1,113 @@
+"""Keeps child processes running, and takes them along when it ends, however it ends."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import structlog
+
+from tidegate.service.settings import EXIT_CANNOT_START
+from tidegate.service.warden import Warden, kill_group, kill_tree
+
+logger = structlog.get_logger()
+
+STOP_SECONDS = 12.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_TRIES_AT_START = 3
+_HEALTHY_AFTER = 3.0
+
+
+class Supervisor:
+    def __init__(self, lock: int) -> None:
+        self._lock = lock
+        self._warden = Warden([lock])
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._processes: dict[str, asyncio.subprocess.Process] = {}
+        self._stopped: set[str] = set()
+        # Until everything is up, a child's refusal to start is final.
+        self.starting = True
+        self.gave_up: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def start(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        folder: Path | None = None,
+        *,
+        holds_lock: bool = False,
+    ) -> None:
+        async def launch() -> asyncio.subprocess.Process:
+            # Its own session, so that Ctrl-C reaches only the supervisor, which stops in order.
+            return await asyncio.create_subprocess_exec(
+                *command,
+                env=environment,
+                cwd=folder,
+                stdin=asyncio.subprocess.DEVNULL,
+                start_new_session=True,
+                pass_fds=[self._lock] if holds_lock else [],
+            )
+
+        async def keep() -> None:
+            pause, failures = _FIRST_PAUSE, 0
+            while name not in self._stopped:
+                began = time.monotonic()
+                code = await self._until_exit(name, await launch())
+                if name in self._stopped:
+                    return
+                failures += code > 0
+                if self.starting and (code == EXIT_CANNOT_START or failures >= _TRIES_AT_START):
+                    return self._give_up(name)
+                healthy = time.monotonic() - began > _HEALTHY_AFTER
+                pause = _FIRST_PAUSE if healthy else min(2 * pause, _LONGEST_PAUSE)
+                logger.warning("process_restarting", process=name, exit_code=code)
+                await asyncio.sleep(pause)
+
+        self._keepers[name] = asyncio.create_task(keep())
+        self._keepers[name].add_done_callback(lambda task: self._check(name, task))
+
+    async def stop(self, *names: str) -> None:
+        self._stopped.update(names)
+        for name in names:
+            with contextlib.suppress(KeyError, ProcessLookupError):
+                self._processes[name].terminate()
+        if keepers := [self._keepers[name] for name in names if name in self._keepers]:
+            await asyncio.wait(keepers, timeout=STOP_SECONDS)
+            self.kill(*names)
+            await asyncio.wait(keepers)
+
+    def restart(self, name: str) -> None:
+        with contextlib.suppress(KeyError, ProcessLookupError):
+            self._processes[name].terminate()
+
+    def kill(self, *names: str) -> None:
+        """With no names, everything."""
+        self._stopped.update(names or self._keepers)
+        for name, process in self._processes.items():
+            if name in self._stopped and (not names or name in names):
+                kill_tree(process.pid)
+
+    def close(self) -> None:
+        self._warden.close()
+
+    async def _until_exit(self, name: str, process: asyncio.subprocess.Process) -> int:
+        self._processes[name] = process
+        self._warden.watch(process.pid)
+        if name in self._stopped:
+            process.kill()
+        code = await process.wait()
+        del self._processes[name]
+        kill_group(process.pid)
+        self._warden.release(process.pid)
+        return code
+
+    def _check(self, name: str, keeper: asyncio.Task[None]) -> None:
+        if not keeper.cancelled() and (error := keeper.exception()):
+            logger.error("process_not_started", process=name, error=str(error))
+            self._give_up(name)
+
+    def _give_up(self, name: str) -> None:
+        if not self.gave_up.done():
+            self.gave_up.set_result(name)

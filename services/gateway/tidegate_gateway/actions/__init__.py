@@ -1,0 +1,1 @@
+"""Operators' actions that take more than one append."""

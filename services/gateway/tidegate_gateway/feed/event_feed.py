@@ -1,0 +1,169 @@
+"""The log as one feed for any number of readers.
+
+Readers share a window of the latest events. One that falls behind it reads the log for itself, so
+a slow reader costs one batch of memory and holds no one up.
+"""
+
+import asyncio
+import contextlib
+import heapq
+from bisect import bisect_right
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from tidegate.basics.units import KIB, MIB
+from tidegate.service.life_cycle import Service
+from tidegate.store.troubles import persist
+from tidegate_gateway.feed import feed_items
+from tidegate_gateway.feed.feed_items import STREAMS, Item
+
+# granian cannot close a stalled connection, so its buffers are bounded only by this.
+MAX_READERS = 200
+_WINDOW_BYTES = 4 * MIB
+_BATCH = 200
+_FIRST_BATCH = 4
+_BATCH_BYTES = 32 * KIB
+# A read of the log brings the bodies along, up to some megabytes.
+_READS_AT_ONCE = 4
+_KEEPALIVE_SECONDS = 10
+
+
+class _Batch(NamedTuple):
+    items: list[Item]
+    full: bool
+
+
+def _batch(candidates: Iterable[Item], limit: int) -> _Batch:
+    items, size = [], 0
+    for item in candidates:
+        items.append(item)
+        if (size := size + len(item.document)) >= _BATCH_BYTES or len(items) == limit:
+            return _Batch(items, full=True)
+    return _Batch(items, full=False)
+
+
+def _in_order(batches: Collection[_Batch]) -> list[Item]:
+    """Up to the end of the first full batch, whose stream may have more before the rest."""
+    full_ends = {id(batch.items[-1]) for batch in batches if batch.full}
+    items = []
+    for item in heapq.merge(*(batch.items for batch in batches), key=attrgetter("time")):
+        items.append(item)
+        if id(item) in full_ends:
+            break
+    return items
+
+
+class _Window:
+    def __init__(self, after: int) -> None:
+        self.after = after
+        self.items: list[Item] = []
+        self._bytes = 0
+
+    def add(self, items: list[Item]) -> None:
+        self.items += items
+        self._bytes += sum(len(item.document) for item in items)
+        if self._bytes > _WINDOW_BYTES and (half := len(self.items) // 2):
+            self._bytes -= sum(len(item.document) for item in self.items[:half])
+            self.after, self.items = self.items[half - 1].seq, self.items[half:]
+
+
+class EventFeed:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._log = service.log
+        self._windows: dict[int, _Window] = {}
+        self._followers: dict[int, asyncio.Task[None]] = {}
+        self._readers = [0] * len(STREAMS)
+        self._news: set[asyncio.Event] = set()
+        self._own_reads = asyncio.Semaphore(_READS_AT_ONCE)
+        service.spawn(self._end_readers())
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._news) >= MAX_READERS
+
+    async def ends(self) -> list[int]:
+        return [await self._log.end(stream) for stream in STREAMS]
+
+    async def is_purged(self, stream: int, after: int) -> bool:
+        name = STREAMS[stream]
+        return after < await self._log.end(name) and await self._log.at(name, after + 1) is None
+
+    async def read(
+        self, position: list[int], wanted: Collection[int]
+    ) -> AsyncGenerator[list[Item], None]:
+        """Batches past `position`, oldest first. An empty one says that nothing has happened."""
+        if self.is_full:
+            # Others were let in at the same moment.
+            return
+        news, at = asyncio.Event(), list(position)
+        limits = dict.fromkeys(wanted, _FIRST_BATCH)
+        with self._reading(wanted, news):
+            while not self._service.stopping.is_set():
+                news.clear()
+                batches = {
+                    s: await persist("follow the log", partial(self._after, s, at[s], limits[s]))
+                    for s in wanted
+                }
+                # The log is read by count, so ask for many only while they prove to be small.
+                limits = {s: min(2 * len(b.items), _BATCH) or 1 for s, b in batches.items()}
+                items = _in_order(batches.values())
+                for item in items:
+                    at[item.stream] = item.seq
+                if items:
+                    yield items
+                    await asyncio.sleep(0)
+                    continue
+                try:
+                    await asyncio.wait_for(news.wait(), _KEEPALIVE_SECONDS)
+                except TimeoutError:
+                    yield []
+
+    async def _after(self, stream: int, after: int, limit: int) -> _Batch:
+        window = self._windows.get(stream)
+        if window and after >= window.after:
+            start = bisect_right(window.items, after, key=attrgetter("seq"))
+            return _batch(window.items[start : start + _BATCH], _BATCH)
+        async with self._own_reads:
+            entries = await self._log.read(STREAMS[stream], ">", after, limit)
+        catalog = self._service.catalog.current
+        return _batch((feed_items.of(catalog, stream, entry) for entry in entries), limit)
+
+    @contextlib.contextmanager
+    def _reading(self, wanted: Collection[int], news: asyncio.Event) -> Iterator[None]:
+        """A stream is followed only while someone reads it."""
+        self._news.add(news)
+        for stream in wanted:
+            self._readers[stream] += 1
+            if stream not in self._followers:
+                self._followers[stream] = self._service.spawn(self._follow(stream))
+        try:
+            yield
+        finally:
+            self._news.discard(news)
+            for stream in wanted:
+                self._readers[stream] -= 1
+                if not self._readers[stream]:
+                    self._followers.pop(stream).cancel()
+                    self._windows.pop(stream, None)
+
+    async def _follow(self, stream: int) -> None:
+        end = await persist("follow the log", partial(self._log.end, STREAMS[stream]))
+        window = self._windows[stream] = _Window(end)
+        self._tell_readers()
+        async for entries, _ in self._log.follow(STREAMS[stream], window.after, _BATCH):
+            if self._windows.get(stream) is not window:
+                return
+            catalog = self._service.catalog.current
+            window.add([feed_items.of(catalog, stream, entry) for entry in entries])
+            self._tell_readers()
+
+    async def _end_readers(self) -> None:
+        await self._service.stopping.wait()
+        self._tell_readers()
+
+    def _tell_readers(self) -> None:
+        for news in self._news:
+            news.set()

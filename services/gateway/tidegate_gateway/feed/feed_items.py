@@ -1,0 +1,92 @@
+"""What the event feed shows of a stored event, to the operator and to readers."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidegate.model import json_schemas, subjects
+from tidegate.model.catalog import Catalog
+from tidegate.store import streams
+from tidegate.store.log import Entry
+from tidegate_gateway.access.gate import WITHHELD, without_cause
+
+STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
+_ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged")
+# What a sender sent, which only the payload route gives.
+_CONTENT = ("body", "headers", "query", "object")
+
+
+class Item(NamedTuple):
+    seq: int
+    stream: int
+    time: str
+    type: str
+    flows: Collection[str]
+    document: bytes
+    # Empty if it is not for them.
+    for_readers: bytes
+
+
+class _Envelope(msgspec.Struct):
+    specversion: str
+    id: str
+    source: str
+    type: str
+    time: str
+    datacontenttype: str
+    data: dict[str, Any]
+
+
+def _stream_of(address: str) -> int:
+    kind = address.split(".")[1]
+    if kind in ("definitions", "discards", "flows", "webhooks"):
+        return STREAMS.index(streams.DEFINITIONS)
+    return STREAMS.index(streams.TRIGGERS if kind == "triggers" else streams.RUNS)
+
+
+STREAM_OF_TYPE = {
+    kind: _stream_of(a) for a, kinds in json_schemas.CHANNELS.items() for kind in kinds
+}
+
+
+def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
+    try:
+        event = msgspec.json.decode(entry.data, type=_Envelope)
+    except (ValueError, RecursionError):
+        # It has no type that a reader could ask for, and only moves the position on.
+        return Item(entry.seq, stream, "", "", (), b"", b"")
+    flows = [event.data["flow"]] if "flow" in event.data else []
+    trigger = event.data.get("trigger", {})
+    if STREAMS[stream] == streams.TRIGGERS:
+        trigger = event.data
+        webhook = catalog.webhooks_by_id.get(subjects.queue_owner(entry.subject))
+        flows += [flow.name for flow in catalog.attached(webhook)] if webhook else []
+    for key in _CONTENT:
+        trigger.pop(key, None)
+    document = msgspec.json.encode(event)
+    for_readers = _for_readers(event, document)
+    return Item(entry.seq, stream, event.time, event.type, flows, document, for_readers)
+
+
+def _for_readers(event: _Envelope, document: bytes) -> bytes:
+    if event.type in _ADMIN_ONLY:
+        return b""
+    if event.type == "FlowDeactivated":
+        event.data["reason"] = without_cause(event.data["reason"])
+    elif event.type == "RunStarted":
+        event.data.pop("steps", None)
+    elif b'"error"' not in document:
+        return document
+    _withhold_errors(event.data)
+    return msgspec.json.encode(event)
+
+
+def _withhold_errors(value: object) -> None:
+    """At any depth: outcomes, stops and alarms all have one."""
+    if isinstance(value, dict):
+        if "error" in value:
+            value["error"] = WITHHELD
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        _withhold_errors(inner)

@@ -1,0 +1,1 @@
+"""Reads requests and writes replies, for every kind of route."""

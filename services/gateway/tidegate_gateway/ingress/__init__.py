@@ -1,0 +1,1 @@
+"""The ways in for senders: webhooks, URL calls and NATS requests."""

@@ -1,0 +1,90 @@
+"""What a webhook reads from a delivery before storing it: signature, handshake and keys."""
+
+import base64
+import hashlib
+import re
+from typing import NamedTuple
+
+import structlog
+
+from tidegate.bodies.flow_responses import Response
+from tidegate.model.events import AppliedWebhook
+from tidegate.project.secrets import MASK
+from tidegate.project.selectors import Request
+from tidegate_gateway.http.problems import HttpError
+from tidegate_gateway.ingress import handshakes, signatures
+from tidegate_gateway.ingress.signatures import Delivery
+
+_STATE = re.compile(rb'"clientState"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
+
+
+class Findings(NamedTuple):
+    handshake: Response | None = None
+    dedupe_key: str | None = None
+    order_key: int = 0
+    # The body to store instead, if the sender put a secret into it.
+    redacted: bytes | None = None
+
+
+def is_needed(webhook: AppliedWebhook) -> bool:
+    definition = webhook.definition
+    return bool(definition.verify or definition.dedupe or definition.key)
+
+
+def inspect(
+    webhook: AppliedWebhook, request: Request, keys: list[bytes], delivery: Delivery, packed: bytes
+) -> Findings:
+    """`packed` is the body as it was sent, if that was compressed. Senders sign either."""
+    definition, redacted = webhook.definition, None
+    dedupe: tuple[str, ...] = (definition.dedupe,) if isinstance(definition.dedupe, str) else ()
+    if verify := definition.verify:
+        key = signatures.matching_key(verify, keys, delivery._replace(body=request.body))
+        if key is None and packed:
+            key = signatures.matching_key(verify, keys, delivery._replace(body=packed))
+        if key is None:
+            raise HttpError(401, "the signature is wrong")
+        if handshake := handshakes.signed(verify, key, request):
+            return Findings(handshake)
+        if verify.scheme == "graph":
+            redacted = _without_states(request.body)
+        if definition.dedupe is None:
+            dedupe = signatures.DEFAULT_DEDUPE.get(verify.scheme, ())
+    repeat = next(filter(None, (_key(webhook, request, text) for text in dedupe)), None)
+    order = _key(webhook, request, definition.key) if definition.key else None
+    return Findings(
+        dedupe_key=repeat and _digest(f"{webhook.id}:{repeat}"),
+        order_key=_spread(order) if order else 0,
+        redacted=redacted,
+    )
+
+
+def _key(webhook: AppliedWebhook, request: Request, selector: str) -> str | None:
+    """What cannot be read is stored without its key, because many senders never try again."""
+    try:
+        return request.key(selector)
+    except ValueError as error:
+        structlog.get_logger().warning(
+            "key_unreadable", webhook=webhook.name, selector=selector, cause=str(error)
+        )
+        return None
+
+
+def _digest(text: str) -> str:
+    # Short, because the broker keeps every key of the dedupe window in memory.
+    return base64.b64encode(
+        hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:15]
+    ).decode()
+
+
+def _spread(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:4])
+
+
+def _without_states(body: bytes) -> bytes:
+    # `re.sub` would keep an object for each piece, which takes many times the body's size.
+    redacted, end = bytearray(), 0
+    for state in _STATE.finditer(body):
+        redacted += body[end : state.start(1)] + MASK.encode()
+        end = state.end(1)
+    redacted += body[end:]
+    return bytes(redacted)

@@ -1,0 +1,58 @@
+"""The latest refusals of each webhook. Gateways share them outside the history, once a second."""
+
+import asyncio
+import contextlib
+from collections import defaultdict, deque
+from datetime import UTC, datetime
+from functools import partial
+from operator import attrgetter
+
+import msgspec
+
+from tidegate.basics.ids import short_id
+from tidegate.model import subjects
+from tidegate.replies import Refusal
+from tidegate.store import streams
+from tidegate.store.errors import Unavailable
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
+
+KEPT = 20
+
+
+class RefusalHistory:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._gateway = short_id()
+        self._recent: dict[str, deque[Refusal]] = defaultdict(lambda: deque(maxlen=KEPT))
+        self._unshared: set[str] = set()
+
+    def note(self, webhook_id: str, status: int, reason: str) -> None:
+        recent, count, reason = self._recent[webhook_id], 1, reason[:300]
+        if recent and (recent[0].status, recent[0].reason) == (status, reason):
+            count += recent.popleft().count
+        recent.appendleft(Refusal(datetime.now(UTC), status, reason, count))
+        self._unshared.add(webhook_id)
+
+    async def share_forever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            unshared, self._unshared = self._unshared, set()
+            for webhook_id in unshared:
+                await persist("share refusals", partial(self._share, webhook_id))
+
+    async def _share(self, webhook_id: str) -> None:
+        subject = subjects.shared_value("refusals", f"{webhook_id}.{self._gateway}")
+        await self._log.store(subject, msgspec.json.encode(list(self._recent[webhook_id])))
+
+    async def of(self, webhook_id: str = "*") -> dict[str, list[Refusal]]:
+        """By webhook id, newest first. While the broker is away, only this gateway's."""
+        found = defaultdict(list, {key: list(recent) for key, recent in self._recent.items()})
+        with contextlib.suppress(Unavailable):
+            pattern = subjects.shared_value("refusals", f"{webhook_id}.*")
+            async for entry in self._log.read_all(streams.SHARED_VALUES, pattern):
+                *_, owner, gateway = entry.subject.split(".")
+                if gateway != self._gateway:
+                    found[owner] += msgspec.json.decode(entry.data, type=list[Refusal])
+        newest = attrgetter("time")
+        return {key: sorted(items, key=newest, reverse=True)[:KEPT] for key, items in found.items()}

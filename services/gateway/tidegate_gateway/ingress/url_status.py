@@ -1,0 +1,32 @@
+"""`action=status`: what the caller of a URL trigger may know about its run."""
+
+import msgspec
+
+from tidegate.basics.statuses import Status
+from tidegate.model.events import AppliedFlow
+from tidegate_gateway.http.problems import HttpError
+from tidegate_gateway.projection import triggers
+from tidegate_gateway.projection.reader import Behind, Projection
+
+EXCERPT_LINES = 100
+# These clients poll until they see SUCCESS, WARNING or ERROR.
+_AS_ERROR = (Status.SKIPPED, Status.ERROR_SKIP, Status.CANCELLED)
+
+
+async def answer(
+    projection: Projection, flow: AppliedFlow, run_id: str | None, trusted: bool
+) -> bytes:
+    """Redirects hand the id to browsers, so what steps wrote is only for those with the token."""
+    if not run_id:
+        raise HttpError(400, "runId: is missing from the query")
+    try:
+        trigger = await projection.find(
+            lambda view: triggers.detail(view, run_id, EXCERPT_LINES if trusted else 0, flow.id)
+        )
+    except Behind as error:
+        raise HttpError(503, str(error)) from None
+    if trigger is None:
+        raise HttpError(404, "this flow has no such runId")
+    log = [{"time": e.time, "level": e.level, "message": e.message} for e in trigger.log]
+    status = Status.ERROR if trigger.status in _AS_ERROR else trigger.status
+    return msgspec.json.encode({"runId": trigger.id, "status": status, "log": log[-EXCERPT_LINES:]})

@@ -1,0 +1,1 @@
+"""What the doctor, `/metrics` and the charts know of the installation."""

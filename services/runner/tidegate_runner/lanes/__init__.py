@@ -1,0 +1,1 @@
+"""Owns lanes, decides what runs next, and records it in the log."""

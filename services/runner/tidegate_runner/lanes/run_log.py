@@ -1,0 +1,59 @@
+"""Masks a run's output and appends it in pieces that fit one event."""
+
+from datetime import UTC, datetime
+from functools import partial
+
+from tidegate.basics.units import KIB
+from tidegate.model.events import Line, OutputLogged
+from tidegate.model.subjects import Lane
+from tidegate.project.secrets import Mask
+from tidegate.store.log import Log
+from tidegate.store.troubles import persist
+from tidegate_runner.protocol import MAX_LINE, Printed
+
+# JSON spends up to six bytes on a character, and an event may take 1 MiB.
+_CHARACTERS_PER_EVENT = 100 * KIB
+_LINE_OVERHEAD = 20
+MAX_ERROR = 1000
+
+
+class RunLog:
+    def __init__(self, log: Log, lane: Lane, run_id: str, mask: Mask) -> None:
+        self._log = log
+        self._lane = lane
+        self._run_id = run_id
+        self._mask = mask
+        self._written = 0
+        self.unwritten: list[Line] = []
+
+    def add(self, printed: Printed, seq: int) -> None:
+        text = self._mask(printed.text)
+        if printed.cut:
+            # The cut may have gone through a secret, whose first part the mask cannot know.
+            text = text[: max(len(text) - self._mask.longest, 0)] + " [cut]"
+        self.unwritten.append(
+            Line(printed.time, printed.level, text[: 2 * MAX_LINE], seq, printed.step)
+        )
+
+    def add_last_words(self, text: str, seq: int) -> None:
+        if text:
+            cut = len(text) > MAX_LINE
+            self.add(Printed(datetime.now(UTC), "ERROR", text[:MAX_LINE], None, cut), seq)
+
+    def error(self, text: str) -> str:
+        text = self._mask(text)
+        return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + " [cut]"
+
+    async def write(self) -> None:
+        while self.unwritten:
+            count = characters = 0
+            while count < len(self.unwritten) and characters < _CHARACTERS_PER_EVENT:
+                characters += len(self.unwritten[count].message) + _LINE_OVERHEAD
+                count += 1
+            event = OutputLogged(
+                self._run_id, self._lane.flow, self._written, self.unwritten[:count]
+            )
+            append = partial(self._log.append, self._lane.output, event)
+            await persist("store a step's output", append, holds_triggers=True)
+            self._written += count
+            del self.unwritten[:count]

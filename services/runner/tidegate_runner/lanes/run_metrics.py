@@ -1,0 +1,23 @@
+"""What operators see of finished runs, in metrics and in the process log."""
+
+import structlog
+from prometheus_client import Counter, Histogram
+
+from tidegate.basics.statuses import Status
+from tidegate.model.events import RunFinished
+from tidegate.service.metrics import SECONDS, registry
+
+logger = structlog.get_logger()
+
+_runs = Counter("tidegate_runs", "Finished runs.", ["flow", "status"], registry=registry)
+_cycles = Counter("tidegate_cycles", "Ended cycles.", ["flow"], registry=registry)
+_seconds = Histogram("tidegate_run_seconds", "Run time.", buckets=SECONDS, registry=registry)
+
+
+def note(run: RunFinished) -> None:
+    _runs.labels(run.flow, run.status).inc()
+    _cycles.labels(run.flow).inc(len(run.triggers))
+    _seconds.observe((run.finished_at - run.started_at).total_seconds())
+    if run.status is Status.ERROR:
+        error = run.triggers[-1].error if run.triggers else None
+        logger.warning("run_failed", flow=run.flow, run=run.run_id, error=repr(error or run.reason))

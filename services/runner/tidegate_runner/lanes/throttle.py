@@ -1,0 +1,57 @@
+"""Spaces a flow's cycles, across its lanes and all runners."""
+
+import asyncio
+import time
+
+from tidegate.basics import units
+from tidegate.basics.times import CLOCK_SLACK
+from tidegate.model import subjects
+from tidegate.model.events import AppliedFlow, TriggerEvent
+from tidegate.project import selectors
+from tidegate.steps import filters
+from tidegate.store import shared_values
+from tidegate.store.log import Log
+from tidegate.store.objects import Gone, Objects
+
+# A longer wait is spent outside a run, and without a worker.
+_LONGEST_WAIT = 1.0
+# Parsing more in the runner itself could hold up its beat.
+_LARGEST_INSPECTED = 8 * units.MIB
+
+
+async def needs_permit(log: Log, flow: AppliedFlow, first: TriggerEvent) -> bool:
+    """Whether a run's first trigger does. One that `when` skips starts no step."""
+    definition, body = flow.definition, first.body
+    if definition.throttle is None:
+        return False
+    if not filters.applies(definition, first):
+        return True
+    if first.object and any(selectors.parse(text).source != "header" for text in definition.when):
+        if first.size > _LARGEST_INSPECTED:
+            return True
+        try:
+            body = await Objects(log).get(first.object)
+        except Gone:
+            return True
+    return not await asyncio.to_thread(filters.skips, definition, first, body)
+
+
+async def take_permit(log: Log, flow: AppliedFlow) -> float | None:
+    """None once a cycle may start. Otherwise the time at which to ask again."""
+    if flow.definition.throttle is None:
+        return None
+    spacing = units.spacing(flow.definition.throttle)
+
+    def book(last: shared_values.Reading) -> shared_values.Reading | None:
+        now = time.time()
+        # No turn is booked this far ahead, so that one came from a wrong clock.
+        if last and last[0] > now + CLOCK_SLACK.total_seconds():
+            return (now,)
+        start = max(now, last[0] + spacing if last else 0)
+        return (start,) if start - now <= _LONGEST_WAIT else None
+
+    last, booked = await shared_values.change(log, subjects.shared_value("throttle", flow.id), book)
+    if booked is None:
+        return last[0] + spacing - _LONGEST_WAIT / 2
+    await asyncio.sleep(booked[0] - time.time())
+    return None

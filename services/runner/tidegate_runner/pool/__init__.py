@@ -1,0 +1,1 @@
+"""Starts, lends and replaces worker processes."""

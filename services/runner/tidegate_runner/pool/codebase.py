@@ -1,0 +1,141 @@
+"""The runner's copies of the project's Python code, and which of them each flow runs."""
+
+import asyncio
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tidegate.project import python_files
+from tidegate.project.definitions import Variable
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.troubles import RETRY_PAUSE, Holdup, Trouble
+from tidegate_runner.pool import own_modules
+from tidegate_runner.protocol import PackedCode
+
+
+class Code:
+    """The Python files as they were at one moment, in a nameless file that workers share."""
+
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        # A link that is pointed at another release changes nothing until the next copy.
+        self._release = Path(os.path.realpath(project))
+        files = python_files.read(self._release)
+        self.digest = python_files.digest(files)
+        self.descriptor = _nameless_file()
+        weakref.finalize(self, os.close, self.descriptor)
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.write(msgspec.msgpack.encode(PackedCode(files, own_modules.names())))
+
+    @property
+    def folder(self) -> Path:
+        """Where steps run. A deployment may have cleared the old release away."""
+        return self._release if self._release.is_dir() else self._project
+
+    def is_like(self, other: "Code") -> bool:
+        return (self.digest, self._release) == (other.digest, other._release)
+
+
+def _nameless_file() -> int:
+    if sys.platform == "linux":
+        # In memory, so that a full disk keeps no step from running.
+        return os.memfd_create("tidegate-code")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Loadout(NamedTuple):
+    """What a worker is started with."""
+
+    code: Code
+    # The catalog's at that time. A flow that is reloaded later needs a newer worker.
+    revision: int
+    # The environment variables that it must not see.
+    hidden: frozenset[str]
+
+    def covers(self, other: "Loadout") -> bool:
+        return self.code is other.code and self.revision >= other.revision
+
+
+class Codebase:
+    def __init__(self, project: Path, catalog: LiveCatalog) -> None:
+        self._project = project
+        self._catalog = catalog
+        self._by_revision: dict[int, Code] = {}
+        self._reading = asyncio.Lock()
+        self._secrets: frozenset[Variable] = frozenset()
+        self._hidden: frozenset[str] = frozenset()
+
+    async def catch_up(self) -> Code:
+        """Copies the code if an apply or an activation asks for it. Gives that of the apply."""
+        async with self._reading:
+            while True:
+                catalog, held = self._catalog.current, self._by_revision
+                needed = {catalog.code_revision, *catalog.reloads.values()}
+                if needed <= held.keys():
+                    self._by_revision = {revision: held[revision] for revision in needed}
+                    return held[catalog.code_revision]
+                code = await self._read_persistently()
+                # Flows with the same code share their workers.
+                code = next(filter(code.is_like, held.values()), code)
+                self._by_revision = dict.fromkeys(needed, code) | held
+
+    async def _read_persistently(self) -> Code:
+        with Holdup() as holdup:
+            while True:
+                try:
+                    return await self.read()
+                except OSError as error:
+                    what, advice = "cannot read the project's code", "look at the project's folder"
+                    holdup.set(Trouble(what, str(error), advice, holds_triggers=True))
+                await asyncio.sleep(RETRY_PAUSE)
+
+    async def read(self) -> Code:
+        """A copy of what is in the project's folder now."""
+        return await asyncio.to_thread(Code, self._project)
+
+    def loadout(self, flow_id: str | None) -> Loadout | None:
+        """For a new worker of this flow, or of most flows. None until `catch_up` has its code."""
+        catalog = self._catalog.current
+        code = self._by_revision.get(catalog.code_revision_of(flow_id))
+        return Loadout(code, catalog.revision, self._hidden_now()) if code else None
+
+    def suits(self, loadout: Loadout, flow_id: str | None) -> bool:
+        revision = self._catalog.current.code_revision_of(flow_id)
+        return (
+            loadout.revision >= revision
+            and loadout.code is self._by_revision.get(revision)
+            and loadout.hidden is self._hidden_now()
+        )
+
+    def suits_any(self, loadout: Loadout) -> bool:
+        flows = self._catalog.current.reloads
+        return self.suits(loadout, None) or any(self.suits(loadout, flow) for flow in flows)
+
+    def _hidden_now(self) -> frozenset[str]:
+        """The same object for as long as it is equal, which makes comparing it quick."""
+        if (secrets := self._catalog.current.secrets) is not self._secrets:
+            self._secrets = secrets
+            if (hidden := holders(secrets)) != self._hidden:
+                self._hidden = hidden
+        return self._hidden
+
+
+def holders(secrets: Iterable[Variable]) -> frozenset[str]:
+    """The environment variables that hold these secrets."""
+    return frozenset(secret.env for secret in secrets if secret.env)
+
+
+def step_environment(hidden: frozenset[str]) -> dict[str, str]:
+    """The runner's environment without Tidegate's own settings and without any secret."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in hidden and not name.startswith("TIDEGATE_")
+    }

@@ -1,0 +1,55 @@
+"""The throw-away worker that imports steps' functions before an apply.
+
+It reads their names as one line of JSON. For each it writes a line with its error, or with null.
+"""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from tidegate.steps import python_step
+from tidegate.steps.errors import StepFailed
+from tidegate_runner.protocol import clean
+
+# A real worker has loaded all this, which decides what some names mean to the project's code.
+from tidegate_runner.worker import main as _worker  # noqa: F401
+from tidegate_runner.worker import project_imports
+
+_MAX_ERROR = 100_000
+
+
+def _error(function: str, project: Path) -> str | None:
+    os.chdir(project)
+    try:
+        python_step.call(python_step.load, function, project_imports.name_of)
+    except StepFailed as failure:
+        return str(failure)
+    except BaseException as failure:
+        frames = traceback.extract_tb(failure.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).is_relative_to(project)]
+        places = [f" ({Path(f.filename).relative_to(project)}, line {f.lineno})" for f in own[-1:]]
+        return f"{type(failure).__name__}: {failure}{''.join(places)}"
+    return None
+
+
+def main() -> None:
+    # The modules get no input, and what they print goes where standard error goes.
+    runner, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    functions, project = msgspec.json.decode(runner.readline(), type=list[str]), Path.cwd()
+    project_imports.install(int(sys.argv.pop()))
+    for function in functions:
+        error = _error(function, project)
+        results.write(msgspec.json.encode(error and clean(error)[:_MAX_ERROR]) + b"\n")
+        results.flush()
+    # The runner ends it with all that the modules have started, which it finds through us.
+    runner.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Small types and conversions that every other floor uses."""

@@ -1,0 +1,44 @@
+"""Ranges of a queue, as pairs of sequences: `after < seq <= until`."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+
+END = 2**63 - 1
+Range = tuple[int, int]
+
+
+def merge(ranges: Iterable[Range]) -> list[Range]:
+    merged: list[Range] = []
+    for after, until in sorted(ranges):
+        if merged and after <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], until))
+        elif after < until:
+            merged.append((after, until))
+    return merged
+
+
+def gaps(merged: Sequence[Range]) -> list[Range]:
+    """What is left when these are taken out."""
+    left, after = [], 0
+    for start, until in merged:
+        if start > after:
+            left.append((after, start))
+        after = max(after, until)
+    return [*left, (after, END)] if after < END else left
+
+
+def past(merged: list[Range], after: int) -> list[Range]:
+    rest = merged[bisect_right(merged, after, key=itemgetter(1)) :]
+    rest[:1] = [(max(start, after), until) for start, until in rest[:1]]
+    return rest
+
+
+def find(merged: Sequence[Range], seq: int) -> int | None:
+    """The index of the range that holds a sequence."""
+    index = bisect_left(merged, (seq,)) - 1
+    return index if index >= 0 and seq <= merged[index][1] else None
+
+
+def cover(merged: Sequence[Range], seq: int) -> bool:
+    return find(merged, seq) is not None

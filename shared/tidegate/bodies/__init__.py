@@ -1,0 +1,1 @@
+"""Reads and writes HTTP bodies: text, forms and JSON."""

@@ -1,0 +1,70 @@
+"""A body as text, in the charset that its sender declared."""
+
+import codecs
+import contextlib
+from collections.abc import Iterator
+from xml.parsers import expat
+
+from tidegate.basics.units import MIB
+from tidegate.bodies import forms
+
+_PROLOG_BYTES = 512
+
+
+def charset(content_type: str, body: bytes) -> str:
+    """That of the Content-Type, else that of an XML prolog, else UTF-8."""
+    return forms.known_charset(declared(content_type, body))
+
+
+def decode(content_type: str, body: bytes) -> str:
+    """Without a byte-order mark. Raises a UnicodeDecodeError that names the charset."""
+    with _naming(content_type, body) as encoding:
+        return body.decode(encoding).removeprefix("\ufeff")
+
+
+def check(content_type: str, body: bytes) -> None:
+    """Raises as `decode` does, but never holds all of a large text."""
+    with _naming(content_type, body) as encoding:
+        pieces = (body[start : start + MIB] for start in range(0, len(body), MIB))
+        for _ in codecs.iterdecode(pieces, encoding):
+            pass
+
+
+def as_utf8(content_type: str, body: bytes) -> bytes:
+    """Without a byte-order mark. What is declared as UTF-8 is not checked."""
+    if charset(content_type, body) == "utf-8":
+        return body.removeprefix(codecs.BOM_UTF8)
+    return decode(content_type, body).encode()
+
+
+@contextlib.contextmanager
+def _naming(content_type: str, body: bytes) -> Iterator[str]:
+    named = declared(content_type, body)
+    encoding = forms.known_charset(named)
+    try:
+        yield encoding
+    except UnicodeDecodeError as error:
+        error.encoding = encoding
+        if not named:
+            error.reason += "; name the body's charset in its Content-Type"
+        elif not forms.known_charset(named, ""):
+            error.reason += f"; the declared charset {named[:40]!r} is unknown"
+        raise
+
+
+def declared(content_type: str, body: bytes) -> str:
+    return forms.declared_charset(content_type) or _in_prolog(body)
+
+
+def _in_prolog(body: bytes) -> str:
+    if b"<" not in body[:4]:
+        return ""
+    named = [""]
+    parser = expat.ParserCreate()
+    parser.XmlDeclHandler = lambda _version, encoding, _alone: named.append(encoding or "")
+    # expat reports the name even of a charset that it cannot read itself.
+    with contextlib.suppress(expat.ExpatError, ValueError, LookupError):
+        parser.Parse(body[:_PROLOG_BYTES])
+    # .NET writes "utf-16" into the prolog of a text that it then sends as UTF-8.
+    untrue = parser.ErrorCode == expat.errors.codes[expat.errors.XML_ERROR_INCORRECT_ENCODING]
+    return "" if untrue or body.startswith(codecs.BOM_UTF8) else named[-1]

@@ -1,0 +1,240 @@
+"""The catalog: all definitions and which flows are active, folded from the definitions stream."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import asdict
+
+from tidegate.basics import ranges, times
+from tidegate.basics.ranges import Range
+from tidegate.model import subjects
+from tidegate.model.events import (
+    AppliedFlow,
+    AppliedWebhook,
+    Discard,
+    LaneState,
+    Stop,
+    WebhookDeactivated,
+)
+from tidegate.model.rotations import Rotations
+from tidegate.model.subjects import Lane
+from tidegate.project.definitions import General, Project, Variable
+from tidegate.project.schedules.timetable import Timetable
+
+
+class Switch(NamedTuple):
+    """`activation` is the revision at which the flow was last activated."""
+
+    activation: int = 0
+    off_because: str | None = None
+    # When it last went from off to on. It catches up no tick from before.
+    on_since: datetime | None = None
+    off_since: datetime | None = None
+
+
+class Dropper(NamedTuple):
+    """The flow for which triggers were discarded. Without one it is every flow."""
+
+    flow: str | None = None
+    flow_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Catalog:
+    revision: int = 0
+    # That of the last apply, which loads every flow's Python code afresh.
+    code_revision: int = 0
+    # By id, the flows whose code was loaded again since, and at which revision.
+    reloads: Mapping[str, int] = field(default_factory=dict)
+    general: General = field(default_factory=General)
+    variables: Mapping[str, Variable] = field(default_factory=dict)
+    webhooks: Mapping[str, AppliedWebhook] = field(default_factory=dict)
+    flows: Mapping[str, AppliedFlow] = field(default_factory=dict)
+    switches: Mapping[str, Switch] = field(default_factory=dict)
+    # What the file said when it was last applied.
+    file: Project = field(default_factory=Project)
+    # These three outlast a removal, so that what is put back is as its senders know it.
+    # Generated paths and URL trigger ids go by keys such as `webhooks.orders`.
+    generated: Mapping[str, str] = field(default_factory=dict)
+    rotations: Rotations = field(default_factory=dict)
+    last_runtimes: Mapping[str, datetime] = field(default_factory=dict)
+    discards: tuple[Discard, ...] = ()
+    # The deactivated webhooks, by id.
+    closed: Mapping[str, WebhookDeactivated] = field(default_factory=dict)
+
+    @property
+    def timezone(self) -> str:
+        return self.general.timezone
+
+    @property
+    def project(self) -> Project:
+        return Project(
+            **asdict(self.general),
+            variables=dict(self.variables),
+            webhooks={name: webhook.definition for name, webhook in self.webhooks.items()},
+            flows={name: flow.definition for name, flow in self.flows.items()},
+        )
+
+    @cached_property
+    def webhooks_by_path(self) -> dict[str, AppliedWebhook]:
+        return {webhook.path: webhook for webhook in self.webhooks.values()}
+
+    @cached_property
+    def webhooks_by_id(self) -> dict[str, AppliedWebhook]:
+        return {webhook.id: webhook for webhook in self.webhooks.values()}
+
+    @cached_property
+    def flows_by_id(self) -> dict[str, AppliedFlow]:
+        return {flow.id: flow for flow in self.flows.values()}
+
+    @cached_property
+    def flows_by_url_id(self) -> dict[str, AppliedFlow]:
+        return {flow.url_id: flow for flow in self.flows.values() if flow.url_id}
+
+    @cached_property
+    def secrets(self) -> frozenset[Variable]:
+        tables = (self.variables, *(flow.definition.variables for flow in self.flows.values()))
+        return frozenset(v for table in tables for v in table.values() if v.type == "secret")
+
+    @cached_property
+    def _attached(self) -> dict[str | None, list[AppliedFlow]]:
+        attached: dict[str | None, list[AppliedFlow]] = {}
+        for flow in self.flows.values():
+            attached.setdefault(flow.definition.webhook, []).append(flow)
+        return attached
+
+    def attached(self, webhook: AppliedWebhook) -> list[AppliedFlow]:
+        return self._attached.get(webhook.name, [])
+
+    def switch(self, flow: AppliedFlow) -> Switch:
+        return self.switches.get(flow.id, Switch())
+
+    def code_revision_of(self, flow_id: str | None) -> int:
+        return self.reloads.get(flow_id or "", self.code_revision)
+
+    def flow_of(self, lane: Lane) -> AppliedFlow | None:
+        """None once the flow is removed, even if another has taken its name."""
+        flow = self.flows.get(lane.flow)
+        return flow if flow and flow.id == lane.flow_id else None
+
+    def webhook_of(self, flow: AppliedFlow) -> AppliedWebhook | None:
+        return self.webhooks.get(flow.definition.webhook or "")
+
+    def lanes(self, flow: AppliedFlow) -> list[Lane]:
+        webhook = self.webhook_of(flow)
+        return [Lane(flow.name, flow.id, n) for n in range(webhook.lanes if webhook else 1)]
+
+    def webhook_queues(self, webhook: AppliedWebhook) -> list[str]:
+        return [subjects.webhook_queue(webhook.id, lane) for lane in range(webhook.lanes)]
+
+    def queues(self, flow: AppliedFlow, lane: Lane) -> list[str]:
+        """The queues that feed one lane of a flow, its webhook's first."""
+        webhook = self.webhook_of(flow)
+        fed = [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
+        return fed if lane.number else fed + own_queues(flow)
+
+    def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
+        """The lanes that one queue feeds."""
+        owner = subjects.queue_owner(queue)
+        if webhook := self.webhooks_by_id.get(owner):
+            number = subjects.queue_lane(queue)
+            return [(flow, Lane(flow.name, flow.id, number)) for flow in self.attached(webhook)]
+        flow = self.flows_by_id.get(owner)
+        return [(flow, Lane(flow.name, flow.id))] if flow and queue in own_queues(flow) else []
+
+    @cached_property
+    def dropped(self) -> dict[str, dict[Dropper, list[Range]]]:
+        """The discards by queue, merged once: tens of thousands are too many for each look."""
+        found: dict[str, dict[Dropper, list[Range]]] = {}
+        for d in self.discards:
+            found.setdefault(d.queue, {}).setdefault(Dropper(d.flow, d.flow_id), []).append(d.range)
+        return {q: {who: ranges.merge(s) for who, s in by.items()} for q, by in found.items()}
+
+    @cached_property
+    def _kept(self) -> dict[tuple[str, str | None], list[Range]]:
+        return {}
+
+    def kept(self, queue: str, flow_id: str | None, after: int = 0) -> list[Range]:
+        """The parts of a queue that were dropped neither for this flow nor for every flow."""
+        if queue not in self.dropped:
+            return [(after, ranges.END)]
+        if (queue, flow_id) not in self._kept:
+            mine = (s for who, s in self.dropped[queue].items() if who.flow_id in (None, flow_id))
+            self._kept[queue, flow_id] = ranges.gaps(ranges.merge(chain(*mine)))
+        return ranges.past(self._kept[queue, flow_id], after)
+
+    def place(self, flow: AppliedFlow, state: LaneState, queue: str) -> int:
+        return max(flow.places.get(queue, 0), state.places.get(queue, 0))
+
+    def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Range]:
+        """The parts of a queue that a flow has yet to deal with."""
+        return self.kept(queue, flow.id, self.place(flow, state, queue))
+
+    def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Range]:
+        """The parts of a queue that wait for a flow to be attached."""
+        return self.kept(queue, None, webhook.places.get(queue, 0))
+
+    def parks(self, flow: AppliedFlow) -> bool:
+        # One caller's bad request must not keep the next from being answered.
+        webhook = self.webhook_of(flow)
+        default = "park" if webhook and webhook.definition.reply == "flow" else "stop"
+        return (flow.definition.on_error or default) == "park"
+
+    def active_lanes(self, queue: str) -> list[Lane]:
+        """The lanes that a new trigger in this queue gives work to."""
+        return [
+            lane
+            for flow, lane in self.readers(queue)
+            if starts_run(flow, queue)
+            and (not self.switch(flow).off_because or ignores_switch(queue))
+        ]
+
+    def timetable(self, flow: AppliedFlow) -> Timetable | None:
+        schedule = flow.definition.schedule
+        return Timetable(schedule, self.timezone, flow.anchor) if schedule and flow.anchor else None
+
+    def ticks_count_from(self, flow: AppliedFlow) -> datetime | None:
+        """None while the flow has no schedule or is switched off."""
+        switch = self.switch(flow)
+        if flow.scheduled_at is None or switch.off_because:
+            return None
+        return max(flow.scheduled_at, switch.on_since or flow.scheduled_at)
+
+    def last_runtime(self, flow: AppliedFlow, state: LaneState) -> datetime | None:
+        initial = flow.definition.initial_last_runtime
+        known = state.last_runtime or self.last_runtimes.get(flow.name)
+        return known or (times.parse(initial, self.timezone) if initial else None)
+
+    def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
+        """The failure that holds a lane back, unless the flow was activated since."""
+        stop = state.stop
+        return stop if stop and stop.activation >= self.switch(flow).activation else None
+
+    def why_inactive(self, flow: AppliedFlow, *states: LaneState) -> str | None:
+        """A lane's failure counts at once, before the queue service has recorded it."""
+        stops = filter(None, (self.stop(flow, state) for state in states))
+        return self.switch(flow).off_because or next(map(stop_reason, stops), None)
+
+
+def own_queues(flow: AppliedFlow) -> list[str]:
+    return [
+        subjects.manual_queue(flow.id),
+        subjects.call_queue(flow.id),
+        subjects.tick_queue(flow.id),
+    ]
+
+
+def starts_run(flow: AppliedFlow, queue: str) -> bool:
+    return not (flow.definition.schedule and subjects.queue_kind(queue) == "webhook")
+
+
+def ignores_switch(queue: str) -> bool:
+    return subjects.queue_kind(queue) == "manual"
+
+
+def stop_reason(stop: Stop) -> str:
+    return f"trigger {stop.trigger_id} failed: {stop.error}"

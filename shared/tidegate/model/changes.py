@@ -1,0 +1,268 @@
+"""Decides what an apply or an edit changes. Pure: `apply` supplies the queues' state."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from tidegate.basics.errors import Fault, Invalid
+from tidegate.basics.ids import short_id
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog, own_queues
+from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
+from tidegate.project import checks, flat_table
+from tidegate.project.definitions import Project, Record
+from tidegate.project.flat_table import same
+
+
+class NeedsConsent(Exception):
+    """The change is valid, but would overwrite or drop something."""
+
+
+class Change(Record, frozen=True):
+    key: str
+    action: Literal["added", "changed", "removed"]
+    fields: list[str] = []
+
+
+class QueueState(NamedTuple):
+    """The state of the queues that a change detaches flows from."""
+
+    # The trigger stream's last sequence.
+    end: int
+    # The queues in which something waits, each with the name of the flow that it waits for.
+    waiting: Collection[tuple[str | None, str]]
+    # For each flow that the change affects, its places.
+    places: Mapping[str, Places]
+    # Those of them that have a webhook's cycle in progress.
+    running: Collection[str] = ()
+    # Those of them in which a run has set the last run time.
+    last_runtimes: Mapping[str, datetime] = MappingProxyType({})
+
+
+def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
+    """The objection to a file that is probably empty by mistake, or another project's."""
+    if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.webhooks:
+        return []
+    flows = len(catalog.flows.keys() - wanted.flows)
+    webhooks = len(catalog.webhooks.keys() - wanted.webhooks)
+    objection = (
+        "the file has none of the flows and webhooks in force, and would remove them "
+        f"(flows: {flows}, webhooks: {webhooks}); if it is the right file, pass --force"
+    )
+    return [objection] if flows or webhooks else []
+
+
+def compare(before: Project, after: Project) -> list[Change]:
+    old, new = flat_table.of(before), flat_table.of(after)
+    changes = [Change(key, "removed") for key in old if key not in new]
+    for key, item in new.items():
+        if key not in old:
+            changes.append(Change(key, "added"))
+        elif not same(item, old[key]):
+            fields = getattr(item, "__struct_fields__", ())
+            differing = [f for f in fields if not same(getattr(item, f), getattr(old[key], f))]
+            changes.append(Change(key, "changed", differing))
+    return changes
+
+
+def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
+    """The flows that the change removes or takes off their webhook."""
+    return [
+        flow
+        for name, flow in catalog.flows.items()
+        if name not in wanted.flows or wanted.flows[name].webhook != flow.definition.webhook
+    ]
+
+
+def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
+    """The webhooks whose triggers the change shares out among lanes in another way."""
+    kept = (w for name, w in catalog.webhooks.items() if name in wanted.webhooks)
+    return [w for w in kept if w.definition.order != wanted.webhooks[w.name].order]
+
+
+def decide(
+    catalog: Catalog,
+    wanted: Project,
+    backlog: QueueState,
+    now: datetime,
+    *,
+    force: bool,
+    discard_waiting: bool,
+    objections: Sequence[str] = (),
+) -> DefinitionsChanged:
+    """`objections` are the caller's own reasons to ask, which `force` overrules."""
+    checks.check(wanted)
+    gone = {flow.name for flow in leaving(catalog, wanted)}
+    webhooks = _webhooks(catalog, wanted, backlog, gone, now)
+    discards = _discards(catalog, wanted, backlog, gone)
+    stranded = [_who(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
+    reasons = [] if force else list(objections)
+    if stranded and not discard_waiting:
+        reasons.append(
+            f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
+            "drop them with --discard-waiting"
+        )
+    elif backlog.running and not (force or discard_waiting):
+        reasons.append(
+            f'flow "{min(backlog.running)}" is in a cycle, which this change would run twice '
+            "or out of order; deactivate it and let the cycle end, or pass --force"
+        )
+    if reasons:
+        raise NeedsConsent(". Also, ".join(reasons))
+    ids = _url_ids(catalog, wanted)
+    flows = {
+        name: replace(_flow(catalog, name, wanted, webhooks, backlog, gone), url_id=ids.get(name))
+        for name in wanted.flows
+    }
+    flows = {name: _timed(catalog, flow, wanted.timezone, now) for name, flow in flows.items()}
+    return DefinitionsChanged(
+        by="api",
+        general=wanted.general if wanted.general != catalog.general else None,
+        variables=_difference(catalog.variables, wanted.variables),
+        webhooks=_difference(catalog.webhooks, webhooks),
+        flows=_difference(catalog.flows, flows),
+        last_runtimes={n: at for n, at in backlog.last_runtimes.items() if n not in flows},
+        discards=[d for d in discards if d.until is None or d.until > d.after],
+    )
+
+
+def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    removed = dict.fromkeys(before.keys() - after.keys())
+    return removed | {
+        name: item for name, item in after.items() if not same(before.get(name), item)
+    }
+
+
+def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> bool:
+    return any(flow.name not in gone for flow in catalog.attached(webhook))
+
+
+def _unread(catalog: Catalog, webhook: AppliedWebhook, backlog: QueueState) -> Places:
+    """Where a webhook's queues stand once all its flows have left."""
+    flows = catalog.attached(webhook)
+    places = [backlog.places[flow.name] for flow in flows] or [webhook.places]
+    return {q: min(p.get(q, 0) for p in places) for q in catalog.webhook_queues(webhook)}
+
+
+def _webhooks(
+    catalog: Catalog, wanted: Project, backlog: QueueState, gone: set[str], now: datetime
+) -> dict[str, AppliedWebhook]:
+    webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()}
+    paths = _paths(catalog, wanted)
+    for name, definition in wanted.webhooks.items():
+        old, path = catalog.webhooks.get(name), paths[name]
+        old = old or AppliedWebhook(short_id(), name, path, definition)
+        webhooks[name] = replace(
+            old,
+            path=path,
+            definition=definition,
+            unattached_at=None if name in fed else old.unattached_at or now,
+            lanes=max(old.lanes, definition.lanes),
+        )
+        if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
+            webhooks[name] = replace(webhooks[name], places=_unread(catalog, old, backlog))
+    return webhooks
+
+
+def _flow(
+    catalog: Catalog,
+    name: str,
+    wanted: Project,
+    webhooks: Mapping[str, AppliedWebhook],
+    backlog: QueueState,
+    gone: set[str],
+) -> AppliedFlow:
+    old, definition = catalog.flows.get(name), wanted.flows[name]
+    if old and name not in gone:
+        return replace(old, definition=definition)
+    places: Places = {}
+    if webhook := webhooks.get(definition.webhook or ""):
+        # Beside other flows it starts from now; on a webhook that had none it gets what waited.
+        shared = _keeps_a_flow(catalog, webhook, gone)
+        queues = catalog.webhook_queues(webhook)
+        places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
+    return AppliedFlow(old.id if old else short_id(), name, definition, places)
+
+
+def _timed(catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime) -> AppliedFlow:
+    """Saving a flow again moves neither its interval nor the time from which ticks count."""
+    old, new = catalog.flows.get(flow.name), flow.definition.schedule
+    if new is None:
+        return replace(flow, anchor=None, scheduled_at=None)
+    was = old.definition.schedule if old else None
+    if old is None or was is None or (was.every, was.next_run) != (new.every, new.next_run):
+        return replace(flow, anchor=now.replace(microsecond=0), scheduled_at=now)
+    kept = replace(was, missed=new.missed) == new and (new.timezone or zone == catalog.timezone)
+    return replace(flow, anchor=old.anchor, scheduled_at=old.scheduled_at if kept else now)
+
+
+def _paths(catalog: Catalog, wanted: Project) -> dict[str, str]:
+    chosen = {name: webhook.path for name, webhook in wanted.webhooks.items()}
+    in_force = {name: webhook.path for name, webhook in catalog.webhooks.items()}
+    clash = "a chosen path is another webhook's generated path"
+    return _addresses(catalog, "webhooks", chosen, in_force, clash)
+
+
+def _url_ids(catalog: Catalog, wanted: Project) -> dict[str, str]:
+    chosen = {name: flow.url_trigger.id for name, flow in wanted.flows.items() if flow.url_trigger}
+    in_force = {name: flow.url_id for name, flow in catalog.flows.items()}
+    clash = "a chosen id is another URL trigger's generated id"
+    return _addresses(catalog, "flows", chosen, in_force, clash)
+
+
+def _addresses(
+    catalog: Catalog,
+    table: str,
+    chosen: Mapping[str, str | None],
+    in_force: Mapping[str, str | None],
+    clash: str,
+) -> dict[str, str]:
+    """A name that chooses no address gets the one that was once generated for it."""
+    addresses, taken = {}, set(filter(None, chosen.values()))
+    for name, address in chosen.items():
+        known = None if address else catalog.generated.get(f"{table}.{name}")
+        if known in taken:
+            if known == in_force.get(name):
+                raise Invalid([Fault(table, clash)])
+            # Another has chosen it while this name was away, and has its senders now.
+            known = None
+        addresses[name] = address or known or secrets.token_hex(20)
+    return addresses
+
+
+def _discards(
+    catalog: Catalog, wanted: Project, backlog: QueueState, gone: set[str]
+) -> list[Discard]:
+    """What no flow will take. Triggers stay in a webhook that merely loses its last flow."""
+    discards, shuffled = [], {webhook.name for webhook in reordered(catalog, wanted)}
+    for webhook in catalog.webhooks.values():
+        removed = webhook.name not in wanted.webhooks
+        whole, until = removed or webhook.name in shuffled, None if removed else backlog.end
+        if not (whole or _keeps_a_flow(catalog, webhook, gone)):
+            continue
+        flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
+        for queue in catalog.webhook_queues(webhook):
+            starts = [(flow, backlog.places[flow.name].get(queue, 0)) for flow in flows]
+            discards += [Discard(queue, at, until, flow.name, flow.id) for flow, at in starts]
+            if whole:
+                least = min((at for _, at in starts), default=webhook.places.get(queue, 0))
+                discards.append(Discard(queue, least, until))
+    for flow in catalog.flows.values():
+        if flow.name not in wanted.flows:
+            for queue in (*own_queues(flow), subjects.delayed(flow.id), subjects.parked(flow.id)):
+                after = backlog.places[flow.name].get(queue, 0)
+                discards.append(Discard(queue, after, None, flow.name, flow.id))
+    return discards
+
+
+def _who(catalog: Catalog, discard: Discard) -> str:
+    if discard.flow:
+        return f'flow "{discard.flow}"'
+    names = (
+        w.name for w in catalog.webhooks.values() if discard.queue in catalog.webhook_queues(w)
+    )
+    return f'webhook "{next(names)}"'

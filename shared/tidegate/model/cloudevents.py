@@ -1,0 +1,75 @@
+"""Events as CloudEvents 1.0 JSON documents."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tidegate.basics.ids import new_id
+from tidegate.model.events import Event
+
+
+class _Outgoing(Struct, gc=False):
+    specversion: str
+    id: str
+    source: str
+    type: str
+    time: datetime
+    datacontenttype: str
+    data: Event
+
+
+class Unreadable(Struct, frozen=True):
+    """Stands for an event of a known type, or of none, whose content makes no sense."""
+
+    cause: str
+
+
+class _Typed(Struct):
+    type: str
+
+
+def event_types(parent: type[Event] = Event) -> Iterator[type[Event]]:
+    for child in parent.__subclasses__():
+        yield from event_types(child) if child.__subclasses__() else (child,)
+
+
+_BODY = b',"body":"'
+_encoder = msgspec.json.Encoder()
+_envelopes = {
+    kind.__name__: msgspec.defstruct(kind.__name__, [("data", kind)], tag_field="type", gc=False)
+    for kind in event_types()
+}
+_decoder: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder(reduce(or_, _envelopes.values()))
+
+
+def encode(event: Event, service: str) -> bytes:
+    source, kind = f"/tidegate/{service}", type(event).__name__
+    return _encoder.encode(
+        _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
+    )
+
+
+def without_body(document: bytes) -> bytes:
+    """A trigger's document for those who need no body, and would spend most of their time on it."""
+    # Within a string every quote is escaped, and base64 has none.
+    key = document.find(_BODY)
+    end = document.find(b'"', key + len(_BODY)) if key >= 0 else -1
+    return document if end < 0 else document[:key] + document[end + 1 :]
+
+
+def decode(document: bytes) -> Event | Unreadable | None:
+    """None for a type that this release does not know."""
+    try:
+        event: Event = _decoder.decode(document).data
+    except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, RecursionError):
+            if msgspec.json.decode(document, type=_Typed).type not in _envelopes:
+                return None
+        return Unreadable(str(error)[:200])
+    return event

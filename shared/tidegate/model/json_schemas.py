@@ -1,0 +1,103 @@
+"""JSON Schemas and the AsyncAPI document, generated from the types that Tidegate itself uses."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from tidegate.model import cloudevents, subjects
+from tidegate.project.definitions import Project
+
+_DRAFT = "https://json-schema.org/draft/2020-12/schema"
+_TRIGGERS = "tidegate.triggers"
+CHANNELS = {
+    "tidegate.definitions": ["DefinitionsChanged"],
+    "tidegate.discards": ["TriggersDiscarded", "DiscardsForgotten"],
+    "tidegate.flows.{flow}": ["FlowActivated", "FlowDeactivated"],
+    "tidegate.webhooks.{webhook}": ["WebhookDeactivated", "WebhookDeleted"],
+    _TRIGGERS + ".webhook.{webhookId}.{lane}": ["TriggerReceived"],
+    _TRIGGERS + ".flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],
+    _TRIGGERS + ".delayed.{flowId}.{triggerId}": ["TriggerReceived", "DelayEnded"],
+    subjects.LOST: ["SequenceFilled"],
+    "tidegate.runs.{flow}.{flowId}.{lane}": [
+        "RunStarted",
+        "RunProgressed",
+        "RunFinished",
+        "TriggersSkipped",
+        "LaneRestated",
+    ],
+    "tidegate.output.{flow}.{flowId}": ["OutputLogged"],
+    "tidegate.parked.trigger.{flowId}.{triggerId}": ["TriggerParked", "ParkingEnded"],
+    "tidegate.cancels.{runId}": ["CancelRequested"],
+    "tidegate.usage.{month}": ["RunCounted"],
+    "tidegate.retention": ["PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "LogDamaged"],
+}
+
+Json = dict[str, Any]
+
+
+def snake(name: str) -> str:
+    return re.sub(r"[A-Z]", lambda match: f"_{match[0].lower()}", name)
+
+
+def project() -> Json:
+    """For editors: `tidegate.toml` spells keys in snake_case and allows no others."""
+    schema = msgspec.json.schema(Project)
+    for definition in schema["$defs"].values():
+        fields = {snake(key): value for key, value in definition["properties"].items()}
+        definition.update(properties=fields, additionalProperties=False)
+    return {"$schema": _DRAFT, **schema}
+
+
+def _documents(reference: str) -> tuple[dict[str, Json], dict[str, Json]]:
+    """The whole CloudEvent of each type, and the schemas that they refer to."""
+    kinds = sorted(cloudevents.event_types(), key=lambda kind: kind.__name__)
+    references, components = msgspec.json.schema_components(kinds, ref_template=reference)
+    documents = {}
+    for kind, data in zip(kinds, references, strict=True):
+        fields = {
+            "specversion": {"const": "1.0"},
+            "id": {"type": "string"},
+            "source": {"type": "string"},
+            "type": {"const": kind.__name__},
+            "time": {"type": "string", "format": "date-time"},
+            "datacontenttype": {"const": "application/json"},
+            "data": data,
+        }
+        documents[kind.__name__] = {
+            "type": "object",
+            "properties": fields,
+            "required": list(fields),
+        }
+    return documents, components
+
+
+def events() -> Json:
+    documents, components = _documents("#/$defs/{name}")
+    return {"$schema": _DRAFT, "oneOf": list(documents.values()), "$defs": components}
+
+
+def asyncapi() -> Json:
+    documents, components = _documents("#/components/schemas/{name}")
+    channels = {
+        re.sub(r"\.\{\w+\}", "", address).removeprefix("tidegate.").replace(".", "-"): {
+            "address": address,
+            "parameters": {name: {} for name in re.findall(r"\{(\w+)\}", address)},
+            "messages": {kind: {"$ref": f"#/components/messages/{kind}"} for kind in kinds},
+        }
+        for address, kinds in CHANNELS.items()
+    }
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "Tidegate's events", "version": version("tidegate")},
+        "defaultContentType": "application/cloudevents+json",
+        "channels": channels,
+        "operations": {
+            name: {"action": "send", "channel": {"$ref": f"#/channels/{name}"}} for name in channels
+        },
+        "components": {
+            "messages": {kind: {"name": kind, "payload": body} for kind, body in documents.items()},
+            "schemas": components,
+        },
+    }

@@ -1,0 +1,96 @@
+"""Merges what changed in the file with what was edited through the API, key by key. Pure."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from tidegate.basics.errors import Invalid
+from tidegate.model import rotations
+from tidegate.model.catalog import Catalog
+from tidegate.model.changes import NeedsConsent
+from tidegate.project import checks, flat_table
+from tidegate.project.definitions import Project, digest
+from tidegate.project.flat_table import same
+
+_FORCE = "--force lets the file win"
+
+
+class Merged(NamedTuple):
+    project: Project
+    # These two are stored in DefinitionsChanged, which explains them.
+    filed: dict[str, str | None]
+    file: Project | None = None
+
+
+def merge(catalog: Catalog, file: Project, force: bool) -> Merged:
+    """The live project plus what changed in the file since it was last applied."""
+    live, said = flat_table.of(catalog.project), flat_table.of(file)
+    changed = _changed(flat_table.of(catalog.file), said, live)
+    # With the rotated tokens in both versions of the file, not even force undoes a rotation.
+    rotated = rotations.standing(catalog.rotations, file)
+    old, new = (rotations.applied_to(one, rotated) for one in (catalog.file, file))
+    before, now = (
+        flat_table.of(old),
+        flat_table.of(rotations.inherited(new, old, catalog.rotations)),
+    )
+    clashes: list[str] = []
+    whole = live | {key: now.get(key) for key in changed}
+    merged = whole | {
+        key: _blend(key, before.get(key), live.get(key), now.get(key), clashes)
+        for key in changed
+        if not _deleted(key, live)
+    }
+    if clashes and not force:
+        raise NeedsConsent(
+            f"{', '.join(clashes)} changed both in the file and through the API; {_FORCE}"
+        )
+    if merged != whole:
+        try:
+            checks.check(flat_table.project(merged))
+        except Invalid as error:
+            if not force:
+                raise NeedsConsent(
+                    f"the file does not go with edits made through the API ({error}); {_FORCE}"
+                ) from None
+            merged = whole
+    unlike = {key: said.get(key) for key in changed if not same(said.get(key), merged[key])}
+    return Merged(
+        flat_table.project(merged),
+        {key: digest(said.get(key)) for key in changed},
+        flat_table.project(unlike) if unlike else None,
+    )
+
+
+def _deleted(key: str, live: dict[str, Any]) -> bool:
+    """Only a policy deletes a webhook behind the file's back, and that is no edit to respect."""
+    return key.startswith("webhooks.") and key not in live
+
+
+def _changed(before: dict[str, Any], now: dict[str, Any], live: dict[str, Any]) -> list[str]:
+    keys = [key for key in before | now if not same(before.get(key), now.get(key))]
+    # A webhook that a policy has deleted comes back once a flow needs it again.
+    needed = (f"webhooks.{now[k].webhook}" for k in keys if k.startswith("flows.") and k in now)
+    return keys + [key for key in needed if key in now and _deleted(key, live)]
+
+
+def _blend(key: str, before: Any, live: Any, file: Any, clashes: list[str]) -> Any:
+    """Where both sides changed one value, it adds the key to `clashes` and takes the file's."""
+    if same(file, before):
+        return live
+    if same(live, before) or same(live, file):
+        return file
+    versions = (before, live, file)
+    is_record = all(isinstance(one, Struct) for one in versions)
+    # None stands for a missing key here, so a table that holds a JSON null counts as one value.
+    if not (is_record or all(isinstance(v, dict) and None not in v.values() for v in versions)):
+        clashes.append(key)
+        return file
+    old, ours, theirs = map(asdict, versions) if is_record else versions
+    parts = {
+        name: _blend(f"{key}.{name}", old.get(name), ours.get(name), theirs.get(name), clashes)
+        for name in theirs | ours
+    }
+    if is_record:
+        return type(file)(**parts)
+    return {name: part for name, part in parts.items() if part is not None}

@@ -1,0 +1,53 @@
+"""An outcome repeats what is known of its trigger, so the run stream alone rebuilds history."""
+
+from datetime import datetime
+from typing import Any
+
+from tidegate.basics.statuses import Status
+from tidegate.model.events import Outcome, RunDue, TickSkipped, TriggerEvent
+
+DISCARDED = "discarded by an operator"
+_LONGEST_CONTENT_TYPE = 200
+
+
+def of(
+    seq: int, trigger: TriggerEvent, status: Status, began: datetime, ended: datetime, **more: Any
+) -> Outcome:
+    return Outcome(
+        trigger.trigger_id,
+        status,
+        seq,
+        trigger.received_at,
+        trigger.size,
+        began,
+        ended,
+        content_type=content_type(trigger),
+        due_at=trigger.due_at,
+        ticks=ticks(trigger),
+        replay_of=trigger.replay_of,
+        **more,
+    )
+
+
+def of_skipped_tick(seq: int, tick: TickSkipped) -> Outcome:
+    at = tick.due_at
+    return Outcome(
+        tick.trigger_id,
+        Status.SKIPPED,
+        seq,
+        at,
+        0,
+        at,
+        at,
+        reason=tick.reason,
+        due_at=at,
+        ticks=tick.ticks,
+    )
+
+
+def content_type(trigger: TriggerEvent) -> str:
+    return trigger.content_type[:_LONGEST_CONTENT_TYPE]
+
+
+def ticks(trigger: TriggerEvent) -> int | None:
+    return trigger.ticks if isinstance(trigger, RunDue) and trigger.kind == "schedule" else None

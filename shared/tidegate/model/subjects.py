@@ -1,0 +1,119 @@
+"""Every NATS subject. Only checked names and generated ids stand in them."""
+
+from typing import NamedTuple
+
+DEFINITIONS = "tidegate.definitions"
+DISCARDS = "tidegate.discards"
+# Requests, not events: `tidegate.in.<webhook>` triggers without HTTP.
+IN = "tidegate.in"
+ALL_QUEUES = "tidegate.triggers.>"
+WORKED_QUEUES = ("tidegate.triggers.webhook.>", "tidegate.triggers.flow.>")
+ALL_DELAYED = "tidegate.triggers.delayed.>"
+ALL_PARKED = "tidegate.parked.>"
+# Shaped like a queue, so that retention purges it. No flow reads it.
+LOST = "tidegate.triggers.lost.log.0"
+RETENTION = "tidegate.retention"
+ALL_RUNS = "tidegate.runs.>"
+ALL_LANES = "tidegate.runs.*.*.*"
+
+# Signals stay outside `tidegate.>`, so that everything under it is an event.
+REPLIES = "_TIDEGATE.replies"
+REPORTS = "_TIDEGATE.reports"
+CODE = "_TIDEGATE.code"
+TROUBLES = "_TIDEGATE.troubles"
+WAKE = "_TIDEGATE.wake"
+
+
+class Lane(NamedTuple):
+    """A flow's part of the run stream. Its subject is guarded, so it has one owner at a time."""
+
+    flow: str
+    flow_id: str
+    number: int = 0
+
+    @property
+    def subject(self) -> str:
+        return f"tidegate.runs.{self.flow}.{self.flow_id}.{self.number}"
+
+    @property
+    def output(self) -> str:
+        return f"tidegate.output.{self.flow}.{self.flow_id}"
+
+    @classmethod
+    def of(cls, subject: str) -> "Lane":
+        flow, flow_id, number = subject.split(".")[2:]
+        return cls(flow, flow_id, int(number))
+
+
+def webhook_queue(webhook_id: str, lane: int = 0) -> str:
+    return f"tidegate.triggers.webhook.{webhook_id}.{lane}"
+
+
+def manual_queue(flow_id: str) -> str:
+    """Apart from its other triggers, because it is worked even while the flow is inactive."""
+    return f"tidegate.triggers.flow.{flow_id}.manual"
+
+
+def call_queue(flow_id: str) -> str:
+    """URL calls, and starts by other flows."""
+    return f"tidegate.triggers.flow.{flow_id}.calls"
+
+
+def tick_queue(flow_id: str) -> str:
+    """Guarded, so that each instant is stored once."""
+    return f"tidegate.triggers.flow.{flow_id}.ticks"
+
+
+def parked(flow_id: str) -> str:
+    """Each parked trigger has a subject below this one, named by its id."""
+    return f"tidegate.parked.trigger.{flow_id}"
+
+
+def webhook_state(webhook: str) -> str:
+    return f"tidegate.webhooks.{webhook}"
+
+
+def shared_value(kind: str, owner: str) -> str:
+    """What replicas share outside the history: rates, throttles and refusals."""
+    return f"_TIDEGATE.meters.{kind}.{owner}"
+
+
+def queue_lane(queue: str) -> int:
+    return int(queue.rpartition(".")[2]) if queue_kind(queue) == "webhook" else 0
+
+
+def usage(month: str) -> str:
+    return f"tidegate.usage.{month}"
+
+
+def delayed(flow_id: str) -> str:
+    """Each delayed trigger has a subject below this one, named by its id."""
+    return f"tidegate.triggers.delayed.{flow_id}"
+
+
+def queue_kind(queue: str) -> str:
+    """ "webhook", "manual", "calls", "ticks" or "delayed"."""
+    parts = queue.split(".")
+    return parts[4] if parts[2] == "flow" else parts[2]
+
+
+def queue_owner(queue: str) -> str:
+    """The id of the webhook or flow that a queue belongs to."""
+    return queue.split(".")[3]
+
+
+def flow_state(flow: str) -> str:
+    return f"tidegate.flows.{flow}"
+
+
+def cancel(run_id: str) -> str:
+    return f"tidegate.cancels.{run_id}"
+
+
+def heartbeat(runner: str) -> str:
+    return f"_TIDEGATE.heartbeats.{runner}"
+
+
+def stored(stream: str, subject: str = ">") -> str:
+    """Where the broker announces a message once it has stored it."""
+    return f"_TIDEGATE.stored.{stream}.{subject}"

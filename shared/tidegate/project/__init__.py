@@ -1,0 +1,1 @@
+"""What a project file defines, and how it is read and checked."""

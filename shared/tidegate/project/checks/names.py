@@ -1,0 +1,48 @@
+"""Checks of names, and of references to them."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tidegate.basics import times
+from tidegate.basics.errors import Fault, suggest
+from tidegate.project import templates
+
+# Names of flows stand in NATS subjects, where a dot, star or space would mean something.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
+
+Faults = Iterator[Fault]
+
+
+def check_timezone(path: str, name: str) -> Faults:
+    try:
+        times.zone(name)
+    except ValueError as error:
+        yield Fault(path, str(error))
+
+
+def check_name(path: str, name: str) -> Faults:
+    if not _NAME.fullmatch(name):
+        yield Fault(path, "a name is up to 64 of the characters A-Z, a-z, 0-9, _ and -")
+
+
+def check_unique(values: Iterable[tuple[str, str | None]]) -> Faults:
+    first: dict[str, str] = {}
+    for path, value in values:
+        if value is not None and first.setdefault(value, path) != path:
+            yield Fault(path, f'"{value}" is already taken by {first[value]}')
+
+
+def check_known(path: str, kind: str, name: str, known: Iterable[str]) -> Faults:
+    if name not in known:
+        yield Fault(path, f'there is no {kind} "{name}"{suggest(name, known)}')
+
+
+def check_template(path: str, template: object, known: set[str]) -> Faults:
+    try:
+        unknown = templates.names(template) - known
+    except ValueError as error:
+        yield Fault(path, str(error))
+        return
+    for name in sorted(unknown):
+        hint = suggest(name, known) or '; write "$${" for the characters themselves'
+        yield Fault(path, f'there is no variable "{name}"{hint}')

@@ -1,0 +1,83 @@
+"""Checks of steps."""
+
+import graphlib
+import re
+
+from tidegate.basics.errors import Fault
+from tidegate.bodies import flow_responses
+from tidegate.project import overrides, templates, variables
+from tidegate.project.checks.http import check_http
+from tidegate.project.checks.names import Faults, check_known, check_template
+from tidegate.project.definitions import STEP_KINDS, Flow, Project, Respond, Step
+
+_PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")
+
+
+def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+    if sum(getattr(step, kind) is not None for kind in STEP_KINDS) != 1:
+        yield Fault(path, f"a step has exactly one of {', '.join(STEP_KINDS)}")
+    if step.python is not None and not _PYTHON.fullmatch(step.python):
+        yield Fault(f"{path}.python", 'must be "module:function", such as "shop:import_order"')
+    known = {*project.variables, *flow.variables, *variables.PROPS}
+    if step.command is not None:
+        if not step.command or not step.command[0]:
+            yield Fault(f"{path}.command", "needs the program to run as its first item")
+        yield from check_template(f"{path}.command", step.command, known)
+    if step.respond:
+        faults = list(check_respond(f"{path}.respond", step.respond, known))
+        names = () if faults else templates.names([step.respond.headers, step.respond.body])
+        yield from faults
+        if any(variables.holds_secret(name, project.variables, flow) for name in names):
+            yield Fault(f"{path}.respond", "a reply cannot hold a secret")
+    if step.flow is not None:
+        faults = list(check_template(f"{path}.variables", step.variables, known))
+        yield from faults or _child(path, step, flow, project)
+    elif step.variables or step.wait:
+        yield Fault(path, "variables and wait go with a flow step")
+    if step.http:
+        yield from check_http(f"{path}.http", step.http, known, flow, project)
+
+
+def check_respond(path: str, respond: Respond, known: set[str]) -> Faults:
+    yield from check_template(path, [respond.headers, respond.body], known)
+    try:
+        # What a variable makes of the Content-Type shows only in a cycle.
+        headers = {name: value.partition("${")[0] for name, value in respond.headers.items()}
+        flow_responses.build(respond.status, headers, respond.body)
+    except ValueError as error:
+        yield Fault(path, str(error))
+
+
+def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+    child = project.flows.get(step.flow or "")
+    if child is None:
+        yield from check_known(f"{path}.flow", "flow", step.flow or "", project.flows)
+        return
+    table = overrides.slots(project.variables, child)
+    for name, template in step.variables.items():
+        here = f"{path}.variables.{name}"
+        yield from check_known(here, f'variable of "{step.flow}" named', name, table)
+        if name in table and table[name].secret:
+            yield Fault(here, "a secret cannot be overridden")
+        if any(
+            variables.holds_secret(n, project.variables, flow) for n in templates.names(template)
+        ):
+            yield Fault(
+                here,
+                "a secret cannot be passed on, which would store it; let that flow refer to it",
+            )
+    for name, slot in table.items():
+        if slot.needed and name not in step.variables:
+            yield Fault(f"{path}.variables.{name}", f'is required by "{step.flow}"')
+
+
+def check_loops(project: Project) -> Faults:
+    starts = {
+        name: list(filter(None, [flow.on_failure, *(s.flow for s in flow.steps)]))
+        for name, flow in project.flows.items()
+    }
+    try:
+        graphlib.TopologicalSorter(starts).prepare()
+    except graphlib.CycleError as error:
+        loop = error.args[1][::-1]
+        yield Fault(f"flows.{loop[0]}", f"flows start each other in a loop: {' -> '.join(loop)}")

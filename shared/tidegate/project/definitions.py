@@ -1,0 +1,281 @@
+"""What a project defines. The file spells these fields in snake_case, JSON in camelCase."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from tidegate.basics import times, units
+
+Duration = Annotated[
+    str, Meta(description='a duration is written like "90s"', extra={"check": units.seconds})
+]
+Time = Annotated[str, Meta(extra={"check": times.parse})]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+Rate = Annotated[int, Meta(ge=1, le=10**6)]
+HttpStatus = Annotated[int, Meta(ge=200, le=599)]
+Scheme = Literal[
+    "github",
+    "stripe",
+    "shopify",
+    "slack",
+    "standard",
+    "gitlab",
+    "twilio",
+    "woocommerce",
+    "graph",
+    "meta",
+    "zoom",
+    "hmac",
+]
+# Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
+_RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
+VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
+
+
+class Record(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """Stored as JSON. A default is left out, so changing one changes what old events mean."""
+
+
+class Variable(Record, frozen=True):
+    type: VariableType = "text"
+    default: Any = None
+    public: bool = False
+    required: bool = False
+    env: str | None = None
+    file: str | None = None
+    description: str | None = None
+
+
+class Auth(Record, frozen=True):
+    """Basic with `user`, or OAuth client credentials with `token_url`."""
+
+    user: str | None = None
+    password: str | None = None
+    token_url: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    scope: str | None = None
+
+
+class Http(Record, frozen=True):
+    url: str
+    method: str = "POST"
+    headers: dict[str, str] = {}
+    body: Any = None
+    timeout: Duration = "30s"
+    allow_private: bool = False
+    allow_hosts: list[str] = []
+    ok: list[HttpStatus] = []
+    retry_on: list[HttpStatus] = []
+    auth: Auth | None = None
+
+
+class Respond(Record, frozen=True):
+    status: HttpStatus = 200
+    headers: dict[str, str] = {}
+    body: Any = None
+
+
+class Step(Record, frozen=True):
+    python: str | None = None
+    command: list[str] | None = None
+    http: Http | None = None
+    respond: Respond | None = None
+    flow: str | None = None
+    # These two go with `flow`.
+    variables: dict[str, Any] = {}
+    wait: bool = False
+
+    @property
+    def label(self) -> str:
+        """Names the step in logs and errors, before any value is filled in."""
+        if self.command:
+            return self.command[0]
+        return self.python or (
+            f"flow {self.flow}" if self.flow else "http" if self.http else "respond"
+        )
+
+
+STEP_KINDS = ("python", "command", "http", "flow", "respond")
+
+
+class UrlTrigger(Record, frozen=True):
+    id: str | None = None
+    token: str | None = None
+    public: bool = False
+    mode: Literal["json", "redirect", "off"] = "json"
+    success_url: str | None = None
+    error_url: str | None = None
+    mapping: dict[str, str] | None = None
+    when_busy: Literal["reject", "queue"] | None = None
+    # Empty means GET and POST.
+    methods: list[str] = []
+    max_body: int | str = "32MiB"
+
+    @property
+    def queues_when_busy(self) -> bool:
+        # A browser's user cannot be told to try again later.
+        return self.when_busy == "queue" if self.when_busy else self.mode == "redirect"
+
+
+class Schedule(Record, frozen=True):
+    every: Duration | None = None
+    times: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    skip_hours: list[Annotated[int, Meta(ge=0, le=23)]] = []
+    skip_days: list[str] = []
+    next_run: Time | None = None
+    missed: Literal["once", "skip", "all"] = "once"
+
+
+class Retry(Record, frozen=True):
+    """With neither `attempts` nor `for`, five attempts."""
+
+    attempts: Annotated[int, Meta(ge=1, le=10**6)] | None = None
+    for_: Duration | None = field(default=None, name="for")
+    delay: Duration = "1s"
+    max_delay: Duration = "5m"
+
+
+class Flow(Record, frozen=True):
+    steps: list[Step]
+    description: str | None = None
+    webhook: str | None = None
+    variables: dict[str, Variable] = {}
+    secrets: list[str] = []
+    auto_commit: bool = False
+    max_runtime: Duration | None = None
+    mapping: dict[str, str] = {}
+    url_trigger: UrlTrigger | None = None
+    initial_last_runtime: Time | None = None
+    schedule: Schedule | None = None
+    max_cycles: Annotated[int, Meta(ge=1, le=1000)] = 1
+    max_errors: Annotated[int, Meta(ge=1, le=1000)] = 3
+    plus: bool = False
+    retry: Retry | None = None
+    on_error: Literal["stop", "park"] | None = None
+    on_failure: str | None = None
+    when: dict[str, Any] = {}
+    throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
+
+
+class Verify(Record, frozen=True):
+    scheme: Scheme
+    # Several during a rotation.
+    secret: str | list[str]
+    # For meta's handshake.
+    verify_token: str | None = None
+    # For twilio: the address that it calls, without the query.
+    url: str | None = None
+    # For hmac.
+    header: str | None = None
+    algorithm: Literal["sha1", "sha256", "sha384", "sha512"] = "sha256"
+    encoding: Literal["hex", "base64"] = "hex"
+    prefix: str = ""
+
+    @property
+    def secrets(self) -> list[str]:
+        return [self.secret] if isinstance(self.secret, str) else self.secret
+
+
+class Webhook(Record, frozen=True):
+    description: str | None = None
+    path: str | None = None
+    token: str | None = None
+    public: bool = False
+    max_body: int | str = "32MiB"
+    verify: Verify | None = None
+    # By default that of the scheme. `false` turns it off.
+    dedupe: str | bool | None = None
+    rate_limit: Rate | None = None
+    key: str | None = None
+    lanes: Annotated[int, Meta(ge=1, le=64)] = 1
+    reply: Literal["accepted", "flow"] = "accepted"
+    reply_timeout: Duration | None = None
+    timeout_reply: Respond | None = None
+
+    @property
+    def order(self) -> tuple[str | None, int]:
+        """Triggers that were stored under one order are out of place under another."""
+        return (self.key if self.lanes > 1 else None, self.lanes)
+
+
+class Policies(Record, frozen=True):
+    payload_retention: Duration = "30d"
+    history_retention: Duration = "90d"
+    unattached: Duration = "5d"
+    inactive: Duration = "30d"
+    delete_after: Duration = "30d"
+    # By default it covers the retries of the senders in use.
+    dedupe_window: Duration | None = None
+
+
+class Plan(Record, frozen=True):
+    """What is left out is not limited."""
+
+    monthly_runs: Count | None = None
+    max_runtime: Duration | None = None
+    min_interval: Duration | None = None
+    advanced_schedules: bool = True
+    url_triggers: bool = True
+    rate_limit: Rate | None = None
+    flow_plus: Count = 0
+    metered: bool = False
+
+
+class Reader(Record, frozen=True):
+    token: str
+    # By default all.
+    flows: list[str] | None = None
+
+
+class General(Record, frozen=True):
+    """What a project says about itself as a whole."""
+
+    timezone: str = "UTC"
+    plan: str | None = None
+    plans: dict[str, Plan] = {}
+    policies: Policies = Policies()
+    readers: dict[str, Reader] = {}
+
+    def plan_for(self, flow: Flow | None = None) -> Plan | None:
+        """The plan in force, unless the flow is a Flow+."""
+        return None if flow and flow.plus else self.plans.get(self.plan or "")
+
+    def max_runtime(self, flow: Flow) -> float:
+        plan = self.plan_for(flow)
+        if flow.max_runtime or not (plan and plan.max_runtime):
+            return units.seconds(flow.max_runtime or "30m")
+        # A metered plan lets runs exceed it, but one that hangs must still end.
+        return units.seconds(plan.max_runtime) + (units.seconds("24h") if plan.metered else 0)
+
+
+class Project(General, frozen=True):
+    variables: dict[str, Variable] = {}
+    webhooks: dict[str, Webhook] = {}
+    flows: dict[str, Flow] = {}
+
+    @property
+    def dedupe_window(self) -> float:
+        schemes = (
+            w.verify.scheme for w in self.webhooks.values() if w.verify and w.dedupe is not False
+        )
+        needed = max((_RETRY_FOR_DAYS.get(scheme, 1) for scheme in schemes), default=1)
+        return units.seconds(self.policies.dedupe_window or f"{needed}d")
+
+    @property
+    def general(self) -> General:
+        return General(**{name: getattr(self, name) for name in General.__struct_fields__})
+
+
+def digest(definition: object) -> str | None:
+    """Tells whether two definitions are the same without keeping both."""
+    if definition is None:
+        return None
+    return hashlib.sha256(msgspec.json.encode(definition, order="sorted")).hexdigest()[:20]
+
+
+Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill", "alarm"]

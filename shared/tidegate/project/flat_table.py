@@ -1,0 +1,33 @@
+"""A project as one flat table, with keys such as `timezone` and `flows.orders`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tidegate.project.definitions import General, Project, digest
+
+_TABLES = ("variables", "webhooks", "flows")
+
+
+def of(project: Project) -> dict[str, Any]:
+    tables = ((table, getattr(project, table)) for table in _TABLES)
+    items = {f"{table}.{name}": item for table, named in tables for name, item in named.items()}
+    # A setting at its default is one that the file does not mention.
+    general = {k: v for k, v in asdict(project.general).items() if v != getattr(General(), k)}
+    return general | items
+
+
+def project(items: Mapping[str, Any]) -> Project:
+    """An item that is None is left out."""
+    fields: dict[str, Any] = {table: {} for table in _TABLES}
+    for key, item in items.items():
+        table, _, name = key.partition(".")
+        if item is not None:
+            (fields[table] if name else fields)[name or key] = item
+    return Project(**fields)
+
+
+def same(one: object, other: object) -> bool:
+    """Stricter than `==`, to which a default of `1` and one of `true` are equal."""
+    return one is other or (one == other and digest(one) == digest(other))

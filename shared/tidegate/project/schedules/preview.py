@@ -1,0 +1,31 @@
+"""The next instants of a schedule, for the API and the command line."""
+
+from datetime import datetime
+from itertools import islice
+from typing import Annotated
+
+from msgspec import Meta
+
+from tidegate.basics import times
+from tidegate.project.checks.schedules import timetable
+from tidegate.project.definitions import Schedule, Time
+from tidegate.project.schedules import sentences
+from tidegate.project.schedules.sentences import Language
+
+
+class PreviewRequest(Schedule, frozen=True):
+    after: Time | None = None
+    count: Annotated[int, Meta(ge=1, le=1000)] = 5
+    language: Language = "en"
+
+
+def preview(request: PreviewRequest, default_zone: str, now: datetime) -> tuple[list[str], str]:
+    """The instants, and the schedule as a sentence."""
+    zone = timetable("", request, default_zone, now).zone
+    after = times.parse(request.after, zone.key) if request.after else now.replace(microsecond=0)
+    table = timetable("", request, default_zone, after)
+    instants = islice(table.following(after), request.count)
+    return (
+        [instant.astimezone(zone).isoformat() for instant in instants],
+        sentences.describe(request, table, request.language),
+    )

@@ -1,0 +1,118 @@
+"""A schedule made ready to ask. The scheduler, the preview and `nextRun` all ask this."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+from tidegate.basics import times, units
+from tidegate.basics.errors import Fault, Invalid
+from tidegate.project.definitions import Schedule
+from tidegate.project.schedules import cron, lines, weekday_times
+from tidegate.project.schedules.lines import DAY, Line, Skips
+
+T = TypeVar("T")
+
+_TICK = timedelta(microseconds=1)
+# An interval that has hit only skipped hours this often is taken to do so for ever.
+_MAX_SKIPS = 1000
+_LAST_YEAR = 9700
+
+
+class Timetable:
+    def __init__(self, schedule: Schedule, default_zone: str, anchor: datetime) -> None:
+        """`anchor` is where an interval counts from, unless the schedule has a `next_run`."""
+        if sum(kind is not None for kind in (schedule.every, schedule.times, schedule.cron)) != 1:
+            raise Invalid([Fault("", "a schedule has exactly one of every, times and cron")])
+        self.zone = _read("timezone", times.zone, schedule.timezone or default_zone)
+        weekdays = (_read("skip_days", weekday_times.weekday, day) for day in schedule.skip_days)
+        self.skips = Skips(frozenset(schedule.skip_hours), frozenset(weekdays))
+        self.first = times.parse(schedule.next_run, self.zone.key) if schedule.next_run else None
+        self._anchor = (self.first or anchor).astimezone(UTC)
+        self.interval = timedelta(seconds=units.seconds(schedule.every)) if schedule.every else None
+        if self.interval and self.interval < timedelta(seconds=1):
+            raise Invalid([Fault("every", "must be at least 1s")])
+        self.lines: tuple[Line, ...] = ()
+        if schedule.cron is not None:
+            self.lines = _read("cron", cron.parse, schedule.cron)
+        elif schedule.times is not None:
+            self.lines = _read("times", weekday_times.parse, schedule.times)
+        # As it was written: a clock change may have moved the first run itself.
+        written = schedule.next_run and times.clock_time(schedule.next_run)
+        self._clock = written or self._anchor.astimezone(self.zone).replace(tzinfo=None)
+        if any(self.skips):
+            self._avoid_skips()
+
+    def _avoid_skips(self) -> None:
+        self.lines = tuple(
+            line for line in self.lines if lines.ever_due(line, self.zone, self.skips)
+        )
+        # No one chose this anchor, so if all its ticks are skipped it moves to an hour that is not.
+        if self.interval and not self.first and self._regular(self._anchor) is None:
+            for _ in range(7 * 24):
+                if self.skips.cover(self._clock):
+                    self._clock += timedelta(hours=1)
+            self._anchor = lines.instants(self._clock, self.zone)[0]
+
+    def next(self, after: datetime) -> datetime | None:
+        after = after.astimezone(UTC)
+        if self.first and after < self.first:
+            if not self.skips.cover(self.first.astimezone(self.zone)):
+                return self.first
+            after = self.first
+        return self._regular(after)
+
+    def following(self, after: datetime) -> Iterator[datetime]:
+        instant = self.next(after)
+        while instant:
+            yield instant
+            instant = self.next(instant)
+
+    def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
+        """Both ends included, and also before `next_run`."""
+        instant = self._regular(start - _TICK)
+        while instant and instant <= end:
+            yield instant
+            instant = self._regular(instant)
+
+    def before(self, instant: datetime) -> datetime | None:
+        window = timedelta(seconds=1)
+        while window.days < 50 * 365:
+            if earlier := list(self.between(instant - window, instant - _TICK)):
+                return earlier[-1]
+            window *= 2
+        return None
+
+    def _regular(self, after: datetime) -> datetime | None:
+        if after.year >= _LAST_YEAR:
+            return None
+        if self.interval is None:
+            found = (lines.next_instant(line, self.zone, self.skips, after) for line in self.lines)
+            return min(filter(None, found), default=None)
+        for _ in range(_MAX_SKIPS):
+            instant = self._step(self.interval, after)
+            local = instant.astimezone(self.zone)
+            if not self.skips.cover(local):
+                return instant
+            if instant.year >= _LAST_YEAR:
+                break
+            # To the end of the half hour, since some clocks change by that much.
+            into = timedelta(0, local.second, local.microsecond, minutes=local.minute % 30)
+            after = instant - into + timedelta(minutes=30) - _TICK
+        return None
+
+    def _step(self, interval: timedelta, after: datetime) -> datetime:
+        """Always counted from the anchor, so nothing drifts."""
+        count = (after - self._anchor) // interval
+        if interval % DAY:
+            return self._anchor + (count + 1) * interval
+        nearby = (
+            lines.instants(self._clock + (count + n) * interval, self.zone)[0] for n in range(3)
+        )
+        return next(instant for instant in nearby if instant > after)
+
+
+def _read(key: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise Invalid([Fault(key, str(error))]) from None

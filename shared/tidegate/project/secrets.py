@@ -1,0 +1,97 @@
+"""Secret values. Each service reads them from its own environment and files, never from the log."""
+
+import base64
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import quote, quote_plus, unquote
+
+from tidegate.bodies import forms
+from tidegate.project.definitions import Variable
+
+MASK = "***"
+_SECRET_HEADER = re.compile(
+    r"^(x-)?token$|(^|[-_])(authorization|cookie|secret|password|api[-_]?key"
+    r"|(auth|api|access|bearer|gitlab|private|security|session|webhook)[-_]?token)($|[-_])"
+)
+_REREAD_SECONDS = 1.0
+_SHORTEST_PART = 8
+
+
+class Secrets:
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._files: dict[str, tuple[float, str | None]] = {}
+
+    def value(self, variable: Variable) -> str | None:
+        """None if the variable or file is missing or empty. A rotated file shows within 1 s."""
+        if variable.file is None:
+            value = os.environ.get(variable.env or "", "").rstrip("\r\n")
+            return value if value and forms.readable(value) == value else None
+        now = time.monotonic()
+        cached = self._files.get(variable.file)
+        if cached is None or now - cached[0] > _REREAD_SECONDS:
+            cached = self._files[variable.file] = (now, self._read(variable.file))
+        return cached[1]
+
+    def values(self, variables: Iterable[Variable]) -> frozenset[str]:
+        return frozenset(filter(None, map(self.value, variables)))
+
+    def _read(self, name: str) -> str | None:
+        try:
+            return (self._project / name).read_text("utf-8-sig").strip() or None
+        except (OSError, ValueError):
+            return None
+
+
+@lru_cache(maxsize=512)
+def is_secret_header(name: str) -> bool:
+    return bool(_SECRET_HEADER.search(name))
+
+
+def why_empty(variable: Variable) -> str:
+    if variable.file is None:
+        return f"the environment variable {variable.env} is not set, is empty or is not UTF-8"
+    return f"the file {variable.file} is missing, empty, unreadable or not UTF-8"
+
+
+class Mask:
+    """Hides secrets in text, also where a step has quoted, escaped or split them."""
+
+    def __init__(self, values: frozenset[str]) -> None:
+        self.values = values
+        hidden = sorted({s for value in values for s in spellings(value)}, key=len)
+        self.longest = len(hidden[-1]) if hidden else 0
+        self._pattern = re.compile("|".join(map(re.escape, reversed(hidden))) or r"(?!)")
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(MASK, text)
+
+
+def spellings(value: str) -> set[str]:
+    raw = value.encode(errors="surrogateescape")
+    return {
+        value,
+        value.lower(),
+        *_url_parts(value),
+        quote(raw),
+        quote(raw, safe=""),
+        quote_plus(raw),
+        json.dumps(value)[1:-1],
+        json.dumps(value, ensure_ascii=False)[1:-1],
+        repr(value)[1:-1],
+        repr(raw)[2:-1],
+        base64.b64encode(raw).decode().rstrip("="),
+        *(line for line in value.splitlines() if len(line) >= _SHORTEST_PART),
+    }
+
+
+def _url_parts(value: str) -> set[str]:
+    """HTTP libraries print an address tidied up, or only its path."""
+    match = re.fullmatch(r"\w+://(?:[^/?#]*?:([^/?#]*)@)?[^/?#]*([^?#]*)\??([^#]*).*", value)
+    parts = [part for part in match.groups("") if len(part) >= _SHORTEST_PART] if match else []
+    return {*parts, *map(unquote, parts), *(quote(part, safe="/%:@!$&'()*+,;=?") for part in parts)}

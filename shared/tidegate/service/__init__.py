@@ -1,0 +1,1 @@
+"""What every running process needs: settings, a checked connection, health and metrics."""

@@ -1,0 +1,26 @@
+"""Finds out whether an address can be listened on, and if not, why."""
+
+import errno
+import socket
+
+from tidegate.basics.errors import CannotStart
+
+
+def check_free(host: str, port: int) -> str:
+    """Gives the host as an IP address."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CannotStart(
+                f"port {port} on {host} is already in use; choose another with --port"
+            ) from None
+        raise CannotStart(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return str(address[0])
+
+
+def any_free() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

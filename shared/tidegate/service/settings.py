@@ -1,0 +1,44 @@
+"""How one service is set up. The command line fills it from flags and `TIDEGATE_*` variables."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tidegate.basics.errors import CannotStart
+from tidegate.basics.private_files import kept_secret
+
+SERVICES = ("gateway", "scheduler", "runner", "queue")
+# sysexits' EX_CONFIG: starting again will not help.
+EXIT_CANNOT_START = 78
+
+
+@dataclass(frozen=True)
+class Settings:
+    nats: str = field(repr=False)
+    project: Path
+    data: Path
+    host: str = "127.0.0.1"
+    port: int = 8080
+    public_url: str | None = None
+    health_port: int | None = None
+    workers: int = 32
+    max_store: int | None = None
+    nats_creds: Path | None = None
+    nats_ca: Path | None = None
+    nats_cert: Path | None = None
+    replicas: int | None = None
+    nats_monitor: str | None = None
+    accept_unsynced: bool = False
+
+    def folder(self, *names: str) -> Path:
+        """A folder for data that only this user may read."""
+        folder = self.data.joinpath(*names)
+        try:
+            self.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise CannotStart(f"cannot use the data folder {folder}: {error.strerror}") from None
+        return folder
+
+    def admin_token(self) -> str:
+        return os.environ.get("TIDEGATE_ADMIN_TOKEN") or kept_secret(self.folder() / "admin-token")

@@ -1,0 +1,1 @@
+"""One cycle, and each kind of step."""

@@ -1,0 +1,81 @@
+"""The reply to an HTTP step's request, and what its status means."""
+
+import contextlib
+import json
+import math
+import re
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+from multidict import CIMultiDictProxy
+
+from tidegate.basics import units
+from tidegate.bodies import charsets, forms
+from tidegate.project.definitions import Http
+from tidegate.steps.errors import BadInput, StepFailed
+
+_RETRIED = frozenset({401, 408, 423, 425, 429, *range(500, 600)})
+_SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?")
+# Keeps an endless row of digits within what a date can hold.
+_LONGEST_WAIT = units.seconds("36500d")
+
+
+class Reply(NamedTuple):
+    """What an HTTP step leaves in `ctx.results`."""
+
+    status: int
+    headers: CIMultiDictProxy[str]
+    body: bytes
+
+    def text(self) -> str:
+        """The body in its declared charset, without a byte-order mark."""
+        return charsets.decode(self.headers.get("Content-Type", ""), self.body)
+
+    def json(self, **options: Any) -> Any:
+        return json.loads(self.text() if _charset(self, "") else self.body, **options)
+
+
+def _charset(reply: Reply, default: str = "utf-8") -> str:
+    return forms.charset(reply.headers.get("Content-Type", ""), default)
+
+
+def excerpt(reply: Reply) -> str:
+    """The start of the body, for the log."""
+    return reply.body[: 64 * units.KIB].decode(_charset(reply), "replace")
+
+
+def succeeded(http: Http, reply: Reply) -> bool:
+    return reply.status in http.ok or (200 <= reply.status < 300 and not is_retried(http, reply))
+
+
+def is_retried(http: Http, reply: Reply) -> bool:
+    return reply.status in _RETRIED or reply.status in http.retry_on
+
+
+def failure(asked: str, reply: Reply, *, retried: bool, detail: str = "") -> StepFailed:
+    message = f"{asked} answered {reply.status}"
+    if not retried:
+        return BadInput(message + detail)
+    if wait := least_wait(reply, datetime.now(UTC)):
+        message += f" and asks for a wait of {math.ceil(wait)} s"
+    return StepFailed(message + detail, least_wait=wait)
+
+
+def least_wait(reply: Reply, now: datetime) -> float:
+    """The seconds that Retry-After asks for. One that cannot be read asks for none."""
+    asked = reply.headers.get("Retry-After", "").strip()
+    if _SECONDS.fullmatch(asked):
+        return min(float(asked), _LONGEST_WAIT)
+    if until := _date(asked):
+        # Both dates come from the server's clock, which may differ from ours.
+        seconds = (until - (_date(reply.headers.get("Date", "")) or now)).total_seconds()
+        return min(max(seconds, 0), _LONGEST_WAIT)
+    return 0
+
+
+def _date(text: str) -> datetime | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(text)
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return None

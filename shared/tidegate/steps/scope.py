@@ -1,0 +1,90 @@
+"""Gives the variables of one cycle their typed values, and fills them into templates."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from tidegate.basics.errors import Invalid
+from tidegate.bodies import encoding
+from tidegate.bodies.forms import Upload
+from tidegate.context import Context
+from tidegate.model.events import TriggerEvent
+from tidegate.project import overrides, templates, variables
+from tidegate.project.definitions import Flow
+from tidegate.project.overrides import Override, Slot
+from tidegate.project.selectors import Request
+from tidegate.steps.errors import BadInput, StepFailed
+from tidegate.steps.values import Value
+
+
+def _no_value(name: str, value: Value) -> str:
+    return f'the variable "{name}" has no value' + (value.why_empty and f": {value.why_empty}")
+
+
+class Scope:
+    """What `${name}` means in one cycle."""
+
+    def __init__(self, context: Context, values: Mapping[str, Value]) -> None:
+        self._context = context
+        self._values = values
+        # The variables whose value came from a caller.
+        self.from_caller: set[str] = set()
+
+    def assign(self, flow: Flow, event: TriggerEvent, request: Request) -> None:
+        """Fresh values for each cycle, so that neither overrides nor steps reach the next one."""
+        if not self._values:
+            return
+        table = {
+            name: Slot(v.type, v.public, v.secret, v.required and v.text is None and not v.secret)
+            for name, v in self._values.items()
+        }
+        try:
+            given = overrides.find(event.kind, flow, table, request)
+        except Invalid as error:
+            raise BadInput("; ".join(map(str, error.faults))) from None
+        for name, value in self._values.items():
+            self._context.variables[name] = self._typed(name, given.get(name, value.text))
+        self.from_caller = set(event.from_caller if event.kind == "flow" else given)
+        if event.kind == "manual":
+            # An operator is trusted, unless standing in for a caller.
+            self.from_caller &= {n for n in given if table[n].public} | variables.mapped(flow)
+
+    def _typed(self, name: str, source: Override | None) -> Any:
+        value = self._values[name]
+        if isinstance(source, Upload):
+            return self._context.trigger.save(*source)
+        if source is None and value.required:
+            raise StepFailed(_no_value(name, value))
+        return None if source is None else variables.parse(value.type, source)
+
+    def value(self, name: str) -> Any:
+        if name in variables.PROPS:
+            moment = self._context.props[name]
+            return moment.isoformat() if isinstance(moment, datetime) else None
+        value = self._context.variables.get(name)
+        if value is None and self.is_secret(name):
+            raise StepFailed(_no_value(name, self._values[name]))
+        return value
+
+    def text(self, name: str) -> str:
+        return encoding.as_text(self.value(name))
+
+    def is_secret(self, name: str) -> bool:
+        return name in self._values and self._values[name].secret
+
+    def holds_secret(self, template: object) -> bool:
+        return any(map(self.is_secret, templates.names(template)))
+
+    def fill(self, template: str) -> str:
+        return templates.fill(template, lambda name, _: self.text(name))
+
+    def fill_json(self, template: Any) -> Any:
+        """A text that is one placeholder becomes the typed value."""
+        if isinstance(template, dict):
+            return {key: self.fill_json(item) for key, item in template.items()}
+        if isinstance(template, list):
+            return [self.fill_json(item) for item in template]
+        if isinstance(template, str):
+            name = templates.sole_name(template)
+            return self.value(name) if name else self.fill(template)
+        return template

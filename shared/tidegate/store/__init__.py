@@ -1,0 +1,1 @@
+"""Reads and writes the log on the broker."""

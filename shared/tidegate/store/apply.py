@@ -1,0 +1,161 @@
+"""Writes a project file or an edit to the log, as one guarded event."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from tidegate.basics.errors import Fault, Invalid
+from tidegate.model import changes, subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.changes import Change, QueueState
+from tidegate.model.events import AppliedFlow, DefinitionsChanged, Places
+from tidegate.model.merge import Merged, merge
+from tidegate.model.subjects import Lane
+from tidegate.project import checks, templates, tokens
+from tidegate.project.definitions import Project
+from tidegate.project.secrets import Secrets, why_empty
+from tidegate.store import lanes, parking, streams
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.waiting import delayed, first_within
+
+_READS_AT_ONCE = 64
+
+
+class Applier:
+    def __init__(self, log: Log, catalog: LiveCatalog, secrets: Secrets) -> None:
+        self._log = log
+        self._catalog = catalog
+        self._secrets = secrets
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def apply_file(
+        self,
+        file: Project,
+        try_out: Callable[[Project], Awaitable[None]] | None = None,
+        /,
+        *,
+        force: bool,
+        discard_waiting: bool,
+        dry_run: bool = False,
+    ) -> list[Change]:
+        """Appends even if nothing changed, because the event also reloads Python code.
+
+        `try_out` gets the project that would be in force, and refuses it by raising.
+        """
+        await asyncio.to_thread(checks.check, file)
+        if faults := missing_tokens(file, self._secrets):
+            raise Invalid(faults)
+
+        def want(catalog: Catalog) -> Merged:
+            return merge(catalog, file, force)
+
+        if try_out:
+            # Before the queues are looked at, because it can take long.
+            catalog = await self._catalog.catch_up()
+            wanted = (await asyncio.to_thread(want, catalog)).project
+            # A foreign file is refused below, and that says more than its missing code would.
+            if force or not changes.foreign(catalog, file, wanted):
+                await try_out(wanted)
+        return await self._write(want, file, force, discard_waiting, dry_run)
+
+    async def edit(
+        self, change: Callable[[Project], Project], discard_waiting: bool = False
+    ) -> None:
+        """An edit through the API, made on the newest definitions."""
+
+        def want(catalog: Catalog) -> Merged:
+            before = catalog.project
+            edited = tokens.seal_project(change(before))
+            known = missing_tokens(before, self._secrets)
+            if faults := [f for f in missing_tokens(edited, self._secrets) if f not in known]:
+                raise Invalid(faults)
+            return Merged(edited, {})
+
+        await self._write(want, None, False, discard_waiting, dry_run=False)
+
+    async def _write(
+        self,
+        want: Callable[[Catalog], Merged],
+        file: Project | None,
+        force: bool,
+        discard_waiting: bool,
+        dry_run: bool,
+    ) -> list[Change]:
+        made: list[Change] = []
+
+        async def decide(catalog: Catalog) -> DefinitionsChanged | None:
+            # In threads, so that a project of thousands of flows holds up no sender.
+            wanted, filed, unlike = await asyncio.to_thread(want, catalog)
+            backlog = await self._backlog(catalog, wanted)
+            event = await asyncio.to_thread(
+                changes.decide,
+                catalog,
+                wanted,
+                backlog,
+                datetime.now(UTC),
+                force=force,
+                discard_waiting=discard_waiting,
+                objections=changes.foreign(catalog, file, wanted) if file else (),
+            )
+            made[:] = changes.compare(catalog.project, wanted)
+            if file:
+                event = replace(event, by="file", filed=filed, file=unlike)
+            return None if dry_run else event
+
+        await self._catalog.change(decide)
+        return made
+
+    async def _backlog(self, catalog: Catalog, wanted: Project) -> QueueState:
+        whole = changes.reordered(catalog, wanted)
+        whole += (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+        flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
+        flows |= {flow.name: flow for webhook in whole for flow in catalog.attached(webhook)}
+        # First, so that no trigger up to here can be dropped without having been seen to wait.
+        end = await self._log.end(streams.TRIGGERS)
+        waiting: set[tuple[str | None, str]] = set()
+        places: dict[str, Places] = {name: {} for name in flows}
+        running: set[str] = set()
+        last_runtimes: dict[str, datetime] = {}
+
+        async def look(flow: AppliedFlow, lane: Lane) -> None:
+            async with self._reads:
+                head = await lanes.load(self._log, lane)
+                if head.open_run and head.open_run.kind == "webhook":
+                    running.add(flow.name)
+                if head.state.last_runtime:
+                    last_runtimes[flow.name] = head.state.last_runtime
+                for queue in catalog.queues(flow, lane):
+                    left = catalog.waiting(flow, head.state, queue)
+                    places[flow.name][queue] = left[0][0]
+                    # No one was promised a tick, and a frequent schedule mostly has one waiting.
+                    promised = subjects.queue_kind(queue) != "ticks"
+                    if promised and await first_within(self._log, queue, left):
+                        waiting.add((flow.name, queue))
+
+        await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
+        for webhook in whole:
+            for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
+                if await first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
+                    waiting.add((None, queue))
+        # Only a removal strands these, and finding them takes a read for each.
+        removes = catalog.flows.keys() - wanted.flows.keys()
+        for find in (delayed, parking.parked) if removes else ():
+            async for entry in find(self._log, catalog):
+                owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
+                waiting.add((owner.name, entry.subject.rpartition(".")[0]))
+        return QueueState(end, waiting, places, running, last_runtimes)
+
+
+def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:
+    """Tokens whose secret has no value here. Their addresses could accept nothing."""
+    faults = []
+    for path, token in tokens.of(project).items():
+        secret = templates.sole_name(token or "") or ""
+        variable = project.variables.get(secret)
+        if variable and secrets.value(variable) is None:
+            message = f'the secret "{secret}" has no value: {why_empty(variable)}'
+            faults.append(Fault(path, message))
+    return faults

@@ -1,0 +1,166 @@
+"""Stores triggers in groups: while one write is in flight, the next one collects."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from tidegate.basics.units import MIB
+from tidegate.store.errors import Conflict, Duplicate, NotStored, Unavailable
+from tidegate.store.log import Log
+from tidegate.store.requester import Message
+
+# Senders such as Slack give up after 3 s, and should hear the 503 first.
+ANSWER_SECONDS = 2.5
+# A write with less time left is not sent: it would leave its whole group's outcome unknown.
+_LEAST_SECONDS = 0.5
+_OPENING_SECONDS = 0.25
+OVERLOADED = "more triggers arrive than the broker can store"
+_TOO_SLOW = "the broker is too slow"
+# An atomic batch costs about six syncs, whatever its size, and a single message one.
+_SMALLEST_BATCH = 8
+# Senders who were answered together send again together. Two writes of such a crowd stay behind
+# to open the next batch meanwhile, and that batch waits a moment for the others.
+_CROWD = 16
+_KEPT_BACK = 2
+_LINGER_SECONDS = 0.006
+_LARGEST_BATCH = 500
+_BATCH_BYTES = 4 * MIB
+_MAX_WAITING_BYTES = 64 * MIB
+
+
+class _Write(NamedTuple):
+    message: Message
+    deadline: float
+    stored: asyncio.Future[int]
+
+
+class GroupCommit:
+    def __init__(
+        self, log: Log, written: Callable[[set[str]], Awaitable[None]] | None = None
+    ) -> None:
+        """`written` is told the subjects of each group."""
+        self._log = log
+        self._written = written
+        self._waiting: deque[_Write] = deque()
+        self._bytes = 0
+        self._expected = 0
+        self._gathered = asyncio.Event()
+        self._writer: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def has_room(self) -> bool:
+        """Beyond two full batches, more waiting writes would only wait longer."""
+        return len(self._waiting) < 2 * _LARGEST_BATCH and self._bytes < 2 * _BATCH_BYTES
+
+    def store(
+        self, subject: str, data: bytes, headers: dict[str, str] | None
+    ) -> asyncio.Future[int]:
+        """Gives the sequence once the event is on disk, and raises as `Log.store` does."""
+        if self._bytes > _MAX_WAITING_BYTES:
+            raise NotStored(OVERLOADED)
+        stored = self._loop.create_future()
+        deadline = time.monotonic() + ANSWER_SECONDS
+        self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))
+        self._bytes += len(data)
+        if len(self._waiting) == self._expected:
+            self._gathered.set()
+        if self._writer is None:
+            self._writer = self._loop.create_task(self._write_all())
+        return stored
+
+    async def _write_all(self) -> None:
+        try:
+            group: list[_Write] = []
+            while self._waiting:
+                group = await self._write_group(len(group) if len(group) >= _CROWD else 0)
+                if self._written:
+                    await self._written({write.message.subject for write in group})
+        finally:
+            self._writer = None
+
+    def _next_group(self, most: int) -> list[_Write]:
+        group: list[_Write] = []
+        size = 0
+        while self._waiting and len(group) < min(most, _LARGEST_BATCH) and size < _BATCH_BYTES:
+            group.append(self._waiting.popleft())
+            size += len(group[-1].message.data)
+        self._bytes -= size
+        return group
+
+    def _refuse_late(self) -> None:
+        soon = time.monotonic() + _LEAST_SECONDS + _OPENING_SECONDS
+        while self._waiting and self._waiting[0].deadline < soon:
+            self._bytes -= len(self._waiting[0].message.data)
+            _settle([self._waiting.popleft()], NotStored(_TOO_SLOW))
+
+    async def _write_group(self, crowd: int) -> list[_Write]:
+        self._refuse_late()
+        count, batch = len(self._waiting), None
+        if count >= (_KEPT_BACK if crowd else _SMALLEST_BATCH):
+            batch = await self._open_batch()
+        if batch and crowd:
+            await self._gather(min(count + crowd, _LARGEST_BATCH))
+        count = len(self._waiting)
+        group = self._next_group(count - _KEPT_BACK if count >= _CROWD + _KEPT_BACK else count)
+        if not (batch and await self._commit(batch, group)):
+            if len(group) == 1:
+                await self._write_one(group[0])
+            else:
+                await asyncio.gather(*map(self._write_one, group))
+        return group
+
+    async def _open_batch(self) -> str | None:
+        first = self._waiting[0]
+        try:
+            return await self._log.open_batch(first.message, _time_left(first) - _LEAST_SECONDS)
+        except (NotStored, Conflict):
+            self._refuse_late()
+            return None
+
+    async def _gather(self, expected: int) -> None:
+        if len(self._waiting) < expected and self._bytes < _BATCH_BYTES:
+            self._expected = expected
+            self._gathered.clear()
+            timer = self._loop.call_later(_LINGER_SECONDS, self._gathered.set)
+            await self._gathered.wait()
+            timer.cancel()
+
+    async def _commit(self, batch: str, group: list[_Write]) -> bool:
+        """False if nothing was stored. Singly, most may fit, and repeats are told apart."""
+        rest = [write.message for write in group[1:]]
+        try:
+            _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
+        except (NotStored, Conflict):
+            return False
+        except Exception as error:
+            _settle(group, error)
+        return True
+
+    async def _write_one(self, write: _Write) -> None:
+        try:
+            seq = await self._log.store(*write.message, _time_left(write))
+        except Exception as error:
+            _settle([write], error)
+        else:
+            _settle([write], seq)
+
+
+def _time_left(write: _Write) -> float:
+    left = write.deadline - time.monotonic()
+    if left <= 0:
+        raise NotStored(_TOO_SLOW)
+    return left
+
+
+def _settle(group: list[_Write], result: int | Exception) -> None:
+    """`result` is the last one's sequence. Those of a batch follow each other."""
+    for back, write in enumerate(group, 1 - len(group)):
+        if write.stored.done():
+            continue
+        if isinstance(result, int):
+            write.stored.set_result(result + back)
+        else:
+            known = isinstance(result, NotStored | Duplicate | Conflict)
+            write.stored.set_exception(result if known else Unavailable(str(result)))

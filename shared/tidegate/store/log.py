@@ -1,0 +1,342 @@
+"""Appends to the event log and reads it.
+
+Decisions read the stream's leader; direct gets, which a follower may answer, only fetch what comes
+after.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import nats.errors
+from nats.aio.client import Client
+
+from tidegate.basics.ids import short_id
+from tidegate.basics.units import KIB, MIB
+from tidegate.model import cloudevents, subjects
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import Event, TriggerEvent
+from tidegate.store import errors, jetstream
+from tidegate.store.errors import CannotRead, NotStored, Unavailable
+from tidegate.store.requester import Message, Requester
+from tidegate.store.troubles import persist
+
+E = TypeVar("E", bound=Event)
+
+TIMEOUT = 2.0
+_HEADER_ROOM = KIB
+_READ_BYTES = 2 * MIB
+_SPARSE_BATCH = 8
+_DENSE_GAP = 50
+_IDLE_POLL = 2.0
+_REPLICATION_PAUSE = 0.02
+
+
+class Entry(NamedTuple):
+    seq: int
+    subject: str
+    data: bytes
+
+    def decode(self) -> Event | Unreadable | None:
+        return cloudevents.decode(self.data)
+
+    def decode_without_body(self) -> Event | Unreadable | None:
+        return cloudevents.decode(cloudevents.without_body(self.data))
+
+    def expect(self, kind: type[E]) -> E:
+        event = self.decode()
+        if isinstance(event, kind):
+            return event
+        cause = event.cause if isinstance(event, Unreadable) else f"it is no {kind.__name__}"
+        advice = "delete that event, or restore a backup; see the docs on a damaged log"
+        if issubclass(kind, TriggerEvent):
+            advice = "`tidegate discard` the oldest trigger of that queue, and the others go on"
+        raise CannotRead(self.subject, self.seq, cause, advice)
+
+
+class Log:
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._attached: tuple[Client, Requester] | None = None
+        # How far each stream is known to have reached, which shows if the broker loses its end.
+        self.seen: dict[str, int] = {}
+        self.unanswered = asyncio.Event()
+        # Why the broker leaves writes unanswered, once that is known.
+        self.write_error: str | None = None
+
+    async def attach(self, client: Client) -> None:
+        """Until then every call is refused, as it is while the broker is away."""
+        requester = Requester(client)
+        await requester.open()
+        self._attached = (client, requester)
+
+    def share(self, other: "Log | None") -> None:
+        """Goes through the other's connection from now on, or through none."""
+        self._attached = other._attached if other else None
+
+    @property
+    def client(self) -> Client:
+        return self._connected()[0]
+
+    def _connected(self) -> tuple[Client, Requester]:
+        if self._attached is None or not self._attached[0].is_connected:
+            raise NotStored(self.write_error or "the broker is not connected")
+        return self._attached
+
+    def no_answer(self) -> Unavailable:
+        self.unanswered.set()
+        return Unavailable(self.write_error or "the broker did not answer")
+
+    def encode(self, event: Event) -> bytes:
+        return cloudevents.encode(event, self._service)
+
+    async def append(
+        self, subject: str, event: Event, *, after: int | None = None, revision: int | None = None
+    ) -> int:
+        """`after` is the expected last sequence of the subject, `revision` that of the stream."""
+        headers = {} if after is None else guard(after)
+        if revision is not None:
+            headers["Nats-Expected-Last-Sequence"] = str(revision)
+        return await self.store(subject, self.encode(event), headers)
+
+    async def store(
+        self,
+        subject: str,
+        data: bytes,
+        headers: dict[str, str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> int:
+        self._check_size(data)
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return self._stored(await self._ask(Message(subject, data, headers), timeout))
+            except errors.InProcess:
+                await asyncio.sleep(_REPLICATION_PAUSE)
+                if (timeout := deadline - time.monotonic()) <= 0:
+                    raise
+
+    async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
+        """Each is a subject, an event and its guard. Gives the last one's sequence."""
+        return await self.store_batch(
+            [
+                Message(subject, self.encode(event), None if after is None else guard(after))
+                for subject, event, after in appends
+            ]
+        )
+
+    async def store_batch(self, messages: Sequence[Message], timeout: float = TIMEOUT) -> int:
+        """Stores all or none. Gives the last one's sequence."""
+        return await self._commit(short_id(), messages, 1, timeout)
+
+    async def open_batch(self, first: Message, timeout: float) -> str:
+        """Most of a batch's syncs are for opening it, so it pays to choose the rest afterwards."""
+        self._check_size(first.data)
+        batch = short_id()
+        try:
+            if refusal := await self._ask(_placed(first, batch, 1), timeout, empty=True):
+                jetstream.checked(refusal)
+        except Unavailable as error:
+            raise NotStored(str(error)) from error
+        return batch
+
+    async def commit_batch(self, batch: str, rest: Sequence[Message], timeout: float) -> int:
+        return await self._commit(batch, rest, 2, timeout)
+
+    async def _commit(
+        self, batch: str, messages: Sequence[Message], number: int, timeout: float
+    ) -> int:
+        self._check_size(max((message.data for message in messages), key=len))
+        *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
+        await self._connected()[1].send_ahead(middle)
+        commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
+        return self._stored(await self._ask(last._replace(headers=commit), timeout))
+
+    def _stored(self, answer: bytes) -> int:
+        return self._saw(*jetstream.stored(answer))
+
+    def _saw(self, stream: str, seq: int) -> int:
+        self.seen[stream] = max(seq, self.seen.get(stream, 0))
+        return seq
+
+    async def at(self, stream: str, seq: int) -> Entry | None:
+        return await self._get(stream, {"seq": seq})
+
+    async def last(self, stream: str, subject: str) -> Entry | None:
+        return await self._get(stream, {"last_by_subj": subject})
+
+    async def next(self, stream: str, subject: str, after: int) -> Entry | None:
+        return await self._get(stream, {"seq": after + 1, "next_by_subj": subject})
+
+    async def read(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
+        """Empty only if the leader has nothing more. It may end short of `limit` all the same."""
+        first = await self.next(stream, subject, after)
+        if first is None:
+            return []
+        return [first, *await self.prefetch(stream, subject, first.seq, limit - 1)]
+
+    async def read_all(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Entry]:
+        while entries := await self.read(stream, subject, after, 100):
+            for entry in entries:
+                yield entry
+            after = entries[-1].seq
+
+    async def prefetch(
+        self, stream: str, subject: str, after: int, limit: int, recent: Sequence[int] = ()
+    ) -> list[Entry]:
+        """`recent` are sequences that were read last, which tell how dense the subject is."""
+        # A large read of a sparse subject stalls every publisher, so it grows only when dense.
+        entries: list[Entry] = []
+        dense = subject == ">" or (
+            len(recent) >= _SPARSE_BATCH and _is_dense(recent[0], after, len(recent))
+        )
+        while (room := limit - len(entries)) > 0:
+            batch = room if dense else min(room, _SPARSE_BATCH)
+            found, more = await self._direct(stream, subject, after, batch)
+            entries += found
+            if not (found and more) or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
+                break
+            dense = _is_dense(after, found[-1].seq, len(found))
+            after = found[-1].seq
+        return entries
+
+    async def follow(
+        self, stream: str, after: int, limit: int, subject: str = ">"
+    ) -> AsyncIterator[tuple[list[Entry], int]]:
+        """Everything after a sequence, through any outage, with how far the stream is read."""
+        end = None
+
+        async def read_on() -> tuple[list[Entry], int] | None:
+            nonlocal end
+            end = await self.end(stream) if end is None else end
+            if entries := await self.read(stream, subject, after, limit):
+                return entries, entries[-1].seq
+            if end > after:
+                # What lay before the end was purged or has other subjects.
+                return [], end
+            end = end if await self.wait(stream, after, subject) else None
+            return None
+
+        while True:
+            if news := await persist("follow the log", read_on):
+                after = news[1]
+                yield news
+
+    async def wait(self, stream: str, after: int, subject: str = ">") -> bool:
+        """Whether the stream grew past a sequence within a short while."""
+        # No consumer: one would have to be noticed lost and rebuilt after each broker restart.
+        try:
+            announced = await self.client.subscribe(subjects.stored(stream, subject))
+            try:
+                await announced.unsubscribe(limit=1)
+                if await self.next(stream, subject, after) is None:
+                    await announced.next_msg(_IDLE_POLL)
+            finally:
+                with contextlib.suppress(nats.errors.Error):
+                    await announced.unsubscribe()
+        except TimeoutError:
+            return False
+        except nats.errors.Error as error:
+            raise Unavailable(str(error)) from error
+        return True
+
+    async def info(self, stream: str, **options: Any) -> jetstream.StreamInfo:
+        return jetstream.stream_info(await self._api(f"STREAM.INFO.{stream}", options))
+
+    async def purge(
+        self, stream: str, until: int, subject: str | None = None, timeout: float = 60
+    ) -> None:
+        """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
+        if until > 0:
+            query = {"seq": until + 1} | ({"filter": subject} if subject else {})
+            jetstream.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout))
+
+    async def last_before(self, stream: str, moment: datetime) -> int:
+        """The last sequence that was stored before a time."""
+        state = (await self.info(stream)).state
+        low, high = state.first_seq - 1, state.last_seq
+        while low < high:
+            middle = (low + high + 1) // 2
+            query = {"seq": middle, "next_by_subj": ">"}
+            found = await self._find(stream, query)
+            if found and found.time < moment:
+                low = min(found.seq, high)
+            else:
+                high = middle - 1
+        return max(low, 0)
+
+    async def end(self, stream: str) -> int:
+        return (await self.info(stream)).state.last_seq
+
+    async def counts(self, stream: str, pattern: str) -> dict[str, int]:
+        """How many messages each matching subject holds."""
+        counts: dict[str, int] = {}
+        while True:
+            page = await self.info(stream, subjects_filter=pattern, offset=len(counts))
+            counts |= page.state.subjects
+            if not page.state.subjects or len(counts) >= page.total:
+                return counts
+
+    def _check_size(self, data: bytes) -> None:
+        # nats-py checks the body alone, and the broker closes for good on an oversized message.
+        if len(data) + _HEADER_ROOM > self.client.max_payload:
+            raise NotStored(f"an event of {len(data)} bytes is over the broker's max_payload")
+
+    async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
+        found = await self._find(stream, query)
+        return Entry(self._saw(stream, found.seq), found.subject, found.data) if found else None
+
+    async def _find(self, stream: str, query: dict[str, Any]) -> jetstream.Found | None:
+        return jetstream.checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
+
+    async def _api(self, call: str, query: dict[str, Any], timeout: float = TIMEOUT) -> bytes:
+        return await self._ask(Message(f"$JS.API.{call}", msgspec.json.encode(query)), timeout)
+
+    async def _ask(self, message: Message, timeout: float, *, empty: bool = False) -> bytes:
+        try:
+            return await self._connected()[1].ask(message, timeout, empty=empty)
+        except nats.errors.NoRespondersError as error:
+            raise NotStored("the broker's streams are not ready") from error
+        except nats.errors.Error as error:
+            raise self.no_answer() from error
+
+    async def _direct(
+        self, stream: str, subject: str, after: int, batch: int
+    ) -> tuple[list[Entry], bool]:
+        query = {
+            "seq": after + 1,
+            "next_by_subj": subject,
+            "batch": batch,
+            "max_bytes": _READ_BYTES,
+        }
+        request = Message(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query))
+        try:
+            replies = await self._connected()[1].ask_many(request, TIMEOUT)
+        except nats.errors.Error as error:
+            raise Unavailable("the broker did not finish a read") from error
+        found, more = jetstream.batch_read(replies)
+        self._saw(stream, found[-1][0] if found else 0)
+        return list(map(Entry._make, found)), more
+
+
+def guard(after: int) -> dict[str, str]:
+    return {"Nats-Expected-Last-Subject-Sequence": str(after)}
+
+
+def unique(key: str) -> dict[str, str]:
+    """Makes a second message with this key, within the dedupe window, a Duplicate."""
+    return {"Nats-Msg-Id": key}
+
+
+def _is_dense(after: int, until: int, count: int) -> bool:
+    return until - after <= _DENSE_GAP * count
+
+
+def _placed(message: Message, batch: str, place: int) -> Message:
+    subject, data, own = message
+    headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place)}
+    return Message(subject, data, headers | own if own else headers)

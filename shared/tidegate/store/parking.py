@@ -1,0 +1,40 @@
+"""Parked triggers. Each has a subject, and is parked until another event follows it there."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from tidegate.basics.statuses import Status
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import ParkingEnded, TriggerParked
+from tidegate.store import streams
+from tidegate.store.errors import again_on_conflict
+from tidegate.store.log import Entry, Log
+
+
+async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
+    for subject in await log.counts(streams.RUNS, subjects.ALL_PARKED):
+        if subjects.queue_owner(subject) in catalog.flows_by_id:
+            entry = await log.last(streams.RUNS, subject)
+            if entry and isinstance(entry.decode(), TriggerParked):
+                yield entry
+
+
+async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:
+    entry = await log.last(streams.RUNS, f"{subjects.parked(flow_id)}.{trigger_id}")
+    event = entry and entry.decode()
+    return (entry.seq, event) if entry and isinstance(event, TriggerParked) else None
+
+
+@again_on_conflict
+async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
+    if found := await parked_copy(log, flow_id, trigger_id):
+        seq, parked = found
+        now = datetime.now(UTC)
+        outcome = replace(
+            parked.outcome, status=status, reason=reason, parked=False, finished_at=now
+        )
+        ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
+        await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)

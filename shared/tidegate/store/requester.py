@@ -1,0 +1,99 @@
+"""Requests to the broker, and their answers.
+
+nats-py spends more on each message than the broker does: checks, a random token, a task for the
+timeout, parsed headers and a queue. So this uses only its connection and its parser.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import nats.errors
+from nats.aio.client import Client
+
+_NO_RESPONDERS = b"NATS/1.0 503"
+# Only a status, such as the one that ends a batched read, follows the version with a space.
+_STATUS = b"NATS/1.0 "
+
+
+class Message(NamedTuple):
+    subject: str
+    data: bytes
+    headers: dict[str, str] | None = None
+
+
+class Answer(NamedTuple):
+    headers: bytes
+    data: bytes
+
+
+class Requester:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._prefix = client.new_inbox()
+        self._tokens = itertools.count()
+        self._takers: dict[bytes, Callable[[Answer], None]] = {}
+
+    async def open(self) -> None:
+        own = (await self._client.subscribe(f"{self._prefix}.*"))._id
+        others = self._client._process_msg
+
+        async def route(sid: int, subject: bytes, reply: bytes, data: bytes, head: bytes) -> None:
+            if sid != own:
+                await others(sid, subject, reply, data, head)
+            elif take := self._takers.get(subject):
+                take(Answer(head or b"", data))
+
+        vars(self._client)["_process_msg"] = route
+
+    async def ask(self, message: Message, timeout: float, *, empty: bool = False) -> bytes:
+        """Waits past empty answers, which a plain subscriber to the subject may send by default."""
+        last = (await self._send(message, timeout, lambda answer: empty or bool(answer.data)))[-1]
+        if last.headers.startswith(_NO_RESPONDERS):
+            raise nats.errors.NoRespondersError
+        return last.data
+
+    async def ask_many(self, message: Message, timeout: float) -> list[Answer]:
+        """Every answer before the status that ends them."""
+        return (await self._send(message, timeout, lambda _: False))[:-1]
+
+    async def send_ahead(self, messages: Iterable[Message]) -> None:
+        """They leave with the next request. Their subjects and headers must need no checking."""
+        frames: list[bytes] = []
+        for subject, data, headers in messages:
+            lines = "\r\n".join(["NATS/1.0", *map(": ".join, (headers or {}).items()), "\r\n"])
+            head = lines.encode()
+            sizes = (subject.encode(), len(head), len(head) + len(data))
+            frames += (b"HPUB %s %d %d\r\n" % sizes, head, data, b"\r\n")
+        await self._client._send_command(b"".join(frames))
+
+    async def _send(
+        self, message: Message, timeout: float, is_last: Callable[[Answer], bool]
+    ) -> list[Answer]:
+        loop, address = asyncio.get_running_loop(), f"{self._prefix}.{next(self._tokens)}"
+        answers: list[Answer] = []
+        complete: asyncio.Future[bool] = loop.create_future()
+
+        def end(in_time: bool) -> None:
+            if not complete.done():
+                complete.set_result(in_time)
+
+        def take(answer: Answer) -> None:
+            if not complete.done():
+                answers.append(answer)
+                if is_last(answer) or answer.headers.startswith(_STATUS):
+                    end(True)
+
+        self._takers[address.encode()] = take
+        timer = loop.call_later(timeout, end, False)
+        try:
+            await self._client.publish(
+                message.subject, message.data, address, message.headers or None
+            )
+            if not await complete:
+                raise nats.errors.TimeoutError
+        finally:
+            timer.cancel()
+            del self._takers[address.encode()]
+        return answers

@@ -1,0 +1,65 @@
+"""Messages between processes that are not stored. Any of them can be lost on the way."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+import nats.errors
+from msgspec import Struct
+
+from tidegate.bodies.flow_responses import Response
+from tidegate.model import subjects
+from tidegate.store.errors import NotStored, as_unavailable
+from tidegate.store.log import Log
+
+T = TypeVar("T")
+
+
+class Wake(Struct):
+    """These queues have new triggers."""
+
+    queues: list[str]
+
+
+class FlowResponded(Struct):
+    trigger_id: str
+    # None if the flow has ended without a response of its own.
+    response: Response | None
+
+
+class ReportWanted(Struct):
+    """Every process answers with its metrics."""
+
+
+async def send(log: Log, subject: str, content: object) -> None:
+    """Bytes go as they are, and anything else as MessagePack."""
+    data = content if isinstance(content, bytes) else msgspec.msgpack.encode(content)
+    with contextlib.suppress(NotStored, nats.errors.Error):
+        await log.client.publish(subject, data)
+
+
+async def wake(log: Log, *queues: str) -> None:
+    if queues:
+        await send(log, subjects.WAKE, Wake(list(queues)))
+
+
+async def ask_all(
+    log: Log, subject: str, question: Struct, kind: type[T], patience: Callable[[list[T]], float]
+) -> list[T] | None:
+    """Collects answers until none has come for `patience(answers)` seconds.
+
+    Gives None if no process is subscribed, which the broker says with an empty answer.
+    """
+    client, answers = log.client, list[T]()
+    with as_unavailable(), contextlib.suppress(TimeoutError):
+        inbox = await client.subscribe(client.new_inbox())
+        try:
+            await client.publish(subject, msgspec.msgpack.encode(question), inbox.subject)
+            while data := (await asyncio.wait_for(inbox.next_msg(None), patience(answers))).data:
+                answers.append(msgspec.msgpack.decode(data, type=kind))
+            return None
+        finally:
+            await inbox.unsubscribe()
+    return answers

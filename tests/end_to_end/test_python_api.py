@@ -1,0 +1,64 @@
+"""What a project's own tools use: the client and `export`."""
+
+import json
+
+import pytest
+
+from tests.harness.stack import ADMIN_TOKEN, flow
+from tests.harness.waiting import free_port
+from tidegate.client import ApiError, Client
+
+PROJECT = (
+    'timezone = "Europe/Berlin"\n'
+    '[variables]\nkey = { type = "secret", env = "SHOP_KEY" }\n'
+    '[readers.audit]\ntoken = "literal-reader-token"\nflows = []\n'
+    '[webhooks.hidden]\ntoken = "literal-hook-token"\n'
+    '[webhooks.signed]\nverify = { scheme = "github", secret = "${key}" }\n'
+    + flow("good", 'retry = { for = "1h", max_delay = "1m" }', "variables.someName.default = 'a'")
+    + '[flows.nightly]\nschedule = { cron = "0 3 * * *" }\nurl_trigger = { token = "${key}" }\n'
+    'steps = [{ command = ["true"] }]\n'
+)
+
+
+@pytest.fixture(scope="module")
+def stack(module_project):
+    return module_project(PROJECT, {"SHOP_KEY": "value-of-the-secret"}).up()
+
+
+def test_the_client_starts_follows_and_reads(stack):
+    with Client(stack.url, ADMIN_TOKEN) as client:
+        started = client.start("good", {"someName": "b"})
+        trigger = client.trigger(started, wait=30)
+        assert (trigger.status, trigger.kind) == ("SUCCESS", "manual")
+        assert client.run(trigger.runs[0].run_id).triggers[0].id == started
+        client.trigger(sent := stack.send("good", {"n": 1}), wait=30)
+        assert json.loads(client.payload(sent)) == {"n": 1}
+        assert [found.id for found in client.triggers(flow="good", limit="1")] == [sent, started]
+        assert [found.name for found in client.flows()] == ["good", "nightly"]
+
+        position, first = next(client.events(types=["TriggerReceived"], after="0"))
+        _, second = next(client.events(types=["TriggerReceived"], after=position))
+        assert [event["data"]["triggerId"] for event in (first, second)] == [started, sent]
+
+
+def test_the_clients_errors_carry_the_status(stack):
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    for url, token, status in ((stack.url, "wrong", 401), (nowhere, ADMIN_TOKEN, 0)):
+        with Client(url, token) as client:
+            for results in (client.flows(), client.events()):
+                with pytest.raises(ApiError) as error:
+                    next(results)
+                assert error.value.status == status
+
+
+def test_an_export_applies_with_no_change_and_holds_no_secret(stack):
+    edit = {"steps": [{"command": ["true"]}], "description": "made through the API"}
+    assert stack.admin("PUT", "flows/edited", json=edit).is_success
+    before = stack.get("webhooks"), stack.get("flows/nightly")["url"]
+    exported = stack.cli("export")
+    assert "made through the API" in exported and "SHOP_KEY" in exported
+    assert "literal-" not in exported and "value-of-the-secret" not in exported
+    assert "No changes" in stack.apply(exported)
+    assert (stack.get("webhooks"), stack.get("flows/nightly")["url"]) == before
+    with Client(stack.url, "literal-reader-token") as reader:
+        assert list(reader.flows()) == []

@@ -1,0 +1,1 @@
+"""What released versions stored must still open."""

@@ -1,0 +1,1 @@
+"""Rules and single parts. No broker, and done within a minute."""

@@ -1,0 +1,19 @@
+"""Which nats-server `up` takes."""
+
+import shutil
+from pathlib import Path
+
+from tidegate_cli.up import nats_binary
+
+
+def test_an_older_broker_on_the_path_or_in_the_cache_is_passed_over(tmp_path, monkeypatch):
+    good = nats_binary.find()
+    (tmp_path / "tidegate").mkdir()
+    for old in (tmp_path / "nats-server", tmp_path / "tidegate/nats-server"):
+        old.write_text("#!/bin/sh\necho nats-server: v2.12.15\n")
+        old.chmod(0o755)
+    monkeypatch.delenv("TIDEGATE_NATS_SERVER", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nats_binary, "from_release", lambda to: Path(shutil.copy(good, to)))
+    assert nats_binary.find().read_bytes() == good.read_bytes()

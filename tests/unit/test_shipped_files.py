@@ -1,0 +1,90 @@
+"""What users copy or fetch: examples, project files in the docs, Compose files and the broker."""
+
+import functools
+import hashlib
+import http.server
+import io
+import platform
+import re
+import subprocess
+import tarfile
+import threading
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness.brokers import IMAGE
+from tidegate.project import project_file
+from tidegate_cli import step_code
+from tidegate_cli.up import nats_binary
+from tidegate_cli.up.main import SERVICES
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "examples").iterdir()), ids=lambda f: f.name)
+def test_every_example_passes_check(folder):
+    assert list(step_code.check(project_file.load(folder), folder)) == []
+
+
+def test_every_project_file_in_the_docs_is_valid():
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    blocks = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
+    assert blocks
+    for block in blocks:
+        project_file.parse(block)
+
+
+def test_compose_runs_each_service_with_a_health_check_and_a_synced_broker():
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    for name in SERVICES:
+        assert services[name]["command"][:2] == ["serve", name]
+        assert "/readyz" in " ".join(services[name]["healthcheck"]["test"])
+    assert services["nats"]["image"] == IMAGE
+    config = ROOT / "deploy/nats.conf"
+    assert "sync_interval: always" in config.read_text()
+    check = [nats_binary.find(), "-t", "--config", config]
+    subprocess.run(check, check=True, env={"NATS_PASSWORD": '"0123abc"'})
+
+
+def test_the_compose_cluster_has_three_nodes_and_two_of_each_service_behind_the_proxy():
+    text = re.sub(r"\$\{NATS_\w+[^}]*\}", "0123abc", (ROOT / "compose.yaml").read_text())
+    services = yaml.safe_load(text)["services"]
+    cluster = {name: one for name, one in services.items() if one["profiles"] == ["cluster"]}
+    for name in SERVICES:
+        assert [one.get("command") for one in cluster.values()].count(["serve", name]) == 2
+    for one in cluster.values():
+        assert set(one.get("depends_on", ())) <= set(cluster)
+    proxied = re.findall(r"server ([\w-]+):8080", (ROOT / "deploy/nginx.conf").read_text())
+    assert proxied == list(cluster["proxy"]["depends_on"])
+    check = [nats_binary.find(), "-t", "--config", ROOT / "deploy/nats-cluster.conf"]
+    for name in ("nats-1", "nats-2", "nats-3"):
+        assert cluster[name]["environment"]["NATS_NAME"] == name
+        subprocess.run(check, check=True, env=cluster[name]["environment"])
+
+
+@pytest.mark.parametrize("tampered", [False, True])
+def test_a_release_is_checked_against_its_published_checksum(tmp_path, tampered):
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    name = f"nats-server-{nats_binary.RELEASE}-{platform.system().lower()}-{machine}"
+    archive = tmp_path / nats_binary.RELEASE / f"{name}.tar.gz"
+    archive.parent.mkdir()
+    with tarfile.open(archive, "w:gz") as tar:
+        member = tarfile.TarInfo(f"{name}/nats-server")
+        member.size = 6
+        tar.addfile(member, io.BytesIO(b"binary"))
+    digest = hashlib.sha256(archive.read_bytes() + b"!" * tampered).hexdigest()
+    archive.with_name("SHA256SUMS").write_text(f"{digest}  {archive.name}\n")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fetch = functools.partial(
+            nats_binary.from_release, tmp_path, f"http://127.0.0.1:{server.server_port}"
+        )
+        if tampered:
+            with pytest.raises(nats_binary.FetchFailed, match="checksum"):
+                fetch()
+        else:
+            assert fetch().read_bytes() == b"binary"
+        server.shutdown()
