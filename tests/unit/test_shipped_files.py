@@ -88,3 +88,17 @@ def test_a_release_is_checked_against_its_published_checksum(tmp_path, tampered)
         else:
             assert fetch().read_bytes() == b"binary"
         server.shutdown()
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_paths_that_guide_a_newcomer_exist(page):
+    roots = {
+        "tidegate": "shared/tidegate",
+        "gateway": "services/gateway/tidegate_gateway",
+        "runner": "services/runner/tidegate_runner",
+        "cli": "cli/tidegate_cli",
+        "tests": "tests",
+    }
+    named = re.findall(rf"`({'|'.join(roots)})/([\w./]+)`", (ROOT / page).read_text())
+    assert named
+    assert [path for root, path in named if not (ROOT / roots[root] / path).exists()] == []
