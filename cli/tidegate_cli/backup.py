@@ -1,4 +1,4 @@
-"""Backups: a zip file with the broker's own snapshot of each stream."""
+"""Writes and restores backups, which are zip files with the broker's snapshot of each stream."""
 
 import json
 import zipfile
@@ -13,7 +13,7 @@ from tidegate.basics.private_files import private_file
 from tidegate.basics.units import KIB
 from tidegate.store import streams
 
-# Each comes before what it refers to, so nothing in a live backup points at something missing.
+# A stream is saved before those it refers to, so a live backup points at nothing that it lacks.
 _STREAMS = (
     streams.RUNS,
     streams.TRIGGERS,
@@ -22,9 +22,9 @@ _STREAMS = (
     streams.DEFINITIONS,
 )
 _CHUNK = 512 * KIB
-_PATIENCE = 60
+_TIMEOUT = 60
 # The broker checks and indexes a whole stream before it answers the last chunk.
-_RESTORE_PATIENCE = 3600
+_LAST_CHUNK_TIMEOUT = 3600
 _TRIES = 3
 
 
@@ -36,11 +36,11 @@ def _checked(data: bytes) -> dict[str, Any]:
 
 
 async def _ask(client: Client, api: str, **request: Any) -> dict[str, Any]:
-    reply = await client.request(f"$JS.API.STREAM.{api}", json.dumps(request).encode(), _PATIENCE)
+    reply = await client.request(f"$JS.API.STREAM.{api}", json.dumps(request).encode(), _TIMEOUT)
     return _checked(reply.data)
 
 
-async def _present(client: Client) -> set[str]:
+async def _existing_streams(client: Client) -> set[str]:
     return set((await _ask(client, "NAMES"))["streams"] or ()) & set(_STREAMS)
 
 
@@ -48,7 +48,7 @@ async def _snapshot(client: Client, stream: str, archive: zipfile.ZipFile) -> di
     chunks = await client.subscribe(inbox := client.new_inbox())
     reply = await _ask(client, f"SNAPSHOT.{stream}", deliver_subject=inbox, chunk_size=_CHUNK)
     with archive.open(f"{stream}.snapshot", "w", force_zip64=True) as file:
-        while (chunk := await chunks.next_msg(_PATIENCE)).data:
+        while (chunk := await chunks.next_msg(_TIMEOUT)).data:
             file.write(chunk.data)
             if chunk.reply:
                 await chunk.respond(b"")
@@ -65,22 +65,22 @@ async def _write(client: Client, file: IO[bytes]) -> int:
         revision = (await _ask(client, f"INFO.{streams.DEFINITIONS}"))["state"]["last_seq"]
         with zipfile.ZipFile(file, "w") as archive:
             states = {stream: await _snapshot(client, stream, archive) for stream in _STREAMS}
-        # Definitions and triggers refer to each other, so no order of the two is safe.
+        # Definitions and triggers refer to each other, so a changed definition means a new try.
         if states[streams.DEFINITIONS]["last_seq"] == revision:
             return int(states[streams.TRIGGERS]["messages"])
     raise CannotStart("the definitions kept changing during the backup; try again without applying")
 
 
 async def save(client: Client, path: Path) -> int:
-    """Gives the number of triggers."""
-    if await _present(client) != set(_STREAMS):
+    """Writes a backup to `path`, and returns the number of triggers in it."""
+    if await _existing_streams(client) != set(_STREAMS):
         raise CannotStart("this broker holds no Tidegate log")
     with private_file(path) as file:
         return await _write(client, file)
 
 
 def check(path: Path) -> None:
-    """Reads all of it, so that a damaged file is refused before anything is restored."""
+    """Reads the whole file, so that a damaged one is refused before anything is restored."""
     wanted = {f"{stream}.{part}" for stream in _STREAMS for part in ("json", "snapshot")}
     try:
         with zipfile.ZipFile(path) as archive:
@@ -99,19 +99,19 @@ async def _load(client: Client, stream: str, archive: zipfile.ZipFile, replicas:
     saved = json.loads(archive.read(f"{stream}.json"))
     saved["config"]["num_replicas"] = replicas
     if stream == streams.DEFINITIONS:
-        # A projection of the log that was backed up may be ahead of this one.
+        # A new id makes projections rebuild, since one of the old log may be ahead of the backup.
         saved["config"]["metadata"][streams.LOG_ID] = short_id()
     subject = (await _ask(client, f"RESTORE.{stream}", **saved))["deliver_subject"]
     with archive.open(f"{stream}.snapshot") as file:
         while chunk := file.read(_CHUNK):
-            _checked((await client.request(subject, chunk, _PATIENCE)).data)
-    _checked((await client.request(subject, b"", _RESTORE_PATIENCE)).data)
+            _checked((await client.request(subject, chunk, _TIMEOUT)).data)
+    _checked((await client.request(subject, b"", _LAST_CHUNK_TIMEOUT)).data)
     return int(saved["state"]["messages"])
 
 
 async def restore(client: Client, path: Path, replicas: int) -> int:
-    """Gives the number of triggers. Services refuse a log that lacks the last stream."""
-    if await _present(client):
+    """Returns the number of triggers. Services refuse a half-restored log by its missing stream."""
+    if await _existing_streams(client):
         raise CannotStart(
             "this broker already holds a Tidegate log, which restore never overwrites; "
             "use an empty broker or data folder, before any service has started on it"

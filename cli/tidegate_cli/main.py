@@ -21,18 +21,9 @@ from tidegate_cli.commands import (
 )
 from tidegate_cli.up.discovery import NotFound
 
-# A traceback with local variables could show a secret.
+# Typer's own tracebacks are off, because they can show a secret in a local variable.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (
-    servers,
-    project,
-    runs,
-    status,
-    queues,
-    schedules,
-    watch,
-    backups,
-):
+for module in (servers, project, runs, status, queues, schedules, watch, backups):
     app.add_typer(module.commands)
 
 

@@ -1,4 +1,4 @@
-"""The files that `tidegate init` writes."""
+"""Writes the small project that `tidegate init` creates."""
 
 from pathlib import Path
 

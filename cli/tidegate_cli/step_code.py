@@ -15,17 +15,17 @@ from tidegate.project.definitions import Project
 
 
 def check(project: Project, folder: Path) -> Iterator[Fault]:
-    function = cache(lambda target: _function(target, folder))
+    function = cache(lambda target: _function_fault(target, folder))
     for name, flow in project.flows.items():
         for index, step in enumerate(flow.steps):
             path = f"flows.{name}.steps[{index}]"
             if step.python and (message := function(step.python)):
                 yield Fault(f"{path}.python", message)
-            if step.command and (message := _program(step.command[0], folder)):
+            if step.command and (message := _program_fault(step.command[0], folder)):
                 yield Fault(f"{path}.command", message)
 
 
-def _function(target: str, folder: Path) -> str | None:
+def _function_fault(target: str, folder: Path) -> str | None:
     module, _, name = target.partition(":")
     top = module.partition(".")[0]
     if PathFinder.find_spec(top, [str(folder)]) is None:
@@ -49,20 +49,18 @@ def _function(target: str, folder: Path) -> str | None:
 
 
 def _names(tree: ast.AST) -> Iterator[str]:
-    """Every name that the module may define, generously."""
+    """Yields every name that the module may define. It errs towards too many, to refuse nothing."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.alias):
             yield node.asname or node.name
-        elif isinstance(node, ast.Name) and (
-            isinstance(node.ctx, ast.Store) or node.id == "globals"
-        ):
+        elif isinstance(node, ast.Name) and (type(node.ctx) is ast.Store or node.id == "globals"):
             yield node.id
 
 
-def _program(program: str, folder: Path) -> str | None:
-    # Programs elsewhere may exist only where the runner is.
+def _program_fault(program: str, folder: Path) -> str | None:
+    # A program outside the project may exist only on the runner's machine, so it is not checked.
     if "${" in program or os.path.isabs(program):  # noqa: PTH117
         return None
     path = folder / program

@@ -21,8 +21,8 @@ commands = typer.Typer()
 
 
 @contextlib.asynccontextmanager
-async def _reachable(settings: Settings) -> AsyncIterator[Settings]:
-    """The outside broker, or that of a running `up`, or else the data folder's own for a while."""
+async def _with_broker(settings: Settings) -> AsyncIterator[Settings]:
+    """Uses the outside broker or a running `up`'s, or else starts the data folder's for a while."""
     from tidegate_cli.up import embedded_broker, nats_binary
     from tidegate_cli.up.supervisor import Supervisor
 
@@ -54,7 +54,7 @@ async def _on_broker(settings: Settings, work: Callable[["Client"], Awaitable[in
         pass
 
     try:
-        async with _reachable(settings) as reached:
+        async with _with_broker(settings) as reached:
             chosen = broker.options(reached)
             chosen.update(allow_reconnect=False, max_reconnect_attempts=1, error_cb=quiet)
             async with await nats.connect(**chosen) as client:

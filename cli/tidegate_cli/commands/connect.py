@@ -1,19 +1,13 @@
 """Gives client commands their API client."""
 
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from tidegate.replies import ApiError
 from tidegate_cli.up import discovery
 
 if TYPE_CHECKING:
     from tidegate.client import Client
-
-T = TypeVar("T")
-_PATIENCE = 60
 
 
 def client(project: Path | None = None) -> "Client":
@@ -28,15 +22,3 @@ def client(project: Path | None = None) -> "Client":
     if not token:
         raise discovery.NotFound("TIDEGATE_URL is set, so TIDEGATE_ADMIN_TOKEN must be too")
     return Client(url, token.strip())
-
-
-def patiently(call: Callable[[], T]) -> T:
-    """Repeats a read while the gateway or the broker restarts."""
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
-            return call()
-        except ApiError as error:
-            if error.status not in (0, 503) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.5)

@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each has a `TIDEGATE_*` variable."""
+"""Defines the arguments and flags that commands share, and turns them into settings."""
 
 import os
 from pathlib import Path
@@ -28,8 +28,7 @@ def _size(text: str) -> int:
 
 
 Folder = Annotated[
-    Path,
-    typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder."),
+    Path, typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder.")
 ]
 FlowName = Annotated[str, typer.Argument(metavar="FLOW")]
 Host = Annotated[str, flag("host", "The address to listen on.")]
@@ -80,7 +79,7 @@ Json = Annotated[bool, flag("json", "Print JSON.")]
 
 def project_folder(given: Path) -> Path:
     """Keeps the links in the path, so that one can be pointed at a new release later."""
-    # People also name the file itself.
+    # People sometimes give the project file instead of its folder.
     folder = given.parent if given.is_file() else given
     # Only the shell knows through which links it has come to the working folder.
     spelled = Path(os.path.normpath(Path(os.environ.get("PWD", "")).absolute() / folder))
@@ -90,7 +89,7 @@ def project_folder(given: Path) -> Path:
 
 
 def settings(context: typer.Context) -> Settings:
-    """For commands that name their parameters after the settings."""
+    """Builds the settings from those parameters of a command that are named like a setting."""
     given = context.params
     project = project_folder(Path(given["folder"]))
     data = Path(given["data"] or discovery.data_folder(project)).resolve()

@@ -1,4 +1,4 @@
-"""Commands about the project file."""
+"""Commands that create, check, apply and export the project file, and print schemas."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -38,7 +38,7 @@ def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
     folder = options.project_folder(folder)
     project, secrets = _load(folder), Secrets(folder)
     tables = (project.variables, *(flow.variables for flow in project.flows.values()))
-    # Only warnings: the machine that checks need not be the one that has the secrets.
+    # These are only warnings, since the machine that checks need not be the one with the secrets.
     warnings = [
         f'the secret "{name}" has no value here: {why_empty(variable)}'
         for table in tables
@@ -89,12 +89,10 @@ def apply(
 def export(json: options.Json = False) -> None:
     """Print the definitions in force as a project file, with edits made in the console."""
     project = connect.client().project()
-    # As bytes, since TOML is UTF-8 whatever the terminal's encoding.
-    return (
-        show.as_json(project)
-        if json
-        else typer.echo(project_file.render(project).encode(), nl=False)
-    )
+    if json:
+        return show.as_json(project)
+    # It is written as bytes, since TOML is UTF-8 whatever the terminal's encoding.
+    return typer.echo(project_file.render(project).encode(), nl=False)
 
 
 @commands.command()

@@ -12,7 +12,7 @@ from tidegate_cli.commands import connect, options, show
 
 commands = typer.Typer()
 
-_AT_ONCE = 500
+_BATCH_SIZE = 500
 _REASONS_SHOWN = 10
 
 Call = Callable[..., Handled]
@@ -70,7 +70,7 @@ def discard(
 
 
 def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, Handled]:
-    """Triggers may change while the operator is asked, so the call keeps the filter."""
+    """Returns the call and what it would affect. It keeps the filter, as triggers may change."""
     call = partial(act, **filters, once=not ids)
     return call, call(ids=ids or None, dry_run=True)
 
@@ -106,14 +106,12 @@ def _in_batches(call: Call, found: Handled, verb: str) -> Handled:
         ([item.id for item in found.items if not item.flows], []),
     ]
     batches = [
-        (ids[start : start + _AT_ONCE], flows)
+        (ids[start : start + _BATCH_SIZE], flows)
         for ids, flows in groups
-        for start in range(0, len(ids), _AT_ONCE)
+        for start in range(0, len(ids), _BATCH_SIZE)
     ]
-    refusal = None
-    for batch, flows in track(
-        batches, verb, console=Console(stderr=True), disable=not sys.stderr.isatty()
-    ):
+    refusal, console = None, Console(stderr=True)
+    for batch, flows in track(batches, verb, console=console, disable=not sys.stderr.isatty()):
         try:
             handled = call(ids=batch, flows=flows)
         except ApiError as error:

@@ -1,5 +1,6 @@
-"""Commands that start flows."""
+"""The `run` command, which starts a flow by hand and can follow its log."""
 
+import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tidegate.basics.statuses import Status
-from tidegate.replies import Started, TriggerDetail
+from tidegate.replies import ApiError, Started, TriggerDetail
 from tidegate_cli.commands import connect, options, show
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ commands = typer.Typer()
 _EXIT_CODES = {Status.SUCCESS: 0, Status.WARNING: 0, Status.ERROR: 1}
 _OTHER_OUTCOME = 3
 _LOG_POLL_SECONDS = 0.25
+_RETRY_SECONDS = 60
 IdempotencyKey = Annotated[
     str | None, typer.Option(metavar="KEY", help="A repeat with the same key starts nothing new.")
 ]
@@ -55,9 +57,8 @@ def run(
 ) -> None:
     """Start a flow by hand, even an inactive one."""
     variables: dict[str, str | Path] = {**_assignments("--set", values)}
-    variables |= {
-        name: Path(path).expanduser() for name, path in _assignments("--file", files).items()
-    }
+    for name, path in _assignments("--file", files).items():
+        variables[name] = Path(path).expanduser()
     client = connect.client()
     try:
         trigger_id = client.start(
@@ -68,11 +69,10 @@ def run(
             idempotency_key=idempotency_key,
         )
     except OSError as error:
-        raise typer.BadParameter(
-            f"{error.filename}: {error.strerror}", param_hint="--file"
-        ) from None
+        message = f"{error.filename}: {error.strerror}"
+        raise typer.BadParameter(message, param_hint="--file") from None
     if not json:
-        # The trigger of a repeat may have run long ago.
+        # A repeated key gives the earlier trigger, which may have run long ago.
         status = client.trigger(trigger_id).status if idempotency_key else Status.QUEUED
         show.say(f"Trigger {trigger_id} is {status}")
     if not wait:
@@ -82,14 +82,26 @@ def run(
     raise typer.Exit(_EXIT_CODES.get(trigger.status, _OTHER_OUTCOME))
 
 
+def _poll(client: "Client", trigger_id: str) -> TriggerDetail:
+    """Keeps asking for a while if the gateway or the broker is restarting."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            return client.trigger(trigger_id, wait=_LOG_POLL_SECONDS)
+        except ApiError as error:
+            if error.status not in (0, 503) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+
+
 def _follow(client: "Client", trigger_id: str, *, quiet: bool) -> TriggerDetail:
     shown: Counter[str] = Counter()
     while True:
-        trigger = connect.patiently(lambda: client.trigger(trigger_id, wait=_LOG_POLL_SECONDS))
+        trigger = _poll(client, trigger_id)
         seen: Counter[str] = Counter()
         for line in () if quiet else trigger.log:
             seen[key := repr(line)] += 1
-            # A cycle's first line is known only once it has ended, and would come out of order.
+            # A cycle's opening line exists only once it has ended, so it is left out as too late.
             if seen[key] > shown[key] and (line.step or line.level != "INFO"):
                 show.log([line])
         shown |= seen

@@ -1,4 +1,4 @@
-"""Commands about schedules and plans."""
+"""Commands that preview and backfill schedules, and show the plan's usage."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,11 +19,11 @@ schedule = typer.Typer(no_args_is_help=True, help="Work with schedules.")
 commands.add_typer(schedule, name="schedule")
 
 
-def _text(help_text: str, metavar: str = "TEXT") -> Any:
+def _option(help_text: str, metavar: str = "TEXT") -> Any:
     return typer.Option(help=help_text, metavar=metavar, show_default=False)
 
 
-def _items(texts: list[str] | None) -> list[str] | None:
+def _split_commas(texts: list[str] | None) -> list[str] | None:
     return [item.strip() for text in texts for item in text.split(",")] if texts else None
 
 
@@ -32,14 +32,14 @@ def preview(
     flow: Annotated[
         str | None, typer.Argument(help="A flow in this folder's project file.")
     ] = None,
-    every: Annotated[str | None, _text("An interval, such as 15m.")] = None,
-    times: Annotated[str | None, _text("Such as 'monday=9:00,17:00|friday=12:00'.")] = None,
-    cron: Annotated[str | None, _text("Five fields; several with ||.")] = None,
-    timezone: Annotated[str | None, _text("By default the project's, else UTC.", "ZONE")] = None,
-    skip_hours: Annotated[list[str] | None, _text("Such as 0,1,2.")] = None,
-    skip_days: Annotated[list[str] | None, _text("Such as saturday,sunday.")] = None,
-    next_run: Annotated[str | None, _text("The first run's time.", "TIME")] = None,
-    after: Annotated[str | None, _text("By default now.", "TIME")] = None,
+    every: Annotated[str | None, _option("An interval, such as 15m.")] = None,
+    times: Annotated[str | None, _option("Such as 'monday=9:00,17:00|friday=12:00'.")] = None,
+    cron: Annotated[str | None, _option("Five fields; several with ||.")] = None,
+    timezone: Annotated[str | None, _option("By default the project's, else UTC.", "ZONE")] = None,
+    skip_hours: Annotated[list[str] | None, _option("Such as 0,1,2.")] = None,
+    skip_days: Annotated[list[str] | None, _option("Such as saturday,sunday.")] = None,
+    next_run: Annotated[str | None, _option("The first run's time.", "TIME")] = None,
+    after: Annotated[str | None, _option("By default now.", "TIME")] = None,
     count: Annotated[int, typer.Option(help="How many instants.")] = 5,
     language: Annotated[str, typer.Option(help="en or de.")] = "en",
     json: options.Json = False,
@@ -53,25 +53,23 @@ def preview(
     scheduled = {name: f.schedule for name, f in project.flows.items() if f.schedule}
     if flow and flow not in scheduled:
         raise Invalid([Fault(flow, f"no such flow has a schedule{suggest(flow, scheduled)}")])
-    hours = [int(h) if h.isascii() and h.isdigit() else h for h in _items(skip_hours) or ()]
+    hours = [int(h) if h.isascii() and h.isdigit() else h for h in _split_commas(skip_hours) or ()]
     given = {
         "every": every,
         "times": times,
         "cron": cron,
         "timezone": timezone,
         "skip_hours": hours or None,
-        "skip_days": _items(skip_days),
+        "skip_days": _split_commas(skip_days),
         "next_run": next_run,
         "after": after,
         "count": count,
         "language": language,
     }
-    keys = (asdict(scheduled[flow]) if flow else {}) | {
-        k: v for k, v in given.items() if v is not None
-    }
-    result = Preview(
-        *preview(conversion.convert(keys, PreviewRequest), project.timezone, datetime.now(UTC))
-    )
+    keys = asdict(scheduled[flow]) if flow else {}
+    keys |= {name: value for name, value in given.items() if value is not None}
+    request = conversion.convert(keys, PreviewRequest)
+    result = Preview(*preview(request, project.timezone, datetime.now(UTC)))
     if json:
         return show.as_json(result)
     lines = (f"  {datetime.fromisoformat(instant):%a} {instant}" for instant in result.next)

@@ -23,7 +23,7 @@ class ServiceName(StrEnum):
 
 
 def _settings(context: typer.Context) -> Settings:
-    # Child processes read it too.
+    # The format goes into the environment, because child processes read it from there too.
     os.environ["TIDEGATE_LOG_FORMAT"] = context.params["log_format"]
     return options.settings(context)
 
@@ -79,7 +79,7 @@ def serve(
     """Run one service against a broker."""
     if not nats:
         raise CannotStart("name the broker with --nats or TIDEGATE_NATS")
-    # Imported late, so that each process holds only its own service in memory.
+    # The imports are late, so that each process holds only its own service in memory.
     from tidegate.service.life_cycle import serve
 
     serve(service, _settings(context), importlib.import_module(f"tidegate_{service}.main").set_up)

@@ -55,7 +55,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str)
     grid = Table(*(headings[index] for index in used), box=None, pad_edge=False)
     for row in cells:
         grid.add_row(*(Text(row[index], _COLOURS.get(row[index], "")) for index in used))
-    # Never narrowed: an id or address that is cut or folded cannot be copied.
+    # The table is never narrowed, because an id or address that is cut or folded cannot be copied.
     console = Console(width=100_000)
     with console.capture() as capture:
         console.print(grid)
@@ -69,13 +69,11 @@ def _brief(text: str | None) -> str:
 
 def flows(items: list[FlowStatus]) -> None:
     counted = (Status.RUNNING, Status.SUCCESS, Status.WARNING, Status.ERROR)
-    rows = [
-        (
-            *(flow.name, "active" if flow.active else "inactive", flow.webhook, flow.next_run),
-            *(flow.waiting, *(flow.counts[status] for status in counted), flow.url),
-        )
-        for flow in items
-    ]
+    rows = []
+    for flow in items:
+        state = "active" if flow.active else "inactive"
+        counts = [flow.waiting, *(flow.counts[status] for status in counted)]
+        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, flow.url))
     table(("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted, "URL"), rows, "No flows.")
     for flow in items:
         if flow.reason:
@@ -83,18 +81,12 @@ def flows(items: list[FlowStatus]) -> None:
 
 
 def webhooks(items: list[WebhookStatus]) -> None:
-    rows = [
-        (
-            *(
-                webhook.name,
-                "active" if webhook.active else "inactive",
-                webhook.url + ("?t=TOKEN" if webhook.needs_token else ""),
-            ),
-            *(", ".join(webhook.flows) or "none", webhook.waiting),
-            next((f"{_plain(r.time)} {r.status} {r.reason}" for r in webhook.refusals), None),
-        )
-        for webhook in items
-    ]
+    rows = []
+    for hook in items:
+        state = "active" if hook.active else "inactive"
+        url = hook.url + ("?t=TOKEN" if hook.needs_token else "")
+        refusal = next((f"{_plain(r.time)} {r.status} {r.reason}" for r in hook.refusals), None)
+        rows.append((hook.name, state, url, ", ".join(hook.flows) or "none", hook.waiting, refusal))
     table(("WEBHOOK", "STATE", "URL", "FLOWS", "WAITING", "LAST REFUSAL"), rows, "No webhooks.")
 
 
@@ -122,9 +114,8 @@ def triggers(items: Sequence[TriggerStatus]) -> None:
 
 
 def _note(item: TriggerStatus) -> str:
-    return _brief(
-        item.last_error or item.reason or (item.waiting_for and f"waits for {item.waiting_for}")
-    )
+    waits = item.waiting_for and f"waits for {item.waiting_for}"
+    return _brief(item.last_error or item.reason or waits)
 
 
 def trigger(item: TriggerDetail) -> None:

@@ -100,7 +100,7 @@ def cancel(
     client = connect.client()
     found = _look_up(client, identifier.strip())
     if isinstance(found, TriggerDetail):
-        run = client.cancel(_run_at(found, flow), found.id)
+        run = client.cancel(_running_run_id(found, flow), found.id)
     elif flow in (None, found.flow):
         run = client.cancel(found.id)
     else:
@@ -110,7 +110,7 @@ def cancel(
         show.complain("Not cancelled yet. The request stands until the run's runner answers.")
 
 
-def _run_at(trigger: TriggerDetail, flow: str | None) -> str:
+def _running_run_id(trigger: TriggerDetail, flow: str | None) -> str:
     runs = [run for run in trigger.runs if flow in (None, run.flow)]
     running = {run.flow: run.run_id for run in runs if run.status is Status.RUNNING and run.run_id}
     if len(running) > 1:

@@ -1,4 +1,4 @@
-"""Commands for watching and diagnosing."""
+"""Commands that follow events and diagnose problems: `tail` and `doctor`."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_SHOWN = ("flow", "webhook", "status", "triggerId", "runId", "reason")
+_FIELDS_SHOWN = ("flow", "webhook", "status", "triggerId", "runId", "reason")
 
 
 @commands.command()
@@ -56,7 +56,7 @@ def _lines(event: dict[str, Any]) -> Iterator[str]:
     if event["type"] == "OutputLogged":
         yield from (f"{time}   {data['flow']} | {line['message']}" for line in data["lines"])
     else:
-        facts = " ".join(f"{key}={data[key]}" for key in _SHOWN if key in data)
+        facts = " ".join(f"{key}={data[key]}" for key in _FIELDS_SHOWN if key in data)
         yield f"{time} {event['type']} {facts}".rstrip()
 
 
@@ -64,7 +64,7 @@ def _lines(event: dict[str, Any]) -> Iterator[str]:
 def doctor(json: options.Json = False) -> None:
     """Name what is wrong and what to do. It exits with 1 if there is a problem."""
     folder = discovery.project_around()
-    project, found = _file(folder) if folder else (None, [])
+    project, found = _check_file(folder) if folder else (None, [])
     try:
         client = connect.client()
         found += client.doctor()
@@ -77,24 +77,20 @@ def doctor(json: options.Json = False) -> None:
     if json:
         show.as_json(Page(found, None))
     for finding in () if json else found:
-        show.say(
-            f"{finding.level:<8} {finding.what}"
-            + (finding.advice and f"\n{'':<8} -> {finding.advice}")
-        )
+        show.say(f"{finding.level:<8} {finding.what}")
+        if finding.advice:
+            show.say(f"{'':<8} -> {finding.advice}")
     raise typer.Exit(any(finding.level == "problem" for finding in found))
 
 
-def _file(folder: Path) -> tuple[Project | None, list[Finding]]:
+def _check_file(folder: Path) -> tuple[Project | None, list[Finding]]:
     try:
         project = project_file.load(folder)
     except Invalid as error:
-        return None, [
-            Finding("problem", str(fault), f"mend {project_file.NAME}") for fault in error.faults
-        ]
-    found = [
-        Finding("problem", str(fault), "mend the step")
-        for fault in step_code.check(project, folder)
-    ]
+        advice = f"mend {project_file.NAME}"
+        return None, [Finding("problem", str(fault), advice) for fault in error.faults]
+    faults = step_code.check(project, folder)
+    found = [Finding("problem", str(fault), "mend the step") for fault in faults]
     return project, found or [Finding("ok", f"{project_file.NAME} is valid")]
 
 
@@ -102,12 +98,7 @@ def _unapplied(client: "Client", project: Project) -> list[Finding]:
     try:
         changed = [change.key for change in client.apply(project, dry_run=True).changes]
     except ApiError as error:
-        return [
-            Finding(
-                "warning",
-                f"the file cannot be applied as it is: {error}",
-                "see `tidegate apply --help`",
-            )
-        ]
+        what = f"the file cannot be applied as it is: {error}"
+        return [Finding("warning", what, "see `tidegate apply --help`")]
     what = f"the file has changes that are not applied: {', '.join(changed[:10])}"
     return [Finding("warning", what, "`tidegate apply`")] if changed else []

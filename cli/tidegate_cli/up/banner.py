@@ -1,4 +1,4 @@
-"""What `up` prints once it is ready."""
+"""Composes the text that `up` prints once it is ready."""
 
 import os
 import shlex
@@ -12,15 +12,13 @@ _LISTED = 10
 
 
 def text(settings: Settings, url: str, catalog: Catalog, outcome: str) -> str:
-    from_environment = bool(os.environ.get("TIDEGATE_ADMIN_TOKEN"))
+    token_file = settings.data / "admin-token"
+    token_source = "TIDEGATE_ADMIN_TOKEN" if os.environ.get("TIDEGATE_ADMIN_TOKEN") else token_file
     rows = [
         ("project", f"{settings.project} ({outcome})"),
         ("console", f"{url}/"),
         ("broker", broker.without_credentials(settings.nats)),
-        (
-            "admin token",
-            "TIDEGATE_ADMIN_TOKEN" if from_environment else settings.data / "admin-token",
-        ),
+        ("admin token", token_source),
     ]
     addresses = list(_addresses(catalog, url))
     rows += [(label, address) for label, address, _ in addresses[:_LISTED]]

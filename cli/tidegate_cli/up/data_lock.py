@@ -10,14 +10,14 @@ import psutil
 from tidegate.basics.errors import CannotStart
 
 # After a kill, the processes of the last `up` take a moment to go.
-_PATIENCE = 5.0
+_WAIT_SECONDS = 5.0
 
 
 def acquire(data: Path) -> int:
     """The broker inherits the lock, so it is held for as long as anything writes to the log."""
     lock = os.open(data / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-    deadline = time.monotonic() + _PATIENCE
-    while not _take(lock, fcntl.LOCK_EX):
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not _try_lock(lock, fcntl.LOCK_EX):
         holder = os.pread(lock, 20, 0).decode()
         if holder.isdigit() and _alive(int(holder)):
             raise CannotStart(
@@ -40,12 +40,12 @@ def acquire(data: Path) -> int:
 def is_held(data: Path) -> bool:
     try:
         with (data / "lock").open() as file:
-            return not _take(file.fileno(), fcntl.LOCK_SH)
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
 
 
-def _take(lock: int, kind: int) -> bool:
+def _try_lock(lock: int, kind: int) -> bool:
     try:
         fcntl.flock(lock, kind | fcntl.LOCK_NB)
     except BlockingIOError:

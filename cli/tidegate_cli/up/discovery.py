@@ -1,4 +1,4 @@
-"""How client commands find a running `tidegate up` on this machine."""
+"""Lets client commands find a running `tidegate up` on this machine."""
 
 import contextlib
 import hashlib
@@ -29,16 +29,16 @@ def _pointers() -> Path:
     return cache_folder() / "running"
 
 
-def _name(path: Path) -> str:
+def _path_digest(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
 
 
 def _link_note(project: Path) -> Path:
-    return cache_folder() / "linked" / _name(project)
+    return cache_folder() / "linked" / _path_digest(project)
 
 
 def data_folder(project: Path) -> Path:
-    """The default. A link that was pointed at a new release keeps the folder that it had."""
+    """Gives the default data folder. A link that now points at a new release keeps its old one."""
     own = project / ".tidegate"
     with contextlib.suppress(OSError):
         earlier = Path(os.fsdecode(_link_note(project).read_bytes()))
@@ -47,7 +47,7 @@ def data_folder(project: Path) -> Path:
     return own
 
 
-def _point(pointer: Path, data: Path) -> None:
+def _write_pointer(pointer: Path, data: Path) -> None:
     with contextlib.suppress(OSError):
         pointer.parent.mkdir(parents=True, exist_ok=True)
         pointer.write_bytes(os.fsencode(data))
@@ -55,12 +55,12 @@ def _point(pointer: Path, data: Path) -> None:
 
 @contextlib.contextmanager
 def announce(data: Path, running: Running) -> Iterator[None]:
-    """The token stays in the data folder. The cache only points there."""
+    """Makes this `up` findable. The cache only points to the data folder, which has the token."""
     write_private(data / "up.json", msgspec.json.encode(running).decode())
-    pointer, project = _pointers() / _name(data), Path(running.project)
-    _point(pointer, data)
+    pointer, project = _pointers() / _path_digest(data), Path(running.project)
+    _write_pointer(pointer, data)
     if project != project.resolve() and data == data_folder(project).resolve():
-        _point(_link_note(project), data)
+        _write_pointer(_link_note(project), data)
     try:
         yield
     finally:
@@ -69,7 +69,7 @@ def announce(data: Path, running: Running) -> Iterator[None]:
                 path.unlink()
 
 
-def _in(data: Path) -> Running | None:
+def _running_in(data: Path) -> Running | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
         if data_lock.is_held(data):
             return msgspec.json.decode((data / "up.json").read_bytes(), type=Running)
@@ -80,7 +80,7 @@ def all_running() -> list[Running]:
     found = []
     for pointer in _pointers().glob("*"):
         with contextlib.suppress(OSError):
-            found.append(_in(Path(os.fsdecode(pointer.read_bytes()))))
+            found.append(_running_in(Path(os.fsdecode(pointer.read_bytes()))))
     return list(filter(None, found))
 
 
@@ -90,18 +90,16 @@ def project_around() -> Path | None:
 
 
 def find(project: Path | None) -> Running:
-    """The `up` of the given project, or of the one around here, or else the only one."""
+    """Finds the `up` of the given project, or of the one around here, or else the only one."""
     if data := os.environ.get("TIDEGATE_DATA"):
-        if running := _in(Path(data)):
+        if running := _running_in(Path(data)):
             return running
         raise NotFound(f"no `tidegate up` is running with TIDEGATE_DATA={data}")
     project = project.resolve() if project else project_around()
-    if project and (running := _in(project / ".tidegate")):
+    if project and (running := _running_in(project / ".tidegate")):
         return running
-    # Never another project's: a command meant for this one would change it.
-    candidates = [
-        r for r in all_running() if project is None or Path(r.project).resolve() == project
-    ]
+    # Another project's `up` is never chosen, since the command would change the wrong project.
+    candidates = [r for r in all_running() if not project or Path(r.project).resolve() == project]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

@@ -1,4 +1,4 @@
-"""The configuration of the broker that `up` runs: loopback, credentials, synced writes."""
+"""Configures the broker that `up` runs: on loopback, with a password and synced writes."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,10 @@ from tidegate.basics.private_files import kept_secret, write_private
 from tidegate.basics.units import KIB, MIB
 from tidegate.service import broker, ports
 
-# With less, a broker that is started afresh would fail again at once.
+# With less free space than this, a restarted broker would fail again at once.
 _ROOM_NEEDED = 2 * MIB
 
-# `max_file_store` is out of the way: its default follows free disk space, and the broker would
+# `max_file_store` is huge because its default follows free disk space, and the broker would
 # refuse to load its own streams once the disk is fuller than when they were made.
 _CONFIG = """\
 # Written by `tidegate up` at each start.
@@ -45,7 +45,7 @@ logfile_max_num: 2
 
 
 class EmbeddedBroker(NamedTuple):
-    """Its command is run in `folder`."""
+    """The broker's command must be run in `folder`, since its configuration has relative paths."""
 
     url: str
     command: list[str]
@@ -59,7 +59,7 @@ class EmbeddedBroker(NamedTuple):
             await asyncio.sleep(0.02)
 
     def disk_error(self) -> str | None:
-        """Why the broker could not write to its folder just now."""
+        """Makes a trial write to the broker's folder, and returns the error if it fails."""
         try:
             with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file:
                 for _ in range(_ROOM_NEEDED // len(block := os.urandom(64 * KIB))):
@@ -85,7 +85,7 @@ def configure(binary: Path, folder: Path) -> EmbeddedBroker:
 
 
 def _port(last_url: Path) -> int:
-    """The one it had before if that is free, so that subscribers find it again."""
+    """Keeps the broker's last port if that is free, so that subscribers find it again."""
     with contextlib.suppress(OSError, ValueError, CannotStart):
         port = urlsplit(last_url.read_text().strip()).port or 0
         ports.check_free("127.0.0.1", port)
@@ -94,6 +94,6 @@ def _port(last_url: Path) -> int:
 
 
 def default_max_store(folder: Path) -> int:
-    """Half of the space that the log could take. The rest is for outcomes and the projection."""
+    """Gives half of the space that the log could take, leaving room for outcomes and projection."""
     used = sum(path.stat().st_size for path in folder.rglob("*.blk"))
     return max((shutil.disk_usage(folder).free + used) // 2, 128 * MIB)

@@ -1,4 +1,4 @@
-"""`tidegate up`: the broker, the project file and every service, from one command."""
+"""Runs `tidegate up`: starts the broker, applies the project file and keeps the services up."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from tidegate_cli.up.embedded_broker import EmbeddedBroker
 from tidegate_cli.up.start_file import StartFile
 from tidegate_cli.up.supervisor import Supervisor
 
-# Long enough for the old broker's trouble to be forgotten.
+# After a broker's restart, this is long enough for its old write error to be forgotten.
 _RESTART_PAUSE = 5.0
 
 
@@ -112,7 +112,7 @@ class _Up:
                 task.cancel()
 
     async def _stay_connected(self) -> None:
-        """The services end when the log has changed under them, and must then be restarted."""
+        """Accepts a changed log, so that the services, which exit over it, can be restarted."""
         while True:
             with contextlib.suppress(OtherLog):
                 await self._connection.watch()
@@ -120,9 +120,9 @@ class _Up:
 
     async def _start(self, supervisor: Supervisor) -> None:
         log = self._connection.log
-        # Starting `up` again is no sign that one of its processes keeps failing.
+        # Earlier starts are forgotten, or restarting `up` would look like a crashing service.
         await persist("note a start", lambda: process_starts.forget(log))
-        # Before any service, so that nothing runs or is refused under outdated definitions.
+        # The file is applied before any service starts, so none acts on outdated definitions.
         catalog, outcome = await self._file.apply(log)
         held_back = ["runner"] if self._file.lacks_the_code else []
         self._serve(supervisor, [name for name in SERVICES if name not in held_back])
@@ -145,11 +145,11 @@ class _Up:
             troubles = self._connection.troubles.current()
             failed = any(trouble.what == write_errors.CANNOT_WRITE for trouble in troubles)
             if failed and not await asyncio.to_thread(embedded.disk_error):
-                supervisor.restart("broker")
+                supervisor.terminate("broker")
                 await asyncio.sleep(_RESTART_PAUSE)
 
     def _environment(self) -> dict[str, str]:
-        """Settings travel here and not as arguments, which other users can see."""
+        """Passes settings in the environment, because other users can see a process's arguments."""
         values = asdict(replace(self._settings, health_port=None))
         given = {f"TIDEGATE_{name.upper()}": value for name, value in values.items()}
         inherited = {name: value for name, value in os.environ.items() if name not in given}

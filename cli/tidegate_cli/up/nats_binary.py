@@ -117,7 +117,7 @@ def from_debian(folder: Path) -> Path:
 
 
 def _mirror() -> str:
-    """The machine's own Debian mirror. Without release data this works before any update."""
+    """Finds the machine's Debian mirror. `--no-release-info` lets it work before any update."""
     fields = "$(REPO_URI) $(RELEASE) $(COMPONENT)"
     targets = _run(["apt-get", "indextargets", "--no-release-info", "--format", fields], None)
     codename = platform.freedesktop_os_release().get("VERSION_CODENAME")
@@ -139,10 +139,8 @@ def _run(command: list[str], folder: Path | None) -> str:
 
 
 def from_release(folder: Path, releases: str = RELEASES) -> Path:
-    machine = platform.machine().lower()
-    name = (
-        f"nats-server-{RELEASE}-{platform.system().lower()}-{_ARCHITECTURES.get(machine, machine)}"
-    )
+    system, machine = platform.system().lower(), platform.machine().lower()
+    name = f"nats-server-{RELEASE}-{system}-{_ARCHITECTURES.get(machine, machine)}"
     archive = _download(f"{releases}/{RELEASE}/{name}.tar.gz")
     sums = _download(f"{releases}/{RELEASE}/SHA256SUMS").decode().splitlines()
     if [hashlib.sha256(archive).hexdigest(), f"{name}.tar.gz"] not in map(str.split, sums):

@@ -1,4 +1,4 @@
-"""The project file as `up` finds it. One that is refused must not stop the intake."""
+"""Applies the project file as `up` starts. If it is refused, the earlier definitions stay."""
 
 import sys
 
@@ -23,7 +23,7 @@ _LONGEST_CAUSE = 2000
 
 class StartFile:
     def __init__(self, settings: Settings, *, force: bool, discard_waiting: bool) -> None:
-        """Raises Invalid at once if there can be no log to fall back on."""
+        """Raises Invalid for a faulty file only if there is no earlier log to fall back on."""
         self.lacks_the_code = False
         self._folder = settings.project
         self._secrets = Secrets(settings.project)
@@ -39,7 +39,7 @@ class StartFile:
                 raise
             self._refusal = error
             return
-        # Only a warning: one flow's broken code must not hold back the other changes.
+        # These are only warnings, because one flow's broken code must not hold back other changes.
         for fault in step_code.check(self._project, settings.project):
             print(f"Warning: {fault}", file=sys.stderr)
 
@@ -66,13 +66,13 @@ class StartFile:
         return catalog, f"NOT APPLIED: {cause}"
 
     def _missing_code(self, catalog: Catalog) -> Fault | None:
-        """A runner without the project's code would fail every trigger."""
+        """Gives a fault if all the code seems missing, as a runner would fail every trigger."""
         faults = list(step_code.check(catalog.project, self._folder))
         steps = (step for flow in catalog.flows.values() for step in flow.definition.steps)
         return faults[0] if faults and len(faults) >= sum(bool(s.python) for s in steps) else None
 
     async def until_in_force(self, log: Log, catalog: Catalog) -> None:
-        """A refusal is reported until a file has been applied."""
+        """If the file was refused, keeps reporting that and returns once a file is applied."""
         if self._refusal is None:
             return
         with self._holdup:

@@ -40,7 +40,7 @@ class Supervisor:
         holds_lock: bool = False,
     ) -> None:
         async def launch() -> asyncio.subprocess.Process:
-            # Its own session, so that Ctrl-C reaches only the supervisor, which stops in order.
+            # In its own session a child misses Ctrl-C, so the supervisor can stop them in order.
             return await asyncio.create_subprocess_exec(
                 *command,
                 env=environment,
@@ -66,27 +66,27 @@ class Supervisor:
                 await asyncio.sleep(pause)
 
         self._keepers[name] = asyncio.create_task(keep())
-        self._keepers[name].add_done_callback(lambda task: self._check(name, task))
+        self._keepers[name].add_done_callback(lambda task: self._on_keeper_done(name, task))
 
     async def stop(self, *names: str) -> None:
         self._stopped.update(names)
         for name in names:
-            with contextlib.suppress(KeyError, ProcessLookupError):
-                self._processes[name].terminate()
+            self.terminate(name)
         if keepers := [self._keepers[name] for name in names if name in self._keepers]:
             await asyncio.wait(keepers, timeout=STOP_SECONDS)
             self.kill(*names)
             await asyncio.wait(keepers)
 
-    def restart(self, name: str) -> None:
+    def terminate(self, name: str) -> None:
+        """Asks the process to end. It is started again unless it has been stopped."""
         with contextlib.suppress(KeyError, ProcessLookupError):
             self._processes[name].terminate()
 
     def kill(self, *names: str) -> None:
-        """With no names, everything."""
+        """Kills the named processes for good, or all of them if none is named."""
         self._stopped.update(names or self._keepers)
         for name, process in self._processes.items():
-            if name in self._stopped and (not names or name in names):
+            if not names or name in names:
                 kill_tree(process.pid)
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class Supervisor:
         self._warden.release(process.pid)
         return code
 
-    def _check(self, name: str, keeper: asyncio.Task[None]) -> None:
+    def _on_keeper_done(self, name: str, keeper: asyncio.Task[None]) -> None:
         if not keeper.cancelled() and (error := keeper.exception()):
             logger.error("process_not_started", process=name, error=str(error))
             self._give_up(name)

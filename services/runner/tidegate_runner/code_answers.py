@@ -22,7 +22,7 @@ from tidegate.service.warden import Warden, kill_tree
 from tidegate.steps.command_step import describe_exit
 from tidegate.store.errors import Unavailable
 from tidegate_runner.masks import Masks
-from tidegate_runner.pool.codebase import Code, Codebase, holders, step_environment
+from tidegate_runner.pool.codebase import Code, Codebase, secret_variables, step_environment
 from tidegate_runner.presence import Presence
 from tidegate_runner.protocol import clean
 
@@ -30,7 +30,7 @@ logger = structlog.get_logger()
 
 IMPORT_SECONDS = 30.0
 _TRIALS_AT_ONCE = 2
-# So that an answer fits into one message.
+# These limits keep an answer small enough for one message.
 _MAX_FAILURES, _MAX_ERROR = 20, 2000
 
 
@@ -53,7 +53,7 @@ class CodeAnswers:
             yield answer
 
     async def _answer(self, question: Question) -> Answer | None:
-        """None if it cannot, which the gateway reports."""
+        """Returns None if the code or the catalog cannot be read, which the gateway reports."""
         catalog, failures = self._service.catalog, []
         await catalog.loaded.wait()
         try:
@@ -63,19 +63,19 @@ class CodeAnswers:
             else:
                 async with self._trials:
                     code = await self._codebase.read()
-                    failures = await self._try(code, question)
+                    failures = await self._import_failures(code, question)
         except (OSError, Unavailable, msgspec.DecodeError) as error:
             logger.error("code_question_failed", error=str(error))
             return None
         where = clean(f"{socket.gethostname()}:{code.folder}")
         return Answer(self._presence.id, code.digest, where, failures)
 
-    async def _try(self, code: Code, question: TryImports) -> list[ImportFailure]:
+    async def _import_failures(self, code: Code, question: TryImports) -> list[ImportFailure]:
         if not question.functions:
             return []
         secrets = self._service.catalog.current.secrets.union(question.secrets)
-        environment = step_environment(holders(secrets))
-        # The warden kills the wards of a runner without a lease.
+        environment = step_environment(secret_variables(secrets))
+        # Without a lease, the warden would kill the trial's process as soon as it started.
         await self._presence.leased.wait()
         failures = await try_imports(code, question.functions, environment, self._presence.warden)
         mask = self._masks.covering(secrets)

@@ -1,4 +1,4 @@
-"""Puts the runner together."""
+"""Builds the runner's parts and connects them to the service's signals and life cycle."""
 
 from tidegate.basics.errors import CannotStart
 from tidegate.model import subjects

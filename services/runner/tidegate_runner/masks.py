@@ -1,4 +1,4 @@
-"""The mask for what steps print and raise in this runner."""
+"""Keeps the mask that hides secrets in what steps print and raise."""
 
 import os
 
@@ -15,7 +15,7 @@ class Masks:
         self._mask = Mask(frozenset(filter(None, own)))
 
     def covering(self, secrets: frozenset[Variable]) -> Mask:
-        """Also covers Tidegate's own passwords, and values that have since been rotated."""
+        """The mask also hides Tidegate's own passwords, and secrets that have since changed."""
         known = self.secrets.values(secrets)
         if not known <= self._mask.values:
             self._mask = Mask(known | self._mask.values)

@@ -1,4 +1,4 @@
-"""Which runners are alive, this one included.
+"""Sends this runner's heartbeats, and tells from the others' which runners are alive.
 
 A runner stops its work after 10 s without an acknowledged heartbeat, and others take over after
 12 s of silence. Shorter times would end every run at each election in a broker cluster.
@@ -30,7 +30,7 @@ _ALIVE, _LEFT = b"alive", b"left"
 
 
 class Silence:
-    """How long each runner has been silent, counted only while the broker answers."""
+    """Measures how long each runner has been silent, counting only while the broker answers."""
 
     def __init__(self) -> None:
         self._clock = 0.0
@@ -66,7 +66,7 @@ class Presence:
         self._position = 0
         self._deadline = 0.0
         self._leased_since = float("inf")
-        # The warden and the workers inherit it, so it is free only when all of them are dead.
+        # The warden and the workers inherit this lock, so it is free only when all are dead.
         draft = folder / f"{self.id}.new"
         self.lock = os.open(draft, os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(self.lock, fcntl.LOCK_EX)
@@ -74,7 +74,7 @@ class Presence:
         self.warden = Warden([self.lock])
 
     def held_since(self, moment: float) -> bool:
-        """Whether this runner's lease has lasted from then until now."""
+        """Tells whether this runner has held its lease without a break since that moment."""
         return self._leased_since <= moment and time.monotonic() < self._deadline
 
     async def beat(self, on_beat: Callable[[], None], on_lapse: Callable[[], None]) -> None:
@@ -93,7 +93,7 @@ class Presence:
             if seq == self._position + 1:
                 self._position = seq
             else:
-                await self._listen()
+                await self._read_heartbeats()
         except Unavailable:
             self.silence.unanswered()
             self._check_lease(on_lapse)
@@ -120,12 +120,12 @@ class Presence:
             self.leased.set()
 
     async def is_gone(self, runner: str) -> bool:
-        """Listens once more first: a runner that has just started has not been heard yet."""
+        """Reads the latest heartbeats before it says yes, as a new runner may be unheard yet."""
         if self.silence.is_gone(runner):
-            await self._listen()
+            await self._read_heartbeats()
         return self.silence.is_gone(runner)
 
-    async def _listen(self) -> None:
+    async def _read_heartbeats(self) -> None:
         async for entry in self._log.read_all(streams.HEARTBEATS, ">", self._position):
             if entry.seq > self._position:
                 self._position = entry.seq
@@ -133,7 +133,7 @@ class Presence:
                 note(entry.subject.rpartition(".")[2])
 
     async def _announce_the_dead(self) -> None:
-        """A runner that shared this data folder is known to be dead without any waiting."""
+        """Marks as gone each runner of this data folder whose lock is free, which saves 12 s."""
         for path in self._folder.glob("*.lock"):
             with contextlib.suppress(OSError), path.open() as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

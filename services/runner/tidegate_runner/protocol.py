@@ -1,4 +1,4 @@
-"""What a runner and its workers say to each other, as length-prefixed MessagePack."""
+"""Holds all that a runner and its workers share: messages, their framing and a few conventions."""
 
 import signal
 from datetime import datetime
@@ -17,24 +17,35 @@ from tidegate.steps.flow_step import ChildResult, ChildWanted
 from tidegate.steps.values import Value
 
 T = TypeVar("T")
+Content = TypeVar("Content", bytes, memoryview)
+
+# The runner sends this signal to break into a step.
+INTERRUPT = signal.SIGUSR1
+MAX_LINE = 16 * KIB
+
+
+class PackedCode(NamedTuple, Generic[Content]):
+    files: dict[bytes, Content]
+    # Tidegate imports these top-level modules itself, so no project file may take their place.
+    reserved: frozenset[str]
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """A message travels as MessagePack, after four bytes that give its length."""
 
 
 class Job(Message, dict=True, gc=True):
     run_id: str
     name: str
-    # As JSON: MessagePack cannot hold every integer that a definition can.
+    # The flow travels as JSON, because MessagePack cannot hold every integer that it may contain.
     definition: bytes
     values: dict[str, Value]
     actual_runtime: datetime
     last_runtime: datetime | None
     max_runtime: float
-    # On the monotonic clock: no cycle but the first starts later.
+    # After this time on the monotonic clock, no cycle starts except the run's first.
     start_by: float
-    # Of the first trigger. Only the head of a queue can have failed before.
+    # This is the first trigger's attempt. Only the head of a queue can have failed before.
     attempt: int
     triggers: list[TriggerEvent]
 
@@ -50,11 +61,11 @@ class Recorded(Message):
 
 
 class Halt(Message):
-    """Start no further cycle."""
+    """The worker must start no further cycle of this run."""
 
 
 class Payload(Message):
-    """None if the object is gone."""
+    """This brings the large body that the worker asked for, or None if it is no longer stored."""
 
     body: bytes | None
 
@@ -97,10 +108,10 @@ class Ended(Message):
     interrupted: bool = False
     permanent: bool = False
     filtered: bool = False
-    # The step that failed, as a caller may hear of it.
+    # This names the failed step without the error's text, so it is safe to show to the sender.
     step: str = ""
     steps: list[float] = []
-    # The seconds that must pass before the next attempt, as a server asked.
+    # A server asked for this many seconds to pass before the next attempt.
     least_wait: float = 0
 
 
@@ -134,21 +145,8 @@ class Frames(Generic[T]):
 
 
 def clean(text: str) -> str:
-    """Lone surrogates, which JSON can smuggle into a step's text, cannot be encoded."""
+    """Escapes lone surrogates, which JSON can bring into a step's text and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
-
-
-MAX_LINE = 16 * KIB
-
-INTERRUPT = signal.SIGUSR1
-
-Content = TypeVar("Content", bytes, memoryview)
-
-
-class PackedCode(NamedTuple, Generic[Content]):
-    files: dict[bytes, Content]
-    # The top-level names that mean to Tidegate what they mean without the project.
-    reserved: frozenset[str]
 
 
 def cycle_span(run_id: str, trigger: TriggerEvent) -> Span | None:

@@ -22,7 +22,7 @@ class Alarms:
         self._holdups: dict[Lane, Holdup] = {}
 
     async def raise_pending(self, lane: Lane, head: Head) -> Head:
-        """What a full store refuses stays pending in the lane."""
+        """Starts the flow for each pending alarm. One that a full store refuses stays pending."""
         catalog, pending = self._catalog.current, list(head.state.alarms)
         failed = catalog.flow_of(lane)
         flow = catalog.flows.get(failed.definition.on_failure or "") if failed else None

@@ -32,7 +32,7 @@ class ChildFlows:
         self._catalog = catalog
 
     async def start(self, wanted: ChildWanted) -> ChildResult:
-        """Tries for as long as the broker is away: that is not the flow's error."""
+        """Keeps trying while the broker is away, since an outage is not the flow's error."""
         catalog = self._catalog.current
         flow = catalog.flows.get(wanted.flow)
         if flow is None:
@@ -50,7 +50,7 @@ class ChildFlows:
         head = await persist(doing, lambda: lanes.load(self._log, lane))
         if wanted.wait and (reason := catalog.why_inactive(flow, head.state)):
             return _failed("", f"the flow is inactive ({reason})")
-        # Apart from the trigger: storing a body again would purge one that the child is reading.
+        # The body has its own retry, as storing it again would purge one that the child is reading.
         whole = await persist(doing, lambda: Objects(self._log).attach(event, wanted.body))
         seq = await persist(doing, lambda: store_once(self._log, flow, whole, event.trigger_id))
         if not wanted.wait:
@@ -67,10 +67,9 @@ class ChildFlows:
                     if outcome.id == trigger_id and outcome.status in SUCCEEDED:
                         return ChildResult(trigger_id, outcome.status)
                     if outcome.id == trigger_id and outcome.status.final:
+                        ending = f"trigger {trigger_id} ended {outcome.status}"
                         cause = f": {outcome.error}" if outcome.error else ""
-                        return _failed(
-                            trigger_id, f"trigger {trigger_id} ended {outcome.status}{cause}"
-                        )
+                        return _failed(trigger_id, ending + cause)
             catalog = self._catalog.current
             # A discard leaves no outcome, unless the child's run had begun already.
             discarded = not ranges.cover(catalog.kept(subjects.call_queue(flow.id), flow.id), seq)
@@ -90,7 +89,7 @@ def new_trigger(kind: Kind, flow: AppliedFlow, content_type: str, revision: int)
 
 
 async def store_once(log: Log, flow: AppliedFlow, event: TriggerReceived, key: str) -> int:
-    """The key makes the broker drop a second try of what it has stored."""
+    """Stores a trigger and wakes a runner. The key lets the broker drop a repeat of it."""
     queue = subjects.call_queue(flow.id)
     try:
         seq = await log.store(queue, log.encode(event), unique(key))

@@ -1,4 +1,4 @@
-"""The rules of a run, as pure functions from what happened to the next event."""
+"""Holds the rules of a run, as pure functions from what happened to the next event."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -29,7 +29,7 @@ MAX_CYCLES = 100
 
 
 class Cause(Enum):
-    """Why Tidegate broke into a run."""
+    """A cause says why Tidegate broke into a run."""
 
     CANCELLED = "cancelled by an operator"
     OVERTIME = "killed for running past max_runtime"
@@ -44,14 +44,14 @@ class Waiting(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """How one run's outcomes bear on its lane."""
+    """The rules say how one run's outcomes change its lane."""
 
     activation: int = 0
-    # What a failure does once no retry is left: go back and stop the flow, park, or just end.
+    # With no retry left, a failed trigger goes back and stops the flow, is parked, or just ends.
     on_error: Literal["stop", "park", "end"] = "stop"
     # The flow stops after this many failed runs in a row.
     max_errors: int = 1
-    # The last run time to store if the run succeeds.
+    # This is stored as the flow's last run time if the run succeeds.
     last_runtime: datetime | None = None
     retry: Retry | None = None
     alarms: bool = False
@@ -59,10 +59,10 @@ class Rules(NamedTuple):
 
 
 MAX_PENDING_ALARMS = 20
-# More could take RunFinished over the 1 MiB of an event. RunProgressed has reported them.
+# More step times could take RunFinished over an event's 1 MiB. RunProgressed has them already.
 _MAX_STEP_TIMES = 20_000
 FILTERED = "it does not match `when`"
-_TIDEGATES_OWN = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
+_RUNNER_TROUBLE = (Cause.SHUTDOWN, Cause.LEASE_LOST, Cause.RUNNER_DIED)
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
@@ -74,7 +74,7 @@ def failure_of(state: LaneState, queue: str, seq: int) -> Failure:
 def outcome(
     waiting: Waiting, ended: Ended, before: Failure, cause: Cause | None, rules: Rules
 ) -> Outcome | None:
-    """None if the cycle does not count: Tidegate's own trouble uses up no attempt."""
+    """Returns None if Tidegate's own trouble ended the cycle, since that uses up no attempt."""
     more: dict[str, Any] = {"attempt": before.attempts + 1, "steps": ended.steps}
     if ended.filtered:
         status, more["reason"] = Status.SKIPPED, FILTERED
@@ -82,7 +82,7 @@ def outcome(
         status = Status.WARNING if ended.warned else Status.SUCCESS
     elif cause is Cause.CANCELLED:
         status = Status.CANCELLED
-    elif cause in _TIDEGATES_OWN:
+    elif cause in _RUNNER_TROUBLE:
         return None
     else:
         more["error"] = cause.value if cause else ended.error or "was interrupted by a signal"
@@ -106,7 +106,7 @@ def past(state: LaneState, queue: str, seq: int) -> LaneState:
 
 
 def evolve(run: RunEvent, ended: Sequence[Outcome], rules: Rules) -> LaneState:
-    """The lane after some more cycles. Only a final outcome moves the flow's place."""
+    """Gives the lane's state after these cycles. Only a final outcome moves the flow's place."""
     state = run.state
     if passed := [o.seq for o in ended if o.status.final]:
         state = past(state, run.queue, passed[-1])
@@ -164,7 +164,7 @@ def finished(
     *,
     halted: bool = False,
 ) -> RunFinished:
-    """`unfinished` is the sequence of the trigger whose turn it would have been."""
+    """`unfinished` is the sequence of the first trigger that the run left without an outcome."""
     # An attempt that will be retried does not count as failed yet.
     retry_at = ended[-1].retry_at if ended else None
     statuses = [
@@ -173,10 +173,10 @@ def finished(
     if cause or not ended:
         statuses.append(Status.ERROR if cause is Cause.OVERTIME else Status.CANCELLED)
     status, state = worst(statuses), evolve(last, ended[reported:], rules)
-    # A tick keeps the rest of its share when its run only gave way, as to the throttle.
+    # A tick keeps its remaining cycles if its run was only halted, for example by the throttle.
     went_well = not (cause or any(o.error for o in ended))
     goes_on = bool(last.tick and unfinished and halted and went_well)
-    if goes_on or (unfinished and (cause in _TIDEGATES_OWN or not ended)):
+    if goes_on or (unfinished and (cause in _RUNNER_TROUBLE or not ended)):
         state = replace(state, prepaid=last.tick or unfinished)
     elif last.tick and not retry_at:
         state = past(state, subjects.tick_queue(last.flow_id), last.tick)

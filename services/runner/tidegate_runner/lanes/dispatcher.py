@@ -1,4 +1,4 @@
-"""Finds the lanes that may have work. A lane that nothing points to costs nothing."""
+"""Finds the lanes that may have work and drives each in a task. An idle lane costs nothing."""
 
 import asyncio
 import contextlib
@@ -92,7 +92,7 @@ class Dispatcher:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def wind_down(self) -> None:
-        """Gives cycles in progress a few seconds. Those cut off run again, with no error."""
+        """Gives running cycles a few seconds to end. Any that is cut off runs again later."""
         for run in self._driver.runs.values():
             run.halt()
         await self._runs_ended(SHUTDOWN_SECONDS)
@@ -108,7 +108,7 @@ class Dispatcher:
 
     async def _sweep(self) -> None:
         if self._swept_to < 0:
-            # Also the lanes of removed flows, whose last run may be open.
+            # The first sweep visits every lane, since even a removed flow may have left a run open.
             for subject in await self._log.counts(streams.RUNS, subjects.ALL_LANES):
                 self._poke(Lane.of(subject))
         state = (await self._log.info(streams.TRIGGERS)).state
@@ -137,6 +137,7 @@ class Dispatcher:
             self._poke(lane)
 
     def _poke(self, lane: Lane) -> None:
+        """Has the lane looked at. If a task is driving it already, that task looks once more."""
         self._poked.add(lane)
         if lane not in self._driving:
             self._driving.add(lane)
@@ -153,7 +154,7 @@ class Dispatcher:
             if timer := self._timers.pop(lane, None):
                 timer.cancel()
             if rest.until:
-                # In steps, because the wall clock can be set and a machine can sleep.
+                # A long wait is split up, as the wall clock can be set and a machine can sleep.
                 pause = min(max(rest.until - time.time(), 0.001), _LONGEST_REST)
                 self._timers[lane] = asyncio.get_running_loop().call_later(pause, self._poke, lane)
         self._driving.discard(lane)

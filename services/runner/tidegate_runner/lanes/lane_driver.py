@@ -40,16 +40,14 @@ from tidegate_runner.presence import Presence
 logger = structlog.get_logger()
 
 OVER_LIMIT = "the plan's monthly runs are used up"
-
-
-# How often deliveries that wait for the plan, or an alarm for a full store, are looked at.
+# A lane looks again this often while the plan's limit or a full store holds its work up.
 _LOOK_AGAIN_SECONDS = 2.0
-# A start wakes every lane, and the beat shares their connection.
+# A starting runner reads every lane. Unlimited, that would delay heartbeats on the same connection.
 _READS_AT_ONCE = 32
 
 
 class Rest(NamedTuple):
-    """Why a lane is left alone: another runner has it, or nothing can start before a time."""
+    """A lane is left alone because another runner owns it, or until a time has come."""
 
     owner: str | None = None
     until: float | None = None
@@ -58,7 +56,7 @@ class Rest(NamedTuple):
 class LaneDriver:
     def __init__(self, service: Service, presence: Presence, pool: Pool, masks: Masks) -> None:
         self.runs: dict[Lane, Run] = {}
-        # The ids of flows that may have triggers of their own. Most with a webhook never do.
+        # These flows may have triggers that no webhook sent. For others, that read is saved.
         self.with_own_triggers: set[str] = set()
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._quota = Quota(service.log)
@@ -71,7 +69,7 @@ class LaneDriver:
         self._masks = masks
 
     async def drive(self, lane: Lane, looking: Callable[[], None]) -> Rest:
-        """Calls `looking` after each append, from when it will see all that was stored before."""
+        """Calls `looking` after each append, as the next read will see every trigger until then."""
         head = await self._load(lane)
         while not self._service.stopping.is_set():
             await self._presence.leased.wait()
@@ -103,9 +101,9 @@ class LaneDriver:
             return await lanes.load(self._log, lane)
 
     async def _turns(self, lane: Lane, head: Head) -> list[Turn]:
-        """The heads of the webhook's lane and of the flow's own, oldest first.
+        """Gives the next turn of the webhook's queue and of the flow's own queues, oldest first.
 
-        One that has to wait does not hold up the other.
+        Both are given so that one which has to wait does not hold up the other.
         """
         catalog = await self._service.catalog.at_least(head.state.revision)
         if (flow := catalog.flow_of(lane)) is None:
@@ -123,7 +121,7 @@ class LaneDriver:
         return [Turn(catalog, flow, lane, head, e.subject, _waiting(e)) for e in entries]
 
     async def _take(self, turn: Turn) -> Head | float:
-        """The lane's new head, or the time to try again. The same head if something changed."""
+        """Returns the new head, a time to try again, or the old head if the turn is outdated."""
         if await self._service.catalog.at_least(turn.first.trigger.revision) is not turn.catalog:
             return turn.head
         first, reason, now = turn.first, turn.outdated, datetime.now(UTC)
@@ -140,7 +138,7 @@ class LaneDriver:
             return retry_at.timestamp()
         if turn.plan and await self._quota.used_up(turn.plan, turn.catalog.timezone):
             return await self._over_limit(turn)
-        # Only now, so that lanes that wait for a worker hold no bodies.
+        # Triggers are read only once a worker is free, so that waiting lanes hold no bodies.
         async with self._pool.lend(turn.flow.id) as worker:
             if self._service.catalog.current is not turn.catalog:
                 return turn.head
@@ -153,7 +151,7 @@ class LaneDriver:
                 self.runs.pop(turn.lane, None)
 
     async def _over_limit(self, turn: Turn) -> Head | float:
-        """Deliveries wait. Any other start is a run that ends ERROR_SKIP."""
+        """Makes a webhook's trigger wait. Any other trigger gets a run that ends ERROR_SKIP."""
         if subjects.queue_kind(turn.queue) == "webhook":
             return time.time() + _LOOK_AGAIN_SECONDS
         now = datetime.now(UTC)
@@ -167,13 +165,13 @@ class LaneDriver:
         waiting, after, last = [first], first.seq, turn.head.event
         recent = [o.seq for o in last.triggers] if isinstance(last, RunFinished) else []
         while (room := turn.max_cycles - len(waiting)) > 0:
-            # A tick's share is a promise, so it is read from the leader and in full.
+            # A tick must take all that max_cycles allows, so it reads in full from the leader.
             read = self._log.read if turn.drains else partial(self._log.prefetch, recent=recent)
             more = await read(streams.TRIGGERS, turn.source, after, room)
             for entry in more:
                 event = entry.decode() if ranges.cover(turn.left, entry.seq) else None
                 if isinstance(event, Unreadable):
-                    # It must come to the head of the queue, where it is reported.
+                    # An unreadable event ends the run's list, and is reported at the queue's head.
                     return waiting
                 if isinstance(event, TriggerEvent) and event.is_for(turn.flow.id):
                     waiting.append(Waiting(entry.seq, event))

@@ -1,6 +1,5 @@
-"""Guarded appends to a lane. Whoever appended last owns it, and everyone else is fenced off."""
+"""Makes guarded appends to a lane. Whoever appended last owns it, and others are fenced off."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from tidegate.model import subjects
@@ -28,15 +27,6 @@ async def append(
     log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int | None]
 ) -> Head:
     """Tries until the event is stored, or raises Conflict if another one was."""
-    head = await _append(log, head, event, also)
-    if isinstance(event, RunFinished):
-        run_metrics.note(event)
-    return head
-
-
-async def _append(
-    log: Log, head: Head, event: LaneEvent, also: Sequence[tuple[str, Event, int | None]]
-) -> Head:
     subject, tries = event.lane.subject, 0
 
     async def attempt() -> Head:
@@ -48,20 +38,23 @@ async def _append(
             return Head(await log.append(subject, event, after=head.seq), event)
         except Conflict:
             other_guards = any(guard is not None for _, _, guard in also)
-            if tries > 1 and (stored := await _find(log, head, event, other_guards)):
+            if tries > 1 and (stored := await _earlier_try(log, head, event, other_guards)):
                 return stored
             raise
 
-    return await persist("record a run", attempt, holds_triggers=True)
+    appended = await persist("record a run", attempt, holds_triggers=True)
+    if isinstance(event, RunFinished):
+        run_metrics.note(event)
+    return appended
 
 
-async def _find(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> Head | None:
+async def _earlier_try(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> Head | None:
     """An append that timed out may have been stored, and then conflicts with itself."""
     entry = await log.next(streams.RUNS, event.lane.subject, head.seq)
     if entry is None and other_guards:
         return None
     if entry is None:
-        # A cluster also refuses while that first try is still being replicated.
+        # A cluster also reports a conflict while the earlier try is still being replicated.
         raise Unavailable("an earlier try is still being replicated")
     return Head(entry.seq, event) if entry.decode() == event else None
 

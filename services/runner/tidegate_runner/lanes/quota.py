@@ -1,6 +1,7 @@
 """Counts runs against the plan. The count goes in one batch with RunStarted, so it is exact."""
 
 import asyncio
+import math
 from datetime import UTC, datetime
 
 from tidegate.basics import times
@@ -23,25 +24,21 @@ class Quota:
 
     async def used_up(self, plan: Plan, zone: str) -> bool:
         month, _ = times.month(datetime.now(UTC), zone)
-        if _has_limit(plan) and not _reached(plan, self._seen.get(month, 0)):
+        if self._seen.get(month, 0) < _limit(plan) < math.inf:
             self._seen = {month: (await run_counts.load(self._log, month)).runs}
-        return _reached(plan, self._seen.get(month, 0))
+        return self._seen.get(month, 0) >= _limit(plan)
 
     async def start(self, plan: Plan, zone: str, head: Head, started: RunStarted) -> Head:
-        """Raises Conflict also if another runner has counted a run meanwhile."""
+        """Appends RunStarted with the count. Another runner's count also raises Conflict."""
         month, _ = times.month(started.started_at, zone)
         async with self._lock:
             counter = await run_counts.load(self._log, month)
-            if _reached(plan, counter.runs):
+            if counter.runs >= _limit(plan):
                 raise Conflict("the month's runs are used up")
             counted = RunCounted(month, counter.runs + 1, started.run_id)
             also = (subjects.usage(month), counted, counter.seq)
             return await ownership.append(self._log, head, started, also)
 
 
-def _has_limit(plan: Plan) -> bool:
-    return plan.monthly_runs is not None and not plan.metered
-
-
-def _reached(plan: Plan, runs: int) -> bool:
-    return _has_limit(plan) and runs >= (plan.monthly_runs or 0)
+def _limit(plan: Plan) -> float:
+    return math.inf if plan.monthly_runs is None or plan.metered else plan.monthly_runs

@@ -1,4 +1,4 @@
-"""One run: hands its triggers to a worker and records what comes back."""
+"""Carries out one run: hands its triggers to a worker and records what comes back."""
 
 import asyncio
 import contextlib
@@ -40,14 +40,14 @@ from tidegate_runner.protocol import (
     ToRunner,
 )
 
-# Fast cycles share an append. This leaves most of the worker's 100 ms for the append itself.
+# Cycles that end within this time share an append. Most of the worker's 100 ms is left for it.
 _SHARING_SECONDS = 0.025
 ROLLBACK_SECONDS = 2.0
-_SIGNAL_SPREAD = 0.2
+_SIGNAL_LAG_SECONDS = 0.2
 
 
 class Surroundings(NamedTuple):
-    # Whether the runner itself is going down or has lost its lease.
+    # This gives a cause if the runner itself is shutting down or has lost its lease.
     trouble: Callable[[], Cause | None]
     start_child: Callable[[ChildWanted], Awaitable[ChildResult]]
     take_permit: Callable[[], Awaitable[float | None]]
@@ -82,7 +82,7 @@ class Run:
         self._cycle_began = started.started_at
         self._cause: Cause | None = None
         self._pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
-        self._halted = self._sent = self._over = self._counting_over = False
+        self._halted = self._sent = self._over = self._cycle_failed = False
 
     def halt(self) -> None:
         """Lets the cycle in progress end, and leaves the rest to the next run."""
@@ -106,7 +106,7 @@ class Run:
 
     async def heed_cancel(self) -> None:
         request = None
-        # The sweep asks again, and reports a broker that is away.
+        # An outage can be ignored here, because the sweep asks again and reports it.
         with contextlib.suppress(Unavailable):
             request = await ownership.cancel_request(self._log, self.id)
 
@@ -122,16 +122,16 @@ class Run:
             self._once_halted(cancel)
 
     def heed_discards(self, revision: int) -> None:
-        """Says in the log that no further cycle starts, which whoever discards is waiting for."""
+        """Halts and records the catalog's revision, which confirms a discard to the gateway."""
         self._once_halted(lambda: self._record(revision))
 
     def _once_halted(self, act: Callable[[], Awaitable[None]]) -> None:
-        """By then it is known which cycle is the last. One may have begun just before the halt."""
+        """Halts, and acts once the last cycle is known. One may have begun just before the halt."""
         self.halt()
         self._after(_SHARING_SECONDS, lambda: self._worker.post(Mark(self.id, act)))
 
     async def execute(self, head: Head) -> Head:
-        """`head` is its RunStarted. Raises Conflict if another runner takes the lane over."""
+        """`head` holds the run's RunStarted. Raises Conflict if another runner takes the lane."""
         self._head, self._opened = head, head.seq
         try:
             self._begin()
@@ -139,7 +139,7 @@ class Run:
         finally:
             for pending in self._pending:
                 pending.cancel()
-            # Before RunFinished, so that nothing of this run overlaps the next.
+            # The worker is killed before RunFinished, so that this run cannot overlap the next.
             if self._cause or not self._over:
                 self._worker.kill()
         if ended := self._outcomes:
@@ -209,15 +209,14 @@ class Run:
                 self._over = True
             case PayloadWanted():
                 await self._record()
-                await self._deliver(message.name)
+                await self._send_body(message.name)
             case ChildWanted():
-                self._pending.append(asyncio.create_task(self._relay(message)))
+                self._pending.append(asyncio.create_task(self._run_child(message)))
             case PermitWanted():
                 self._pending.append(asyncio.create_task(self._give_permit()))
             case Responded():
-                await self._responder.answer(
-                    self._waiting[len(self._outcomes)].trigger, message.response
-                )
+                trigger = self._waiting[len(self._outcomes)].trigger
+                await self._responder.respond(trigger, message.response)
             case Mark() if message.run_id == self.id:
                 await message.act()
             case Died():
@@ -226,12 +225,12 @@ class Run:
     @property
     def _current(self) -> Waiting | None:
         count = len(self._outcomes)
-        return None if self._counting_over or count == len(self._waiting) else self._waiting[count]
+        return None if self._cycle_failed or count == len(self._waiting) else self._waiting[count]
 
     def _count(self, ended: Ended) -> None:
         index = len(self._outcomes)
         if ended.error or ended.interrupted:
-            self._counting_over = True
+            self._cycle_failed = True
             self._cause = self._cause or self._trouble()
             ended = replace(ended, error=ended.error and self._output.error(ended.error))
         waiting = self._waiting[index]
@@ -245,19 +244,19 @@ class Run:
     async def _died(self, died: Died) -> None:
         self._over = True
         if died.code in (-signal.SIGTERM, -signal.SIGHUP):
-            # A service manager signals all processes, and the runner's turn may be a moment later.
-            await asyncio.sleep(_SIGNAL_SPREAD)
+            # A service manager signals every process, and may reach the runner a moment later.
+            await asyncio.sleep(_SIGNAL_LAG_SECONDS)
         if current := self._current:
             self._output.add_last_words(died.output, current.seq)
             error = f"the step's process {describe_exit(died.code)}"
             self._count(Ended(self._cycle_began, datetime.now(UTC), error=error))
 
     async def _record(self, revision: int = 0) -> None:
-        # Output first, so that a final status comes with its whole log.
+        # The output is stored first, so that a final status never shows without its whole log.
         await self._output.write()
         # A failure is left to RunFinished, which follows at once.
         fresh = self._outcomes[self._reported :]
-        if (fresh or revision) and not self._counting_over:
+        if (fresh or revision) and not self._cycle_failed:
             current = self._current
             event = decisions.progressed(
                 self._last, self._opened, fresh, current.seq if current else None, self._rules
@@ -275,10 +274,10 @@ class Run:
                 return self._worker.send(PermitGiven())
         return self.halt()
 
-    async def _relay(self, wanted: ChildWanted) -> None:
+    async def _run_child(self, wanted: ChildWanted) -> None:
         self._worker.send(await self._start_child(wanted))
 
-    async def _deliver(self, name: str) -> None:
+    async def _send_body(self, name: str) -> None:
         async def read() -> bytes | None:
             return None if self._halted else await Objects(self._log).get(name)
 

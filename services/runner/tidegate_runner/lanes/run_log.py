@@ -14,7 +14,7 @@ from tidegate_runner.protocol import MAX_LINE, Printed
 # JSON spends up to six bytes on a character, and an event may take 1 MiB.
 _CHARACTERS_PER_EVENT = 100 * KIB
 _LINE_OVERHEAD = 20
-MAX_ERROR = 1000
+_MAX_ERROR = 1000
 
 
 class RunLog:
@@ -31,9 +31,8 @@ class RunLog:
         if printed.cut:
             # The cut may have gone through a secret, whose first part the mask cannot know.
             text = text[: max(len(text) - self._mask.longest, 0)] + " [cut]"
-        self.unwritten.append(
-            Line(printed.time, printed.level, text[: 2 * MAX_LINE], seq, printed.step)
-        )
+        line = Line(printed.time, printed.level, text[: 2 * MAX_LINE], seq, printed.step)
+        self.unwritten.append(line)
 
     def add_last_words(self, text: str, seq: int) -> None:
         if text:
@@ -42,7 +41,7 @@ class RunLog:
 
     def error(self, text: str) -> str:
         text = self._mask(text)
-        return text if len(text) <= MAX_ERROR else text[:MAX_ERROR] + " [cut]"
+        return text if len(text) <= _MAX_ERROR else text[:_MAX_ERROR] + " [cut]"
 
     async def write(self) -> None:
         while self.unwritten:
@@ -50,9 +49,8 @@ class RunLog:
             while count < len(self.unwritten) and characters < _CHARACTERS_PER_EVENT:
                 characters += len(self.unwritten[count].message) + _LINE_OVERHEAD
                 count += 1
-            event = OutputLogged(
-                self._run_id, self._lane.flow, self._written, self.unwritten[:count]
-            )
+            lines = self.unwritten[:count]
+            event = OutputLogged(self._run_id, self._lane.flow, self._written, lines)
             append = partial(self._log.append, self._lane.output, event)
             await persist("store a step's output", append, holds_triggers=True)
             self._written += count

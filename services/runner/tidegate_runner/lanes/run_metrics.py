@@ -1,4 +1,4 @@
-"""What operators see of finished runs, in metrics and in the process log."""
+"""Reports finished runs to operators, in metrics and in the process log."""
 
 import structlog
 from prometheus_client import Counter, Histogram

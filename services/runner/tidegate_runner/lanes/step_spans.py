@@ -1,4 +1,4 @@
-"""The spans of a cycle and its steps."""
+"""Emits the tracing spans of a finished cycle and of its steps."""
 
 from datetime import timedelta
 
@@ -22,9 +22,7 @@ def emit(run: RunStarted, trigger: TriggerEvent, outcome: Outcome) -> None:
     traces.emit(f"cycle {run.flow}", cycle, parent, times, facts, outcome.error, state)
     began = outcome.started_at
     for number, (label, took) in enumerate(zip(run.steps, outcome.steps, strict=False), 1):
-        ended = began + timedelta(milliseconds=took)
+        ended, span = began + timedelta(milliseconds=took), cycle.child(number)
         error = outcome.error if number == len(outcome.steps) else None
-        traces.emit(
-            f"step {label}", cycle.child(number), cycle, (began, ended), facts, error, state
-        )
+        traces.emit(f"step {label}", span, cycle, (began, ended), facts, error, state)
         began = ended

@@ -13,14 +13,14 @@ from tidegate.store import shared_values
 from tidegate.store.log import Log
 from tidegate.store.objects import Gone, Objects
 
-# A longer wait is spent outside a run, and without a worker.
+# A lane that must wait longer than this for a permit does so outside a run, without a worker.
 _LONGEST_WAIT = 1.0
-# Parsing more in the runner itself could hold up its beat.
+# Parsing a larger body in the runner's own process could delay its heartbeat.
 _LARGEST_INSPECTED = 8 * units.MIB
 
 
 async def needs_permit(log: Log, flow: AppliedFlow, first: TriggerEvent) -> bool:
-    """Whether a run's first trigger does. One that `when` skips starts no step."""
+    """Tells whether a run's first trigger needs a permit. One that `when` skips needs none."""
     definition, body = flow.definition, first.body
     if definition.throttle is None:
         return False
@@ -37,14 +37,14 @@ async def needs_permit(log: Log, flow: AppliedFlow, first: TriggerEvent) -> bool
 
 
 async def take_permit(log: Log, flow: AppliedFlow) -> float | None:
-    """None once a cycle may start. Otherwise the time at which to ask again."""
+    """Returns None once a cycle may start, or else the time at which to ask again."""
     if flow.definition.throttle is None:
         return None
     spacing = units.spacing(flow.definition.throttle)
 
     def book(last: shared_values.Reading) -> shared_values.Reading | None:
         now = time.time()
-        # No turn is booked this far ahead, so that one came from a wrong clock.
+        # No permit is ever booked this far ahead, so the last one came from a wrong clock.
         if last and last[0] > now + CLOCK_SLACK.total_seconds():
             return (now,)
         start = max(now, last[0] + spacing if last else 0)

@@ -1,4 +1,4 @@
-"""A lane's turn: its oldest waiting trigger, and what the definitions make of it."""
+"""Describes a lane's turn: its oldest waiting trigger, and what the definitions make of it."""
 
 import random
 from dataclasses import dataclass
@@ -36,12 +36,12 @@ class Turn:
 
     @property
     def drains(self) -> bool:
-        """It is a tick on which the flow takes from its webhook's queue."""
+        """Tells whether this is a tick on which the flow takes from its webhook's queue."""
         return self.first.trigger.kind == "schedule" and self.first.trigger.webhook is not None
 
     @property
     def source(self) -> str:
-        """The queue that the cycles' triggers come from."""
+        """The cycles' triggers come from this queue, which for a draining tick is the webhook's."""
         return self.catalog.queues(self.flow, self.lane)[0] if self.drains else self.queue
 
     @cached_property
@@ -59,26 +59,23 @@ class Turn:
         failure = decisions.failure_of(self.head.state, self.source, first.seq)
         if failure.since and times.is_from_wrong_clock(failure.since, now):
             return None
-        return (
-            failure.retry_at
-            if failure.activation >= self.catalog.switch(self.flow).activation
-            else None
-        )
+        reactivated = failure.activation < self.catalog.switch(self.flow).activation
+        return None if reactivated else failure.retry_at
 
     @property
     def plan(self) -> Plan | None:
-        """The plan that this run counts against."""
+        """The run counts against this plan, unless an earlier run was counted for its trigger."""
         prepaid = self.head.state.prepaid == self.first.seq
         return None if prepaid else self.catalog.general.plan_for(self.flow.definition)
 
     @property
     def outdated(self) -> str | None:
-        """Why a tick should not run after all."""
+        """Gives the reason why a tick should not run after all, if there is one."""
         tick = self.first.trigger
         if tick.kind != "schedule" or tick.due_at is None:
             return None
         switch = self.catalog.switch(self.flow)
-        # By revision too, since a wrong clock may have timed the activation.
+        # The revisions are compared too, since a wrong clock may have timed the activation.
         if switch.on_since and tick.due_at < switch.on_since and tick.revision < switch.activation:
             return "the flow was inactive"
         if self.flow.definition.schedule is None or tick.webhook != self.flow.definition.webhook:
@@ -93,30 +90,28 @@ class Turn:
         return replace(state, prepaid=None) if state.prepaid == self.first.seq else state
 
     def skipped(self, reason: str | None, now: datetime) -> TriggersSkipped:
-        """Without a reason it is a tick with nothing to take, which leaves no status."""
+        """Skips the first trigger. A tick with nothing to take has no reason and gets no status."""
         ran = self.drains and self.head.state.tick_cycles
-        return TriggersSkipped(
-            flow=self.lane.flow,
-            flow_id=self.lane.flow_id,
-            lane_number=self.lane.number,
-            kind=self.first.trigger.kind,
-            queue=self.queue,
-            state=decisions.past(self._state, self.queue, self.first.seq),
-            triggers=[]
-            if ran or reason is None
-            else [outcomes.of(*self.first, Status.SKIPPED, now, now, reason=reason)],
-        )
+        state = decisions.past(self._state, self.queue, self.first.seq)
+        event = self._skip(self.first, self.queue, state)
+        if ran or reason is None:
+            return event
+        outcome = outcomes.of(*self.first, Status.SKIPPED, now, now, reason=reason)
+        return replace(event, triggers=[outcome])
 
     def passed_over(self, replay: Waiting) -> TriggersSkipped:
-        """Moves only the place: a failure or a tick's share belongs to other triggers."""
-        state = self.head.state
+        """Moves the place past a replay for another flow, and keeps the rest of the state."""
+        places = self.head.state.places | {self.source: replay.seq}
+        return self._skip(replay, self.source, replace(self.head.state, places=places))
+
+    def _skip(self, waiting: Waiting, queue: str, state: LaneState) -> TriggersSkipped:
         return TriggersSkipped(
             flow=self.lane.flow,
             flow_id=self.lane.flow_id,
             lane_number=self.lane.number,
-            kind=replay.trigger.kind,
-            queue=self.source,
-            state=replace(state, places=state.places | {self.source: replay.seq}),
+            kind=waiting.trigger.kind,
+            queue=queue,
+            state=state,
             triggers=[],
         )
 
@@ -141,6 +136,7 @@ class Turn:
     def job(self, started: RunStarted, waiting: list[Waiting], values: dict[str, Value]) -> Job:
         trigger = self.first.trigger
         stored = self.catalog.last_runtime(self.flow, self.head.state)
+        failure = decisions.failure_of(self.head.state, started.queue, waiting[0].seq)
         return Job(
             run_id=started.run_id,
             name=self.flow.name,
@@ -150,8 +146,7 @@ class Turn:
             last_runtime=trigger.last_runtime if trigger.kind == "backfill" else stored,
             max_runtime=self.catalog.general.max_runtime(self.flow.definition),
             start_by=0,
-            attempt=decisions.failure_of(self.head.state, started.queue, waiting[0].seq).attempts
-            + 1,
+            attempt=failure.attempts + 1,
             triggers=[w.trigger for w in waiting],
         )
 

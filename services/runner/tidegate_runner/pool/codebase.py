@@ -1,4 +1,4 @@
-"""The runner's copies of the project's Python code, and which of them each flow runs."""
+"""Keeps the runner's copies of the project's Python code, and knows which one each flow runs."""
 
 import asyncio
 import os
@@ -20,11 +20,11 @@ from tidegate_runner.protocol import PackedCode
 
 
 class Code:
-    """The Python files as they were at one moment, in a nameless file that workers share."""
+    """Holds the Python files as they were at one moment, in a nameless file that workers share."""
 
     def __init__(self, project: Path) -> None:
         self._project = project
-        # A link that is pointed at another release changes nothing until the next copy.
+        # Links are resolved now, so pointing one at a new release takes effect with the next copy.
         self._release = Path(os.path.realpath(project))
         files = python_files.read(self._release)
         self.digest = python_files.digest(files)
@@ -35,7 +35,7 @@ class Code:
 
     @property
     def folder(self) -> Path:
-        """Where steps run. A deployment may have cleared the old release away."""
+        """Steps run in the copied release, or in the project if a deployment has deleted that."""
         return self._release if self._release.is_dir() else self._project
 
     def is_like(self, other: "Code") -> bool:
@@ -44,19 +44,19 @@ class Code:
 
 def _nameless_file() -> int:
     if sys.platform == "linux":
-        # In memory, so that a full disk keeps no step from running.
+        # The file is in memory, so that a full disk keeps no step from running.
         return os.memfd_create("tidegate-code")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
 
 class Loadout(NamedTuple):
-    """What a worker is started with."""
+    """A worker is started with these, and they decide which flows it may run."""
 
     code: Code
-    # The catalog's at that time. A flow that is reloaded later needs a newer worker.
+    # This was the catalog's revision at the start. A flow reloaded later needs a newer worker.
     revision: int
-    # The environment variables that it must not see.
+    # These environment variables hold secrets, so the worker must not see them.
     hidden: frozenset[str]
 
     def covers(self, other: "Loadout") -> bool:
@@ -73,7 +73,7 @@ class Codebase:
         self._hidden: frozenset[str] = frozenset()
 
     async def catch_up(self) -> Code:
-        """Copies the code if an apply or an activation asks for it. Gives that of the apply."""
+        """Copies the code if an apply or activation asks for it. Returns the last apply's copy."""
         async with self._reading:
             while True:
                 catalog, held = self._catalog.current, self._by_revision
@@ -97,11 +97,10 @@ class Codebase:
                 await asyncio.sleep(RETRY_PAUSE)
 
     async def read(self) -> Code:
-        """A copy of what is in the project's folder now."""
         return await asyncio.to_thread(Code, self._project)
 
     def loadout(self, flow_id: str | None) -> Loadout | None:
-        """For a new worker of this flow, or of most flows. None until `catch_up` has its code."""
+        """Returns None until `catch_up` has copied the code. No flow means the last apply's."""
         catalog = self._catalog.current
         code = self._by_revision.get(catalog.code_revision_of(flow_id))
         return Loadout(code, catalog.revision, self._hidden_now()) if code else None
@@ -119,21 +118,20 @@ class Codebase:
         return self.suits(loadout, None) or any(self.suits(loadout, flow) for flow in flows)
 
     def _hidden_now(self) -> frozenset[str]:
-        """The same object for as long as it is equal, which makes comparing it quick."""
+        """Returns the same object while the names are unchanged, so `is` can compare them."""
         if (secrets := self._catalog.current.secrets) is not self._secrets:
             self._secrets = secrets
-            if (hidden := holders(secrets)) != self._hidden:
+            if (hidden := secret_variables(secrets)) != self._hidden:
                 self._hidden = hidden
         return self._hidden
 
 
-def holders(secrets: Iterable[Variable]) -> frozenset[str]:
-    """The environment variables that hold these secrets."""
+def secret_variables(secrets: Iterable[Variable]) -> frozenset[str]:
     return frozenset(secret.env for secret in secrets if secret.env)
 
 
 def step_environment(hidden: frozenset[str]) -> dict[str, str]:
-    """The runner's environment without Tidegate's own settings and without any secret."""
+    """Returns the runner's environment without Tidegate's settings and the hidden variables."""
     return {
         name: value
         for name, value in os.environ.items()

@@ -1,18 +1,18 @@
-"""The top-level modules that Tidegate's own code may import in a worker, sooner or later."""
+"""Lists the top-level modules that Tidegate's own code may import in a worker at any time."""
 
 import re
 import sys
 from functools import cache
 from importlib import metadata
 
-# In a package's list of files. Loose scripts in a folder such as `tools` are no part of it.
+# This finds modules in a package's RECORD file, and skips loose scripts in folders like `tools`.
 _TOP_LEVEL = re.compile(r"^(\w+)(?:\.|/(?:\w+/)*__init__\.py)", re.MULTILINE)
 
 
 @cache
 def names() -> frozenset[str]:
-    """Python's own, those of every package that Tidegate needs, and those that these try."""
-    found = {*sys.stdlib_module_names, "tidegate_runner"}
+    """The names cover the standard library, Tidegate's dependencies and their optional ones."""
+    found = {*sys.stdlib_module_names, "tidegate", "tidegate_runner"}
     seen, packages = set(), ["tidegate"]
     while packages:
         if (name := packages.pop()) in seen:
@@ -30,4 +30,4 @@ def names() -> frozenset[str]:
             elif name != "tidegate" and not re.search("dev|doc|test", condition):
                 # Libraries try to import their optional packages, installed or not.
                 found.add(needed)
-    return frozenset({*found, "tidegate"})
+    return frozenset(found)

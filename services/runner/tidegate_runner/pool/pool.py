@@ -16,10 +16,10 @@ from tidegate_runner.pool.worker_process import WorkerProcess
 logger = structlog.get_logger()
 
 # Starting a worker takes longer than most runs, so a run first waits this long for one to be free.
-_PATIENCE = 0.02
-# A short run is mostly a wait for the broker, which this many can spend together.
-_OVERLAPPING = 4
-_LIGHT_SECONDS = 0.005
+_WAIT_FOR_RETURN = 0.02
+# A short run mostly waits for the broker, and this many runs can usefully wait at the same time.
+_OVERLAPPING_RUNS = 4
+_SHORT_SECONDS = 0.005
 _IDLE_SECONDS = 60
 
 
@@ -33,12 +33,12 @@ class Pool:
         self._lent: set[WorkerProcess] = set()
         self._waiting: deque[tuple[str, asyncio.Future[WorkerProcess]]] = deque()
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._last_return = 0.0
+        self._last_short_run = 0.0
         self._changed = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def lend(self, flow_id: str) -> AsyncIterator[WorkerProcess]:
-        # One flow's lanes never get every worker.
+        # One flow may use three quarters of the workers, so that other flows still get some.
         share = self._shares.setdefault(flow_id, asyncio.Semaphore(max(self._size * 3 // 4, 1)))
         async with share:
             lent: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
@@ -50,9 +50,9 @@ class Pool:
                 yield worker
             finally:
                 now = time.monotonic()
-                # Slow steps gain from more workers, however many return. A busy broker does not.
-                if worker.worked < _LIGHT_SECONDS and self.suits(worker, self._next_flow):
-                    self._last_return = now
+                # Only short runs keep the pool from growing, as slow steps gain from more workers.
+                if worker.worked < _SHORT_SECONDS and self.suits(worker, self._next_flow):
+                    self._last_short_run = now
                 self._lent.discard(worker)
                 self._idle.append((worker, now))
                 self._hand_out()
@@ -80,7 +80,7 @@ class Pool:
         return worker.alive and self._codebase.suits(worker.loadout, flow_id)
 
     async def refresh(self) -> None:
-        """Call it when the catalog has changed."""
+        """Brings the code and the workers up to date after the catalog has changed."""
         await self._codebase.catch_up()
         self._hand_out()
         self._changed.set()
@@ -90,29 +90,26 @@ class Pool:
         while True:
             self._hand_out()
             self._changed.clear()
-            # Whoever still waits has found no idle worker with its code.
+            # A run that still waits has found no idle worker with its flow's code.
             flow_id = self._next_flow
             ready = any(self.suits(worker, flow_id) for worker, _ in self._idle)
             if ready or len(self._lent) >= self._size:
-                await self._pause(_IDLE_SECONDS)
+                timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._changed.set)
+                await self._changed.wait()
+                timer.cancel()
             elif self._lent and self._keeps_up():
-                await asyncio.sleep(_PATIENCE)
+                await asyncio.sleep(_WAIT_FOR_RETURN)
             elif loadout := self._codebase.loadout(flow_id):
                 await self._add(loadout)
             else:
                 await self._codebase.catch_up()
 
     def _keeps_up(self) -> bool:
-        """Runs that wait only for the broker return together, and more workers would not help."""
-        if len(self._lent) < _OVERLAPPING < len(self._waiting):
+        """Tells whether short runs return their workers so often that more would not help."""
+        if len(self._lent) < _OVERLAPPING_RUNS < len(self._waiting):
             return False
-        patience = _PATIENCE * min(len(self._lent), _OVERLAPPING)
-        return time.monotonic() - self._last_return < patience
-
-    async def _pause(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
-        await self._changed.wait()
-        timer.cancel()
+        patience = _WAIT_FOR_RETURN * min(len(self._lent), _OVERLAPPING_RUNS)
+        return time.monotonic() - self._last_short_run < patience
 
     async def _add(self, loadout: Loadout) -> None:
         try:
@@ -125,13 +122,13 @@ class Pool:
 
     def _hand_out(self) -> None:
         self._retire()
-        # These keep their slots, so that flows with other code cannot overtake them for ever.
+        # A run with no suitable worker keeps its slot, or other flows could overtake it for ever.
         unsuited: list[tuple[str, asyncio.Future[WorkerProcess]]] = []
         while self._idle and self._waiting and len(self._lent) + len(unsuited) < self._size:
             flow_id, lent = self._waiting.popleft()
             if lent.cancelled():
                 continue
-            # The one used last, which most likely has the flow's modules imported.
+            # The worker that was used last most likely has the flow's modules imported.
             idle = next((one for one in reversed(self._idle) if self.suits(one[0], flow_id)), None)
             if idle is None:
                 unsuited.append((flow_id, lent))
@@ -146,12 +143,12 @@ class Pool:
     def _retire(self) -> None:
         kept: list[tuple[WorkerProcess, float]] = []
         for worker, since in reversed(self._idle):
-            # One for each version of the code stays ready, however long it has been idle.
+            # One worker for each version of the code stays ready, however long it has been idle.
             wanted = time.monotonic() - since < _IDLE_SECONDS or not any(
                 other.loadout.covers(worker.loadout) for other, _ in kept
             )
             useful = worker.alive and self._codebase.suits_any(worker.loadout)
-            # One more than can be lent, so that flows with different code do not evict each other.
+            # Keeping one more than can be lent stops flows with different code evicting each other.
             if wanted and useful and len(kept) <= self._size:
                 kept.insert(0, (worker, since))
             else:

@@ -1,4 +1,4 @@
-"""The runner's handle on one worker."""
+"""Starts one worker process, exchanges messages with it, and reports its death."""
 
 import asyncio
 import contextlib
@@ -16,17 +16,17 @@ from tidegate_runner import protocol
 from tidegate_runner.pool.codebase import Loadout, step_environment
 from tidegate_runner.protocol import Frames, ToRunner, ToWorker, frame
 
-_LAST_WORDS_WAIT = 0.5
+_DRAIN_SECONDS = 0.5
 
 
 class Died(NamedTuple):
     code: int
-    # What it had written but not yet sent, such as the report of a segmentation fault.
+    # The worker had written this but not yet sent it, as with the report of a segmentation fault.
     output: str
 
 
 class Mark(NamedTuple):
-    """The runner's own note in a worker's inbox, behind all that the worker has said so far."""
+    """The runner queues this action to run after all that the worker has sent so far."""
 
     run_id: str
     act: Callable[[], Awaitable[None]]
@@ -36,15 +36,15 @@ class WorkerProcess(asyncio.SubprocessProtocol):
     def __init__(self, loadout: Loadout, warden: Warden, output: int) -> None:
         self.loadout = loadout
         self.alive = True
-        # The seconds that its last run spent on cycles.
+        # The worker's last run spent this many seconds on cycles.
         self.worked = 0.0
         self._warden = warden
         self._output = output
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
         self._inbox: list[ToRunner | Died | Mark] = []
         self._children: list[psutil.Process] = []
-        self._news = asyncio.Event()
-        self._exited = self._drained = self._buried = False
+        self._arrived = asyncio.Event()
+        self._exited = self._drained = self._death_reported = False
 
     @classmethod
     async def start(cls, loadout: Loadout, warden: Warden, lock: int) -> "WorkerProcess":
@@ -53,7 +53,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: worker,
-                # -P: a project file named like a standard module must not break the start.
+                # -P keeps a project file named like a standard module from breaking the start.
                 *(sys.executable, "-P", "-m", "tidegate_runner.worker.main"),
                 *(str(code.descriptor), str(reading)),
                 stderr=writing,
@@ -78,20 +78,20 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     async def receive(self, timeout: float | None) -> list[ToRunner | Died | Mark]:
         if not self._inbox:
-            self._news.clear()
+            self._arrived.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    await self._news.wait()
+                    await self._arrived.wait()
         messages, self._inbox = self._inbox, []
         return messages
 
     def post(self, mark: Mark) -> None:
         self._inbox.append(mark)
-        self._news.set()
+        self._arrived.set()
 
     def interrupt(self) -> None:
         if self.alive:
-            # Noted first: once the step's own child has gone, its children cannot be traced.
+            # They are listed first, because a process cannot be traced once its parent has gone.
             self._children = descendants(self._pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, protocol.INTERRUPT)
@@ -113,30 +113,31 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         except msgspec.DecodeError:
             # A step has written to the worker's own pipe.
             self.kill()
-        self._news.set()
+        self._arrived.set()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:
             self._drained = True
             if self._exited:
-                self._bury()
+                self._report_death()
 
     def process_exited(self) -> None:
         self._exited, self.alive = True, False
         kill_group(self._pid)
         self._warden.release(self._pid)
-        # Its last messages tell which cycle it died in. A stray child may hold the pipe open.
-        asyncio.get_running_loop().call_later(0 if self._drained else _LAST_WORDS_WAIT, self._bury)
+        # Its unread messages tell in which cycle it died, but a stray child may keep the pipe open.
+        delay = 0 if self._drained else _DRAIN_SECONDS
+        asyncio.get_running_loop().call_later(delay, self._report_death)
 
-    def _bury(self) -> None:
-        if self._buried:
+    def _report_death(self) -> None:
+        if self._death_reported:
             return
-        self._buried, output = True, b""
+        self._death_reported, output = True, b""
         os.set_blocking(self._output, False)
         with contextlib.suppress(BlockingIOError):
             output = os.read(self._output, MIB)
         os.close(self._output)
         code = self._transport.get_returncode() or 0
         self._inbox.append(Died(code, output.decode(errors="replace").strip()))
-        self._news.set()
+        self._arrived.set()
         self._transport.close()

@@ -1,1 +1,1 @@
-"""The other process, which runs users' steps and never talks to the broker."""
+"""The worker: a child process of the runner that runs users' steps, away from the broker."""

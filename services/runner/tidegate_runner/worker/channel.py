@@ -1,4 +1,4 @@
-"""The worker's end of its pipes to the runner."""
+"""Sends and receives a worker's messages over its pipes to the runner."""
 
 import os
 import select
@@ -11,7 +11,7 @@ from tidegate_runner.protocol import Frames, ToRunner, ToWorker, frame
 
 class Channel:
     def __init__(self) -> None:
-        # Moved off the standard descriptors, which steps and their children use.
+        # The pipes move off descriptors 0 and 1, which steps and their child processes use.
         self._in, self._out = os.dup(0), os.dup(1)
         os.set_blocking(self._in, True)
         os.set_blocking(self._out, True)

@@ -1,4 +1,4 @@
-"""The throw-away worker that imports steps' functions before an apply.
+"""Imports steps' functions in a throw-away process, to find errors before an apply.
 
 It reads their names as one line of JSON. For each it writes a line with its error, or with null.
 """
@@ -14,7 +14,7 @@ from tidegate.steps import python_step
 from tidegate.steps.errors import StepFailed
 from tidegate_runner.protocol import clean
 
-# A real worker has loaded all this, which decides what some names mean to the project's code.
+# A real worker has these modules loaded, which decides what some names mean to the project's code.
 from tidegate_runner.worker import main as _worker  # noqa: F401
 from tidegate_runner.worker import project_imports
 
@@ -46,7 +46,7 @@ def main() -> None:
         error = _error(function, project)
         results.write(msgspec.json.encode(error and clean(error)[:_MAX_ERROR]) + b"\n")
         results.flush()
-    # The runner ends it with all that the modules have started, which it finds through us.
+    # This process waits to be killed, because the runner finds what the modules started through it.
     runner.read()
     os._exit(0)
 

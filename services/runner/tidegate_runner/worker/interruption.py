@@ -7,7 +7,7 @@ from tidegate_runner.protocol import INTERRUPT
 
 
 class Interrupted(KeyboardInterrupt):
-    """A KeyboardInterrupt, which neither `except Exception` nor asyncio swallows."""
+    """It is a KeyboardInterrupt because neither `except Exception` nor asyncio swallows one."""
 
 
 class _State:
@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def reset() -> None:
-    """The runner kills a worker that it has interrupted, so what is left came from elsewhere."""
+    """Forgets a stray signal. It was not the runner's, which kills a worker that it interrupts."""
     _State.requested = False
 
 
@@ -52,7 +52,7 @@ class _Interruptible:
 
 
 class _Shielded:
-    """Puts an interruption off, where it would leave half a message in the pipe."""
+    """Delays an interruption that would otherwise leave half a message in the pipe."""
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -18,12 +18,7 @@ from tidegate.context import Context, Permanent, Trigger
 from tidegate.model.events import TriggerEvent
 from tidegate.project.selectors import Request
 from tidegate.service import traces
-from tidegate.steps import (
-    cycle,
-    filters,
-    learned_secrets,
-    python_step,
-)
+from tidegate.steps import cycle, filters, learned_secrets, python_step
 from tidegate.steps.cycle import Host
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.kinds import Kinds
@@ -33,13 +28,13 @@ from tidegate_runner.worker.interruption import Interrupted, interruptible
 from tidegate_runner.worker.output import Output
 
 _MAX_ERROR = 64 * KIB
-# Each step starts here, wherever another has gone.
+# Each step starts in this folder, even if an earlier step has changed the working folder.
 _PROJECT = str(Path.cwd())
 _OWN_FOLDERS = (str(Path(__file__).parent), str(Path(cycle.__file__).parent))
 
 
 class Outside(NamedTuple):
-    """What a cycle needs of the world outside its worker."""
+    """A cycle reaches the world outside its worker only through these."""
 
     output: Output
     kinds: Kinds
@@ -88,13 +83,13 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outsi
             ended.step = f"step {number} ({job.flow.steps[number - 1].label})"
         ended.interrupted = isinstance(failure, Interrupted)
         if not ended.interrupted:
-            error = ": ".join(filter(None, (ended.step, _report(failure, output))))
+            error = ": ".join(filter(None, (ended.step, _log_failure(failure, output))))
             ended.error = clean(learned_secrets.mask(error)[:_MAX_ERROR])
             ended.permanent = isinstance(failure, Permanent)
             ended.least_wait = failure.least_wait if isinstance(failure, StepFailed) else 0
 
     def rollback_failed(failure: BaseException) -> None:
-        output.write("ERROR", f"A rollback callback failed: {_report(failure, output)}")
+        output.write("ERROR", f"A rollback callback failed: {_log_failure(failure, output)}")
 
     output.begin_cycle()
     scope = Scope(context, job.values)
@@ -112,8 +107,8 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outsi
     return ended
 
 
-def _report(failure: BaseException, output: Output) -> str:
-    """Logs the traceback from the user's own code on, and gives the error's summary."""
+def _log_failure(failure: BaseException, output: Output) -> str:
+    """Logs the traceback without Tidegate's leading frames, and returns the error's summary."""
     if isinstance(failure, StepFailed):
         return str(failure)
     frames = failure.__traceback__

@@ -1,4 +1,4 @@
-"""The process that runs steps, one run at a time. It never talks to the broker."""
+"""Runs a worker's main loop, which takes one run at a time from the runner."""
 
 import faulthandler
 import sys
@@ -25,7 +25,7 @@ from tidegate_runner.worker import interruption, job_cycle, project_imports
 from tidegate_runner.worker.channel import Channel
 from tidegate_runner.worker.output import Output
 
-# Bounds how much finished work a crash can make run again.
+# No cycle starts while an outcome this old is unrecorded, which limits what a crash repeats.
 MAX_UNRECORDED_SECONDS = 0.1
 
 
@@ -45,12 +45,9 @@ class Worker:
         while True:
             self._job = None
             self._channel.send(Ready())
-            self._run(self._next_job())
-
-    def _next_job(self) -> Job:
-        while self._job is None:
-            self._listen(block=True)
-        return self._job
+            while self._job is None:
+                self._listen(block=True)
+            self._run(self._job)
 
     def _run(self, job: Job) -> None:
         interruption.reset()
@@ -66,9 +63,8 @@ class Worker:
                 now = datetime.now(UTC)
                 ended = Ended(now, now, error="Failed to read file from storage", permanent=True)
             else:
-                ended = job_cycle.run(
-                    job, trigger, body, 1 if index else job.attempt, self._outside
-                )
+                attempt = 1 if index else job.attempt
+                ended = job_cycle.run(job, trigger, body, attempt, self._outside)
             self._channel.send(ended)
             ended_at.append(time.monotonic())
             if ended.error or ended.interrupted:
@@ -77,11 +73,8 @@ class Worker:
     def _may_start(self, ended_at: list[float]) -> bool:
         self._listen(block=False)
         while not (self._halted or interruption.requested()):
-            oldest = self._recorded
-            if (
-                oldest == len(ended_at)
-                or time.monotonic() - ended_at[oldest] < MAX_UNRECORDED_SECONDS
-            ):
+            all_recorded = self._recorded == len(ended_at)
+            if all_recorded or time.monotonic() - ended_at[self._recorded] < MAX_UNRECORDED_SECONDS:
                 return True
             self._listen(block=True)
         return False

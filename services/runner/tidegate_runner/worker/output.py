@@ -37,12 +37,12 @@ class Output:
     def install(self) -> None:
         os.set_inheritable(self._pipe, False)
         os.set_blocking(self._pipe, False)
-        sys.stdout, sys.stderr = _text(_Direct(self, 1)), _text(_Direct(self, 2))
+        sys.stdout, sys.stderr = _Direct(self, 1).as_text(), _Direct(self, 2).as_text()
         logging.basicConfig(level=logging.INFO, handlers=[_Handler(self)], format="%(message)s")
-        # It would log each URL that a Python step asks for, with any key in the query.
+        # At INFO, httpx logs each URL that a Python step requests, with any key in its query.
         logging.getLogger("httpx").setLevel(logging.WARNING)
         threading.Thread(target=self._drain_forever, daemon=True).start()
-        os.register_at_fork(after_in_child=self._leave_to_parent)
+        os.register_at_fork(after_in_child=self._redirect_forked_child)
 
     def begin_cycle(self) -> None:
         self._lines = self._characters = 0
@@ -77,7 +77,7 @@ class Output:
                 self._drain()
 
     def _drain(self) -> None:
-        # One read empties the pipe, and a child that never stops writing cannot hold the lock.
+        # A single read empties the pipe. A loop would let an endless writer hold the lock for ever.
         if self._poll.poll(0):
             self._split(os.read(self._pipe, MIB))
 
@@ -103,13 +103,11 @@ class Output:
         if self._lines > MAX_LINES or self._characters > MAX_CHARACTERS:
             self._lines, self._partial = MAX_LINES + 1, b""
             level, text = "WARNING", "The rest of this cycle's output is left out: it is too long."
-        cut = len(text) > MAX_LINE
-        self._channel.send(
-            Printed(datetime.now(UTC), level, clean(text[:MAX_LINE]), self.step, cut)
-        )
+        cut, text = len(text) > MAX_LINE, clean(text[:MAX_LINE])
+        self._channel.send(Printed(datetime.now(UTC), level, text, self.step, cut))
 
-    def _leave_to_parent(self) -> None:
-        # A forked child would interleave its frames with ours, so it uses the pipe.
+    def _redirect_forked_child(self) -> None:
+        # A forked child's messages would get mixed into the worker's, so it writes to the pipe.
         def to_pipe(data: bytes) -> None:
             os.write(1, data)
 
@@ -137,9 +135,8 @@ class _Direct(io.RawIOBase):
         self._output.feed(bytes(data))
         return len(data)
 
-
-def _text(raw: _Direct) -> "io.TextIOWrapper[Any]":
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+    def as_text(self) -> "io.TextIOWrapper[Any]":
+        return io.TextIOWrapper(self, "utf-8", "backslashreplace", write_through=True)
 
 
 class _Handler(logging.Handler):

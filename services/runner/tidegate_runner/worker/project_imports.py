@@ -25,8 +25,8 @@ _aliased: set[str] = set()
 
 
 def install(descriptor: int) -> None:
-    """The working folder is the project's, and `descriptor` is the copy of its code."""
-    # Mapped, so that all workers share the memory and each reads only what it imports.
+    """Call it in the project's folder. `descriptor` is the runner's copy of the code."""
+    # The copy is mapped, so that all workers share its memory and each reads only what it imports.
     copy = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     os.close(descriptor)
     packed = msgspec.msgpack.decode(copy, type=PackedCode[memoryview])
@@ -40,13 +40,13 @@ def install(descriptor: int) -> None:
         return _Finder(folder, files, folders, packed.reserved if folder == root else frozenset())
 
     for name, _ in finder(str(root)).iter_modules():
-        # Steps rely on Tidegate and on the basics of Python as much as the worker does.
+        # Tidegate and the standard modules already loaded get no alias, as steps rely on them too.
         basic = name in sys.modules and name in sys.stdlib_module_names
         if name in packed.reserved and not (basic or name == "tidegate"):
             _aliased.add(name)
     if _aliased:
-        _lead_to_aliases()
-    # A cached module is checked by size and whole second, which misses a quick fix.
+        _redirect_imports_to_aliases()
+    # Python checks cached bytecode by size and whole second, and so would miss a quick edit.
     sys.dont_write_bytecode = True
     sys.path_hooks.insert(0, finder)
     for entry in [entry for entry in sys.path_importer_cache if Path(entry) in folders]:
@@ -55,11 +55,11 @@ def install(descriptor: int) -> None:
 
 
 def name_of(module: str) -> str:
-    """The name under which the project's code gets this module."""
+    """Returns the name under which the project's code gets this module, which may be an alias."""
     return _ALIAS + module if module.partition(".")[0] in _aliased else module
 
 
-def _lead_to_aliases() -> None:
+def _redirect_imports_to_aliases() -> None:
     plain = builtins.__import__
 
     def import_module(
@@ -69,7 +69,7 @@ def _lead_to_aliases() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        # C code passes a list, and the globals of whichever Python code has called it.
+        # An import from C code comes with its Python caller's globals. Its list gives it away.
         statement = not (level or isinstance(fromlist, list))
         if statement and globals and isinstance(globals.get("__loader__"), _Loader):
             name = name_of(name)
@@ -106,18 +106,18 @@ class _Finder:
         for path in (package / "__init__.py", self._folder / f"{name}.py"):
             if path in self._files:
                 loader = _Loader(fullname, str(path), self._files[path])
-                return (
-                    None if hidden else util.spec_from_file_location(fullname, path, loader=loader)
-                )
+                if hidden:
+                    return None
+                return util.spec_from_file_location(fullname, path, loader=loader)
         if package in self._folders:
-            # A package without __init__.py, to which Python prefers any real one.
+            # This is a package without __init__.py, to which Python prefers any regular package.
             spec = ModuleSpec(fullname, None)
             spec.submodule_search_locations = [str(package)]
             return spec
         return None if hidden else self._compiled.find_spec(fullname, target)
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """For pkgutil, by which frameworks find plugins."""
+        """pkgutil calls this, and frameworks use pkgutil to find plugins."""
         for path in sorted(self._files):
             is_package = path.name == "__init__.py"
             if (module := path.parent if is_package else path).parent == self._folder:
@@ -139,7 +139,7 @@ class _Loader(SourceFileLoader):
         source = bytes(self._source)
         code: CodeType = compile(source, self.path, "exec", dont_inherit=True)
         lines = [f"{line}\n" for line in util.decode_source(source).split("\n")]
-        # Without a time of change, tracebacks keep these lines whatever the file says by then.
+        # An entry without a modification time stays, so tracebacks show the code that really ran.
         entry: Any = (len(source), None, lines, self.path)
         linecache.cache[self.path] = entry
         return code
