@@ -1,4 +1,4 @@
-"""The Litestar application: routes, health, and every error as problem details."""
+"""Builds the Litestar application with its health routes, and turns errors into problem details."""
 
 import sqlite3
 from importlib.metadata import version
@@ -62,12 +62,12 @@ async def readyz(gateway: Backend) -> dict[str, str]:
         raise HttpError(503, "the store is full")
     if service.connection.is_cut_off:
         raise HttpError(503, "the broker's node has lost the rest of its cluster")
-    # Still 200: a proxy that took this gateway out would lose deliveries that it can store.
+    # This is still a 200: a proxy that dropped this gateway would lose deliveries it can store.
     held_up = sorted({trouble.what for trouble in troubles if trouble.holds_triggers})
     return {"status": "ok"} | ({"heldUp": "; ".join(held_up)} if held_up else {})
 
 
-def _as_refusal(error: Exception) -> HttpError:
+def _as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
@@ -88,7 +88,7 @@ def _as_refusal(error: Exception) -> HttpError:
 
 
 def _problem(request: AnyRequest, error: Exception) -> Response[Any]:
-    refusal = _as_refusal(error)
+    refusal = _as_http_error(error)
     if "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api"):
         return rendering.page(request, "error", refusal.status, detail=refusal.detail)
     return Response(
@@ -128,7 +128,7 @@ def create(gateway: Gateway) -> Litestar:
             path="/api/openapi.json",
             render_plugins=[JsonRenderPlugin(path="/")],
             components=Components(
-                security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")},
+                security_schemes={"admin": SecurityScheme(type="http", scheme="bearer")}
             ),
         ),
     )

@@ -1,4 +1,4 @@
-"""Sends each request to its handler. Whatever is not open to senders needs credentials."""
+"""Routes each request: senders go straight to their handlers, others through the access gate."""
 
 import re
 from collections.abc import Awaitable
@@ -54,11 +54,10 @@ class Front:
                 return await asgi.refuse(send, HttpError(503, str(error)))
             if scope["access"] is None:
                 return await self._turn_away(path, send)
-        # Clients write `?flow=&status=` for "any", which Litestar would try to convert.
+        # Clients write `?flow=&status=` for "any", but Litestar would try to convert empty values.
         pairs = scope["query_string"].split(b"&")
         scope["query_string"] = b"&".join(pair for pair in pairs if pair.partition(b"=")[2])
         await self._app(scope, receive, send)
-        return None
 
     async def _turn_away(self, path: str, send: asgi.Send) -> None:
         first = path.lstrip("/").partition("/")[0]

@@ -59,8 +59,8 @@ def _front(service: Service) -> asgi.Application:
     return lambda scope, receive, send: front(scope, stalls.paced(receive), send)
 
 
-def _connections() -> int:
-    """As many as the limit on open files allows, with a spooled body for each."""
+def _max_connections() -> int:
+    """Raises the open-file limit, and allows two files a connection: its socket and its body."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * MAX_CONNECTIONS + 256
     allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
@@ -70,7 +70,7 @@ def _connections() -> int:
 
 def set_up(service: Service) -> None:
     settings = service.settings
-    server = http_server.create(_front(service), settings.host, settings.port, _connections())
+    server = http_server.create(_front(service), settings.host, settings.port, _max_connections())
 
     async def serve() -> None:
         await server.serve()

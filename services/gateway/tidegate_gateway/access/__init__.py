@@ -1,1 +1,1 @@
-"""Who may use the API and the console."""
+"""Decides who may use the API and the console."""

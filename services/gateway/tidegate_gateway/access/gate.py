@@ -1,4 +1,4 @@
-"""Who is asking: the operator, by token or console session, or a reader."""
+"""Identifies the caller as the operator or a reader, and hides what readers may not see."""
 
 import contextlib
 import hashlib
@@ -25,20 +25,20 @@ R = TypeVar("R", bound=RunStatus)
 SESSION_SECONDS = 12 * 3600
 _FOR_READERS = re.compile(r"/api/((flows|triggers|runs)(/[^/]+)?|events|openapi\.json)/?")
 _FOR_READERS_OF_ALL = ("/api/usage", "/metrics")
-# What readers get for an error's text, which can quote a body.
+# Readers get this in place of an error's text, because that text can quote a body.
 WITHHELD = "failed; the message is for operators only"
 
 
 def without_cause(text: str) -> str:
-    """For a flow's reason, or a log line, that goes on to quote an error."""
+    """Cuts the quoted error off the end of a log line or of the reason why a flow stopped."""
     return re.sub(r"(?<= failed): .*", "", text, flags=re.DOTALL)
 
 
 class Access(NamedTuple):
     admin: bool
-    # The flows that it may see. None is all.
+    # The caller may see only these flows, or every flow if this is None.
     flows: frozenset[str] | None = None
-    # Of a console session.
+    # These two are set only if the caller came with a console session.
     session: str = ""
     csrf: str = ""
 
@@ -46,7 +46,7 @@ class Access(NamedTuple):
         return self.flows is None or flow in self.flows
 
     def among(self, flow: str | None) -> Collection[str] | None:
-        """The flows that a search for this one, or for any, covers."""
+        """Returns the visible flows that a search for `flow` covers. None stands for all."""
         return self.flows if flow is None else [flow] if self.sees(flow) else []
 
     def flow(self, status: FlowStatus) -> FlowStatus:
@@ -83,7 +83,7 @@ class Access(NamedTuple):
             status,
             runs=runs,
             status=worst(run.status for run in runs),
-            # It may be that of a flow which this reader does not see.
+            # The reason may come from a flow that this reader is not allowed to see.
             reason=status.reason if len(runs) == len(status.runs) else None,
             last_error=next((run.last_error for run in runs if run.last_error), None),
             waiting_for=next((run.waiting_for for run in runs if run.waiting_for), None),
@@ -103,14 +103,14 @@ class Gate:
         return hmac.compare_digest(given.strip(), self._admin_token)
 
     def new_session(self) -> str:
-        """Signed with the admin token, so any gateway knows it and a new token ends it."""
+        """Signs a session with the admin token, so all gateways accept it until that changes."""
         claim = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(12)}"
         return f"{claim}.{self.sign('session', claim)}"
 
     async def admit(
         self, catalog: Catalog, method: str, path: str, headers: dict[bytes, bytes]
     ) -> Access | None:
-        """None if it has no valid credentials. Raises HttpError if they do not reach this far."""
+        """Returns None without valid credentials. Raises HttpError if they do not allow this."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             return await self._session(method, headers)
@@ -122,10 +122,8 @@ class Gate:
                     break
         else:
             return None
-        allowed = _FOR_READERS.fullmatch(path) or (
-            reader.flows is None and path in _FOR_READERS_OF_ALL
-        )
-        if method != "GET" or not allowed:
+        reads_totals = reader.flows is None and path in _FOR_READERS_OF_ALL
+        if method != "GET" or not (_FOR_READERS.fullmatch(path) or reads_totals):
             raise HttpError(403, "a reader's token reads status and events, and nothing else")
         return Access(admin=False, flows=None if reader.flows is None else frozenset(reader.flows))
 
@@ -141,12 +139,11 @@ class Gate:
         ):
             return None
         csrf = self.sign("csrf", claim)
-        if method not in ("GET", "HEAD") and not hmac.compare_digest(
-            headers.get(b"x-csrf-token", b""), csrf.encode()
-        ):
+        sent = headers.get(b"x-csrf-token", b"")
+        if method not in ("GET", "HEAD") and not hmac.compare_digest(sent, csrf.encode()):
             raise HttpError(403, "the page's CSRF token is missing or wrong; reload the page")
         return Access(admin=True, session=session, csrf=csrf)
 
     def sign(self, purpose: str, claim: str) -> str:
-        """The same on every gateway, and not to be guessed without the admin token."""
+        """Returns a signature that is equal on all gateways and takes the admin token to make."""
         return hmac.new(self._admin_token, f"{purpose}:{claim}".encode(), "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The console sessions that were ended before their time. The broker keeps them for two days."""
+"""Tracks the console sessions that were signed out. The broker keeps each for two days."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class SignOuts:
             await self._catch_up()
 
     async def has(self, session: str) -> bool:
-        """While the broker is away, what was read last decides, so the console stays open."""
+        """Uses the list read last if the broker is away, so that the console stays usable."""
         with contextlib.suppress(Unavailable):
             await self._catch_up()
         if self._subjects is None:
@@ -39,7 +39,7 @@ class SignOuts:
         return _subject(session) in self._subjects
 
     async def follow(self) -> None:
-        """Keeps what was read last fresh, also on a gateway that no browser is using."""
+        """Keeps the list of sign-outs fresh, even on a gateway that no browser is using."""
         while True:
             await persist("learn who has signed out", self._catch_up)
             await asyncio.sleep(_POLL_SECONDS)

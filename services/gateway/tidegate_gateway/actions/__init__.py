@@ -1,1 +1,1 @@
-"""Operators' actions that take more than one append."""
+"""Carries out the operator's actions that need more than one append to the log."""

@@ -1,4 +1,4 @@
-"""Asks the runners about the Python code of one apply, so that its reply tells the truth."""
+"""Has the runners try and load the Python code of an apply, so its reply can report on them."""
 
 import asyncio
 import contextlib
@@ -11,15 +11,15 @@ from tidegate.store import signals
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
 
-# No one knows how many will answer: so long for a runner that is silent, so long for one more.
-_PATIENCE, _QUIET = 4 * PULSE_SECONDS, 0.1
-# A runner that is just starting does not listen yet.
+# The number of runners is unknown, so collecting answers ends after this many seconds of silence.
+_WAIT_FOR_SILENT, _WAIT_FOR_MORE = 4 * PULSE_SECONDS, 0.1
+# A runner that is just starting does not listen yet, so the first question is repeated.
 _TRIES, _TRY_PAUSE = 8, 0.25
 
 
 class CodeReload:
     def __init__(self, log: Log, digest: str | None, *, force: bool) -> None:
-        """`digest` is that of the code which the caller means, if it has told us."""
+        """`digest` identifies the code that the caller means to apply, if it was sent."""
         self._log = log
         self._digest = digest
         self._force = force
@@ -38,7 +38,7 @@ class CodeReload:
                 if step.python:
                     steps.setdefault(step.python, f"flows.{name}.steps[{index}].python")
         if not steps:
-            # Whatever Python files lie around are not the project's code.
+            # No step uses Python, so it does not matter if the runners see other Python files.
             self._digest = None
         tables = (project.variables, *(flow.variables for flow in project.flows.values()))
         secrets = {v for table in tables for v in table.values() if v.type == "secret"}
@@ -87,12 +87,12 @@ class CodeReload:
         ]
 
     async def _ask(self, question: Question) -> list[Answer] | None:
-        """Each runner's last answer, or None if no runner is listening."""
+        """Returns each runner's last answer, or None if no runner is listening."""
 
         def patience(answers: list[Answer]) -> float:
             finished = {answer.runner for answer in answers if answer.digest}
             known = self._runners.union(answer.runner for answer in answers)
-            return _QUIET if finished and finished >= known else _PATIENCE
+            return _WAIT_FOR_MORE if finished and finished >= known else _WAIT_FOR_SILENT
 
         answers = await signals.ask_all(self._log, subjects.CODE, question, Answer, patience)
         return answers and list({answer.runner: answer for answer in answers}.values())

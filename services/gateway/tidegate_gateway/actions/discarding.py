@@ -19,7 +19,7 @@ from tidegate.store.log import Log
 
 _PER_EVENT = 2000
 # A runner that has said nothing for this long has lost its lease, and its workers are dead.
-_PATIENCE = 12.0
+_FENCE_SECONDS = 12.0
 _PAUSE = 0.02
 _LANES_AT_ONCE = 64
 
@@ -41,9 +41,9 @@ async def store(log: Log, live: LiveCatalog, discards: list[Discard]) -> None:
 
 
 async def _fence(log: Log, lane: Lane, revision: int, room: asyncio.Semaphore) -> None:
-    # Nothing runs in a lane that cannot be read.
+    # A lane that cannot be read runs nothing, so there is no need to wait for it.
     with contextlib.suppress(TimeoutError, CannotRead):
-        async with room, asyncio.timeout(_PATIENCE):
+        async with room, asyncio.timeout(_FENCE_SECONDS):
             await _reach(log, lane, revision)
 
 

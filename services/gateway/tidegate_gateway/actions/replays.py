@@ -1,4 +1,4 @@
-"""Stores replays."""
+"""Replays a finished trigger by storing a copy of it under a new id."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ async def stored_trigger(
 def _targets(
     catalog: Catalog, chosen: Chosen, old: TriggerReceived
 ) -> Iterator[tuple[str, list[str], list[str]]]:
-    """The queues for the new triggers, each with the flows that it reaches and its `only_for`."""
+    """Yields each queue that gets a copy, the flows that it reaches, and the copy's `only_for`."""
     webhook = catalog.webhooks.get(old.webhook or "")
     attached = {flow.id for flow in catalog.attached(webhook)} if webhook else set()
     if webhook and (fed := sorted(attached.intersection(chosen.flows))):
@@ -44,12 +44,12 @@ def _targets(
 
 
 async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> list[str]:
-    """Gives the ids of the new triggers. Raises Gone if the payload has been purged.
+    """Returns the ids of the new triggers. Raises Gone if the payload has been purged.
 
     A trigger is replayed once for each `occasion`.
     """
     old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
-    # A copy, so that each trigger's retention is its own.
+    # The body is copied, so that purging the old trigger does not take the new one's body.
     body = await objects.get(old.object) if old.object else old.body
     new_ids = []
     for queue, flows, only_for in _targets(catalog, chosen, old):
@@ -65,7 +65,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
             sets_last_runtime=False,
         )
         fresh = await objects.attach(fresh, body)
-        # This holds even for two operators at the same moment, or after a crash halfway.
+        # The broker refuses a second copy, be it from another operator or a retry after a crash.
         once = unique(f"{chosen.id}.{flows[0]}.{occasion}")
         try:
             await log.store(queue, log.encode(fresh), once)

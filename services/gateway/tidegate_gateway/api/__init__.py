@@ -1,1 +1,1 @@
-"""The admin API."""
+"""Holds the routes of the admin API."""

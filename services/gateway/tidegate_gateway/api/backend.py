@@ -1,4 +1,4 @@
-"""What the routes work with, and the parameters that they share."""
+"""Holds the parts of the gateway that routes work with, and the parameters that they share."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping

@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Literal
 
 from litestar import Router, get
 
@@ -24,7 +23,7 @@ from tidegate_gateway.projection import backlogs, losses
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
 
-_WITHOUT = {
+_EFFECT_IF_MISSING = {
     "gateway": "nothing is accepted",
     "scheduler": "schedules and delayed triggers do not fire",
     "runner": "no step runs",
@@ -55,13 +54,13 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
             advice = "lower payload_retention, work off or discard backlogs, or raise --max-store"
             yield Finding("problem" if used > 0.95 else "warning", what, advice)
     running = [report.service for report in await process_reports.take(log)]
-    for service, effect in _WITHOUT.items():
+    for service, effect in _EFFECT_IF_MISSING.items():
         if service in running:
             yield Finding("ok", f"{service}: {running.count(service)} running")
         else:
             advice = f"start `tidegate serve {service}`, or read its log"
             yield Finding("problem", f"no {service} is running, so {effect}", advice)
-    # One projector goes with each gateway, and a broker with each copy of the log.
+    # These two send no reports. Each gateway has a projector, and each copy of the log a broker.
     running += ["projector"] * running.count("gateway")
     running += ["broker"] * (await log.info(streams.DEFINITIONS)).config.num_replicas
     for process, count in (await process_starts.recent(log)).items():
@@ -113,10 +112,8 @@ def _losses(view: Snapshot) -> Iterator[Finding]:
         if loss.unfinished:
             some = ", ".join(loss.unfinished[:_IDS_SHOWN])
             what += f"; {len(loss.unfinished)} triggers had not run: {some}"
-        level: Literal["problem", "warning"] = (
-            "problem" if (now - loss.noticed_at).days < 1 else "warning"
-        )
-        yield Finding(level, what, f"check the disk; {_AFTER_LOSS[loss.stream]}")
+        advice = f"check the disk; {_AFTER_LOSS[loss.stream]}"
+        yield Finding("problem" if (now - loss.noticed_at).days < 1 else "warning", what, advice)
 
 
 def _flows(view: Snapshot) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""`ETag` and `If-Match`, which keep an edit from overwriting a change that its author never saw."""
+"""Checks `If-Match`, which keeps an edit from overwriting a change that its author never saw."""
 
 import hashlib
 from typing import Annotated
@@ -16,15 +16,15 @@ IfMatch = Annotated[
 
 
 def of(definition: Flow | Schedule | None) -> str:
-    """It covers the definition alone, so runs and other flows' edits leave it as it is."""
+    """Hashes only the definition, so that runs and edits of other flows do not change the tag."""
     return f'"{hashlib.sha256(msgspec.json.encode(definition)).hexdigest()[:32]}"'
 
 
 def check(if_match: str | None, what: str, *current: Flow | Schedule | None) -> None:
-    """The tag of any of `current` will do. There are none if the flow does not exist."""
+    """Accepts the tag of any of `current`, which is empty if the flow does not exist."""
     if if_match is None:
         return
-    # A proxy that compresses an answer marks its tag as weak.
+    # A proxy that compresses a reply marks its tag as weak.
     given = {tag.strip().removeprefix("W/") for tag in if_match.split(",")}
     if not any(given & {"*", of(one)} for one in current):
         raise HttpError(

@@ -1,4 +1,4 @@
-"""The route for server-sent events."""
+"""Streams the event feed to a client as server-sent events."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ from tidegate_gateway.feed.feed_items import STREAM_OF_TYPE, STREAMS, Item
 from tidegate_gateway.http.problems import HttpError
 
 FROM_THE_START = "0"
-# granian holds several chunks for a reader that has stalled, however large they are.
+# granian buffers several chunks of any size for a stalled reader, so chunks are kept small.
 _CHUNK = 16 * KIB
 _POSITION_SECONDS = 10
 _MEDIA_TYPE = "text/event-stream"
@@ -28,14 +28,13 @@ _MEDIA_TYPE = "text/event-stream"
 def _types(given: list[str] | None) -> set[str]:
     wanted = {kind.strip() for text in given or () for kind in text.split(",")} - {""}
     for kind in wanted - STREAM_OF_TYPE.keys():
-        raise HttpError(
-            400, f'type: there is no event "{kind[:50]}"{suggest(kind, STREAM_OF_TYPE)}'
-        )
+        hint = suggest(kind, STREAM_OF_TYPE)
+        raise HttpError(400, f'type: there is no event "{kind[:50]}"{hint}')
     return wanted or set(STREAM_OF_TYPE)
 
 
 async def _position(gateway: Gateway, last_id: str | None, wanted: set[int]) -> list[int]:
-    """One sequence for each stream."""
+    """Returns the sequence in each stream after which the reader's feed begins."""
     if last_id == FROM_THE_START:
         return [0] * len(STREAMS)
     ends = await gateway.events.ends()
@@ -45,12 +44,10 @@ async def _position(gateway: Gateway, last_id: str | None, wanted: set[int]) -> 
         raise HttpError(400, "Last-Event-ID: must be the id of an earlier event, or 0")
     position = list(map(int, last_id.split("-")))
     for stream in wanted:
-        if position[stream] > ends[stream] or await gateway.events.is_purged(
-            stream, position[stream]
-        ):
-            raise HttpError(
-                410, "events after that position have been purged; start again without it"
-            )
+        after = position[stream]
+        if after > ends[stream] or await gateway.events.is_purged(stream, after):
+            detail = "events after that position have been purged; start again without it"
+            raise HttpError(410, detail)
     return position
 
 
@@ -61,15 +58,14 @@ def _id(position: list[int]) -> bytes:
 async def _still_admitted(gateway: Gateway, request: AnyRequest) -> bool:
     """A token may be removed or rotated, and a session may end, while the feed is open."""
     catalog, scope = gateway.service.catalog.current, request.scope
-    return access(request) == await gateway.gate.admit(
-        catalog, "GET", scope["path"], dict(scope["headers"])
-    )
+    now = await gateway.gate.admit(catalog, "GET", scope["path"], dict(scope["headers"]))
+    return now == access(request)
 
 
 async def _next_batch(
     gateway: Gateway, request: AnyRequest, batches: AsyncGenerator[list[Item], None]
 ) -> list[Item] | None:
-    """None once the feed is over for this reader."""
+    """Returns None once the feed has ended or this reader has lost access to it."""
     try:
         async with gateway.gate.sign_outs.cut_short(access(request).session):
             items = await anext(batches, None)
@@ -86,7 +82,7 @@ async def _frames(
     shown: Callable[[Item], bytes],
     gaps: bool,
 ) -> AsyncGenerator[bytes, None]:
-    """When it ends, the reader connects again, and is refused or told what it has missed."""
+    """Ends at a gap or a loss of access. The reader learns why when it connects again."""
     yield _id(position) + b"\n"
     told = time.monotonic()
     async with contextlib.aclosing(gateway.events.read(position, wanted)) as batches:
@@ -131,7 +127,7 @@ async def events(
     frames = _frames(gateway, request, position, wanted, shown, gaps=last_id == FROM_THE_START)
 
     async def close() -> None:
-        # If a stalled reader goes, Litestar leaves its frames to the garbage collector.
+        # If a stalled reader disconnects, Litestar leaves the generator to the garbage collector.
         await frames.aclose()
 
     headers = {"X-Accel-Buffering": "no"}

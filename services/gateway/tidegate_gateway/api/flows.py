@@ -1,4 +1,4 @@
-"""Routes for flows."""
+"""Serves the routes that read, edit, activate and deactivate flows and their schedules."""
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -48,14 +48,14 @@ async def page_of(
     gateway: Gateway, request: AnyRequest, limit: int, cursor: str | None
 ) -> Page[FlowStatus]:
     asker, base_url = access(request), gateway.base_url(request)
-    return await gateway.projection.search(
-        lambda view: page_by_name(
-            _visible(view, request),
-            cursor,
-            limit,
-            lambda f: asker.flow(flow_status(view, f, base_url)),
+
+    def read(view: Snapshot) -> Page[FlowStatus]:
+        flows = _visible(view, request)
+        return page_by_name(
+            flows, cursor, limit, lambda flow: asker.flow(flow_status(view, flow, base_url))
         )
-    )
+
+    return await gateway.projection.search(read)
 
 
 @get(summary="List flows by name")
@@ -118,7 +118,7 @@ async def edit_flow(gateway: Gateway, name: str, change: Callable[[Flow], Flow])
 async def _set_schedule(
     gateway: Gateway, name: str, schedule: Schedule | None, if_match: str | None
 ) -> dict[str, str]:
-    """Gives the answer's headers."""
+    """Returns the reply's headers, which hold the new schedule's ETag."""
 
     def with_it(flow: Flow) -> Flow:
         etags.check(if_match, "the schedule or its flow", flow.schedule, flow)

@@ -1,4 +1,4 @@
-"""`/metrics`: the whole installation in one scrape."""
+"""Serves `/metrics`, which covers every process of the installation in one scrape."""
 
 import asyncio
 import contextlib
@@ -42,20 +42,13 @@ def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> 
 
 def _of_flows(view: Snapshot) -> list[Metric]:
     found, parked = backlogs.of_all(view).items(), backlogs.parked(view)
+    waiting = {name: backlog.waiting for name, backlog in found}
+    oldest = {name: backlog.oldest_seconds for name, backlog in found}
+    active = {name: not backlog.inactive_because for name, backlog in found}
     return [
-        _gauge("backlog", "Waiting triggers.", "flow", {n: b.waiting for n, b in found}),
-        _gauge(
-            "oldest_waiting_seconds",
-            "The age of the oldest.",
-            "flow",
-            {n: b.oldest_seconds for n, b in found},
-        ),
-        _gauge(
-            "flow_active",
-            "0 if it is stopped.",
-            "flow",
-            {n: not b.inactive_because for n, b in found},
-        ),
+        _gauge("backlog", "Waiting triggers.", "flow", waiting),
+        _gauge("oldest_waiting_seconds", "The age of the oldest.", "flow", oldest),
+        _gauge("flow_active", "0 if it is stopped.", "flow", active),
         _gauge("parked", "Parked triggers.", "flow", {n: parked.get(n, 0) for n, _ in found}),
     ]
 
@@ -64,10 +57,8 @@ def _of_processes(reports: list[Report]) -> list[Metric]:
     families: dict[str, Metric] = {}
     for report in reports:
         for family in text_string_to_metric_families(report.text):
-            merged = families.setdefault(
-                family.name, Metric(family.name, family.documentation, family.type)
-            )
-            merged.samples += [
+            empty = Metric(family.name, family.documentation, family.type)
+            families.setdefault(family.name, empty).samples += [
                 s._replace(labels=s.labels | {"process": report.process}) for s in family.samples
             ]
     running = dict.fromkeys(SERVICES, 0) | Counter(report.service for report in reports)
@@ -75,7 +66,7 @@ def _of_processes(reports: list[Report]) -> list[Metric]:
 
 
 async def store_use(log: Log) -> dict[str, float]:
-    """How full each capped stream is, from 0 to 1."""
+    """Returns how full each stream with a size limit is, from 0 to 1."""
     capped = {"triggers": streams.TRIGGERS, "bodies": streams.bucket_stream(streams.PAYLOAD_BUCKET)}
     found = {name: await log.info(stream) for name, stream in capped.items()}
     return {name: max(info.state.bytes / info.config.max_bytes, 0) for name, info in found.items()}
@@ -92,10 +83,8 @@ async def scrape(gateway: Backend) -> Response[bytes]:
     log, families, reports = gateway.service.log, [], []
     with contextlib.suppress(Unavailable):
         families.append(_gauge("store_used_ratio", "1 is full.", "store", await store_use(log)))
-        lag = await gateway.projection.lag()
-        families.append(
-            GaugeMetricFamily("tidegate_projection_lag_events", "Events to project.", lag)
-        )
+        name, lag = "tidegate_projection_lag_events", await gateway.projection.lag()
+        families.append(GaugeMetricFamily(name, "Events to project.", lag))
         reports = await process_reports.take(log)
     families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
     with contextlib.suppress(Behind, sqlite3.DatabaseError):
@@ -106,6 +95,5 @@ async def scrape(gateway: Backend) -> Response[bytes]:
         registry.register(_Collected(families + _of_processes(reports)))
         return generate_latest(registry)
 
-    return Response(
-        await asyncio.to_thread(render), media_type=metrics.CONTENT_TYPE.rpartition(";")[0]
-    )
+    media_type = metrics.CONTENT_TYPE.rpartition(";")[0]
+    return Response(await asyncio.to_thread(render), media_type=media_type)

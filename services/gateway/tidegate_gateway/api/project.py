@@ -1,4 +1,4 @@
-"""Routes for the project as a whole."""
+"""Serves the routes that read and apply the project as a whole."""
 
 import asyncio
 from typing import Annotated
@@ -34,9 +34,8 @@ async def apply(
         str | None, QueryParameter(description="The digest of the Python code that goes with it")
     ] = None,
 ) -> Applied:
-    file = await asyncio.to_thread(
-        conversion.convert, await json_body(request), Project, camel=True
-    )
+    given = await json_body(request)
+    file = await asyncio.to_thread(conversion.convert, given, Project, camel=True)
     reload = CodeReload(gateway.service.log, code, force=force)
     changes = await gateway.applier.apply_file(
         tokens.seal_project(file),

@@ -1,4 +1,4 @@
-"""Routes that give an address a new token."""
+"""Serves the routes that give a webhook or a URL trigger a new token."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -18,21 +18,20 @@ from tidegate_gateway.http.problems import HttpError
 Address = TypeVar("Address", Webhook, UrlTrigger)
 
 
-def _with(address: Address, token: str) -> Address:
+def _with_token(address: Address, token: str) -> Address:
     if not address.token:
         # A first token would lock out everyone who calls it today.
         raise HttpError(409, "this address is public or signed, and has no token to replace")
     if name := templates.sole_name(address.token):
-        raise HttpError(
-            409, f'this token is the secret "{name}"; change its value where it is kept'
-        )
+        detail = f'this token is the secret "{name}"; change its value where it is kept'
+        raise HttpError(409, detail)
     return replace(address, token=token)
 
 
 async def _rotate(
     gateway: Gateway, request: AnyRequest, key: str | None, store: Callable[[str], Awaitable[None]]
 ) -> NewToken:
-    """The token is derived from the claim, so a repeat can be told it although it is not kept."""
+    """Derives the token from the claim, so a repeat gets the same one without it being stored."""
 
     def token(claim_id: str) -> str:
         return gateway.gate.sign("token", claim_id)[:40]
@@ -49,7 +48,7 @@ async def rotate_webhook(
     gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
 ) -> NewToken:
     def rotated(project: Project, token: str) -> Project:
-        webhook = _with(named(project.webhooks, "webhook", name), token)
+        webhook = _with_token(named(project.webhooks, "webhook", name), token)
         return replace(project, webhooks=project.webhooks | {name: webhook})
 
     return await _rotate(
@@ -64,7 +63,7 @@ async def rotate_flow(
     def rotated(flow: Flow, token: str) -> Flow:
         if flow.url_trigger is None:
             raise HttpError(409, "the flow has no URL trigger")
-        return replace(flow, url_trigger=_with(flow.url_trigger, token))
+        return replace(flow, url_trigger=_with_token(flow.url_trigger, token))
 
     return await _rotate(
         gateway, request, key, lambda token: edit_flow(gateway, name, lambda f: rotated(f, token))

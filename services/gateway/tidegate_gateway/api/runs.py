@@ -1,4 +1,4 @@
-"""Routes for runs."""
+"""Serves the routes that search, show and cancel runs."""
 
 import asyncio
 import contextlib
@@ -58,7 +58,7 @@ async def get_run(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) 
 
 
 def _ending(view: Snapshot, run_id: str, trigger_id: str | None) -> tuple[str, Status] | None:
-    """What has ended and how: the trigger's cycle, or else the run. None while both go on."""
+    """Returns how the trigger's cycle or else the run has ended, or None while both go on."""
     if trigger_id and (outcome := runs.outcome(view, run_id, trigger_id)):
         return "cycle", outcome
     run = runs.status(view, run_id)
@@ -99,7 +99,7 @@ async def cancel(
     # The runner heeds only the latest request, so a stale one must not replace one that holds.
     projection.read(lambda view: _check_in_progress(view, run_id, trigger_id))
     await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id, trigger_id))
-    # Without an answer in time the request stands, and the reply shows the run still RUNNING.
+    # If the runner is slow, the request stays in force and the reply shows the run as RUNNING.
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CANCEL_WAIT):
             seen = projection.positions()

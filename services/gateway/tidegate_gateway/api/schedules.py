@@ -1,4 +1,4 @@
-"""Routes for schedules and plans."""
+"""Serves the routes for schedule previews, backfills and the month's usage."""
 
 import asyncio
 import hashlib
@@ -26,7 +26,7 @@ from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import triggers
 from tidegate_gateway.projection.usage import report
 
-# One atomic batch, so that a backfill is stored whole or not at all.
+# A backfill must fit in one atomic batch, so that it is stored whole or not at all.
 MAX_BACKFILL = 1000
 
 
@@ -48,7 +48,7 @@ async def preview_schedule(gateway: Backend, request: AnyRequest) -> Preview:
 
 
 def _tick_id(claim: Claim, instant: datetime) -> str:
-    """The claim's time, and bits that are as random as its own but the same for a repeat."""
+    """Derives a trigger id from the claim, so that a repeated request makes the same ids."""
     bits = hashlib.sha256(f"{claim.id} {instant.timestamp()}".encode()).hexdigest()
     return claim.id[:12] + bits[:20]
 

@@ -1,4 +1,4 @@
-"""Routes that replay or discard triggers."""
+"""Serves the routes that replay or discard triggers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -43,7 +43,7 @@ async def _carry_out(
 
 
 def _question(wanted: Selection, chosen: list[Chosen], advice: str) -> str | None:
-    """A dry run is told it. Any other request is refused with it, before anything is done."""
+    """Returns the open questions for a dry run, and refuses a real request that has any."""
     asked = [one.question for one in chosen if one.question]
     if len(asked) > _QUESTIONS_SHOWN:
         asked[_QUESTIONS_SHOWN:] = [f"The same goes for {len(asked) - _QUESTIONS_SHOWN} more"]
@@ -85,11 +85,10 @@ async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Hand
             # A request that was cut off must not take its own replay for an earlier one.
             occasion = claim.id if key and wanted.again and not one.parked_by else one.follows
             try:
-                new_ids = (
-                    []
-                    if wanted.dry_run
-                    else await replays.replay(service.log, service.catalog.current, one, occasion)
-                )
+                new_ids = []
+                if not wanted.dry_run:
+                    catalog = service.catalog.current
+                    new_ids = await replays.replay(service.log, catalog, one, occasion)
                 items.append(Affected(one.id, new_ids, one.names))
             except Gone as error:
                 passed.append(Passed(one.id, str(error)))
@@ -121,12 +120,11 @@ async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
             for flow_id in one.parked_by:
                 await parking.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
         if any(one.due_at and one.due_at <= datetime.now(UTC) for one in chosen):
-            # A scheduler may be releasing it at this moment.
+            # A scheduler may be releasing a due trigger right now, so wait until that is over.
             await asyncio.sleep(TIMEOUT)
         if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
-            raise HttpError(
-                503, "the discard is stored, but status is too far behind to confirm it"
-            )
+            detail = "the discard is stored, but status is too far behind to confirm it"
+            raise HttpError(503, detail)
         chosen, too_late = await gateway.projection.search(
             lambda view: selection.confirmed(view, chosen)
         )

@@ -1,4 +1,4 @@
-"""The route that starts a flow by hand."""
+"""Serves the route that starts a flow by hand."""
 
 import asyncio
 import contextlib
@@ -29,10 +29,11 @@ from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.http.incoming import Incoming
 
 MAX_BODY = "256MiB"
+_KEPT_HEADERS = ("content-type", "traceparent", "tracestate")
 
 
 @dataclass
-class _Documented(Operation):
+class _StartOperation(Operation):
     def __post_init__(self) -> None:
         fields: dict[str, Any] = {
             "variables": Schema(type=OpenAPIType.OBJECT),
@@ -47,10 +48,9 @@ class _Documented(Operation):
 
 
 def _options(catalog: Catalog, flow: AppliedFlow, request: Request) -> tuple[datetime | None, bool]:
-    """Checks the variables too."""
-    overrides.find(
-        "manual", flow.definition, overrides.slots(catalog.variables, flow.definition), request
-    )
+    """Checks the request's variables, and returns its `at` and `setLastRuntime` options."""
+    slots = overrides.slots(catalog.variables, flow.definition)
+    overrides.find("manual", flow.definition, slots, request)
     given = overrides.start_request(request)[1]
 
     def option(name: str, parse: Any) -> Any:
@@ -65,7 +65,7 @@ def _options(catalog: Catalog, flow: AppliedFlow, request: Request) -> tuple[dat
 
 
 def _digest(content_type: str, body: IO[bytes]) -> bytes:
-    """Without a form's boundary, which a client draws anew for each repeat."""
+    """Hashes the body without its multipart boundary, which differs in each repeat."""
     boundary = multipart.parse_options_header(content_type)[1].get("boundary", "").encode()
     digest = hashlib.sha256()
     body.seek(0)
@@ -78,7 +78,7 @@ def _digest(content_type: str, body: IO[bytes]) -> bytes:
     "/{name:str}/runs",
     status_code=202,
     summary="Start a flow, even an inactive one",
-    operation_class=_Documented,
+    operation_class=_StartOperation,
 )
 async def start(
     gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
@@ -88,22 +88,15 @@ async def start(
     incoming = Incoming(cast(Any, request.scope), cast(Any, request.receive))
     event, body = await intake.receive(catalog, incoming, MAX_BODY, "manual")
     with contextlib.closing(body):
-        event = replace(
-            event,
-            flow=name,
-            headers=[
-                h for h in event.headers if h[0] in ("content-type", "traceparent", "tracestate")
-            ],
-            query="",
-        )
+        headers = [header for header in event.headers if header[0] in _KEPT_HEADERS]
+        event = replace(event, flow=name, headers=headers, query="")
         at, sets_last = await intake.inspect(event, body, lambda r: _options(catalog, flow, r))
         event = replace(event, actual_runtime=at, sets_last_runtime=sets_last)
 
         async def store(claim: Claim) -> Started:
+            queue = subjects.manual_queue(flow.id)
             try:
-                await intake.store(
-                    subjects.manual_queue(flow.id), event, body, key=key and claim.id
-                )
+                await intake.store(queue, event, body, key=key and claim.id)
             except Duplicate as repeat:
                 first = await stored_trigger(gateway.service.log, repeat.seq, "", [])
                 return Started(first.trigger_id)

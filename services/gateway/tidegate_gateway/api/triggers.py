@@ -1,4 +1,4 @@
-"""Routes for triggers."""
+"""Serves the routes that search triggers and show one with its log or its payload."""
 
 import asyncio
 import contextlib
@@ -53,10 +53,9 @@ async def list_triggers(
 ) -> Page[TriggerStatus]:
     asker, zone = access(request), gateway.service.catalog.current.timezone
     bounds = (_time("since", since, zone), _time("until", until, zone))
-    flows: Collection[str | None] | None = asker.among(flow)
-    wanted = [
-        search.Filter(f, webhook, status, *bounds) for f in ([None] if flows is None else flows)
-    ]
+    flows = asker.among(flow)
+    names: Collection[str | None] = [None] if flows is None else flows
+    wanted = [search.Filter(name, webhook, status, *bounds) for name in names]
     page = await gateway.projection.search(
         lambda view: search.search(view, wanted, before(cursor), limit)
     )
@@ -93,7 +92,7 @@ async def get_trigger(
 
 
 async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, seconds: float) -> None:
-    """It looks at each change of the projection, on the event loop, so it reads no output."""
+    """Checks on the event loop at each change of the projection, so it skips the steps' output."""
     projection = gateway.projection
     seen, trigger = projection.positions(), await detail_of(gateway, asker, trigger_id, lines=0)
     with contextlib.suppress(TimeoutError):
@@ -118,7 +117,7 @@ async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
 @get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)
 async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[bytes]:
     event = await payload_of(gateway, trigger_id)
-    # Never under the sender's own content type, which a browser might render.
+    # The sender's own content type is never used, because a browser might render the body.
     headers = {"Content-Disposition": f'attachment; filename="{event.trigger_id}"'}
     if event.object is None:
         return Response(event.body, media_type=_BYTES, headers=headers)

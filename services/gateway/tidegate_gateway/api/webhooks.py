@@ -1,10 +1,10 @@
-"""Routes for webhooks."""
+"""Serves the routes that show webhooks with their recent refusals."""
 
 from litestar import Router, get
 from litestar.params import FromPath
 
 from tidegate.model.events import AppliedWebhook
-from tidegate.replies import Page, Refusal, WebhookStatus
+from tidegate.replies import Page, WebhookStatus
 from tidegate_gateway.api.backend import (
     AnyRequest,
     Backend,
@@ -18,35 +18,26 @@ from tidegate_gateway.projection.flows import webhook_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
 
-def _status(
-    gateway: Gateway,
-    request: AnyRequest,
-    view: Snapshot,
-    webhook: AppliedWebhook,
-    refusals: dict[str, list[Refusal]],
-) -> WebhookStatus:
-    return webhook_status(view, webhook, gateway.base_url(request), refusals.get(webhook.id, []))
-
-
 async def page_of(
     gateway: Gateway, request: AnyRequest, limit: int, cursor: str | None
 ) -> Page[WebhookStatus]:
-    refusals = await gateway.refusals.of()
-    return await gateway.projection.search(
-        lambda view: page_by_name(
-            view.catalog.webhooks,
-            cursor,
-            limit,
-            lambda w: _status(gateway, request, view, w, refusals),
-        )
-    )
+    refusals, base_url = await gateway.refusals.of(), gateway.base_url(request)
+
+    def read(view: Snapshot) -> Page[WebhookStatus]:
+        def status(webhook: AppliedWebhook) -> WebhookStatus:
+            return webhook_status(view, webhook, base_url, refusals.get(webhook.id, []))
+
+        return page_by_name(view.catalog.webhooks, cursor, limit, status)
+
+    return await gateway.projection.search(read)
 
 
 async def status_of(gateway: Gateway, request: AnyRequest, name: str) -> WebhookStatus:
     await gateway.projection.catch_up()
     webhook = named(gateway.service.catalog.current.webhooks, "webhook", name)
-    refusals = await gateway.refusals.of(webhook.id)
-    return gateway.projection.read(lambda view: _status(gateway, request, view, webhook, refusals))
+    refusals = (await gateway.refusals.of(webhook.id)).get(webhook.id, [])
+    base_url = gateway.base_url(request)
+    return gateway.projection.read(lambda view: webhook_status(view, webhook, base_url, refusals))
 
 
 @get(summary="List webhooks by name")

@@ -1,1 +1,1 @@
-"""The console: pages rendered here, whose buttons call the admin API."""
+"""Serves the console, whose pages are rendered here and whose buttons call the admin API."""

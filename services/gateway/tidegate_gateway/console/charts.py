@@ -1,4 +1,4 @@
-"""The overview's charts: one bar for each of the last 60 minutes."""
+"""Computes the overview's charts, which have one bar for each of the last 60 minutes."""
 
 import time
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class Chart(NamedTuple):
     kind: str
     figure: int
     caption: str
-    # Oldest first.
+    # There is one value for each minute, oldest first.
     values: list[int]
 
 

@@ -1,4 +1,4 @@
-"""The console's pages."""
+"""Gathers the data for each of the console's pages and renders its template."""
 
 from itertools import islice
 from typing import Any
@@ -100,9 +100,8 @@ async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) 
 
 @get("/webhooks")
 async def webhook_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
-    return page(
-        request, "webhooks", webhooks=await webhooks.page_of(gateway, request, ROWS, cursor)
-    )
+    listed = await webhooks.page_of(gateway, request, ROWS, cursor)
+    return page(request, "webhooks", webhooks=listed)
 
 
 @get("/webhooks/{name:str}")
@@ -151,7 +150,7 @@ async def history(
 
 
 def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
-    """Each trigger's output, by step."""
+    """Groups the lines that steps wrote by trigger id, and then by step."""
     lines: dict[str, dict[int | None, list[LogLine]]] = {}
     for line in run.log:
         if line.trigger_id and line.step:
@@ -162,18 +161,14 @@ def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
 @get("/runs/{run_id:str}")
 async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
     run = await runs.detail_of(gateway, access(request), run_id)
-    lines, current = (
-        _by_cycle(run),
-        gateway.projection.read(lambda v: run_queries.current(v, run_id)),
-    )
-    return page(request, "run", run=run, lines=lines, current=current)
+    current = gateway.projection.read(lambda view: run_queries.current(view, run_id))
+    return page(request, "run", run=run, lines=_by_cycle(run), current=current)
 
 
 @get("/triggers/{trigger_id:str}")
 async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPath[str]) -> Page:
-    return page(
-        request, "trigger", trigger=await triggers.detail_of(gateway, access(request), trigger_id)
-    )
+    trigger = await triggers.detail_of(gateway, access(request), trigger_id)
+    return page(request, "trigger", trigger=trigger)
 
 
 @get("/triggers/{trigger_id:str}/request")
@@ -184,7 +179,7 @@ async def request_fragment(
         event = await triggers.payload_of(gateway, trigger_id)
         preview = await payloads.preview(gateway.service.log, event)
     except Gone:
-        return page(request, "request", event=None, preview=None)
+        event, preview = None, None
     return page(request, "request", event=event, preview=preview)
 
 

@@ -1,4 +1,4 @@
-"""A stored request, made readable."""
+"""Makes a readable preview of a stored request's body for the console."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ _PARSED = 4 * MIB
 
 class Preview(NamedTuple):
     text: str
-    # For a multipart body: each part's name and what it holds.
+    # A multipart body has no text. Each of its parts is listed here by name and content.
     parts: list[tuple[str, str]]
     cut: bool
 
@@ -32,24 +32,17 @@ async def preview(log: Log, event: TriggerReceived) -> Preview:
     if forms.media_type(event.content_type) == forms.MULTIPART:
         with contextlib.suppress(forms.BadForm):
             parts = forms.parts(event.content_type, io.BytesIO(body))
-            return Preview(
-                "", [(name, _describe(value)) for name, value in parts[:200]], len(parts) > 200
-            )
-    with contextlib.suppress(ValueError, RecursionError):
-        # It indents without parsing numbers, which so keep their digits.
-        body = (
-            msgspec.json.format(body) if len(body) <= _SHOWN and body.count(b"[") < 1000 else body
-        )
-    return Preview(
-        body[:_SHOWN].decode(charsets.charset(event.content_type, body), "replace"),
-        [],
-        len(body) > _SHOWN,
-    )
+            described = [(name, _describe(value)) for name, value in parts[:200]]
+            return Preview("", described, len(parts) > 200)
+    if len(body) <= _SHOWN and body.count(b"[") < 1000:
+        with contextlib.suppress(ValueError, RecursionError):
+            # This indents JSON without parsing its numbers, so they keep all of their digits.
+            body = msgspec.json.format(body)
+    text = body[:_SHOWN].decode(charsets.charset(event.content_type, body), "replace")
+    return Preview(text, [], len(body) > _SHOWN)
 
 
 def _describe(value: str | forms.Upload) -> str:
-    return (
-        value[:1000]
-        if isinstance(value, str)
-        else f"{value.filename} ({len(value.content):,} bytes)"
-    )
+    if isinstance(value, str):
+        return value[:1000]
+    return f"{value.filename} ({len(value.content):,} bytes)"

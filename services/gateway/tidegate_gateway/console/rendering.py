@@ -57,11 +57,7 @@ def _templates() -> "Environment":
 def page(request: AnyRequest, template: str, code: int = 200, /, **values: Any) -> Response[bytes]:
     asker = cast(dict[str, Any], request.scope).get("access")
     section = request.url.path.split("/")[1]
-    html = (
-        _templates()
-        .get_template(f"{template}.html")
-        .render(values, csrf=asker.csrf if asker else None, section=section)
-    )
-    return Response(
-        html.encode(errors="replace"), status_code=code, media_type="text/html", headers=HEADERS
-    )
+    render = _templates().get_template(f"{template}.html").render
+    html = render(values, csrf=asker.csrf if asker else None, section=section)
+    body = html.encode(errors="replace")
+    return Response(body, status_code=code, media_type="text/html", headers=HEADERS)

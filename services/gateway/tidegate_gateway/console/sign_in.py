@@ -1,4 +1,4 @@
-"""Signing in and out, and the files that the sign-in page needs too."""
+"""Signs operators in and out, and serves the static files, which the sign-in page needs too."""
 
 import re
 from importlib.resources import files
@@ -27,10 +27,8 @@ async def form(request: AnyRequest, to: FromQuery[str] = "/") -> Response[bytes]
 async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Redirect:
     if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
         raise HttpError(403, "sign in on the console's own page")
-    given = {
-        name: values[0]
-        for name, values in parse_qs((await request.body()).decode(errors="replace")).items()
-    }
+    fields = parse_qs((await request.body()).decode(errors="replace"))
+    given = {name: values[0] for name, values in fields.items()}
     to = given.get("to", "")
     to = to if re.fullmatch(r"(/[\w-]+)+", to, re.ASCII) else "/"
     if not gateway.gate.is_admin_token(given.get("token", "").encode()):

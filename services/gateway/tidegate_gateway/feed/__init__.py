@@ -1,1 +1,1 @@
-"""The server-sent events behind `/api/events`."""
+"""Supplies the server-sent events behind `/api/events`."""

@@ -1,4 +1,4 @@
-"""The log as one feed for any number of readers.
+"""Merges the log's streams into one feed for many readers.
 
 Readers share a window of the latest events. One that falls behind it reads the log for itself, so
 a slow reader costs one batch of memory and holds no one up.
@@ -19,13 +19,13 @@ from tidegate.store.troubles import persist
 from tidegate_gateway.feed import feed_items
 from tidegate_gateway.feed.feed_items import STREAMS, Item
 
-# granian cannot close a stalled connection, so its buffers are bounded only by this.
+# granian cannot close a stalled connection, so only this limit bounds the memory in its buffers.
 MAX_READERS = 200
 _WINDOW_BYTES = 4 * MIB
 _BATCH = 200
 _FIRST_BATCH = 4
 _BATCH_BYTES = 32 * KIB
-# A read of the log brings the bodies along, up to some megabytes.
+# A read of the log includes the bodies and can take megabytes, so few may run at once.
 _READS_AT_ONCE = 4
 _KEEPALIVE_SECONDS = 10
 
@@ -45,7 +45,7 @@ def _batch(candidates: Iterable[Item], limit: int) -> _Batch:
 
 
 def _in_order(batches: Collection[_Batch]) -> list[Item]:
-    """Up to the end of the first full batch, whose stream may have more before the rest."""
+    """Merges by time, and stops where a full batch ends, as its stream may hold more events."""
     full_ends = {id(batch.items[-1]) for batch in batches if batch.full}
     items = []
     for item in heapq.merge(*(batch.items for batch in batches), key=attrgetter("time")):
@@ -94,9 +94,9 @@ class EventFeed:
     async def read(
         self, position: list[int], wanted: Collection[int]
     ) -> AsyncGenerator[list[Item], None]:
-        """Batches past `position`, oldest first. An empty one says that nothing has happened."""
+        """Yields batches past `position`, oldest first, and an empty one after a quiet spell."""
         if self.is_full:
-            # Others were let in at the same moment.
+            # Other readers took the last places after the route had checked for room.
             return
         news, at = asyncio.Event(), list(position)
         limits = dict.fromkeys(wanted, _FIRST_BATCH)

@@ -1,4 +1,4 @@
-"""What the event feed shows of a stored event, to the operator and to readers."""
+"""Turns a stored event into what the feed shows to the operator and to readers."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from tidegate_gateway.access.gate import WITHHELD, without_cause
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
 _ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged")
-# What a sender sent, which only the payload route gives.
+# The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
 _CONTENT = ("body", "headers", "query", "object")
 
 
@@ -24,7 +24,7 @@ class Item(NamedTuple):
     type: str
     flows: Collection[str]
     document: bytes
-    # Empty if it is not for them.
+    # This is the document as readers get it, and is empty if they may not see the event.
     for_readers: bytes
 
 
@@ -54,7 +54,7 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
     try:
         event = msgspec.json.decode(entry.data, type=_Envelope)
     except (ValueError, RecursionError):
-        # It has no type that a reader could ask for, and only moves the position on.
+        # An unreadable event is shown to no one, but must still move the reader's position on.
         return Item(entry.seq, stream, "", "", (), b"", b"")
     flows = [event.data["flow"]] if "flow" in event.data else []
     trigger = event.data.get("trigger", {})
@@ -83,7 +83,7 @@ def _for_readers(event: _Envelope, document: bytes) -> bytes:
 
 
 def _withhold_errors(value: object) -> None:
-    """At any depth: outcomes, stops and alarms all have one."""
+    """Replaces error texts at any depth, since outcomes, stops and alarms all nest one."""
     if isinstance(value, dict):
         if "error" in value:
             value["error"] = WITHHELD

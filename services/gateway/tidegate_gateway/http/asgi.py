@@ -1,4 +1,4 @@
-"""Plain ASGI replies, for the addresses that senders call: Litestar would halve their rate."""
+"""Replies in plain ASGI at the addresses that senders call, as Litestar would halve their rate."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any

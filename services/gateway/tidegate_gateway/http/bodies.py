@@ -17,7 +17,7 @@ from tidegate.store.objects import INLINE_LIMIT
 from tidegate_gateway.http.asgi import Receive
 from tidegate_gateway.http.problems import HttpError
 
-# Unpacks gzip and zlib alike.
+# With this `wbits` value, zlib accepts both the gzip and the zlib header.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS
 _PACKED = ("gzip", "x-gzip", "deflate")
 
@@ -38,7 +38,7 @@ class Body:
         self._check_size(declared or 0)
         unpacker = _Unpacker() if self.unpacked else None
         received, more = 0, True
-        # granian announces the end in a message of its own, which costs as much as the body's.
+        # Stopping at Content-Length saves granian's closing message, which costs as much as a body.
         while more and received != declared:
             message = await receive()
             if message["type"] != "http.request":
@@ -78,7 +78,7 @@ class Body:
         return self.file or io.BytesIO(self.inline)
 
     def packed(self) -> bytes:
-        """The bytes as they were sent, if they were compressed."""
+        """Returns the compressed bytes as they were sent, or nothing if they were not kept."""
         if not (self.unpacked and self._packed):
             return b""
         file = self._packed.open()
@@ -116,24 +116,23 @@ class _Unpacker:
         return self._stream.eof
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """In pieces, so that a small body that unpacks to gigabytes is stopped early."""
+        """Unpacks in pieces, so that a small body that expands to gigabytes is stopped early."""
         piece = b""
         while data or (len(piece) == MIB and not self._stream.eof):
             if self._stream.eof:
-                # A gzip file may be several, one after the other.
+                # A gzip file may consist of several compressed members, one after the other.
                 self._stream = zlib.decompressobj(_EITHER_HEADER)
             try:
                 piece = self._stream.decompress(data, MIB)
             except zlib.error as error:
-                raise HttpError(
-                    400, f"the body does not match its Content-Encoding ({error})"
-                ) from None
+                detail = f"the body does not match its Content-Encoding ({error})"
+                raise HttpError(400, detail) from None
             yield piece
             data = self._stream.unused_data or self._stream.unconsumed_tail
 
 
 async def skip(receive: Receive) -> None:
-    """Reads on briefly before a refusal. Many clients see no answer until they have sent it all."""
+    """Drains a body briefly before a refusal: many clients read nothing until all is sent."""
     with contextlib.suppress(TimeoutError, HttpError):
         async with asyncio.timeout(2):
             while (await asyncio.wait_for(receive(), 0.2)).get("more_body"):

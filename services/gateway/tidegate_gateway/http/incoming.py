@@ -1,4 +1,4 @@
-"""A sender's request: its tokens, and what may be stored of its headers and query."""
+"""Parses a sender's request, and separates its tokens from what may be stored of it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -24,7 +24,7 @@ _PREVIEWER = re.compile(
 )
 _PURPOSE_HEADERS = ("sec-purpose", "purpose", "x-purpose", "x-moz")
 # A shorter secret could occur in an innocent value by chance, so it must stand alone there.
-_DISTINCTIVE = 8
+_DISTINCTIVE_LENGTH = 8
 
 
 class Incoming:
@@ -32,7 +32,7 @@ class Incoming:
         self.method: str = scope["method"]
         self._receive = receive
         self._body_read = False
-        # The values that `storable` has left out because they hold a secret.
+        # `storable` lists here the values that it has left out because they hold a secret.
         self.dropped: Sequence[tuple[Selector, str]] = ()
         self._raw_query: bytes = scope["query_string"]
         # Latin-1 loses no byte, whatever the sender meant.
@@ -41,7 +41,7 @@ class Incoming:
         self.content_type = self.headers.get("content-type", "")
         self._query: list[str] = []
         self.tokens: list[bytes] = []
-        # Those that were right. On an open address `t` may be any value, and is no secret.
+        # These tokens proved valid. On an address without a token, `t` is not a secret.
         self.admitted: list[bytes] = []
         if query := scope["query_string"]:
             self._split(query)
@@ -60,7 +60,7 @@ class Incoming:
 
     @property
     def query(self) -> str:
-        """As it was sent, with any token. Not for storing."""
+        """Returns the query as it was sent. It may hold a token, so it must not be stored."""
         return self._raw_query.decode(errors="surrogateescape")
 
     def take(self, names: Collection[str]) -> dict[str, str]:
@@ -78,7 +78,7 @@ class Incoming:
 
     @property
     def only_looks(self) -> bool:
-        """A probe, a browser's prefetch or a chat's link preview, none of which means to start."""
+        """Tells whether this is a probe, a prefetch or a link preview, which must start no run."""
         if self.method != "GET":
             return self.method in ("HEAD", "OPTIONS")
         purpose = " ".join(self.headers.get(name, "") for name in _PURPOSE_HEADERS).lower()
@@ -87,15 +87,15 @@ class Incoming:
         return bool(_PREVIEWER.search(self.headers.get("user-agent", "")))
 
     def as_sent(self) -> tuple[list[tuple[str, str]], str]:
-        """The headers and query that selectors may name, with any secrets in their values."""
-        # Only the gateway may vouch for a value that was withheld.
+        """Returns the headers and query that selectors may name. Values may still hold secrets."""
+        # Only the gateway may add the WITHHELD header, or a sender could forge a fingerprint.
         headers = [h for h in self._headers if not (is_secret_header(h[0]) or h[0] == WITHHELD)]
         return headers, "&".join(self._query)
 
     def storable(
         self, secrets: Sequence[str], compared: Collection[str]
     ) -> tuple[list[tuple[str, str]], str]:
-        """The headers and query without anything that carries a secret or this caller's token.
+        """Returns the headers and query without anything that carries a secret or a valid token.
 
         A value among those `compared` by a `when` leaves a fingerprint, so that it still matches.
         That gives nothing away, since the definitions spell the value out.
@@ -108,7 +108,7 @@ class Incoming:
             raise HttpError(414, "the query is longer than 32 KiB")
         # A proxy may repeat the address, token included, in a header such as X-Original-URI.
         known = [*secrets, *(token.decode("latin-1") for token in self.admitted)]
-        everything = _plain(f"{values}\n{query}")
+        everything = _with_decodings(f"{values}\n{query}")
         if found := [secret for secret in known if secret in everything]:
             headers, query = self._without(found, headers)
             headers += [(WITHHELD, fingerprint(*one)) for one in self.dropped if one[1] in compared]
@@ -142,18 +142,18 @@ class Incoming:
             await bodies.skip(self._receive)
 
 
-def _plain(text: str) -> str:
-    """The text, followed by what it would mean in a path and in a query."""
+def _with_decodings(text: str) -> str:
+    """Returns the text, followed by its decodings as a URL path and as a query."""
     if "%" not in text and "+" not in text:
         return text
     return "\n".join((text, unquote(text, "latin-1"), unquote_plus(text, "latin-1")))
 
 
 def _carries(value: str, secrets: list[str]) -> bool:
-    value = _plain(value)
+    value = _with_decodings(value)
     return any(
         secret in value
-        if len(secret) >= _DISTINCTIVE
+        if len(secret) >= _DISTINCTIVE_LENGTH
         else re.search(rf"(?m)(^|[=/ ]){re.escape(secret)}($|[&; ])", value)
         for secret in secrets
     )

@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problem details."""
+"""Defines HttpError, which is sent to the client as RFC 9457 problem details."""
 
 from collections.abc import Mapping
 from http import HTTPStatus

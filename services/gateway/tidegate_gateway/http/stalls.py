@@ -7,7 +7,7 @@ from tidegate_gateway.http.asgi import Receive
 from tidegate_gateway.http.problems import HttpError
 
 STALL_SECONDS = 30
-# A body that gains less in that time has stalled too, or a byte now and then would keep it open.
+# A body must gain this much in STALL_SECONDS, or a byte now and then would keep it open.
 _LEAST_BYTES = 1024
 
 
@@ -17,7 +17,7 @@ class Stalls:
         self._waiting: dict[asyncio.Task[Any] | None, int] = {}
 
     def paced(self, receive: Receive) -> Receive:
-        """Raises HttpError if the body stalls. After the body it may wait, as event feeds do."""
+        """Wraps `receive` to raise HttpError if the body stalls. Later calls may wait for ever."""
         since, gained, more = None, 0, True
 
         async def receive_in_time() -> dict[str, Any]:
@@ -26,7 +26,7 @@ class Stalls:
                 return await receive()
             if since is None or gained >= _LEAST_BYTES:
                 since, gained = self._round, 0
-            # A body that has stalled is refused only once.
+            # If `guard` raises, this stays False, so a stalled body is refused only once.
             more = False
             message = await self.guard(receive, since)
             gained, more = gained + len(message.get("body", b"")), message.get("more_body", False)

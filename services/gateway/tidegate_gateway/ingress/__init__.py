@@ -1,1 +1,1 @@
-"""The ways in for senders: webhooks, URL calls and NATS requests."""
+"""Takes in what senders send: webhook deliveries, URL calls and NATS requests."""

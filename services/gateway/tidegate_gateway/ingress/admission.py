@@ -1,4 +1,4 @@
-"""Under overload, requests wait unread.
+"""Makes requests wait unread while the gateway is overloaded.
 
 Reading them all, only to refuse most, would leave no time to store any.
 """
@@ -14,7 +14,7 @@ from tidegate.store.group_commit import OVERLOADED
 _PATIENCE = 2.0
 _PAUSE = 0.005
 _AT_ONCE = 64
-# Requests in one round of the event loop.
+# Entries in one round of the event loop are capped, as `has_room` notices a flood too late.
 _FLOOD = 256
 
 
@@ -25,7 +25,7 @@ class Admission:
         self._waiting: deque[tuple[float, asyncio.Future[bool]]] = deque()
 
     def enter(self) -> bool:
-        """Otherwise the request must `wait`. A flood arrives before the store shows any of it."""
+        """Returns whether the request may be read now. If not, the caller must await `wait`."""
         if not self._entered:
             asyncio.get_running_loop().call_soon(self._next_round)
         self._entered += 1

@@ -1,4 +1,4 @@
-"""`tidegate.in.<webhook>`: a delivery by NATS request. The broker's permissions are its guard."""
+"""Takes deliveries by NATS request at `tidegate.in.<webhook>`, guarded only by the broker."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -31,29 +31,26 @@ class BrokerRequests:
         def find(catalog: Catalog) -> AppliedWebhook:
             if (webhook := catalog.webhooks.get(name)) is None:
                 raise HttpError(404, "there is no webhook of this name")
-            return replace(
-                webhook, definition=replace(webhook.definition, verify=None, reply="accepted")
-            )
+            definition = replace(webhook.definition, verify=None, reply="accepted")
+            return replace(webhook, definition=definition)
 
         try:
             catalog, webhook = await self._intake.find(find)
-            answer = (await self._hooks.take(catalog, webhook, _as_incoming(request))).body
+            receipt = (await self._hooks.take(catalog, webhook, _as_incoming(request))).body
         except REFUSALS as error:
-            answer = self._hooks.refused(
-                self._service.catalog.current.webhooks.get(name), error
-            ).body
+            known = self._service.catalog.current.webhooks.get(name)
+            receipt = self._hooks.refused(known, error).body
         except Exception as error:
             # As over HTTP, one request's failure must not end the gateway.
-            answer = unexpected(error).body
-        yield answer
+            receipt = unexpected(error).body
+        yield receipt
 
 
 def _as_incoming(request: Message) -> Incoming:
     async def receive() -> dict[str, Any]:
         return {"type": "http.request", "body": request.data}
 
-    given = (
-        (name.lower().encode(), value.encode()) for name, value in (request.headers or {}).items()
-    )
+    sent = request.headers or {}
+    given = ((name.lower().encode(), value.encode()) for name, value in sent.items())
     headers = [header for header in given if not header[0].startswith(_NOT_THE_SENDERS)]
     return Incoming({"method": "POST", "headers": headers, "query_string": b""}, receive)

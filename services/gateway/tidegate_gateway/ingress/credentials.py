@@ -36,7 +36,7 @@ class Credentials:
         return [one for one in given if hmac.compare_digest(token, tokens.hashed(one))]
 
     def keys(self, catalog: Catalog, secrets: list[str]) -> list[bytes]:
-        """The values of `${name}`s. With none, the sender is told to try again."""
+        """Looks up `${name}` secrets. Raises a 503 if none has a value, so the sender retries."""
         variables = (catalog.variables[templates.sole_name(secret) or ""] for secret in secrets)
         values = [value.encode() for value in map(self._secrets.value, variables) if value]
         if not values:
@@ -47,7 +47,7 @@ class Credentials:
         return request.storable(self._known_secrets(catalog), self._compared_values(catalog))
 
     def _known_secrets(self, catalog: Catalog) -> list[str]:
-        """Spelt as they would stand in a header, and read again each second."""
+        """Returns all secrets as they would appear in a header. They are cached for a second."""
         if (now := (catalog.revision, int(time.monotonic()))) != self._known_at:
             values = {self._admin_token, *self._secrets.values(catalog.secrets)}
             self._known = [os.fsencode(value).decode("latin-1") for value in values]

@@ -1,4 +1,4 @@
-"""The requests by which senders check an address. The gateway answers them and starts no run."""
+"""Answers the handshakes by which senders check an address. They start no run."""
 
 import re
 from collections.abc import Callable
@@ -17,12 +17,11 @@ _SSL_CHECK = re.compile(rb"(?:\w+=[\w%.-]*&)*ssl_check=1(?:&|\s*\Z)")
 def unsigned(
     verify: Verify, method: str, query: str, body: bytes, check_token: Callable[[str], None]
 ) -> Response | None:
-    """`body` is empty if it is large, which no handshake is."""
+    """Answers a handshake that has no signature. `body` is empty if large, as no handshake is."""
     if verify.scheme == "woocommerce" and re.fullmatch(rb"webhook_id=[0-9]{1,20}\s*", body):
         return flow_responses.build(200, {}, None)
-    if verify.scheme == "slack" and _SSL_CHECK.match(
-        query.encode(errors="replace") if method == "GET" else body
-    ):
+    form = query.encode(errors="replace") if method == "GET" else body
+    if verify.scheme == "slack" and _SSL_CHECK.match(form):
         return flow_responses.build(200, {}, None)
     if verify.scheme not in ("graph", "meta"):
         return None
@@ -40,7 +39,7 @@ def signed(verify: Verify, key: bytes, request: Request) -> Response | None:
         return flow_responses.build(200, {}, _bounded(request.text("json:challenge")))
     if verify.scheme == "zoom" and request.text("json:event") == "endpoint.url_validation":
         token = _bounded(request.text("json:payload.plainToken"))
-        # With a colon it could be the text of a delivery, and the answer its signature.
+        # A token with a colon could be a delivery's signed text, and we would sign a forgery.
         if ":" in token:
             raise HttpError(400, "the plainToken holds a colon")
         answer = {"plainToken": token, "encryptedToken": signatures.sign(key, token.encode())}

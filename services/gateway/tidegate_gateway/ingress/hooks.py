@@ -1,4 +1,4 @@
-"""`/hooks/<path>`: checks a delivery, stores it, and only then says yes."""
+"""Serves `/hooks/<path>`: checks a delivery, stores it, and only then acknowledges it."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ from tidegate_gateway.projection.reader import Behind, Projection
 PREFIX = "/hooks/"
 REFUSALS = (HttpError, BadForm, Unavailable, TimeoutError)
 _UNKNOWN = "there is no webhook at this address"
-# Slack, Zoom and Graph wait 3 s for the whole answer.
+# Slack, Zoom and Graph wait only 3 s, so a repeat waits this long for the first delivery's status.
 _STATUS_SECONDS = 1.0
 _ALLOW = {"Allow": "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"}
 
@@ -52,7 +52,7 @@ class Hooks:
         self._refusals = refusals
         self._projection = projection
         self._rates = Rates(service.log)
-        self._replies = WaitingSenders(service)
+        self._senders = WaitingSenders(service)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         request = Incoming(scope, receive)
@@ -76,9 +76,8 @@ class Hooks:
             refusal = error if isinstance(error, HttpError) else HttpError(400, str(error))
         if webhook:
             self._refusals.note(webhook.id, refusal.status, refusal.detail)
-        intake_metrics.refused.labels(
-            "webhook", webhook.name if webhook else "", refusal.status
-        ).inc()
+        name = webhook.name if webhook else ""
+        intake_metrics.refused.labels("webhook", name, refusal.status).inc()
         return refusal
 
     def _find(self, catalog: Catalog, path: str, request: Incoming) -> AppliedWebhook:
@@ -106,7 +105,7 @@ class Hooks:
                 await self._check_rate(webhook, limit)
             if found.redacted is not None:
                 event = body.replace(event, found.redacted)
-            # A slow upload can outlast its webhook, and would then wait for ever.
+            # The webhook may have been removed during a slow upload, and no flow would take this.
             current = self._catalog.current.webhooks_by_id.get(webhook.id)
             if current is None:
                 raise HttpError(404, _UNKNOWN)
@@ -131,15 +130,13 @@ class Hooks:
         keys, url = [], ""
         if verify := webhook.definition.verify:
             check_token = partial(self._check_verify_token, catalog, verify)
-            small = body.inline
-            if answer := handshakes.unsigned(
-                verify, request.method, request.query, small, check_token
-            ):
-                return Findings(answer)
+            method, query = request.method, request.query
+            if handshake := handshakes.unsigned(verify, method, query, body.inline, check_token):
+                return Findings(handshake)
             keys = self._intake.credentials.keys(catalog, verify.secrets)
             url = self._public_url(webhook, verify, request) if verify.scheme == "twilio" else ""
         delivery = Delivery(request.headers, b"", url, time.time())
-        # Keys are stored only as hashes, so they may come from a value that holds a secret.
+        # Dedupe and order keys are stored as hashes, so they may come from a secret value.
         headers, query = request.as_sent() if request.dropped else (event.headers, event.query)
         event = replace(event, webhook=webhook.name, headers=headers, query=query)
         return await self._intake.inspect(
@@ -147,19 +144,15 @@ class Hooks:
         )
 
     def _check_verify_token(self, catalog: Catalog, verify: Verify, given: str) -> None:
-        token = given.encode(errors="surrogateescape")
-        if not (
-            verify.verify_token
-            and self._intake.credentials.matching(catalog, verify.verify_token, [token])
-        ):
+        expected, token = verify.verify_token, given.encode(errors="surrogateescape")
+        if not (expected and self._intake.credentials.matching(catalog, expected, [token])):
             raise HttpError(401, "hub.verify_token does not match verify_token")
 
     def _public_url(self, webhook: AppliedWebhook, verify: Verify, request: Incoming) -> str:
         base = self._service.settings.public_url
         if not (url := verify.url or (base and webhook.url(base.rstrip("/")))):
-            raise HttpError(
-                503, "the twilio scheme needs verify.url, or the gateway's --public-url"
-            )
+            detail = "the twilio scheme needs verify.url, or the gateway's --public-url"
+            raise HttpError(503, detail)
         return f"{url}?{request.query}" if request.query else url
 
     async def _check_rate(self, webhook: AppliedWebhook, limit: int) -> None:
@@ -178,14 +171,14 @@ class Hooks:
         definition = webhook.definition
         slack = definition.verify and definition.verify.scheme == "slack"
         deadline = began + units.seconds(definition.reply_timeout or ("2500ms" if slack else "30s"))
-        with self._replies.expect(event.trigger_id) as reply:
-            event = replace(event, reply_to=self._replies.gateway)
+        with self._senders.expect(event.trigger_id) as responded:
+            event = replace(event, reply_to=self._senders.gateway)
             await self._intake.store(queue, event, body, key=found.dedupe_key)
             if self._catalog.current.active_lanes(queue):
-                await asyncio.wait([reply], timeout=max(deadline - time.monotonic(), 0))
+                await asyncio.wait([responded], timeout=max(deadline - time.monotonic(), 0))
         response = None
-        if reply.done() and not reply.cancelled():
-            response = reply.result()
+        if responded.done() and not responded.cancelled():
+            response = responded.result()
         elif late := definition.timeout_reply:
             response = flow_responses.build(late.status, late.headers, late.body)
         if response:
@@ -200,9 +193,8 @@ class Hooks:
             if first := self._projection.read(lambda v: triggers.at(v, seq, count_ahead=False)):
                 first_id, status = first.id, first.status if current or first.status.final else None
         if not (status or current) and webhook.definition.reply == "flow":
-            raise HttpError(
-                503, "this is a repeat, and the first delivery's status is not known yet"
-            )
+            detail = "this is a repeat, and the first delivery's status is not known yet"
+            raise HttpError(503, detail)
         if first_id is None and (entry := await self._service.log.at(streams.TRIGGERS, seq)):
             first_id = entry.expect(TriggerEvent).trigger_id
         return receipts.repeat(webhook.definition, request.content_type, first_id, status)

@@ -1,4 +1,4 @@
-"""What a webhook reads from a delivery before storing it: signature, handshake and keys."""
+"""Checks a delivery's signature before it is stored, and finds its handshake or its keys."""
 
 import base64
 import hashlib
@@ -15,14 +15,14 @@ from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress import handshakes, signatures
 from tidegate_gateway.ingress.signatures import Delivery
 
-_STATE = re.compile(rb'"clientState"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
+_CLIENT_STATE = re.compile(rb'"clientState"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
 
 
 class Findings(NamedTuple):
     handshake: Response | None = None
     dedupe_key: str | None = None
     order_key: int = 0
-    # The body to store instead, if the sender put a secret into it.
+    # If the sender put a secret into the body, this masked copy is stored instead.
     redacted: bytes | None = None
 
 
@@ -46,7 +46,7 @@ def inspect(
         if handshake := handshakes.signed(verify, key, request):
             return Findings(handshake)
         if verify.scheme == "graph":
-            redacted = _without_states(request.body)
+            redacted = _mask_client_states(request.body)
         if definition.dedupe is None:
             dedupe = signatures.DEFAULT_DEDUPE.get(verify.scheme, ())
     repeat = next(filter(None, (_key(webhook, request, text) for text in dedupe)), None)
@@ -59,7 +59,7 @@ def inspect(
 
 
 def _key(webhook: AppliedWebhook, request: Request, selector: str) -> str | None:
-    """What cannot be read is stored without its key, because many senders never try again."""
+    """Returns None for an unreadable key rather than refuse, as many senders never try again."""
     try:
         return request.key(selector)
     except ValueError as error:
@@ -70,20 +70,19 @@ def _key(webhook: AppliedWebhook, request: Request, selector: str) -> str | None
 
 
 def _digest(text: str) -> str:
-    # Short, because the broker keeps every key of the dedupe window in memory.
-    return base64.b64encode(
-        hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:15]
-    ).decode()
+    # The digest is cut short, as the broker keeps every key of the dedupe window in memory.
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return base64.b64encode(digest[:15]).decode()
 
 
 def _spread(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:4])
 
 
-def _without_states(body: bytes) -> bytes:
+def _mask_client_states(body: bytes) -> bytes:
     # `re.sub` would keep an object for each piece, which takes many times the body's size.
     redacted, end = bytearray(), 0
-    for state in _STATE.finditer(body):
+    for state in _CLIENT_STATE.finditer(body):
         redacted += body[end : state.start(1)] + MASK.encode()
         end = state.end(1)
     redacted += body[end:]

@@ -1,4 +1,4 @@
-"""What every way in shares: reading a request, and storing its trigger."""
+"""Reads a request and stores its trigger, for webhooks, URL calls and manual starts alike."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ from tidegate_gateway.ingress.parsing_slots import ParsingSlots
 
 T = TypeVar("T")
 
-# For each address, so that one sender's uploads crowd out no one else's.
+# This limit applies to each address, so that one sender's uploads crowd out no one else's.
 MAX_LARGE_UPLOADS = 256
 
 
@@ -82,7 +82,7 @@ class Intake:
         return body.within(event), body
 
     async def inspect(self, event: TriggerReceived, body: Body, look: Callable[[Request], T]) -> T:
-        """Large bodies are parsed off the event loop, when it is their address's turn."""
+        """Calls `look` on the request. For a large body it takes a parsing slot and a thread."""
         request = Request(event.headers, event.query, body.open(), contents=False)
         if body.file is None:
             return look(request)
@@ -97,7 +97,7 @@ class Intake:
         after: int | None = None,
         key: str | None = None,
     ) -> Awaitable[None]:
-        """With `after`, only if that is still the queue's last sequence. `key` dedupes."""
+        """Raises Conflict if the queue does not end at `after`, or Duplicate for a known `key`."""
         store = self._store_traced if traces.enabled() else self._store
         return store(queue, event, body, after, key)
 
@@ -107,18 +107,10 @@ class Intake:
         parent = traces.parent(event.headers)
         span = parent.child(event.trigger_id) if parent else traces.root()
         await self._store(queue, replace(event, traceparent=span.traceparent), body, after, key)
-        times, facts = (
-            (event.received_at, datetime.now(UTC)),
-            {"tidegate.trigger_id": event.trigger_id},
-        )
-        return traces.emit(
-            f"receive {event.webhook or event.flow}",
-            span,
-            parent,
-            times,
-            facts,
-            state=traces.state(event.headers),
-        )
+        name, state = f"receive {event.webhook or event.flow}", traces.state(event.headers)
+        times = (event.received_at, datetime.now(UTC))
+        facts = {"tidegate.trigger_id": event.trigger_id}
+        traces.emit(name, span, parent, times, facts, state=state)
 
     async def _store(
         self, queue: str, event: TriggerReceived, body: Body, after: int | None, key: str | None
@@ -128,9 +120,8 @@ class Intake:
                 await self._objects.put(event.object, body.file)
         try:
             if after is None:
-                await self._commit.store(
-                    queue, self._log.encode(event), unique(key) if key else None
-                )
+                headers = unique(key) if key else None
+                await self._commit.store(queue, self._log.encode(event), headers)
             else:
                 await self._log.append(queue, event, after=after)
                 await signals.wake(self._log, queue)
@@ -155,7 +146,7 @@ class Intake:
             self._uploads[address] -= 1
 
     async def find(self, look_up: Callable[[Catalog], T]) -> tuple[Catalog, T]:
-        """Before a refusal, catches up: another gateway may just have changed the definitions."""
+        """Catches up before it refuses, as another gateway may just have changed the catalog."""
         catalog = self._catalog.current
         try:
             return catalog, look_up(catalog)

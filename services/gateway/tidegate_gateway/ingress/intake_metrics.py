@@ -1,4 +1,4 @@
-"""What this gateway has accepted and refused."""
+"""Counts the requests that this gateway has accepted and refused."""
 
 from functools import lru_cache
 

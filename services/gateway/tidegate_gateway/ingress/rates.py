@@ -1,15 +1,16 @@
-"""`rate_limit`, shared by all gateways: each claims blocks of a second's allowance."""
+"""Enforces `rate_limit` across gateways, each of which claims blocks of a second's allowance."""
 
 import asyncio
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tidegate.model import subjects
 from tidegate.store import shared_values
 from tidegate.store.log import Log
 
-# What a gateway claims and does not use is lost to the others.
-_BLOCKS = 20
+# Blocks are small, because what a gateway claims and does not use is lost to the others.
+_BLOCKS_PER_SECOND = 20
 
 
 @dataclass
@@ -23,12 +24,10 @@ class _Allowance:
 class Rates:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._allowances: dict[str, _Allowance] = {}
+        self._allowances: dict[str, _Allowance] = defaultdict(_Allowance)
 
     async def admit(self, webhook_id: str, limit: int) -> bool:
-        own = self._allowances.get(webhook_id) or self._allowances.setdefault(
-            webhook_id, _Allowance()
-        )
+        own = self._allowances[webhook_id]
         async with own.claiming:
             now = int(time.time())
             if own.second != now or not (own.left or own.used_up):
@@ -45,7 +44,7 @@ class Rates:
             nonlocal claimed
             # Another gateway's clock may be a little ahead, and its second then counts.
             second, used = reading if reading and now <= reading[0] <= now + 2 else (now, 0)
-            claimed = max(int(min(max(limit // _BLOCKS, 1), limit - used)), 0)
+            claimed = max(int(min(max(limit // _BLOCKS_PER_SECOND, 1), limit - used)), 0)
             return (second, used + claimed) if claimed else None
 
         await shared_values.change(self._log, subjects.shared_value("rate", webhook_id), claim)

@@ -1,4 +1,4 @@
-"""What a sender is told once its delivery is stored, in the form that it understands."""
+"""Builds the receipt that a sender gets for a stored delivery, in a form that it understands."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ _EMPTY_TWIML = b"<Response/>"
 
 
 class Receipt(NamedTuple):
-    # None for a handshake, and for a repeat of a delivery whose history has expired.
+    # This is None for a handshake, and for a repeat of a delivery whose history has expired.
     trigger_id: str | None
     body: bytes
     status: int = 200
-    # By default those of JSON.
+    # None stands for the headers of a JSON body.
     headers: dict[str, str] | None = None
 
     @classmethod
@@ -43,7 +43,7 @@ def repeat(
 
 
 def _senders_own(webhook: Webhook, content_type: str, trigger_id: str | None) -> Receipt | None:
-    """Twilio takes the reply for instructions, and Slack shows the reply to a form to its user."""
+    """Spares two senders JSON: Twilio reads it as instructions, and Slack shows it to its user."""
     scheme = webhook.verify and webhook.verify.scheme
     if scheme == "twilio":
         return Receipt(trigger_id, _EMPTY_TWIML, headers={"Content-Type": "text/xml"})

@@ -1,4 +1,4 @@
-"""The latest refusals of each webhook. Gateways share them outside the history, once a second."""
+"""Keeps each webhook's latest refusals, which gateways exchange as shared values once a second."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ class RefusalHistory:
         await self._log.store(subject, msgspec.json.encode(list(self._recent[webhook_id])))
 
     async def of(self, webhook_id: str = "*") -> dict[str, list[Refusal]]:
-        """By webhook id, newest first. While the broker is away, only this gateway's."""
+        """Returns refusals by webhook id, newest first, and only its own if the broker is away."""
         found = defaultdict(list, {key: list(recent) for key, recent in self._recent.items()})
         with contextlib.suppress(Unavailable):
             pattern = subjects.shared_value("refusals", f"{webhook_id}.*")

@@ -1,4 +1,4 @@
-"""How each sender signs its deliveries. Pure: the clock and the secrets are arguments."""
+"""Verifies each sender's signature scheme. The time and the secrets come in as arguments."""
 
 import base64
 import binascii
@@ -24,14 +24,14 @@ DEFAULT_DEDUPE: dict[Scheme, tuple[str, ...]] = {
     "slack": ("json:event_id",),
     "standard": ("header:webhook-id", "header:svix-id"),
     "gitlab": ("header:idempotency-key",),
-    # Not woocommerce: its delivery id repeats within one second.
+    # WooCommerce is left out, because different deliveries in one second can share an id.
 }
 
 
 class Delivery(NamedTuple):
     headers: Mapping[str, str]
     body: bytes
-    # The address that the sender called, with its query.
+    # This is the address that the sender called, with its query.
     url: str
     now: float
 
@@ -45,9 +45,8 @@ class Delivery(NamedTuple):
         if not re.fullmatch(r"[0-9]{1,15}", timestamp):
             raise HttpError(401, "the signature's timestamp is missing or malformed")
         if abs(self.now - int(timestamp)) > TOLERANCE_SECONDS:
-            raise HttpError(
-                401, f"the signature's timestamp is more than {TOLERANCE_SECONDS} s off"
-            )
+            detail = f"the signature's timestamp is more than {TOLERANCE_SECONDS} s off"
+            raise HttpError(401, detail)
         return timestamp.encode()
 
 
@@ -57,9 +56,8 @@ def sign(key: bytes, text: bytes, encoding: str = "hex", algorithm: str = "sha25
 
 
 def _among(expected: str, given: Iterable[str]) -> bool:
-    return any(
-        hmac.compare_digest(expected.encode(), one.encode(errors="replace")) for one in given
-    )
+    wanted = expected.encode()
+    return any(hmac.compare_digest(wanted, one.encode(errors="replace")) for one in given)
 
 
 def _hmac(verify: Verify, key: bytes, delivery: Delivery) -> bool:
@@ -123,20 +121,16 @@ def _twilio(_verify: Verify, key: bytes, delivery: Delivery) -> bool:
             pairs = set(forms.pairs(forms.decode(delivery.body, "utf-8")))
             fields = "".join(name + value for name, value in sorted(pairs))
         elif delivery.body:
-            # The signature would not cover it.
+            # Twilio's signature would not cover this body, so it cannot be trusted.
             return False
     except forms.BadForm:
         return False
     # Twilio signs the address with or without its port, depending on the product.
     host = re.sub(r":\d+$", "", url.netloc)
     port = url.port or (443 if url.scheme == "https" else 80)
-    charsets = (
-        url._replace(netloc=netloc).geturl() + fields for netloc in (host, f"{host}:{port}")
-    )
-    return any(
-        _among(sign(key, t.encode(errors="surrogateescape"), "base64", "sha1"), [given])
-        for t in charsets
-    )
+    texts = (url._replace(netloc=netloc).geturl() + fields for netloc in (host, f"{host}:{port}"))
+    encoded = (text.encode(errors="surrogateescape") for text in texts)
+    return any(_among(sign(key, text, "base64", "sha1"), [given]) for text in encoded)
 
 
 @lru_cache(maxsize=64)

@@ -1,4 +1,4 @@
-"""`action=status`: what the caller of a URL trigger may know about its run."""
+"""Serves `action=status`, which tells the caller of a URL trigger how its run is doing."""
 
 import msgspec
 
@@ -9,14 +9,14 @@ from tidegate_gateway.projection import triggers
 from tidegate_gateway.projection.reader import Behind, Projection
 
 EXCERPT_LINES = 100
-# These clients poll until they see SUCCESS, WARNING or ERROR.
+# Synesty's clients poll until they see SUCCESS, WARNING or ERROR, and know no other ending.
 _AS_ERROR = (Status.SKIPPED, Status.ERROR_SKIP, Status.CANCELLED)
 
 
 async def answer(
     projection: Projection, flow: AppliedFlow, run_id: str | None, trusted: bool
 ) -> bytes:
-    """Redirects hand the id to browsers, so what steps wrote is only for those with the token."""
+    """Shows the steps' output only to `trusted` callers, as redirects hand the id to browsers."""
     if not run_id:
         raise HttpError(400, "runId: is missing from the query")
     try:

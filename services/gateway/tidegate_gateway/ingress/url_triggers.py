@@ -57,19 +57,16 @@ class UrlTriggers:
                 lambda catalog: self._find(catalog, controls.get("id"), request, polls)
             )
             if polls:
-                trusted = bool(request.admitted)
-                body = await url_status.answer(
-                    self._projection, flow, controls.get("runId"), trusted
-                )
+                polled, trusted = controls.get("runId"), bool(request.admitted)
+                body = await url_status.answer(self._projection, flow, polled, trusted)
                 return await asgi.reply(send, 200, body, _JSON)
             if request.only_looks:
                 return await asgi.reply(send, 200, headers={"Allow": _allow(trigger), **_PRIVATE})
             run_id, status = await self._start(catalog, flow, trigger, request, controls)
         except (HttpError, Invalid, Unavailable) as error:
             await request.skip_body()
-            return await self._refuse(
-                send, _as_refusal(error), None if polls else controls.get("id")
-            )
+            url_id = None if polls else controls.get("id")
+            return await self._refuse(send, _as_http_error(error), url_id)
         if trigger.mode == "redirect":
             return await _redirect(send, trigger.success_url or "", run_id)
         body = msgspec.json.encode({"runId": run_id, "status": status})
@@ -105,10 +102,9 @@ class UrlTriggers:
         request: Incoming,
         controls: dict[str, str],
     ) -> tuple[str, Status]:
-        if request.method not in _allow(trigger).split(", "):
-            raise HttpError(
-                405, f"the method must be one of {_allow(trigger)}", {"Allow": _allow(trigger)}
-            )
+        allowed = _allow(trigger)
+        if request.method not in allowed.split(", "):
+            raise HttpError(405, f"the method must be one of {allowed}", {"Allow": allowed})
         if controls.get("action"):
             raise HttpError(400, 'action: must be "status" or left out')
         delay = _delay(controls)
@@ -120,9 +116,8 @@ class UrlTriggers:
             for (source, name, _), _ in request.dropped:
                 mapped = overrides.url_mapping(flow.definition, table).values()
                 if source == "parameter" and f"parameter:{name}" in mapped:
-                    raise HttpError(
-                        400, f"{name}: holds the token or a secret, which cannot be stored"
-                    )
+                    detail = f"{name}: holds the token or a secret, which cannot be stored"
+                    raise HttpError(400, detail)
             await self._intake.inspect(
                 event, body, lambda r: bool(overrides.find("url", flow.definition, table, r))
             )
@@ -145,16 +140,15 @@ class UrlTriggers:
         return event.trigger_id, Status.SCHEDULED if delay else Status.QUEUED
 
     async def _claim(self, flow: AppliedFlow) -> int:
-        """The sequence to append after, if the flow is idle. Of many callers, one append wins."""
+        """Returns the sequence to append after if the flow is idle, so only one caller wins."""
         last = await self._log.last(streams.TRIGGERS, subjects.call_queue(flow.id))
         catalog = await self._catalog.catch_up()
         states = {lane: (await lanes.load(self._log, lane)).state for lane in catalog.lanes(flow)}
         if catalog.why_inactive(flow, *states.values()):
             raise HttpError(409, "the flow is inactive")
         for lane, state in states.items():
-            if await waiting.first_waiting(
-                self._log, catalog, flow, state, catalog.queues(flow, lane)
-            ):
+            queues = catalog.queues(flow, lane)
+            if await waiting.first_waiting(self._log, catalog, flow, state, queues):
                 raise HttpError(403, _BUSY)
         return last.seq if last else 0
 
@@ -165,9 +159,8 @@ def _allow(trigger: UrlTrigger) -> str:
 
 def _delay(controls: dict[str, str]) -> timedelta:
     text = controls.get("delayMinutes", "").strip() or "0"
-    if not (
-        text.isascii() and text.isdecimal() and len(text) < 9 and int(text) <= MAX_DELAY_MINUTES
-    ):
+    is_number = text.isascii() and text.isdecimal() and len(text) < 9
+    if not is_number or int(text) > MAX_DELAY_MINUTES:
         raise HttpError(400, f"delayMinutes: must be a whole number from 0 to {MAX_DELAY_MINUTES}")
     return timedelta(minutes=int(text))
 
@@ -179,7 +172,7 @@ def _flag(controls: dict[str, str], name: str) -> bool:
         raise HttpError(400, f"{name}: {error}") from None
 
 
-def _as_refusal(error: HttpError | Invalid | Unavailable) -> HttpError:
+def _as_http_error(error: HttpError | Invalid | Unavailable) -> HttpError:
     if isinstance(error, Invalid):
         return HttpError.invalid(error)
     if isinstance(error, HttpError) and error.status != 503:

@@ -1,4 +1,4 @@
-"""Holds callers until their flow replies, from whichever runner it runs on."""
+"""Holds a sender's request open until its flow responds, from whichever runner it runs on."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ class WaitingSenders:
 
     @contextlib.contextmanager
     def expect(self, trigger_id: str) -> Iterator[asyncio.Future[Response | None]]:
-        """Entered before the trigger is stored: the reply can overtake the acknowledgement."""
+        """Enter this before storing the trigger, as the response can overtake the broker's ack."""
         self._waiting[trigger_id] = asyncio.get_running_loop().create_future()
         try:
             yield self._waiting[trigger_id]
@@ -28,11 +28,11 @@ class WaitingSenders:
             del self._waiting[trigger_id]
 
     def _receive(self, signal: FlowResponded) -> None:
-        reply = self._waiting.get(signal.trigger_id)
-        if reply and not reply.done():
-            reply.set_result(signal.response)
+        waiter = self._waiting.get(signal.trigger_id)
+        if waiter and not waiter.done():
+            waiter.set_result(signal.response)
 
     async def _release_at(self, stopping: asyncio.Event) -> None:
         await stopping.wait()
-        for reply in self._waiting.values():
-            reply.cancel()
+        for waiter in self._waiting.values():
+            waiter.cancel()

@@ -1,1 +1,1 @@
-"""What the doctor, `/metrics` and the charts know of the installation."""
+"""Collects facts about the installation for the doctor, `/metrics` and the console's charts."""

@@ -1,4 +1,4 @@
-"""The backlog's recent course, for the console's chart. It begins when this gateway starts."""
+"""Samples the backlog for the console's chart. Samples are in memory, so a restart loses them."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from tidegate_gateway.projection.reader import Behind, Projection
 
 MINUTES = 60
 _SAMPLE_SECONDS = 10
-# With thousands of flows a sample is slow, and is then taken more rarely.
-_DUTY = 100
+# A sample is slow with thousands of flows, so the pause is at least this many times as long.
+_PAUSE_FACTOR = 100
 
 
 class BacklogHistory:
@@ -20,16 +20,16 @@ class BacklogHistory:
         self._seen: tuple[int, ...] = ()
         self._took = 0.0
         self.now = 0
-        # The highest of each minute.
+        # This maps each minute since the epoch to the highest backlog that was seen in it.
         self.peaks: dict[int, int] = {}
 
     async def sample_forever(self) -> None:
         while True:
-            await asyncio.sleep(max(_SAMPLE_SECONDS, _DUTY * self._took))
+            await asyncio.sleep(max(_SAMPLE_SECONDS, _PAUSE_FACTOR * self._took))
             await self._sample()
 
     async def freshen(self) -> None:
-        if _DUTY * self._took < _SAMPLE_SECONDS / 2:
+        if _PAUSE_FACTOR * self._took < _SAMPLE_SECONDS / 2:
             await self._sample()
 
     async def _sample(self) -> None:

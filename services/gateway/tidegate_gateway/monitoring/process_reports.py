@@ -7,8 +7,8 @@ from tidegate.store import signals
 from tidegate.store.log import Log
 from tidegate.store.signals import ReportWanted
 
-# No one knows how many will answer: so long for a missing service, so long for one more replica.
-_PATIENCE, _QUIET = 1.5, 0.1
+# The number of processes is unknown, so collecting ends after this many seconds of silence.
+_WAIT_FOR_MISSING, _WAIT_FOR_MORE = 1.5, 0.1
 
 
 async def take(log: Log) -> list[Report]:
@@ -16,4 +16,5 @@ async def take(log: Log) -> list[Report]:
 
 
 def _patience(reports: list[Report]) -> float:
-    return _QUIET if {report.service for report in reports} >= set(SERVICES) else _PATIENCE
+    all_answered = {report.service for report in reports} >= set(SERVICES)
+    return _WAIT_FOR_MORE if all_answered else _WAIT_FOR_MISSING

@@ -1,1 +1,1 @@
-"""Status, projected from the log into SQLite. No decision rests on it."""
+"""Projects status from the log into SQLite. Whether a trigger runs never depends on it."""

@@ -1,4 +1,4 @@
-"""Finds what the broker has lost. It keeps no trace of that, but the projection has read it all.
+"""Finds events that the broker has lost without a trace, by comparing the projection with the log.
 
 Once damage is recorded in the log, the projection must be rebuilt.
 """
@@ -32,7 +32,7 @@ def marks(db: sqlite3.Connection) -> list[Mark]:
 
 
 async def cut_short(log: Log, read: list[Mark]) -> dict[str, int]:
-    """How many of its last events each stream has lost, even if others took their sequences."""
+    """Counts the events lost from each stream's end, even if new ones took their sequences."""
     missing = {}
     for stream, seq, checksum in read:
         end, entry = await log.end(stream), await log.at(stream, seq)
@@ -52,7 +52,7 @@ async def lost_end(log: Log, db: sqlite3.Connection) -> bool:
 
 
 async def _restate(log: Log, db: sqlite3.Connection) -> None:
-    """The record of an earlier loss can be lost in turn."""
+    """Records earlier losses again if their LogDamaged events have been lost in turn."""
     for seq, stream, count, noticed_at in db.execute("SELECT * FROM damages").fetchall():
         entry = await log.at(streams.RUNS, seq)
         event = entry and entry.decode()
@@ -74,7 +74,7 @@ async def _last_triggers(log: Log, db: sqlite3.Connection) -> list[Row]:
 
 
 async def until_holes(log: Log, db: sqlite3.Connection) -> None:
-    """A broker drops a damaged event when it first reads it, which can be at any time."""
+    """Returns once triggers are missing. The broker drops a damaged one whenever it reads it."""
     looked_at = 0
     while True:
         state = (await persist("check the log", partial(log.info, streams.TRIGGERS))).state
@@ -86,7 +86,7 @@ async def until_holes(log: Log, db: sqlite3.Connection) -> None:
 
 
 async def _holes(log: Log, db: sqlite3.Connection) -> bool:
-    # From one answer if they fit, since triggers that arrive in between would hide a hole.
+    # Take the end and the counts from one answer if they fit, as new triggers would hide a hole.
     page = await log.info(streams.TRIGGERS, subjects_filter=subjects.ALL_QUEUES)
     end, counts = page.state.last_seq, page.state.subjects
     if page.total > len(counts):
@@ -97,10 +97,8 @@ async def _holes(log: Log, db: sqlite3.Connection) -> bool:
     for subject, expected in db.execute(query, (end,)).fetchall():
         kind = subjects.queue_kind(subject)
         if kind == "delayed":
-            rows = db.execute(
-                f"{_ROWS} AND subject = ? AND seq <= ? AND due_at > ?",
-                (subject, end, time.time()),
-            )
+            not_due = f"{_ROWS} AND subject = ? AND seq <= ? AND due_at > ?"
+            rows = db.execute(not_due, (subject, end, time.time()))
             lost += [row for row in rows if f"{subject}.{row[1]}" not in counts]
         elif kind in ("webhook", "manual", "calls") and counts.get(subject, 0) < expected:
             lost += await _missing(log, db, subject, end)
@@ -111,7 +109,7 @@ async def _holes(log: Log, db: sqlite3.Connection) -> bool:
 
 async def _missing(log: Log, db: sqlite3.Connection, subject: str, end: int) -> list[Row]:
     present = {entry.seq async for entry in log.read_all(streams.TRIGGERS, subject)}
-    # Each purge follows its event, so what retention has taken meanwhile is then known.
+    # Retention logs a purge before it purges, so after this wait no purge looks like a loss.
     await _read_up_to(db, end, await log.end(streams.RUNS))
     rows = db.execute(f"{_ROWS} AND subject = ? AND seq <= ? ORDER BY seq", (subject, end))
     return [row for row in rows if row[0] not in present]
@@ -125,7 +123,7 @@ async def _read_up_to(db: sqlite3.Connection, triggers: int, runs: int) -> None:
 async def _record(
     log: Log, db: sqlite3.Connection, stream: str, count: int, lost: list[Row]
 ) -> None:
-    """Names no trigger that has run, since its sender would be asked to repeat it."""
+    """Records a loss. Triggers that have run are not named, or senders would repeat them."""
     query = "SELECT 1 FROM cycles WHERE seq = ? AND status != 'QUEUED'"
     waiting = {row[1]: row for row in lost if not db.execute(query, row[:1]).fetchone()}
     projected = db.execute("SELECT runs FROM meta").fetchone()[0]

@@ -1,4 +1,4 @@
-"""How much waits, and for how long: for metrics, the doctor and the console."""
+"""Counts waiting and parked triggers for the metrics, the doctor and the console."""
 
 import time
 from typing import NamedTuple

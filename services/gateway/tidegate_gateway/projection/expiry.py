@@ -28,13 +28,12 @@ def history(db: sqlite3.Connection, until: int) -> None:
     db.executemany(
         "UPDATE counts SET count = count - ? WHERE flow_id = ? AND status = ?", counted.fetchall()
     )
-    # Not DELETE ... RETURNING, which Debian 11 and RHEL 9 do not have.
+    # DELETE ... RETURNING would do this at once, but the SQLite of Debian 11 and RHEL 9 lacks it.
     expired = f"FROM cycles WHERE run IN ({_EXPIRED_RUNS})"
     touched = db.execute(f"SELECT seq {expired}", bound).fetchall()
     db.execute(f"DELETE {expired}", bound)
-    written_off = db.execute(
-        "SELECT seq FROM triggers WHERE written_off <= :until", bound
-    ).fetchall()
+    query = "SELECT seq FROM triggers WHERE written_off <= :until"
+    written_off = db.execute(query, bound).fetchall()
     db.execute("UPDATE triggers SET written_off = NULL WHERE written_off <= :until", bound)
     db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", written_off)
     db.executemany(

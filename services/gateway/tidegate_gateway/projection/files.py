@@ -1,4 +1,4 @@
-"""Makes the projection's file, or finds that the one there fits the log."""
+"""Opens the projection's SQLite file, and creates it anew if it does not match the log."""
 
 import contextlib
 import sqlite3
@@ -14,7 +14,7 @@ def remove(path: Path) -> None:
 
 
 def _create(path: Path, log_id: str) -> None:
-    """Built aside and moved into place, so that no reader sees it without its tables."""
+    """Builds the file aside and moves it into place, so no reader sees it without its tables."""
     draft = path.with_suffix(".new")
     remove(draft)
     db = sqlite3.connect(draft)
@@ -28,7 +28,7 @@ def _create(path: Path, log_id: str) -> None:
 
 
 def open_if_of(path: Path, log_id: str) -> sqlite3.Connection | None:
-    """None unless it was projected from this log, by this release."""
+    """Opens the file only if it was projected from this log and has the current format."""
     if not path.exists():
         return None
     db = sqlite3.connect(path)

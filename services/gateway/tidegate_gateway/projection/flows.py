@@ -1,4 +1,4 @@
-"""The status of flows and webhooks."""
+"""Computes the status of flows and webhooks from the projection."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -45,7 +45,7 @@ def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
 
 
 def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Range]]]:
-    """What was skipped without an outcome."""
+    """Yields the skipped ticks and discarded triggers, which have no outcome to be counted by."""
     yield schema.skipped_ticks(subjects.tick_queue(flow.id)), [(0, END)]
     for queue, by_flow in view.catalog.dropped.items():
         if dropped := by_flow.get(Dropper(flow.name, flow.id)):
@@ -53,7 +53,7 @@ def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Rang
 
 
 def webhook_parts(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Part]:
-    """What waits for at least one flow, or for a flow to be attached."""
+    """Yields the triggers that wait for at least one flow, or for a flow to be attached."""
     flows = view.catalog.attached(webhook)
     for lane, queue in enumerate(view.catalog.webhook_queues(webhook)):
         left = [part[1:] for flow in flows for part in view.waiting_in(flow, lane, queue)]

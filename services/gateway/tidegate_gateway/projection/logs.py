@@ -1,4 +1,4 @@
-"""The log of a trigger or run: what its steps wrote, among lines about its life cycle."""
+"""Builds the log of a trigger or run from its steps' output and lines about its life cycle."""
 
 import sqlite3
 from operator import attrgetter
@@ -7,7 +7,7 @@ from tidegate.model.events import Level
 from tidegate.replies import LogLine
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
-# A reply holds the last lines. Each cycle keeps up to 10,000 of its own.
+# A reply holds at most this many of the latest lines. Each cycle stores up to 10,000.
 MAX_LINES = 20_000
 _LEVELS: dict[str, Level] = {"ERROR": "ERROR", "WARNING": "WARNING", "CANCELLED": "WARNING"}
 
@@ -23,15 +23,8 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     elif cycle["parked"]:
         ended += "; parked"
     if cycle["reason"]:
-        return [
-            LogLine(
-                moment(cycle["finished_at"]),
-                "WARNING",
-                f"{status}: {cycle['reason']}",
-                flow,
-                trigger_id,
-            )
-        ]
+        message = f"{status}: {cycle['reason']}"
+        return [LogLine(moment(cycle["finished_at"]), "WARNING", message, flow, trigger_id)]
     level = _LEVELS.get("ERROR" if error else status, "INFO")
     return [
         LogLine(moment(cycle["started_at"]), "INFO", started, flow, trigger_id),

@@ -1,4 +1,4 @@
-"""What the broker has lost, as the log itself records it."""
+"""Reads the losses of the broker that LogDamaged events have recorded."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Loss(NamedTuple):
     stream: str
     events: int
     noticed_at: datetime
-    # The ids of the lost triggers that no flow had finished, oldest first.
+    # These are the ids of the lost triggers that no flow had finished, oldest first.
     unfinished: list[str]
 
 

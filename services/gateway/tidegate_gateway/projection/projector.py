@@ -1,4 +1,4 @@
-"""The process that writes the projection. Its gateway starts it, and it ends with its gateway."""
+"""Writes the projection, as a child process that starts and ends with its gateway."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,14 @@ from tidegate_gateway.projection import audit, files, schema, writer
 logger = structlog.get_logger()
 
 _BATCH = 1000
-# Under load, many events share a transaction. The first after a quiet spell does not wait.
+# This pause lets events share a transaction under load. The first after a lull does not wait.
 _PAUSE = 0.04
 
 
 async def _follow(
     log: Log, stream: str, after: int, add: Callable[[list[Entry], int], None]
 ) -> None:
-    """Returns if history was purged before it was read, since the tables then missed its news."""
+    """Returns if history was purged before it was read, as the tables must then be rebuilt."""
     async for entries, position in log.follow(stream, after, _BATCH):
         if stream == streams.RUNS and after and position - len(entries) > after:
             info = await persist("follow the log", partial(log.info, stream))
@@ -80,10 +80,8 @@ async def _project(settings: Settings) -> None:
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
             audit.until_holes(log, db),
         )
-        done, _ = await asyncio.wait(
-            [watching, deleted, *map(asyncio.create_task, jobs)],
-            return_when=asyncio.FIRST_COMPLETED,
-        )
+        tasks = [watching, deleted, *map(asyncio.create_task, jobs)]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*done)
         if not deleted.done():
             files.remove(path)
@@ -105,7 +103,7 @@ async def _main() -> None:
         # The gateway has checked the broker already.
         await _project(replace(settings, accept_unsynced=True, max_store=None))
     except Exception as error:
-        # The gateway reports it for as long as it lasts.
+        # The gateway reads this output, and reports it as a trouble until a projector stays up.
         print(str(error) or repr(error), flush=True)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""When a replay or a discard could do more than its operator means, and what to tell them."""
+"""Words the question to ask when a replay or a discard could do more than the operator means."""
 
 from tidegate.basics.statuses import Status
 from tidegate.replies import TriggerRun, TriggerStatus
@@ -7,7 +7,7 @@ SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
 def before_discard(trigger_id: str, taken: list[TriggerRun]) -> str | None:
-    """A trigger that simply waits for all of its flows is meant for all. Trouble is one flow's."""
+    """Asks only if the trigger's flows differ or one has failed, as just one may be meant."""
     alike = len({run.stopped for run in taken}) == 1 and not any(run.last_error for run in taken)
     if len(taken) < 2 or alike:
         return None

@@ -1,4 +1,4 @@
-"""The gateway's side of the projection: keeps its writer running, waits for it, reads it."""
+"""Reads the projection for the gateway, waits for it to catch up, and keeps the projector alive."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _LIST_SECONDS, _FIND_SECONDS = 2.0, 10.0
 _POLL_SECONDS = 0.01
 _HEALTHY_AFTER = 5.0
-_CANNOT = "cannot project status"
+_TROUBLE = "cannot project status"
 _ADVICE = "look at the disk of the gateway's data folder; triggers are accepted and run meanwhile"
 
 logger = structlog.get_logger()
@@ -34,7 +34,7 @@ logger = structlog.get_logger()
 
 class Behind(Exception):
     def __init__(self) -> None:
-        held_up = (str(trouble) for trouble in troubles.lasting() if trouble.what == _CANNOT)
+        held_up = (str(trouble) for trouble in troubles.lasting() if trouble.what == _TROUBLE)
         usual = "status is still being projected from the log; ask again shortly"
         super().__init__(next(held_up, usual))
 
@@ -56,7 +56,7 @@ class Projection:
                 *(sys.executable, "-P", "-m", f"{__package__}.projector"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                # Linux shares the CPU between sessions, and the gateway needs all of its own share.
+                # Linux shares the CPU by session, so a new one leaves the gateway its full share.
                 start_new_session=True,
                 env=os.environ | {"TIDEGATE_SETTINGS": settings},
             )
@@ -65,11 +65,11 @@ class Projection:
             cause = (await projector.stdout.read()).decode(errors="replace").strip()
             await projector.wait()
             timer.cancel()
-            holdup.set(Trouble(_CANNOT, cause, _ADVICE) if cause else None)
+            holdup.set(Trouble(_TROUBLE, cause, _ADVICE) if cause else None)
             await asyncio.sleep(1 if cause else 0.3)
 
     def read(self, query: Callable[[Snapshot], T]) -> T:
-        """On this thread: for reads of a few rows."""
+        """Runs the query on the calling thread, so on the event loop it should read few rows."""
         db, service = self._connection(), self._service
         try:
             db.execute("BEGIN")
@@ -82,19 +82,19 @@ class Projection:
     def _failed(self, error: sqlite3.DatabaseError, identity: int) -> Exception:
         if not files.is_damage(error):
             return error
-        # The projector meets damage only where it writes. It notices that the file has gone.
+        # The projector may never touch the damaged page, but it rebuilds a file that has gone.
         if schema.identity(self._path) == identity:
             logger.warning("projection_damaged", error=str(error))
             files.remove(self._path)
         return Behind()
 
     async def search(self, query: Callable[[Snapshot], T]) -> T:
-        """Off the event loop, and as fresh as a short wait can make it."""
+        """Waits briefly for the projection to catch up, then runs the query in a thread."""
         await self.catch_up()
         return await asyncio.to_thread(self.read, query)
 
     async def find(self, query: Callable[[Snapshot], T | None]) -> T | None:
-        """None only if the log does not have it either."""
+        """Returns None only if the log lacks the item too. Raises Behind if that is unsure."""
         with contextlib.suppress(Behind):
             if (found := self.read(query)) is not None:
                 return found
@@ -105,19 +105,18 @@ class Projection:
         return found
 
     async def _is_audited(self) -> bool:
-        """After the log has lost its end, the projection only seems to be up to date."""
+        """Waits until any loss of the log's end is handled. Until then, positions mislead."""
         with contextlib.suppress(TimeoutError, Unavailable):
             async with asyncio.timeout(_FIND_SECONDS):
                 with contextlib.suppress(Behind):
-                    while await audit.cut_short(
-                        self._service.log, self.read(lambda view: audit.marks(view.db))
-                    ):
+                    log = self._service.log
+                    while await audit.cut_short(log, self.read(lambda view: audit.marks(view.db))):
                         await asyncio.sleep(10 * _POLL_SECONDS)
                 return True
         return False
 
     async def catch_up(self, seconds: float = _LIST_SECONDS) -> bool:
-        """Whether the projection now holds all that the log held at the call."""
+        """Waits until the projection holds all that the log holds now. Returns False if not."""
         try:
             starting = self.positions()[0] < 0
             async with asyncio.timeout(_FIND_SECONDS if starting else seconds):
@@ -130,7 +129,7 @@ class Projection:
         return True
 
     async def lag(self) -> int:
-        """How many events it has yet to read."""
+        """Returns how many events the projector has yet to read."""
         ends = await self._ends()
         return sum(max(end - read, 0) for end, read in zip(ends, self.positions(), strict=False))
 
@@ -139,7 +138,7 @@ class Projection:
             pass
 
     def positions(self) -> tuple[int, ...]:
-        """How far the trigger, run and definitions streams have been read."""
+        """Returns how far the trigger, run and definitions streams have been read."""
         try:
             read = self.read(lambda v: v.db.execute("SELECT triggers, runs FROM meta").fetchone())
         except Behind:

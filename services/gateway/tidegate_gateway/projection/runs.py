@@ -1,4 +1,4 @@
-"""The status of runs."""
+"""Reads the status of runs from the projection."""
 
 import json
 import sqlite3
@@ -13,7 +13,7 @@ from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 
 def status_condition(status: Status) -> str:
-    """Spelt so that SQLite uses the partial index, which leaves out the common case."""
+    """Spells the condition so that SQLite uses the partial index, which leaves out SUCCESS."""
     rare = "" if status is Status.SUCCESS else " AND status != 'SUCCESS'"
     return f"status = '{status}'{rare}"
 
@@ -23,19 +23,13 @@ def search(
 ) -> Page[RunStatus]:
     conditions = ["seq < :before", "+id IS NOT NULL"]
     if flows is not None:
-        conditions.append(
-            "flow = :flow" if len(flows) == 1 else "flow IN (SELECT value FROM json_each(:flows))"
-        )
+        listed = "flow IN (SELECT value FROM json_each(:flows))"
+        conditions.append("flow = :flow" if len(flows) == 1 else listed)
     conditions += [status_condition(status)] if status else []
-    rows = view.db.execute(
-        f"SELECT * FROM runs WHERE {' AND '.join(conditions)} ORDER BY seq DESC LIMIT :limit",
-        {
-            "before": before,
-            "flow": next(iter(flows or ()), None),
-            "flows": json.dumps(list(flows or ())),
-            "limit": limit + 1,
-        },
-    ).fetchall()
+    query = f"SELECT * FROM runs WHERE {' AND '.join(conditions)} ORDER BY seq DESC LIMIT :limit"
+    names = list(flows or ())
+    values = {"before": before, "flow": next(iter(names), None), "flows": json.dumps(names)}
+    rows = view.db.execute(query, values | {"limit": limit + 1}).fetchall()
     cursor = str(rows[limit - 1]["seq"]) if len(rows) > limit else None
     return Page([_status(row) for row in rows[:limit]], cursor)
 
@@ -46,14 +40,14 @@ def status(view: Snapshot, run_id: str) -> RunStatus | None:
 
 
 def current(view: Snapshot, run_id: str) -> str | None:
-    """The id of the trigger whose cycle is in progress."""
+    """Returns the id of the trigger whose cycle is in progress, if there is one."""
     query = "SELECT id FROM lanes JOIN triggers ON seq = current WHERE run_id = ?"
     row = view.db.execute(query, (run_id,)).fetchone()
     return row[0] if row else None
 
 
 def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:
-    """How that trigger's cycle in this run ended, if it has."""
+    """Returns how the trigger's cycle in this run ended, or None if it has not ended."""
     row = view.db.execute(
         "SELECT status, error FROM cycles WHERE run = (SELECT seq FROM runs WHERE id = ?)"
         " AND seq = (SELECT seq FROM triggers WHERE id = ?)",
@@ -78,9 +72,8 @@ def detail(view: Snapshot, known: RunStatus, *, output: bool = True) -> RunDetai
         lines.append(LogLine(run.finished_at, "INFO", ended, run.flow))
     labels = view.db.execute("SELECT steps FROM runs WHERE id = ?", (run_id,)).fetchone()
     steps = json.loads(labels[0]) if labels and output else []
-    return RunDetail(
-        **asdict(run), steps=steps, triggers=list(map(_cycle, cycles)), log=logs.in_order(lines)
-    )
+    triggers = list(map(_cycle, cycles))
+    return RunDetail(**asdict(run), steps=steps, triggers=triggers, log=logs.in_order(lines))
 
 
 def _status(row: sqlite3.Row) -> RunStatus:

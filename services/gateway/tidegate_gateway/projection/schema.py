@@ -1,4 +1,4 @@
-"""The projection's tables. It holds no bodies, and is rebuilt whenever FORMAT changes."""
+"""Defines the projection's tables, which hold no bodies and are rebuilt when FORMAT changes."""
 
 from pathlib import Path
 
@@ -74,7 +74,7 @@ CREATE INDEX lines_by_trigger ON lines (seq);
 
 
 def skipped_ticks(tick_queue: str) -> str:
-    """A queue of the projection's own, so that ticks that were skipped never count as waiting."""
+    """Names a queue that only the projection has, so skipped ticks never count as waiting."""
     return f"{tick_queue.rpartition('.')[0]}.skipped"
 
 
@@ -83,7 +83,7 @@ def database(folder: Path) -> Path:
 
 
 def identity(path: Path) -> int | None:
-    """Changes when the file is deleted or replaced under an open connection."""
+    """Returns the inode, which shows if the file was replaced under an open connection."""
     try:
         return path.stat().st_ino
     except OSError:

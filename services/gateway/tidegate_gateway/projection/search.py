@@ -30,10 +30,8 @@ class Filter(NamedTuple):
 
 def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Page[TriggerStatus]:
     items: list[TriggerStatus] = []
-    found = heapq.merge(
-        *(matches(view, f, before) for f in any_of), key=itemgetter(0), reverse=True
-    )
-    for seq, trigger in found:
+    found = (matches(view, wanted, before) for wanted in any_of)
+    for seq, trigger in heapq.merge(*found, key=itemgetter(0), reverse=True):
         if seq == before:
             continue
         if len(items) == limit:
@@ -73,14 +71,11 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
         "webhook": wanted.webhook,
         "since": wanted.since.timestamp() if wanted.since else float("-inf"),
         "until": wanted.until.timestamp() if wanted.until else float("inf"),
+        "low": 0,
     }
-
-    values["low"] = 0
     if wanted.since or wanted.until:
-        bounds = (
-            "SELECT min(block), max(block) FROM blocks WHERE latest >= :since AND earliest < :until"
-        )
-        low, high = view.db.execute(bounds, values).fetchone()
+        blocks = "FROM blocks WHERE latest >= :since AND earliest < :until"
+        low, high = view.db.execute(f"SELECT min(block), max(block) {blocks}", values).fetchone()
         if low is None:
             return
         values |= {"low": low * schema.BLOCK, "before": min(before, (high + 1) * schema.BLOCK)}
@@ -112,7 +107,7 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
 
 
 def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
-    """The matches that have no cycle to be found by."""
+    """Yields the parts of queues where matches may lie that have no row in `cycles`."""
     catalog = view.catalog
     if wanted.flow is None and wanted.status is None:
         if webhook := catalog.webhooks.get(wanted.webhook or ""):

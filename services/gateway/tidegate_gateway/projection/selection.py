@@ -1,6 +1,5 @@
-"""Which triggers a replay or a discard takes, oldest first."""
+"""Selects the triggers that a replay or a discard takes, oldest first."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
 from typing import Annotated, NamedTuple
@@ -36,11 +35,11 @@ class Selection(Record, frozen=True):
     status: Annotated[str, Meta(extra={"check": _status})] | None = None
     since: Time | None = None
     until: Time | None = None
-    # Treats `ids` as a filter's matches, even with no filter but `flow`.
+    # If set, `ids` are treated like a filter's matches, even if the only filter is `flow`.
     once: bool = False
-    # For no flows but these.
+    # If given, the action applies to these flows only.
     flows: list[str] | None = None
-    # Replays by id what was replayed before, and for flows that have succeeded with it.
+    # If set, named triggers are replayed even if they were before, or if a flow succeeded.
     again: bool = False
     dry_run: bool = False
 
@@ -62,32 +61,30 @@ class Chosen(NamedTuple):
     id: str
     seq: int
     queue: str
-    # The ids of the flows that it is taken for, and of those among them that have it parked.
+    # These hold the ids of the flows that it is taken for, and of those that have it parked.
     flows: list[str]
     parked_by: list[str]
-    # The names of all flows that it touches.
+    # These are the names of all flows that the action touches.
     names: list[str]
-    # Why the request does not say enough for this trigger.
+    # This is what to ask the operator if the request is ambiguous for this trigger.
     question: str | None
-    # The latest replay for these flows. Two replays that follow the same one are the same replay.
+    # This is the id of the latest replay. Two replays that follow the same one are duplicates.
     follows: str = ""
-    # Of a delayed trigger that has yet to be released.
+    # This is set only for a delayed trigger that has yet to be released.
     due_at: datetime | None = None
 
 
 def _matches(
     view: Snapshot, wanted: Selection, passed: list[Passed]
-) -> Iterator[tuple[int, TriggerStatus]]:
-    since, until = (
-        times.parse(t, view.catalog.timezone) if t else None for t in (wanted.since, wanted.until)
-    )
+) -> list[tuple[int, TriggerStatus]]:
+    zone = view.catalog.timezone
+    since, until = (times.parse(t, zone) if t else None for t in (wanted.since, wanted.until))
     status = Status(wanted.status) if wanted.status else None
     by_filter = search.Filter(wanted.flow, wanted.webhook, status, since, until)
     if wanted.ids is None:
         if not any(by_filter):
-            raise Invalid(
-                [Fault("", "name ids, or at least one of flow, webhook, status, since and until")]
-            )
+            advice = "name ids, or at least one of flow, webhook, status, since and until"
+            raise Invalid([Fault("", advice)])
         matches = search.matches(view, by_filter, END, count_ahead=False)
         found = list(islice(matches, MAX_SELECTED + 1))
     else:
@@ -97,14 +94,13 @@ def _matches(
             if not (row and (trigger := triggers.at(view, row["seq"], count_ahead=False))):
                 passed.append(Passed(trigger_id, UNKNOWN))
             elif wanted.filtered and not search.fits(trigger, by_filter):
-                passed.append(
-                    Passed(trigger_id, f"it is {trigger.status}, and does not fit the filter")
-                )
+                reason = f"it is {trigger.status}, and does not fit the filter"
+                passed.append(Passed(trigger_id, reason))
             else:
                 found.append((row["seq"], trigger))
     if len(found) > MAX_SELECTED:
         raise Invalid([Fault("", f"more than {MAX_SELECTED} triggers match; narrow it with until")])
-    return iter(sorted(found, key=lambda item: item[0]))
+    return sorted(found, key=lambda item: item[0])
 
 
 def _flow_ids(view: Snapshot, names: list[str]) -> list[str]:
@@ -112,7 +108,7 @@ def _flow_ids(view: Snapshot, names: list[str]) -> list[str]:
 
 
 def _parked_by(view: Snapshot, seq: int, runs: list[TriggerRun]) -> list[str]:
-    """By id, since another flow may have taken the name of the one that parked it."""
+    """Returns flow ids, since another flow may have taken the name of the one that parked it."""
     names = dict.fromkeys(run.flow for run in runs if run.parked)
     return [flow_id for name in names for flow_id in triggers.parked_by(view, seq, name)]
 
@@ -143,21 +139,16 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
         if trigger.kind in ("schedule", "backfill"):
             passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
         elif not flows:
-            passed.append(
-                Passed(trigger.id, f"it is {trigger.status}, and no present flow has finished it")
-            )
+            reason = f"it is {trigger.status}, and no present flow has finished it"
+            passed.append(Passed(trigger.id, reason))
         elif wanted.filtered and earlier:
             reason = f"it has been replayed as {earlier.id}; name its id to replay it again"
             passed.append(Passed(trigger.id, reason))
         elif row := triggers.row_at(view, seq):
             question = questions.before_replay(trigger, names, earlier, wanted.names_flows)
-            chosen.append(
-                Chosen(
-                    *(trigger.id, seq, row["subject"], flows, parked, names),
-                    question=None if wanted.again else question,
-                    follows=earlier.id if earlier else "",
-                )
-            )
+            question = None if wanted.again else question
+            queue, follows = row["subject"], earlier.id if earlier else ""
+            chosen.append(Chosen(trigger.id, seq, queue, flows, parked, names, question, follows))
     return chosen, passed
 
 
@@ -166,7 +157,7 @@ def for_discard(
 ) -> tuple[list[Chosen], list[Passed], list[Discard]]:
     chosen: list[Chosen] = []
     passed: list[Passed] = []
-    # For each queue and flow: the ranges so far, and the ordinal of the last trigger in them.
+    # This maps a queue and a flow to the ranges so far and the ordinal of their last trigger.
     ranges: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
     for seq, trigger in _matches(view, wanted, passed):
         runs = wanted.runs_of(trigger)
@@ -181,35 +172,28 @@ def for_discard(
         row = triggers.row_at(view, seq)
         still_open = sum(not run.status.final for run in trigger.runs)
         fed = row and subjects.queue_kind(row["subject"]) == "webhook"
-        # Dropped for all, so that a flow which is attached later does not get it either.
-        if (
-            fed
-            and trigger.status is Status.QUEUED
-            and len(names) == still_open
-            and (names or not (wanted.flow or wanted.flows))
-        ):
+        # A name of None drops it for all flows, including any that is attached later.
+        for_every_flow = len(names) == still_open and (names or not (wanted.flow or wanted.flows))
+        if fed and trigger.status is Status.QUEUED and for_every_flow:
             names.append(None)
         if not (row and (names or parked)):
-            passed.append(
-                Passed(trigger.id, f"it is {trigger.status}, and neither waits nor is parked")
-            )
+            reason = f"it is {trigger.status}, and neither waits nor is parked"
+            passed.append(Passed(trigger.id, reason))
             continue
         taken = waiting + parking
         question = None if wanted.names_flows else questions.before_discard(trigger.id, taken)
         touched = [run.flow for run in taken]
         due_at = trigger.due_at if trigger.status is Status.SCHEDULED else None
-        chosen.append(
-            Chosen(
-                trigger.id, seq, row["subject"], parked, parked, touched, question, due_at=due_at
-            )
-        )
+        queue = row["subject"]
+        one = Chosen(trigger.id, seq, queue, parked, parked, touched, question, due_at=due_at)
+        chosen.append(one)
         for name in names:
-            found, ordinal = ranges.get((row["subject"], name), ([], -1))
+            found, ordinal = ranges.get((queue, name), ([], -1))
             if row["ordinal"] == ordinal + 1 and found:
                 found[-1][1] = seq
             else:
                 found.append([seq - 1, seq])
-            ranges[row["subject"], name] = (found, row["ordinal"] or -1)
+            ranges[queue, name] = (found, row["ordinal"] or -1)
     discards = [
         Discard(queue, after, until, name, view.catalog.flows[name].id if name else None)
         for (queue, name), (found, _) in ranges.items()
@@ -219,7 +203,7 @@ def for_discard(
 
 
 def confirmed(view: Snapshot, chosen: list[Chosen]) -> tuple[list[Chosen], list[Passed]]:
-    """After a discard: the triggers that it took, and those that a flow got to first."""
+    """Splits the triggers into those that a discard took and those that a flow got to first."""
     taken, passed = [], []
     for one in chosen:
         row = triggers.row_of(view, one.id)

@@ -1,4 +1,4 @@
-"""One consistent view of the tables and the catalog, with what all queries need from both."""
+"""Gives queries one consistent view of the tables and the catalog, with look-ups they share."""
 
 import sqlite3
 from collections.abc import Callable
@@ -38,20 +38,20 @@ def moment(timestamp: float) -> datetime:
 
 
 class WaitingTriggers:
-    """What one flow has yet to take from one queue. Discards can cut that into many ranges."""
+    """The triggers that a flow has yet to take from a queue. Discards split them into ranges."""
 
     def __init__(self, left: list[Part], count: Callable[[Part], int]) -> None:
         self._left = left
         self._ranges = [(part.after, part.until) for part in left]
         self._count = count
-        # How many triggers lie before each range, as far as anyone has asked.
+        # This counts the triggers that lie before each range, and is extended on demand.
         self._before = [0]
 
     def __contains__(self, seq: int) -> bool:
         return ranges.find(self._ranges, seq) is not None
 
     def ahead_of(self, seq: int) -> int:
-        """`seq` is one of its triggers."""
+        """Counts the triggers that wait before `seq`, which must be one of these triggers."""
         index = ranges.find(self._ranges, seq) or 0
         for part in self._left[len(self._before) - 1 : index]:
             self._before.append(self._before[-1] + self._count(part))
@@ -73,7 +73,7 @@ class Snapshot:
         return [trouble for trouble in self._troubles() if trouble.holds_triggers]
 
     def trouble(self, queue: str, lane: Lane) -> Trouble | None:
-        """What keeps Tidegate itself from working on this queue."""
+        """Returns the trouble, if any, that keeps Tidegate itself from working on this queue."""
         return next((t for t in self._holding if t.subject in (None, queue, lane.subject)), None)
 
     def lanes(self, flow_id: str) -> dict[int, LaneRow]:
@@ -90,7 +90,7 @@ class Snapshot:
         return self.catalog.why_inactive(flow, *states)
 
     def waiting(self, flow: AppliedFlow) -> list[Part]:
-        """What the flow has yet to deal with, less the cycles in progress."""
+        """Returns the triggers that the flow has yet to take, without those in progress."""
         found = []
         for lane in self.catalog.lanes(flow):
             for queue in self.catalog.queues(flow, lane):
@@ -105,9 +105,8 @@ class Snapshot:
 
     def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> WaitingTriggers:
         if (flow.id, queue) not in self._backlogs:
-            self._backlogs[flow.id, queue] = WaitingTriggers(
-                self.waiting_in(flow, lane, queue), self.count
-            )
+            left = self.waiting_in(flow, lane, queue)
+            self._backlogs[flow.id, queue] = WaitingTriggers(left, self.count)
         return self._backlogs[flow.id, queue]
 
     def discarded_for(self, queue: str, seq: int) -> list[Dropper]:
@@ -115,7 +114,7 @@ class Snapshot:
         return [who for who, merged in dropped if ranges.cover(merged, seq)]
 
     def untouched(self, flow_id: str, queue: str, within: list[Range]) -> int:
-        """How many of these triggers the flow has neither finished nor in progress."""
+        """Counts the triggers in these ranges that the flow has neither finished nor running."""
         query = (
             "SELECT count(*) FROM json_each(:within) CROSS JOIN triggers"
             " WHERE queue = (SELECT id FROM queues WHERE subject = :queue)"
@@ -128,13 +127,13 @@ class Snapshot:
         return int(self.db.execute(query, values).fetchone()[0])
 
     def count(self, part: Part) -> int:
-        if part.until != END:
-            return self.count(Part(part.queue, part.after)) - self.count(
-                Part(part.queue, part.until)
-            )
+        later = 0 if part.until == END else self._count_after(part.queue, part.until)
+        return self._count_after(part.queue, part.after) - later
+
+    def _count_after(self, queue: str, seq: int) -> int:
         row = self.db.execute(
             "SELECT total - ordinal + 1 FROM queues JOIN triggers ON queue = queues.id"
             " WHERE subject = ? AND seq > ? AND ordinal IS NOT NULL ORDER BY seq LIMIT 1",
-            (part.queue, part.after),
+            (queue, seq),
         ).fetchone()
         return int(row[0]) if row else 0

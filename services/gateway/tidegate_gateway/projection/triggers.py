@@ -1,4 +1,4 @@
-"""The status of one trigger, from its cycles and from where its flows stand."""
+"""Computes a trigger's status from its cycles and from the places of its flows."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def row_at(view: Snapshot, seq: int) -> sqlite3.Row | None:
 
 
 def at(view: Snapshot, seq: int, *, count_ahead: bool = True) -> TriggerStatus | None:
-    """Only `waiting_for` needs the count of the triggers ahead."""
+    """Without `count_ahead` this is faster, but `waiting_for` ignores the triggers ahead."""
     row = row_at(view, seq)
     return _status(view, row, _cycles(view, seq), count_ahead) if row else None
 
@@ -37,7 +37,7 @@ def at(view: Snapshot, seq: int, *, count_ahead: bool = True) -> TriggerStatus |
 def detail(
     view: Snapshot, trigger_id: str, output: int = logs.MAX_LINES, owner: str | None = None
 ) -> TriggerDetail | None:
-    """With no `output` lines, the log has no error text either. `owner` is a flow's id."""
+    """If `output` is 0, the log omits error texts too. `owner` limits it to one flow's id."""
     row = row_of(view, trigger_id)
     if row is None or owner not in (None, subjects.queue_owner(row["subject"])):
         return None
@@ -45,9 +45,8 @@ def detail(
     if (status := _status(view, row, cycles)) is None:
         return None
     lines = [LogLine(status.received_at, "INFO", _arrival(status))]
-    lines += (
-        line for cycle in cycles for line in logs.cycle_lines(cycle, trigger_id, errors=output > 0)
-    )
+    for cycle in cycles:
+        lines += logs.cycle_lines(cycle, trigger_id, errors=output > 0)
     if status.status is Status.SKIPPED and not cycles:
         lines.append(LogLine(status.received_at, "WARNING", f"SKIPPED: {status.reason}"))
     if output:
@@ -65,7 +64,7 @@ def _arrival(trigger: TriggerStatus) -> str:
 
 
 def parked_by(view: Snapshot, seq: int, flow: str | None = None) -> list[str]:
-    """The ids of the flows that have this trigger parked, or of those with one name."""
+    """Returns the ids of the flows that have this trigger parked. `flow` filters by name."""
     cycles = _cycles(view, seq)
     return [c["flow_id"] for c in cycles if c["parked"] == 1 and flow in (None, c["flow"])]
 
@@ -81,7 +80,7 @@ def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
 def _status(
     view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool = True
 ) -> TriggerStatus | None:
-    """None for a trigger that is still in its queue when all of its history has expired."""
+    """Returns None for a trigger that is still stored after all of its history has expired."""
     queue, seq, catalog = row["subject"], row["seq"], view.catalog
     runs = list(_runs(view, row, cycles, count_ahead))
     due_at = row["due_at"] and moment(row["due_at"])
@@ -123,7 +122,7 @@ def _status(
 def _runs(
     view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool
 ) -> Iterator[TriggerRun]:
-    """One entry for each flow that has finished it, has had it discarded, or has yet to take it."""
+    """Yields an entry for each flow that has finished it, had it discarded, or has yet to."""
     queue, seq, only_for = row["subject"], row["seq"], row["only_for"]
     last = {cycle["flow_id"]: cycle for cycle in cycles}
     done = {flow_id for flow_id, cycle in last.items() if Status(cycle["status"]).final}
@@ -172,10 +171,8 @@ def _running(
 def _queued(
     view: Snapshot, flow: AppliedFlow, queue: str, ahead: int, cycle: sqlite3.Row | None
 ) -> TriggerRun:
-    entry, plan = (
-        _entry(flow.name, Status.QUEUED, cycle),
-        view.catalog.general.plan_for(flow.definition),
-    )
+    entry = _entry(flow.name, Status.QUEUED, cycle)
+    plan = view.catalog.general.plan_for(flow.definition)
     if not ignores_switch(queue) and (reason := view.why_inactive(flow)):
         entry.waiting_for, entry.stopped = f'flow "{flow.name}" to be activated ({reason})', True
     elif cycle and cycle["retry_at"]:
@@ -187,8 +184,8 @@ def _queued(
         entry.waiting_for = "the flow's next tick"
     elif plan and plan.monthly_runs is not None and not plan.metered:
         entry.waiting_for = "a runner, or next month if the plan's runs are used up"
+    elif flow.definition.throttle:
+        entry.waiting_for = "its turn under the throttle"
     else:
-        entry.waiting_for = (
-            "its turn under the throttle" if flow.definition.throttle else "a runner"
-        )
+        entry.waiting_for = "a runner"
     return entry

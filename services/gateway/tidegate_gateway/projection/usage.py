@@ -1,4 +1,4 @@
-"""The month's usage."""
+"""Sums up the month's runs and run time, and compares them with the plan."""
 
 from datetime import datetime
 
@@ -10,10 +10,9 @@ from tidegate_gateway.projection.snapshot import Snapshot
 def report(view: Snapshot, month: str, start: datetime, counted: int) -> Usage:
     """Under a plan, `counted` is the log's own count of runs."""
     general, plan = view.catalog.general, view.catalog.general.plan_for()
-    allowed = (
-        units.seconds(plan.max_runtime) if plan and plan.max_runtime and plan.metered else None
-    )
-    # A run's id begins with its time.
+    max_runtime = plan.max_runtime if plan and plan.metered else None
+    allowed = units.seconds(max_runtime) if max_runtime else None
+    # A run's id begins with its time in hexadecimal milliseconds, so ids can select the month.
     rows = view.db.execute(
         "SELECT flow_id, count(*), total(finished_at - started_at),"
         " total(max(finished_at - started_at - ?, 0)) FROM runs"

@@ -99,7 +99,7 @@ class Writer:
             self._mark(streams.RUNS, entries)
 
     def add_definitions(self, entries: list[Entry], _position: int) -> None:
-        """The catalog holds them. The mark alone is kept, to tell if the last ones get lost."""
+        """Keeps only a mark, to notice lost definitions. The catalog holds their content."""
         with self._db:
             self._mark(streams.DEFINITIONS, entries)
 
@@ -115,14 +115,12 @@ class Writer:
             event = _stand_in(entry)
         if isinstance(event, TickSkipped):
             tick = outcomes.of_skipped_tick(entry.seq, event)
-            return (
-                *self._described(schema.skipped_ticks(entry.subject), "schedule", None, tick),
-                *(tick.reason, None),
-            )
+            skipped = schema.skipped_ticks(entry.subject)
+            return (*self._columns_of(skipped, "schedule", None, tick), tick.reason, None)
         # A tick that drains a webhook shows through the deliveries that it takes.
         if not isinstance(event, TriggerEvent) or (event.kind == "schedule" and event.webhook):
             return None
-        # A flow's delayed triggers share a queue here. RunDue replaces each by its id.
+        # A flow's delayed triggers share one queue here. When one is due, its row is replaced.
         queue = self._queue_id(entry.subject.removesuffix(f".{event.trigger_id}"))
         return (
             *(entry.seq, event.trigger_id, queue, event.kind, event.webhook),
@@ -131,7 +129,7 @@ class Writer:
             " ".join(event.only_for) or None,
         )
 
-    def _described(self, queue: str, kind: str, webhook: str | None, o: Outcome) -> Row:
+    def _columns_of(self, queue: str, kind: str, webhook: str | None, o: Outcome) -> Row:
         return (
             *(o.seq, o.id, self._queue_id(queue), kind, webhook, o.received_at.timestamp()),
             *(o.size, o.content_type, _stamp(o.due_at), o.ticks, o.replay_of),
@@ -180,11 +178,9 @@ class Writer:
                 expiry.history(self._db, event.until)
 
     def _lane(self, event: LaneEvent) -> None:
-        open_run = (
-            (event.run_id, event.queue, event.current)
-            if isinstance(event, RunStarted | RunProgressed)
-            else (None, None, None)
-        )
+        open_run: Row = (None, None, None)
+        if isinstance(event, RunStarted | RunProgressed):
+            open_run = (event.run_id, event.queue, event.current)
         self._db.execute(
             "INSERT OR REPLACE INTO lanes VALUES (?,?,?,?,?,?)",
             (event.flow_id, event.lane_number, msgspec.json.encode(event.state), *open_run),
@@ -201,29 +197,17 @@ class Writer:
         if isinstance(event, RunProgressed):
             fresh = event.triggers
         elif isinstance(event, RunFinished):
-            # If the run's first events are purged, those that were seen need not be the first.
-            seen = (
-                {row[0] for row in self._db.execute("SELECT seq FROM cycles WHERE run = ?", (run,))}
-                if cycles
-                else set()
-            )
+            # The run's first events may be purged, so a count cannot tell which cycles are new.
+            query = "SELECT seq FROM cycles WHERE run = ?"
+            seen = {row[0] for row in self._db.execute(query, (run,))} if cycles else set()
             fresh = [outcome for outcome in event.triggers if outcome.seq not in seen]
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
             error = next((o.error for o in reversed(event.triggers) if o.error), None)
-        self._db.execute(
-            "INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)",
-            (
-                *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
-                *(
-                    cycles + len(fresh),
-                    event.started_at.timestamp(),
-                    finished_at,
-                    error,
-                    reason,
-                    steps,
-                ),
-            ),
+        row = (
+            *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
+            *(cycles + len(fresh), event.started_at.timestamp(), finished_at, error, reason, steps),
         )
+        self._db.execute("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", row)
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
             self._db.execute(
@@ -250,12 +234,7 @@ class Writer:
         self._outcomes(seq, event, "webhook", webhook, [event.outcome])
 
     def _outcomes(
-        self,
-        run: int,
-        event: _WithOutcomes,
-        kind: str,
-        webhook: str | None,
-        ended: list[Outcome],
+        self, run: int, event: _WithOutcomes, kind: str, webhook: str | None, ended: list[Outcome]
     ) -> None:
         # The trigger stream may be behind, or may have purged these triggers.
         listed = msgspec.json.encode([o.seq for o in ended]).decode()
@@ -264,25 +243,17 @@ class Writer:
         if unknown := [o for o in ended if o.seq not in known]:
             self._insert(
                 f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
-                [(*self._described(event.queue, kind, webhook, o), *[None] * 4) for o in unknown],
+                [(*self._columns_of(event.queue, kind, webhook, o), *[None] * 4) for o in unknown],
             )
-        self._db.executemany(
-            "INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
-            [
-                (
-                    *(o.seq, run, event.flow, o.status.value, o.attempt, o.started_at.timestamp()),
-                    *(
-                        o.finished_at.timestamp(),
-                        o.error,
-                        o.reason,
-                        _stamp(o.retry_at),
-                        int(o.parked),
-                        msgspec.json.encode(o.steps),
-                    ),
-                )
-                for o in ended
-            ],
-        )
+        rows = [
+            (
+                *(o.seq, run, event.flow, o.status.value, o.attempt, o.started_at.timestamp()),
+                *(o.finished_at.timestamp(), o.error, o.reason, _stamp(o.retry_at)),
+                *(int(o.parked), msgspec.json.encode(o.steps)),
+            )
+            for o in ended
+        ]
+        self._db.executemany("INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)", rows)
         self._count(event.flow_id, Counter(outcome.status for outcome in ended).items())
 
     def _count(self, flow_id: str | None, changes: Iterable[tuple[Status, int]]) -> None:
@@ -297,9 +268,8 @@ class Writer:
         for o in event.triggers:
             # Only a skipped tick has a reason of its own. The catalog knows what was discarded.
             queue = schema.skipped_ticks(event.queue) if o.reason else event.queue
-            rows.append(
-                (*self._described(queue, event.kind, event.webhook, o), o.reason, None, None, seq)
-            )
+            columns = self._columns_of(queue, event.kind, event.webhook, o)
+            rows.append((*columns, o.reason, None, None, seq))
         self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
         self._db.executemany(
             "UPDATE triggers SET written_off = ? WHERE seq = ? OR id = ?",
@@ -311,7 +281,7 @@ class Writer:
             self._outcomes(seq, event, event.kind, event.webhook, list(filter(None, dropped)))
 
     def _as_discarded(self, flow_id: str, outcome: Outcome) -> Outcome | None:
-        """With what its last attempt left. None if it has an outcome, as when it ran first."""
+        """Returns the outcome with its last attempt's error, or None if it had ended already."""
         last = self._db.execute(
             "SELECT cycles.status, attempt, cycles.error FROM cycles JOIN runs ON run = runs.seq"
             " WHERE cycles.seq = ? AND flow_id = ? ORDER BY run DESC",
@@ -333,13 +303,11 @@ class Writer:
         )
 
     def _output(self, seq: int, event: OutputLogged) -> None:
-        self._db.executemany(
-            "INSERT OR IGNORE INTO lines VALUES (?,?,?,?,?,?,?,?,?)",
-            [
-                (
-                    *(event.run_id, number, seq, line.seq, event.flow),
-                    *(line.time.timestamp(), line.level, line.message, line.step),
-                )
-                for number, line in enumerate(event.lines, event.first)
-            ],
-        )
+        rows = [
+            (
+                *(event.run_id, number, seq, line.seq, event.flow),
+                *(line.time.timestamp(), line.level, line.message, line.step),
+            )
+            for number, line in enumerate(event.lines, event.first)
+        ]
+        self._db.executemany("INSERT OR IGNORE INTO lines VALUES (?,?,?,?,?,?,?,?,?)", rows)
