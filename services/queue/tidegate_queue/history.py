@@ -35,9 +35,8 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         elif catalog.flow_of(lane):
             needed.append((lane.subject, lanes.restated(lane, head.state), head.seq))
     async for entry in parking.parked(log, catalog):
-        needed.append(
-            (entry.subject, replace(entry.expect(TriggerParked), restated=True), entry.seq)
-        )
+        restated = replace(entry.expect(TriggerParked), restated=True)
+        needed.append((entry.subject, restated, entry.seq))
     month = max(await log.counts(streams.RUNS, subjects.usage("*")), default=None)
     if month and (counter := await log.last(streams.RUNS, month)):
         needed.append((month, counter.expect(RunCounted), counter.seq))
@@ -48,7 +47,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
             if seq <= until:
                 await log.append(subject, event, after=seq)
     except Conflict:
-        # In a cluster the rival may still be in flight, and can be lost. The next pass sees.
+        # In a cluster the rival append may yet be lost, so the purge waits for the next pass.
         return
     await log.append(subjects.RETENTION, HistoryExpired(until))
     await log.purge(streams.RUNS, until)

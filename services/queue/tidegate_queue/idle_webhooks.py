@@ -1,6 +1,7 @@
 """Deactivates webhooks that nothing takes from, and later deletes the empty ones."""
 
 from datetime import datetime, timedelta
+from functools import partial
 
 import structlog
 
@@ -35,25 +36,18 @@ def decide(
 
 
 async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
+    async def act(name: str, catalog: Catalog) -> WebhookDeactivated | WebhookDeleted | None:
+        webhook = catalog.webhooks.get(name)
+        if webhook is None or (event := decide(catalog, webhook, now)) is None:
+            return None
+        if isinstance(event, WebhookDeleted) and await _holds_any(log, catalog, webhook):
+            return None
+        logger.warning("webhook_policy", webhook=name, applied=type(event).__name__)
+        return event
+
     seen = live.current
     for name in [name for name, webhook in seen.webhooks.items() if decide(seen, webhook, now)]:
-
-        async def act(
-            catalog: Catalog, name: str = name
-        ) -> WebhookDeactivated | WebhookDeleted | None:
-            webhook = catalog.webhooks.get(name)
-            event = decide(catalog, webhook, now) if webhook else None
-            if (
-                webhook
-                and isinstance(event, WebhookDeleted)
-                and await _holds_any(log, catalog, webhook)
-            ):
-                return None
-            if event:
-                logger.warning("webhook_policy", webhook=name, applied=type(event).__name__)
-            return event
-
-        await live.change(act)
+        await live.change(partial(act, name))
 
 
 async def _holds_any(log: Log, catalog: Catalog, webhook: AppliedWebhook) -> bool:

@@ -1,4 +1,4 @@
-"""Puts the queue service together."""
+"""Starts the queue service's jobs, and repeats each policy at its own pace."""
 
 import asyncio
 import time
@@ -31,54 +31,47 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
 
 
 async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime) -> None:
-    # Payloads first: they need what the history says about parked triggers.
+    # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await history.run_once(log, live, now)
     await strays.run_once(log, live, now)
 
 
-async def _keep_dedupe_window(service: Service) -> None:
-    """It follows the webhooks too, since their senders set its default."""
-    seen, log = None, service.log
+async def _keep_dedupe_window(log: Log, live: LiveCatalog) -> None:
+    """Keeps the stream's dedupe window current. Its default depends on the webhooks' senders."""
+    seen = None
 
     async def apply() -> None:
-        window = service.catalog.current.project.dedupe_window
-        await streams.set_dedupe_window(log, window)
+        await streams.set_dedupe_window(log, live.current.project.dedupe_window)
 
     while True:
-        catalog = service.catalog.current
+        catalog = live.current
         if seen != (catalog.general, catalog.webhooks):
             seen = (catalog.general, catalog.webhooks)
             await persist("apply the policy dedupe_window", apply)
         await asyncio.sleep(_SHORTEST_PAUSE)
 
 
-async def _keep_applying(service: Service, policy: Policy, periods: tuple[str, ...]) -> None:
-    """Twice in a tenth of the shortest period, and again when the policies change."""
-    applied, last = None, 0.0
-
-    async def apply() -> None:
-        await policy(service.log, service.catalog, datetime.now(UTC))
-
+async def _keep_applying(log: Log, live: LiveCatalog, policy: Policy, *periods: str) -> None:
+    """Applies a policy 20 times in its shortest period, and whenever the policies change."""
+    applied, last, doing = None, 0.0, f"apply the policy {periods[0]}"
     while True:
-        policies = service.catalog.current.general.policies
+        policies = live.current.general.policies
         shortest = min(units.seconds(getattr(policies, name)) for name in periods)
         if policies != applied or time.monotonic() - last >= min(shortest / 20, _LONGEST_PAUSE):
             last, applied = time.monotonic(), policies
-            await persist(f"apply the policy {periods[0]}", apply)
+            await persist(doing, lambda: policy(log, live, datetime.now(UTC)))
             _last_pass.labels(periods[0]).set_to_current_time()
         await asyncio.sleep(_SHORTEST_PAUSE)
 
 
 def set_up(service: Service) -> None:
-    service.when_ready(StoppedFlows(service.log, service.catalog).run_forever)
-    service.when_ready(partial(removed_flows.watch, service.log, service.catalog))
-    service.when_ready(partial(_keep_dedupe_window, service))
-    service.when_ready(partial(old_discards.forget_forever, service.log, service.catalog))
-    service.when_ready(service.catalog.save_forever)
-    policies: dict[Policy, tuple[str, ...]] = {
-        partial(_retention, StrayObjects()): ("payload_retention", "history_retention"),
-        idle_webhooks.run_once: ("unattached", "inactive", "delete_after"),
-    }
-    for policy, periods in policies.items():
-        service.when_ready(partial(_keep_applying, service, policy, periods))
+    log, live = service.log, service.catalog
+    service.when_ready(StoppedFlows(log, live).run_forever)
+    for job in (removed_flows.watch, _keep_dedupe_window, old_discards.forget_forever):
+        service.when_ready(partial(job, log, live))
+    service.when_ready(live.save_forever)
+    retention, idle = partial(_retention, StrayObjects()), idle_webhooks.run_once
+    keep_applying = partial(_keep_applying, log, live)
+    service.when_ready(partial(keep_applying, retention, "payload_retention", "history_retention"))
+    service.when_ready(partial(keep_applying, idle, "unattached", "inactive", "delete_after"))

@@ -23,14 +23,14 @@ from tidegate.store.troubles import persist
 from tidegate_queue import write_offs
 from tidegate_queue.write_offs import WriteOff
 
-# A discard is left alone for this long, in which every process learns of it.
+# A discard is left alone for this long, so that every process learns of it first.
 _SETTLING_SECONDS = 10
-# With very many queues a pass is slow, and is then made more rarely.
-_DUTY = 50
+# The pause is this many times the length of a pass, which is slow with very many queues.
+_PAUSE_FACTOR = 50
 _PER_PASS = 1000
 
 
-class _Old(NamedTuple):
+class _OldDiscard(NamedTuple):
     queue: str
     who: Dropper
     behind: list[Range]
@@ -46,25 +46,25 @@ async def forget_forever(log: Log, live: LiveCatalog) -> None:
     took = 0.0
     while True:
         settling = live.current
-        await asyncio.sleep(max(_SETTLING_SECONDS, _DUTY * took))
+        await asyncio.sleep(max(_SETTLING_SECONDS, _PAUSE_FACTOR * took))
         began = time.monotonic()
         await persist("forget old discards", partial(run_once, log, live, settling))
         took = min(time.monotonic() - began, _SETTLING_SECONDS)
 
 
 async def run_once(log: Log, live: LiveCatalog, settled: Catalog) -> None:
-    """Takes only what an earlier catalog, `settled`, had discarded already."""
-    catalog, old = live.current, list[_Old]()
+    """Forgets only the discards that an earlier catalog, `settled`, already had."""
+    catalog, old = live.current, list[_OldDiscard]()
     for queue, by_flow in catalog.dropped.items():
         for who, dropped in by_flow.items():
             if len(old) < _PER_PASS and dropped == settled.dropped.get(queue, {}).get(who):
                 reach = await _out_of_reach(log, catalog, queue, who)
                 if behind := [part for part in dropped if part[1] <= reach]:
                     stored = [one async for one in _stored(log, queue, who, behind)]
-                    old.append(_Old(queue, who, behind, stored))
+                    old.append(_OldDiscard(queue, who, behind, stored))
     if not old:
         return
-    # After the queues, so that a purge in between hides no trigger.
+    # This is read after the queues, so that a purge in between hides no trigger.
     purged = await _purged(log)
     for queue, who, behind, stored in old:
         gone = (one for one in purged[queue] if ranges.cover(behind, one.outcome.seq))
@@ -72,7 +72,7 @@ async def run_once(log: Log, live: LiveCatalog, settled: Catalog) -> None:
         await write_offs.record(log, queue, found.values(), who)
 
     async def forget(newest: Catalog) -> DiscardsForgotten | None:
-        # Otherwise a flow may have joined, or more been discarded. The next pass sees.
+        # In a newer catalog a flow may have joined or more be discarded, so the next pass decides.
         return DiscardsForgotten([one.reach for one in old]) if newest is catalog else None
 
     await live.change(forget)
@@ -83,7 +83,7 @@ def _stored_as(queue: str) -> str:
 
 
 async def _out_of_reach(log: Log, catalog: Catalog, queue: str, who: Dropper) -> int:
-    """The sequence up to which this flow, or any flow, will never read the queue."""
+    """Returns the sequence up to which `who`, one flow or all, will never read the queue again."""
     owner = subjects.queue_owner(queue)
     webhook = catalog.webhooks_by_id.get(owner)
     if not (webhook or owner in catalog.flows_by_id):
@@ -121,7 +121,7 @@ async def _stored(
 
 
 async def _purged(log: Log) -> dict[str, list[WriteOff]]:
-    """By queue, the discarded triggers that retention has written off for no flow in particular."""
+    """Returns by queue the discarded triggers that retention wrote off without naming a flow."""
     purged: dict[str, list[WriteOff]] = defaultdict(list)
     async for entry in log.read_all(streams.RUNS, subjects.RETENTION):
         if isinstance(event := entry.decode(), TriggersWrittenOff) and not event.flow:

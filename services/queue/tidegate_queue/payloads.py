@@ -8,17 +8,9 @@ from datetime import datetime, timedelta
 from itertools import chain
 
 from tidegate.basics import ranges, units
-from tidegate.model import outcomes, subjects
+from tidegate.model import events, outcomes, subjects
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.cloudevents import Unreadable
-from tidegate.model.events import (
-    LaneState,
-    PayloadsExpired,
-    Places,
-    TickSkipped,
-    TriggerEvent,
-    TriggerParked,
-)
 from tidegate.store import lanes, parking, streams, waiting
 from tidegate.store.errors import CannotRead
 from tidegate.store.live_catalog import LiveCatalog
@@ -41,8 +33,8 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     before = cutoff(live.current, now)
     old = await log.last_before(streams.TRIGGERS, before)
     catalog = await live.catch_up()
-    floors, prefix = await _floors(log, catalog, old)
-    # After the places, since a trigger is parked in the same append that moves past it.
+    floors, prefix = await _purge_limits(log, catalog, old)
+    # These are read after the places, since one append parks a trigger and moves past it.
     held = {entry.subject.rpartition(".")[2] async for entry in parking.parked(log, catalog)}
     if await live.catch_up() is not catalog:
         return
@@ -54,9 +46,8 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         objects += await _write_off(log, catalog, subject, floor, old_objects)
     queues = [item for item in floors.items() if subjects.queue_kind(item[0]) != "delayed"]
     for start in range(0, len(queues), _PER_EVENT):
-        await log.append(
-            subjects.RETENTION, PayloadsExpired(dict(queues[start : start + _PER_EVENT]))
-        )
+        expired = events.PayloadsExpired(dict(queues[start : start + _PER_EVENT]))
+        await log.append(subjects.RETENTION, expired)
     for name in set(objects) - held:
         await Objects(log).drop(name)
     # A purge of the whole prefix frees disk at once. One by subject is slower, and frees it later.
@@ -68,8 +59,8 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     await _purge_unparked(log, held)
 
 
-async def _floors(log: Log, catalog: Catalog, old: int) -> tuple[Places, int]:
-    """How far each subject may be purged, and how far all of them may."""
+async def _purge_limits(log: Log, catalog: Catalog, old: int) -> tuple[events.Places, int]:
+    """Returns the sequence up to which each subject may be purged, and one that holds for all."""
     floors, prefix = {}, old
     anything_old = (first := await log.next(streams.TRIGGERS, ">", 0)) and first.seq <= old
     for subject in await log.counts(streams.TRIGGERS, subjects.ALL_QUEUES) if anything_old else ():
@@ -83,26 +74,23 @@ async def _floors(log: Log, catalog: Catalog, old: int) -> tuple[Places, int]:
 
 
 async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
-    """The first event of a subject that each of its readers still needs."""
+    """Returns, for each reader of a subject, the first event that it still needs."""
     kind, needed = subjects.queue_kind(subject), []
     if kind == "delayed":
         last = await log.last(streams.TRIGGERS, subject)
-        held = (
-            last
-            and isinstance(last.decode(), TriggerEvent | Unreadable)
-            and waiting.still_wanted(catalog, last)
-        )
-        return [last] if last and held else []
+        if last and isinstance(last.decode(), events.TriggerEvent | Unreadable):
+            return [last] if waiting.still_wanted(catalog, last) else []
+        return []
     readers = catalog.readers(subject)
     for flow, lane in readers:
         try:
             state = (await lanes.load(log, lane)).state
         except CannotRead:
             # With its place unknown, the flow may need all of them.
-            state = LaneState()
+            state = events.LaneState()
         needed.append(await waiting.first_waiting(log, catalog, flow, state, [subject]))
     if readers and kind == "ticks":
-        # It is the guard, and says which instant was the last.
+        # The last tick stays, since it guards the next append and names the last instant.
         needed.append(await log.last(streams.TRIGGERS, subject))
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(subject))
     if webhook and not readers:
@@ -113,7 +101,7 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
 async def _write_off(
     log: Log, catalog: Catalog, subject: str, floor: int, old_objects: bool
 ) -> list[str]:
-    """Keeps the status of what never had an outcome. Gives the objects that go with the events."""
+    """Records the triggers that never had an outcome, and returns the objects to drop with them."""
     kind = subjects.queue_kind(subject)
     queue = subject.rpartition(".")[0] if kind == "delayed" else subject
     discarded = ranges.merge(chain(*catalog.dropped.get(queue, {}).values()))
@@ -124,34 +112,35 @@ async def _write_off(
     async for entry in log.read_all(streams.TRIGGERS, subject):
         if entry.seq > floor:
             break
-        event, dropped = entry.decode(), ranges.cover(discarded, entry.seq)
-        unreleased = kind == "delayed" and not await log.next(streams.TRIGGERS, subject, entry.seq)
-        dropped = dropped and (unreleased or kind != "delayed")
-        if isinstance(event, TickSkipped):
-            unrecorded.append(
-                WriteOff("schedule", None, outcomes.of_skipped_tick(entry.seq, event))
-            )
-        elif isinstance(event, TriggerEvent):
-            # A delayed trigger that became due has handed its object on.
-            if event.object and (kind != "delayed" or unreleased):
+        # A delayed trigger that became due has moved to another queue, and its object with it.
+        moved = kind == "delayed" and await log.next(streams.TRIGGERS, subject, entry.seq)
+        event = entry.decode()
+        if isinstance(event, events.TickSkipped):
+            outcome = outcomes.of_skipped_tick(entry.seq, event)
+            unrecorded.append(WriteOff("schedule", None, outcome))
+        elif isinstance(event, events.TriggerEvent) and not moved:
+            if event.object:
                 objects.append(event.object)
-            unrecorded += write_offs.of(entry.seq, event) if dropped else ()
+            if ranges.cover(discarded, entry.seq):
+                unrecorded += write_offs.of(entry.seq, event)
     await write_offs.record(log, queue, unrecorded, Dropper())
     return objects
 
 
 async def _purge_unparked(log: Log, held: set[str]) -> None:
-    """The copy of a trigger that is parked no longer goes once the trigger itself has gone."""
+    """Purges the copy of a trigger that is no longer parked, once the trigger itself is purged."""
     for subject, count in (await log.counts(streams.RUNS, subjects.ALL_PARKED)).items():
         # One event alone is a trigger that is still parked, or one whose copy has gone.
         if count == 1 or subject.rpartition(".")[2] in held:
             continue
         first = await log.next(streams.RUNS, subject, 0)
         copy = first and first.decode()
-        if not isinstance(copy, TriggerParked) or await log.at(streams.TRIGGERS, copy.outcome.seq):
+        if not isinstance(copy, events.TriggerParked):
+            continue
+        if await log.at(streams.TRIGGERS, copy.outcome.seq):
             continue
         last = await log.last(streams.RUNS, subject)
-        if last is None or isinstance(last.decode(), TriggerParked):
+        if last is None or isinstance(last.decode(), events.TriggerParked):
             continue
         if copy.trigger.object:
             await Objects(log).drop(copy.trigger.object)

@@ -15,7 +15,7 @@ _PAUSE = 0.5
 
 async def end_parking(log: Log, live: LiveCatalog) -> None:
     parked = await log.counts(streams.RUNS, subjects.ALL_PARKED)
-    # After the subjects, so that a new flow is not taken for a removed one.
+    # The catalog is read after the subjects, so that a new flow is not taken for a removed one.
     catalog = await live.catch_up()
     for subject in parked:
         if (flow_id := subjects.queue_owner(subject)) not in catalog.flows_by_id:

@@ -27,8 +27,7 @@ def decide(catalog: Catalog, lane: Lane, state: LaneState, now: datetime) -> Flo
     flow = catalog.flow_of(lane)
     if flow is None or catalog.switch(flow).off_because:
         return None
-    stop = catalog.stop(flow, state)
-    if stop is None:
+    if (stop := catalog.stop(flow, state)) is None:
         return None
     return FlowDeactivated(flow.name, flow.id, stop_reason(stop), now, stop.run_id, stop.trigger_id)
 
@@ -57,7 +56,7 @@ class StoppedFlows:
             position, suspects = self._position, set()
             for entry in await self._log.read(streams.RUNS, ">", position, 1000):
                 position = entry.seq
-                # Only a hint that saves decoding every outcome; the lane's head decides.
+                # Searching the bytes saves decoding every outcome. The lane's last event decides.
                 if b'"stop":' in entry.data and entry.subject.startswith("tidegate.runs."):
                     suspects.add(entry.subject)
         for subject in suspects:

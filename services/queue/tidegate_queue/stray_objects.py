@@ -29,7 +29,7 @@ _description = msgspec.json.Decoder(_Description)
 
 class StrayObjects:
     def __init__(self) -> None:
-        # An object that a trigger names goes with that trigger, so one look at each is enough.
+        # An object that a trigger names is purged with that trigger, so each is checked only once.
         self._checked = 0
 
     async def run_once(self, log: Log, live: LiveCatalog, now: datetime) -> None:
@@ -41,13 +41,13 @@ class StrayObjects:
             if entry.seq > old:
                 break
             names.add(_description.decode(entry.data).name)
-        for name in await _unnamed(log, live, names) if names else ():
+        for name in await _unreferenced(log, live, names) if names else ():
             await Objects(log).drop(name)
         await _drop_unfinished(log, old)
         self._checked = old
 
 
-async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
+async def _unreferenced(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
     # A parked trigger has mostly left its queue, and looking for it there would read them all.
     left = names - await _parked(log, live)
     async for entry in log.read_all(streams.TRIGGERS, ">"):
@@ -57,7 +57,7 @@ async def _unnamed(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
             left = {name for name in left if name.encode() not in entry.data}
         if not left:
             return left
-    # Again, since one may have been parked and purged from its queue meanwhile.
+    # They are read again, since a trigger may have been parked and purged from its queue meanwhile.
     return left - await _parked(log, live)
 
 
@@ -67,7 +67,7 @@ async def _parked(log: Log, live: LiveCatalog) -> set[str | None]:
 
 
 async def _drop_unfinished(log: Log, old: int) -> None:
-    """An upload that broke off has left chunks and no description."""
+    """Purges uploads that broke off, which have left chunks but no description."""
     uploads = set(await log.counts(_BUCKET, f"{_CHUNKS}.>"))
     if len(uploads) <= len(await log.counts(_BUCKET, _DESCRIPTIONS)):
         return

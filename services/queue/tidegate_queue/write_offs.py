@@ -20,13 +20,11 @@ class WriteOff(NamedTuple):
 
 
 def of(seq: int, trigger: TriggerEvent) -> list[WriteOff]:
-    """Empty for a tick that drains a webhook, which has no status."""
+    """Returns the trigger's write-off. A tick that drains a webhook has no status and gets none."""
     if isinstance(trigger, RunDue) and trigger.webhook:
         return []
-    at = trigger.received_at
-    return [
-        WriteOff(trigger.kind, trigger.webhook, outcomes.of(seq, trigger, Status.SKIPPED, at, at))
-    ]
+    outcome = outcomes.of(seq, trigger, Status.SKIPPED, trigger.received_at, trigger.received_at)
+    return [WriteOff(trigger.kind, trigger.webhook, outcome)]
 
 
 async def record(log: Log, queue: str, found: Iterable[WriteOff], who: Dropper) -> None:
@@ -34,8 +32,6 @@ async def record(log: Log, queue: str, found: Iterable[WriteOff], who: Dropper) 
     for kind, webhook, outcome in found:
         groups[kind, webhook].append(outcome)
     for (kind, webhook), group in groups.items():
-        for start in range(0, len(group), _PER_EVENT):
-            some = group[start : start + _PER_EVENT]
-            await log.append(
-                subjects.RETENTION, TriggersWrittenOff(queue, kind, webhook, some, *who)
-            )
+        for i in range(0, len(group), _PER_EVENT):
+            event = TriggersWrittenOff(queue, kind, webhook, group[i : i + _PER_EVENT], *who)
+            await log.append(subjects.RETENTION, event)

@@ -1,10 +1,10 @@
-"""What is due when. It sleeps until then, so what is not due costs nothing."""
+"""Keeps the time at which each key is due, and sleeps until the earliest."""
 
 import asyncio
 import heapq
 import time
 
-# The wall clock can be set, and a machine can sleep.
+# Sleeps are short, because the wall clock can be set and a machine can be suspended.
 _LONGEST_SLEEP = 1.0
 
 
@@ -35,7 +35,7 @@ class Agenda:
         return None
 
     async def next_due(self) -> str:
-        """Never early: the clock is read again after each sleep."""
+        """Waits for the next due key. It is never early, since it reads the clock on waking."""
         while (key := self.take_due(time.time())) is None:
             self._changed.clear()
             left = self._heap[0][0] - time.time() if self._heap else _LONGEST_SLEEP

@@ -1,4 +1,4 @@
-"""What becomes of the instants that have passed. Pure, with the clock as an argument."""
+"""Decides which of a schedule's past instants run and which are skipped. It reads no clock."""
 
 from collections import deque
 from datetime import datetime, timedelta
@@ -30,7 +30,7 @@ def decide(
     working_since: datetime,
     one_waits: bool,
 ) -> list[Tick]:
-    """`cursor` is the last instant that is dealt with."""
+    """Returns the ticks after `cursor`, which is the last instant that is already dealt with."""
     passed = islice(takewhile(lambda instant: instant <= now, table.following(cursor)), MAX_COUNTED)
     latest = deque(enumerate(passed, 1), MAX_CAUGHT_UP + 1)
     if not latest:

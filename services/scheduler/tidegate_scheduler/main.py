@@ -1,4 +1,4 @@
-"""Puts the scheduler together."""
+"""Starts the scheduler's jobs: storing ticks and releasing delayed triggers."""
 
 from tidegate.service.life_cycle import Service
 from tidegate_scheduler.delays import Delays

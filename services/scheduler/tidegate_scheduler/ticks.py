@@ -47,12 +47,12 @@ _CLOCK_PAUSE = 5.0
 
 
 @dataclass(slots=True)
-class _Clock:
-    """What the last event on a flow's tick subject says."""
+class _LastTick:
+    """Holds what the last event on a flow's tick subject says."""
 
     seq: int = 0
     cursor: datetime | None = None
-    # The last RunDue, until it is known to have started.
+    # This is the sequence of the last RunDue, or 0 once its run is known to have started.
     unstarted: int = 0
 
 
@@ -63,18 +63,18 @@ class Ticks:
         self._commit = GroupCommit(log)
         self._agenda = Agenda()
         self._skew = SharedRead(lambda: skew(log))
-        self._clocks: dict[str, _Clock] = {}
+        self._last_ticks: dict[str, _LastTick] = {}
         self._tables: dict[str, Timetable] = {}
         self._working_since = datetime.now(UTC) - _START_GRACE
-        self._room = asyncio.Semaphore(_AT_ONCE)
-        self._tending: set[str] = set()
-        self._again: set[str] = set()
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._in_progress: set[str] = set()
+        self._due_again: set[str] = set()
         self._to_wake: set[str] = set()
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
         for flow_id in self._tables.keys() - after.flows_by_id.keys():
             del self._tables[flow_id]
-            self._clocks.pop(flow_id, None)
+            self._last_ticks.pop(flow_id, None)
         for flow in after.flows.values():
             if before.flows.get(flow.name) is not flow or before.switch(flow) != after.switch(flow):
                 self._learn(after, flow)
@@ -90,32 +90,32 @@ class Ticks:
         if table and since and (first := table.next(min(since, datetime.now(UTC)))):
             self._tables[flow.id] = table
             self._agenda.put(flow.id, first.timestamp())
-            # Guessed empty, which saves a read at its first tick. If wrong, the guard says so.
+            # Guessing that no tick is stored saves a read. A wrong guess only causes a Conflict.
             if first > datetime.now(UTC):
-                self._clocks.setdefault(flow.id, _Clock())
+                self._last_ticks.setdefault(flow.id, _LastTick())
 
     async def run_forever(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 flow_id = await self._agenda.next_due()
-                if flow_id in self._tending:
-                    self._again.add(flow_id)
+                if flow_id in self._in_progress:
+                    self._due_again.add(flow_id)
                     continue
-                await self._room.acquire()
-                self._tending.add(flow_id)
-                tasks.create_task(self._tend(flow_id))
+                await self._slots.acquire()
+                self._in_progress.add(flow_id)
+                tasks.create_task(self._handle_due(flow_id))
 
-    async def _tend(self, flow_id: str) -> None:
+    async def _handle_due(self, flow_id: str) -> None:
         try:
             wake_at = await persist("store a tick", lambda: self._try_once(flow_id))
         except Conflict:
-            self._clocks.pop(flow_id, None)
+            self._last_ticks.pop(flow_id, None)
             wake_at = time.time()
         finally:
-            self._room.release()
-            self._tending.discard(flow_id)
-        if flow_id in self._again:
-            self._again.discard(flow_id)
+            self._slots.release()
+            self._in_progress.discard(flow_id)
+        if flow_id in self._due_again:
+            self._due_again.discard(flow_id)
             wake_at = time.time()
         # If it is on the agenda already, its definition has changed meanwhile.
         if wake_at is not None and not self._agenda.has(flow_id):
@@ -127,7 +127,7 @@ class Ticks:
             return await self.run_once(flow_id)
         except Unavailable:
             # The tick may have been stored, and those that pass meanwhile count as missed.
-            self._clocks.pop(flow_id, None)
+            self._last_ticks.pop(flow_id, None)
             self._working_since = datetime.now(UTC) - _START_GRACE
             raise
 
@@ -138,41 +138,40 @@ class Ticks:
         since = catalog.ticks_count_from(flow) if flow else None
         if not (flow and table and since and flow.definition.schedule):
             return None
-        clock = self._clocks.get(flow_id) or await self._load(flow)
-        cursor = await self._cursor(clock, since)
-        if clock.unstarted and not await self._waits(flow, clock.unstarted):
-            clock.unstarted = 0
+        last = self._last_ticks.get(flow_id) or await self._load(flow)
+        cursor = await self._cursor(last, since)
+        if last.unstarted and not await self._waits(flow, last.unstarted):
+            last.unstarted = 0
         now, missed = datetime.now(UTC), flow.definition.schedule.missed
-        ticks = decisions.decide(
-            table, missed, cursor, now, self._working_since, clock.unstarted > 0
-        )
+        one_waits = last.unstarted > 0
+        ticks = decisions.decide(table, missed, cursor, now, self._working_since, one_waits)
         if ticks and await self._skew() > timedelta():
-            # It would fire instants early, and again each time that a right clock takes over.
+            # This clock is ahead: it would fire instants early, and a right one would repeat them.
             return time.time() + _CLOCK_PAUSE
         if self._catalog.current is not catalog:
             return time.time()
         for tick in ticks:
-            await self._store(catalog, flow, clock, tick)
-        following = table.next(max(clock.cursor or cursor, cursor))
+            await self._store(catalog, flow, last, tick)
+        following = table.next(max(last.cursor or cursor, cursor))
         if following is None:
             return None
-        # Looks between the ticks whether the run has started, so that the next one need not.
+        # Whether the run has started is checked between ticks, which saves the next one a read.
         look_back = min((following - now).total_seconds() / 2, _LONGEST_LOOK_BACK)
-        return now.timestamp() + look_back if ticks and clock.unstarted else following.timestamp()
+        return now.timestamp() + look_back if ticks and last.unstarted else following.timestamp()
 
-    async def _cursor(self, clock: _Clock, since: datetime) -> datetime:
-        """The last instant that is dealt with. One from a wrong clock must not silence the flow."""
-        cursor, now = max(clock.cursor or since, since), datetime.now(UTC)
+    async def _cursor(self, last: _LastTick, since: datetime) -> datetime:
+        """Returns the last instant dealt with. One from a wrong clock must not silence the flow."""
+        cursor, now = max(last.cursor or since, since), datetime.now(UTC)
         # A scheduler that is itself behind would fire instants a second time.
         if not times.is_from_wrong_clock(cursor, now) or await self._skew():
             return cursor
-        if clock.cursor is None or times.is_from_wrong_clock(clock.cursor, now):
+        if last.cursor is None or times.is_from_wrong_clock(last.cursor, now):
             logger.warning("clock_was_ahead", schedule_stood_at=cursor.isoformat())
-            clock.cursor = now
-        return clock.cursor
+            last.cursor = now
+        return last.cursor
 
     async def heed_clock_forever(self) -> None:
-        """When the clock is set back, what is on the agenda lies too far ahead."""
+        """Looks at every schedule again when the clock is set back, as the agenda is then stale."""
         while True:
             before = datetime.now(UTC)
             await asyncio.sleep(1)
@@ -181,14 +180,14 @@ class Ticks:
                 for flow_id in self._tables:
                     self._agenda.put(flow_id, time.time())
 
-    async def _load(self, flow: AppliedFlow) -> _Clock:
+    async def _load(self, flow: AppliedFlow) -> _LastTick:
         entry = await self._log.last(streams.TRIGGERS, subjects.tick_queue(flow.id))
-        event, clock = entry and entry.decode(), _Clock()
+        event, last = entry and entry.decode(), _LastTick()
         if entry and isinstance(event, RunDue | TickSkipped):
             unstarted = entry.seq if isinstance(event, RunDue) else event.last_due
-            clock = _Clock(entry.seq, event.through or event.due_at, unstarted)
-        self._clocks[flow.id] = clock
-        return clock
+            last = _LastTick(entry.seq, event.through or event.due_at, unstarted)
+        self._last_ticks[flow.id] = last
+        return last
 
     async def _waits(self, flow: AppliedFlow, seq: int) -> bool:
         head = await lanes.load(self._log, Lane(flow.name, flow.id))
@@ -196,12 +195,14 @@ class Ticks:
         left = self._catalog.current.waiting(flow, head.state, subjects.tick_queue(flow.id))
         return not started and ranges.cover(left, seq)
 
-    async def _store(self, catalog: Catalog, flow: AppliedFlow, clock: _Clock, tick: Tick) -> None:
+    async def _store(
+        self, catalog: Catalog, flow: AppliedFlow, last: _LastTick, tick: Tick
+    ) -> None:
         queue = subjects.tick_queue(flow.id)
         event: RunDue | TickSkipped
         if reason := tick.skipped_because:
             event = TickSkipped(
-                new_id(), flow.name, tick.due_at, reason, tick.ticks, tick.through, clock.unstarted
+                new_id(), flow.name, tick.due_at, reason, tick.ticks, tick.through, last.unstarted
             )
         else:
             event = RunDue(
@@ -216,15 +217,15 @@ class Ticks:
                 ticks=tick.ticks,
                 through=tick.through,
             )
-        clock.seq = await self._commit.store(queue, self._log.encode(event), guard(clock.seq))
-        clock.cursor = tick.through or tick.due_at
+        last.seq = await self._commit.store(queue, self._log.encode(event), guard(last.seq))
+        last.cursor = tick.through or tick.due_at
         if not reason:
             _lateness.observe(time.time() - tick.due_at.timestamp())
-            clock.unstarted = clock.seq
+            last.unstarted = last.seq
             self._to_wake.add(queue)
 
     async def _wake_runners(self) -> None:
-        """Ticks that are due together share a signal, and are stored before runs compete."""
-        if self._to_wake and (not self._tending or len(self._to_wake) >= _WAKE_AT_ONCE):
+        """Wakes runners once for ticks due together, so that their runs do not slow the storing."""
+        if self._to_wake and (not self._in_progress or len(self._to_wake) >= _WAKE_AT_ONCE):
             queues, self._to_wake = self._to_wake, set()
             await signals.wake(self._log, *queues)

@@ -1,4 +1,4 @@
-"""How to connect to a broker, and whether it is one that can keep the promises."""
+"""Builds the options for connecting to a broker, and checks that the broker is safe to use."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ _MONITOR_TRIES, _MONITOR_PAUSE = 4, 0.5
 _OPTIONS: dict[str, Any] = {
     "max_reconnect_attempts": -1,
     "reconnect_time_wait": RETRY_PAUSE,
-    # Refuses a publish while disconnected, where it could be stored long after its 503.
+    # Without a buffer, a publish fails while disconnected and is not stored long after its 503.
     "pending_size": 0,
     # The default takes minutes to notice a silent network.
     "ping_interval": 2,
@@ -56,9 +56,8 @@ def options(settings: Settings) -> dict[str, Any]:
             if settings.nats_cert:
                 context.load_cert_chain(settings.nats_cert)
         except ssl.SSLError as error:
-            raise CannotStart(
-                f"--nats-ca needs a PEM certificate, and --nats-cert one with its key: {error}"
-            ) from None
+            needed = "--nats-ca needs a PEM certificate, and --nats-cert one with its key"
+            raise CannotStart(f"{needed}: {error}") from None
     return chosen
 
 
@@ -71,12 +70,12 @@ def is_cluster(client: Client) -> bool:
 
 
 def server_id(client: Client) -> str:
-    """It is new each time that the server starts."""
+    """Returns the server's id, which is new each time that the server starts."""
     return str(_greeting(client)["server_id"])
 
 
 def _greeting(client: Client) -> dict[str, Any]:
-    """What the broker said of itself, for which nats-py has no accessor."""
+    """Returns the INFO that the broker sent on connecting, for which nats-py has no accessor."""
     return dict(vars(client)["_server_info"])
 
 
@@ -114,7 +113,7 @@ def check_server(client: Client) -> None:
 
 
 async def declare(client: Client, settings: Settings, default_store: int | None) -> str:
-    """Gives the log's id."""
+    """Creates the streams that are missing, and returns the log's id."""
     js = client.jetstream(timeout=TIMEOUT)
     while True:
         try:
@@ -132,7 +131,7 @@ async def declare(client: Client, settings: Settings, default_store: int | None)
 
 
 async def check_nodes(client: Client, settings: Settings) -> set[str]:
-    """Gives the ids of the servers that are found to sync."""
+    """Refuses a broker that acknowledges before it syncs, and returns the checked servers' ids."""
     nodes = await _nodes(client, settings)
     way_out = "or pass --accept-unsynced to accept that a power cut loses accepted triggers"
     if not nodes:
@@ -142,8 +141,7 @@ async def check_nodes(client: Client, settings: Settings) -> set[str]:
             f"with --nats-monitor), {way_out}"
         )
     for node in nodes:
-        config = node.get("jetstream", {}).get("config")
-        if not config:
+        if not (config := node.get("jetstream", {}).get("config")):
             raise CannotStart("the broker runs without JetStream; add a `jetstream` block to it")
         check_version(parse_version(node["version"]))
         if not config.get("sync_always"):
@@ -155,7 +153,7 @@ async def check_nodes(client: Client, settings: Settings) -> set[str]:
 
 
 async def _nodes(client: Client, settings: Settings) -> list[dict[str, Any]]:
-    """Empty only if one and the same server kept answering its clients, and told nothing."""
+    """Returns the nodes' settings, or none if the server stayed up and still did not tell them."""
     server = server_id(client)
     for _ in range(_MONITOR_TRIES):
         if nodes := await _server_settings(client, settings):

@@ -14,7 +14,7 @@ _EVERY_SECONDS = 10
 
 
 async def skew(log: Log) -> timedelta:
-    """How far this clock is ahead of the broker's. Zero if the two agree."""
+    """Returns how far this clock is ahead of the broker's, or zero if the two roughly agree."""
     theirs = (await log.info(streams.DEFINITIONS)).ts
     ahead = datetime.now(UTC) - theirs
     return ahead if abs(ahead) > CLOCK_SLACK else timedelta()
@@ -23,7 +23,7 @@ async def skew(log: Log) -> timedelta:
 async def watch(log: Log, service: str) -> None:
     with Holdup() as holdup:
         while True:
-            # A broker that is away is reported by those who need it.
+            # An outage is not reported here, because the jobs that it holds up report it.
             with contextlib.suppress(Unavailable):
                 holdup.set(_trouble(service, ahead) if (ahead := await skew(log)) else None)
             await asyncio.sleep(_EVERY_SECONDS)

@@ -1,4 +1,4 @@
-"""A checked connection to the broker that lasts, or else ends the process that needs it."""
+"""Keeps a connection to the broker, checks it after each reconnect, and raises if it is lost."""
 
 import asyncio
 import contextlib
@@ -28,11 +28,11 @@ _NODE_PATIENCE = 5.0
 
 class Connection:
     def __init__(self, service: str, settings: Settings, default_store: int | None = None) -> None:
-        # It refuses every call from when the connection drops until the broker is checked again.
+        # This log refuses calls from when the connection drops until the broker is checked again.
         self.log = Log(service)
         self.log_id = ""
         self.is_cut_off = False
-        # A check of this process's own, made before `log` opens.
+        # A process may set a further check here, which runs each time before `log` accepts calls.
         self.check: Callable[[Log], Awaitable[None]] | None = None
         self._unchecked = Log(service)
         self._unchecked.unanswered = self.log.unanswered
@@ -41,9 +41,9 @@ class Connection:
         self._settings = settings
         self._default_store = default_store
         self._address = broker.without_credentials(settings.nats)
-        self._news: asyncio.Queue[BaseException | None] = asyncio.Queue()
+        self._notices: asyncio.Queue[BaseException | None] = asyncio.Queue()
         self._jobs: list[asyncio.Task[None]] = []
-        self._syncing: set[str] = set()
+        self._checked_servers: set[str] = set()
         self._drops = 0
         self._client = Client()
         self._last_error = ""
@@ -58,7 +58,7 @@ class Connection:
         }
 
     async def open(self, connect: Callable[[], Awaitable[Client]]) -> None:
-        """Waits for as long as the broker is away."""
+        """Connects and checks the broker, and waits for as long as the broker is away."""
         try:
             self._client = await connect()
         except nats.errors.Error as error:
@@ -73,7 +73,7 @@ class Connection:
             self._spawn(self._probe_forever())
 
     async def open_alone(self, name: str) -> None:
-        """For a process that has no subscribers, and so needs no faststream."""
+        """Connects without faststream, which a process with no subscribers does not need."""
 
         async def connect() -> Client:
             await self._client.connect(**self.options, name=f"tidegate-{name}")
@@ -89,16 +89,16 @@ class Connection:
     async def watch(self) -> None:
         """Raises when the connection is lost for good, or comes back to another log."""
         while True:
-            if error := await self._news.get():
+            if error := await self._notices.get():
                 raise error
             await self._persist("use the broker", self._prepare)
             logger.info("broker_reconnected")
 
     def start_over(self) -> None:
-        """For a process that holds nothing from the log, and so can go on with any."""
+        """Accepts whichever log the broker has now. The process must hold nothing from the old."""
         self.log_id = ""
         self.log.seen.clear()
-        self._news.put_nowait(None)
+        self._notices.put_nowait(None)
 
     async def note_start(self, process: str) -> None:
         await persist("note a start", lambda: process_starts.note(self.log, process))
@@ -106,7 +106,7 @@ class Connection:
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
             if not task.cancelled():
-                self._news.put_nowait(task.exception())
+                self._notices.put_nowait(task.exception())
 
         self._jobs.append(asyncio.create_task(job))
         self._jobs[-1].add_done_callback(ended)
@@ -119,8 +119,8 @@ class Connection:
         client, log, drops = self._unchecked.client, self._unchecked, self._drops
         server = broker.server_id(client)
         broker.check_server(client)
-        if not self._settings.accept_unsynced and server not in self._syncing:
-            self._syncing |= await broker.check_nodes(client, self._settings)
+        if not self._settings.accept_unsynced and server not in self._checked_servers:
+            self._checked_servers |= await broker.check_nodes(client, self._settings)
         log_id = await broker.declare(client, self._settings, self._default_store)
         if self.log_id not in ("", log_id):
             raise OtherLog("the broker came back without the log that it had")
@@ -140,7 +140,7 @@ class Connection:
         self.log.share(log)
 
     async def _probe_forever(self) -> None:
-        """A node that is cut off from its peers keeps its clients, and stores nothing for them."""
+        """Tries writes, since a node cut off from its peers keeps clients but stores nothing."""
 
         async def probe() -> None:
             try:
@@ -155,7 +155,7 @@ class Connection:
             await self._persist("write to the cluster", probe)
 
     async def _persist(self, doing: str, attempt: Callable[[], Awaitable[object]]) -> None:
-        """In a cluster, it moves on from a node on which the attempt keeps failing."""
+        """Retries until it succeeds, and leaves a cluster's node on which it keeps failing."""
         since, drops = time.monotonic(), self._drops
 
         async def once() -> None:
@@ -179,11 +179,11 @@ class Connection:
             self._last_error = text
         if "authorization violation" in text.lower():
             # Raising ends a first connect. On a reconnect it would only end the retries silently.
-            self._news.put_nowait(ConnectionError("the broker refused the credentials"))
+            self._notices.put_nowait(ConnectionError("the broker refused the credentials"))
             raise error
 
     async def _on_closed(self) -> None:
-        self._news.put_nowait(ConnectionError("the broker closed the connection"))
+        self._notices.put_nowait(ConnectionError("the broker closed the connection"))
 
     async def _on_disconnected(self) -> None:
         self._drops += 1
@@ -191,4 +191,4 @@ class Connection:
 
     async def _on_reconnected(self) -> None:
         self._last_error = ""
-        self._news.put_nowait(None)
+        self._notices.put_nowait(None)

@@ -1,4 +1,4 @@
-"""The routes behind `--health-port`. The gateway also has its own, on its main port."""
+"""Defines the routes behind `--health-port`. The gateway also has its own, on its main port."""
 
 from faststream.asgi import AsgiResponse, get
 from faststream.asgi.types import ASGIApp, Scope

@@ -9,13 +9,13 @@ from granian.server.embed import Server
 
 from tidegate.service import ports
 
-# For a request's headers to arrive, from when the connection opens or the last answer ends.
+# A request's headers must arrive this soon after the connection opens or the last answer ends.
 IDLE_SECONDS = 20
 
 
 def create(application: Any, host: str, port: int, connections: int = 64) -> Server:
     logging.getLogger("_granian").setLevel(logging.ERROR)
-    # Embedded, so that one process is the whole service and a kill leaves no worker on the port.
+    # The server is embedded, so that killing this one process leaves no worker on the port.
     return Server(
         application,
         # granian shares its port, so it would split the traffic with whoever has it already.

@@ -1,4 +1,4 @@
-"""The life cycle that all services share: connect, work, stop on a signal."""
+"""Runs the life cycle that all services share: connect, work, and stop on SIGINT or SIGTERM."""
 
 import asyncio
 import contextlib
@@ -138,11 +138,11 @@ class Service:
         await self.app.stop()
 
     async def run(self, set_up: Callable[["Service"], None]) -> None:
-        # Not faststream's own run(), which needs uvicorn and cannot end while it is connecting.
+        # faststream's own run() is avoided: it needs uvicorn and cannot end while it is connecting.
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         if port := self.settings.health_port:
-            # Imported late, since only a service with a health port needs granian in its memory.
+            # It is imported late, so that only a service with a health port loads granian.
             from tidegate.service import http_server
 
             self.spawn(http_server.create(self.app, self.settings.host, port).serve())
@@ -167,15 +167,14 @@ def serve(name: str, settings: Settings, set_up: Callable[[Service], None]) -> N
             code = EXIT_CANNOT_START
         except Exception as error:
             # The system's own message, such as that the disk is full, needs no traceback.
-            logger.error(
-                "service_failed", error=str(error), exc_info=not isinstance(error, OSError)
-            )
+            with_traceback = not isinstance(error, OSError)
+            logger.error("service_failed", error=str(error), exc_info=with_traceback)
             code = 1
         # nats-py swallows cancellations, so waiting for every task to end could take for ever.
         os._exit(code)
 
     process_log.configure(name)
-    # What is imported lives for ever, and most of the rest dies by reference count.
+    # Garbage is collected rarely: imports live for ever, and most else dies by reference count.
     gc.freeze()
     gc.set_threshold(10_000)
     uvloop.run(main())

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each service defines its own in this registry."""
+"""Holds the Prometheus registry in which each service defines its metrics, and reports them."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ class Report(msgspec.Struct):
 
     service: str
     process: str
-    # Compressed, so that thousands of flows fit one message.
+    # The text is compressed, so that the metrics of thousands of flows fit one message.
     packed: bytes
 
     @property
@@ -32,5 +32,4 @@ def text() -> bytes:
 
 
 def report(service: str) -> Report:
-    process = f"{socket.gethostname()}:{os.getpid()}"
-    return Report(service, process, zlib.compress(text(), 1))
+    return Report(service, f"{socket.gethostname()}:{os.getpid()}", zlib.compress(text(), 1))

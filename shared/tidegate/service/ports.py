@@ -7,16 +7,15 @@ from tidegate.basics.errors import CannotStart
 
 
 def check_free(host: str, port: int) -> str:
-    """Gives the host as an IP address."""
+    """Raises CannotStart unless the port can be listened on. Returns the host's IP address."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         socket.create_server(address, family=family).close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise CannotStart(
-                f"port {port} on {host} is already in use; choose another with --port"
-            ) from None
+            message = f"port {port} on {host} is already in use; choose another with --port"
+            raise CannotStart(message) from None
         raise CannotStart(f"cannot listen on {host}:{port}: {error.strerror}") from None
     return str(address[0])
 

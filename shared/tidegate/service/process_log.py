@@ -1,4 +1,4 @@
-"""What Tidegate's own processes say on standard error."""
+"""Sets up the log lines that Tidegate's own processes write to standard error."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 
-class _Lines:
+class _StderrLogger:
     def msg(self, line: str) -> None:
         # A log on a full disk must not end the process that is trying to report just that.
         with contextlib.suppress(OSError):
@@ -24,20 +24,18 @@ def configure(service: str) -> None:
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
         lambda _logger, _method, record: {**record, "service": service},
-        # As plain text: richer tracebacks show local variables, which may hold secrets.
+        # Tracebacks are plain text, since richer ones show local variables, which may hold secrets.
         structlog.processors.format_exc_info,
     ]
     render: Any = structlog.processors.JSONRenderer()
     if os.environ.get("TIDEGATE_LOG_FORMAT") != "json":
-        plain = structlog.dev.plain_traceback
-        render = structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(), exception_formatter=plain
-        )
+        colors, plain = sys.stderr.isatty(), structlog.dev.plain_traceback
+        render = structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=plain)
     libraries = logging.StreamHandler()
     libraries.setFormatter(structlog.stdlib.ProcessorFormatter(render, foreign_pre_chain=common))
     logging.basicConfig(level=logging.WARNING, handlers=[libraries])
     structlog.configure(
         processors=[*common, render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: _Lines(),
+        logger_factory=lambda *_: _StderrLogger(),
     )

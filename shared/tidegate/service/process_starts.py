@@ -1,4 +1,4 @@
-"""When each kind of process last started, which shows one that keeps restarting.
+"""Records when each kind of process started, so that the doctor sees one that keeps restarting.
 
 Each process notes its own start, so it makes no difference what restarts it.
 """
@@ -23,9 +23,8 @@ async def recent(log: Log) -> dict[str, int]:
     counts = {}
     for subject in await log.counts(streams.SHARED_VALUES, _ALL):
         _, times = await shared_values.read(log, subject)
-        counts[subject.rpartition(".")[2]] = sum(
-            abs(time.time() - start) < WINDOW_SECONDS for start in times
-        )
+        process = subject.rpartition(".")[2]
+        counts[process] = sum(abs(time.time() - start) < WINDOW_SECONDS for start in times)
     return counts
 
 

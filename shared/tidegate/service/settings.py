@@ -1,4 +1,4 @@
-"""How one service is set up. The command line fills it from flags and `TIDEGATE_*` variables."""
+"""Holds a service's settings, which the command fills from flags and `TIDEGATE_*` variables."""
 
 import os
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from tidegate.basics.errors import CannotStart
 from tidegate.basics.private_files import kept_secret
 
 SERVICES = ("gateway", "scheduler", "runner", "queue")
-# sysexits' EX_CONFIG: starting again will not help.
+# This is EX_CONFIG of sysexits.h, and tells a supervisor that starting again will not help.
 EXIT_CANNOT_START = 78
 
 
@@ -31,7 +31,7 @@ class Settings:
     accept_unsynced: bool = False
 
     def folder(self, *names: str) -> Path:
-        """A folder for data that only this user may read."""
+        """Returns a folder within the data folder. If it is new, only this user may read it."""
         folder = self.data.joinpath(*names)
         try:
             self.data.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces, off unless an OTLP endpoint is set.
+"""Reads and makes OpenTelemetry spans, which are exported only if an OTLP endpoint is set.
 
 Spans are sent once they have ended, with ids that are worked out beforehand. So a worker can pass
 a step's span on without loading the SDK.
@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from tidegate.service.span_export import Exporter
 
-# A later version may add fields, and is read as far as this one goes.
+# A later version of the header may add fields, which are ignored.
 _TRACEPARENT = re.compile(
     r"(?!ff)(00)?(?(1)|(?!00)[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})"
     r"-([0-9a-f]{2})(?(1)|(?:-.*)?)"
 )
 _STATE_MEMBER = re.compile(r"[a-z0-9][a-z0-9_*/@-]{0,255}=[ -+\--<>-~]{1,256}")
 _MOST_MEMBERS = 32
-# Sampled, and a random trace id. The other bits must be passed on as zero.
+# These bits mean "sampled" and "random trace id". The others must be passed on as zero.
 _KNOWN_FLAGS = 0b11
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
@@ -46,13 +46,13 @@ class Span(NamedTuple):
 
 
 def parent(headers: Sequence[tuple[str, str]]) -> Span | None:
-    """The sender's span. Two headers name none."""
+    """Returns the sender's span, unless `traceparent` is missing, invalid or sent twice."""
     sent = [value for name, value in headers if name == "traceparent"]
     return Span.of(sent[0]) if len(sent) == 1 else None
 
 
 def state(headers: Sequence[tuple[str, str]]) -> str | None:
-    """The sender's `tracestate`, which counts only beside a valid parent."""
+    """Returns the sender's `tracestate`, which counts only beside a valid `traceparent`."""
     sent = ",".join(value for name, value in headers if name == "tracestate")
     members = list(filter(None, (member.strip(" \t") for member in sent.split(","))))
     valid = len(members) <= _MOST_MEMBERS and all(map(_STATE_MEMBER.fullmatch, members))

@@ -27,7 +27,7 @@ class TroubleNews:
         self._heard: dict[Trouble, float] = {}
 
     def current(self) -> list[Trouble]:
-        """Those of the whole installation. A failed disk comes first, as the cause of others."""
+        """Returns the troubles of all processes. A failed disk comes first, as it causes others."""
         known = dict.fromkeys([*troubles.lasting(), *self._fresh()])
         return sorted(known, key=lambda trouble: trouble.what != CANNOT_WRITE)
 
@@ -35,7 +35,7 @@ class TroubleNews:
         told = _decoder.decode(message.data)
         self._heard = self._fresh() | dict.fromkeys(told, time.monotonic())
         if any(trouble.what == CANNOT_WRITE for trouble in told):
-            # This process then asks for the cause too, and has it for its own first refusal.
+            # This makes `write_errors.watch` look up the cause before a write here has failed.
             self._log.unanswered.set()
 
     async def tell_forever(self) -> None:

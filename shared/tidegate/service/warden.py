@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Warden:
-    """Wards must lead their own process groups."""
+    """Starts and instructs the warden. Each ward (a watched child) must lead its process group."""
 
     def __init__(self, locks: Sequence[int] = ()) -> None:
         # The warden holds the locks too, so a free lock means that the wards are dead.
@@ -37,25 +37,24 @@ class Warden:
         self.brief()
 
     def extend(self, deadline: float) -> None:
-        """Sets when the wards die, on the machine's monotonic clock."""
+        """Sets the time on the monotonic clock at which the warden kills the wards."""
         self._deadline = deadline
         self.brief()
 
     def brief(self) -> None:
-        """Tells the warden everything, after replacing it if it has died."""
+        """Sends the deadline and the wards to the warden, after replacing it if it has died."""
         if self._process.poll() is not None:
             self._process = self._start()
         assert self._process.stdin
+        line = f"{self._deadline} {' '.join(map(str, self._wards))}\n"
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(
-                f"{self._deadline} {' '.join(map(str, self._wards))}\n".encode()
-            )
+            self._process.stdin.write(line.encode())
 
     def close(self) -> None:
         self._process.communicate()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        # Run as a file, so that it does not pay for importing the package.
+        # The warden runs as a file, so that it does not pay for importing the package.
         return subprocess.Popen(
             [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,

@@ -29,7 +29,7 @@ async def cause(log: Log) -> str | None:
 
 
 async def watch(log: Log, told: Log) -> None:
-    """Asks through `log`, and has `told` give the cause in its errors."""
+    """After an unanswered call, asks `log` for the cause and puts it into `told`'s errors."""
     with Holdup() as holdup:
         while True:
             await log.unanswered.wait()

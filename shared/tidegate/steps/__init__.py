@@ -1,1 +1,1 @@
-"""One cycle, and each kind of step."""
+"""Runs one cycle of a flow, and each kind of step in it."""

@@ -1,4 +1,4 @@
-"""A body from a template, with each value made to fit its place."""
+"""Fills in a body's template, and escapes each value for the body's content type."""
 
 import re
 from typing import Any
@@ -13,15 +13,15 @@ _XML_QUOTES = {'"': "&quot;", "'": "&apos;"}
 
 
 def body(template: Any, content_type: str, scope: Scope) -> Any:
-    """Text stays text, and a table or list stays one, for `contents.encode`."""
+    """Returns text for a text template, and a table or list for `encoding.encode` otherwise."""
     if not isinstance(template, str):
         return scope.fill_json(template)
     kind = forms.media_type(content_type)
 
     def render(name: str, before: str) -> str:
         if "json" in kind:
-            in_string = '"' in _JSON_STRING.sub("", before)
-            if in_string:
+            # A quote that is left over means that the placeholder is inside a string.
+            if '"' in _JSON_STRING.sub("", before):
                 return encoding.as_json(scope.text(name))[1:-1]
             return encoding.as_json(scope.value(name))
         if kind == forms.URLENCODED:

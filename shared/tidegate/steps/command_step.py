@@ -1,4 +1,4 @@
-"""Runs a program, without a shell. It writes to the worker's own output."""
+"""Runs a command step's program without a shell. It writes to the worker's own output."""
 
 import os
 import signal
@@ -11,16 +11,15 @@ from tidegate.steps.scope import Scope
 
 # Linux refuses one entry over 128 KiB, and the whole environment has a limit too.
 MAX_ENVIRONMENT_VALUE = 64 * KIB
-# As the worker started, without what other flows' Python steps have put there since.
+# The environment is copied at start, so that commands do not see what Python steps add to it.
 _INHERITED = dict(os.environ)
 
 
 def run(command: list[str], context: Context, scope: Scope) -> None:
     argv = [scope.fill(item) for item in command]
     try:
-        code = subprocess.run(
-            argv, input=context.trigger.body, env=_environment(context, scope), check=False
-        ).returncode
+        environment = _environment(context, scope)
+        code = subprocess.run(argv, input=context.trigger.body, env=environment).returncode
     except OSError as error:
         raise StepFailed(f"cannot run {argv[0]}: {error.strerror}") from None
     except ValueError as error:

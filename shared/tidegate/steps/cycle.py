@@ -1,4 +1,4 @@
-"""One cycle: the steps applied to one trigger, then commit or rollback.
+"""Runs one cycle: applies the steps to one trigger, and then commits or rolls back.
 
 A worker and `tidegate.testing` both run cycles through this, each with its own `Host`.
 """
@@ -14,13 +14,13 @@ from tidegate.steps.python_step import Loop
 
 
 class Host(NamedTuple):
-    """What differs between the places in which a cycle can run."""
+    """Holds the callbacks that differ between a worker and a test."""
 
     loop: Loop
-    # Gets each step's number, from 1, and a function that runs it. Gives that function's result.
+    # This gets a step's number, from 1, and a function that runs the step, and returns its result.
     watch_step: Callable[[int, Callable[[], object]], object]
     respond: Callable[[Response], None]
-    # Called with the error that ends the cycle, before the rollback.
+    # This is called with the error that ends the cycle, before the rollback.
     failed: Callable[[BaseException], None]
     rollback_failed: Callable[[BaseException], None]
 
@@ -39,7 +39,7 @@ def run(
         for number, step in enumerate(steps, 1):
             context.results.append(host.watch_step(number, partial(call, step, context)))
             if auto_commit or number == len(steps):
-                # Outside `watch_step`, so that a commit which has begun is not interrupted.
+                # Commits run outside `watch_step`, so that one which has begun is not interrupted.
                 while context.commits:
                     call(context.commits.pop(0))
                 context.rollbacks.clear()

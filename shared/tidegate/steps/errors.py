@@ -8,9 +8,9 @@ class StepFailed(Exception):
 
     def __init__(self, message: str, *, least_wait: float = 0) -> None:
         super().__init__(message)
-        # The seconds that must pass before the next attempt.
+        # At least this many seconds must pass before the next attempt.
         self.least_wait = least_wait
 
 
 class BadInput(StepFailed, Permanent):
-    """The same request would fail again."""
+    """A failure that is not retried, because the same trigger would fail again."""

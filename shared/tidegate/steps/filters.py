@@ -1,4 +1,4 @@
-"""`when`: which triggers a flow wants."""
+"""Decides whether a trigger matches a flow's `when` filter."""
 
 import io
 from collections.abc import Mapping
@@ -19,16 +19,16 @@ def applies(flow: Flow, event: TriggerEvent) -> bool:
 
 def skips(flow: Flow, event: TriggerEvent, body: bytes) -> bool:
     """A request that cannot be read is not skipped: its cycle fails and names the cause."""
+    if not applies(flow, event):
+        return False
     try:
-        return applies(flow, event) and not matches(
-            flow.when, Request(event.headers, event.query, io.BytesIO(body))
-        )
+        return not matches(flow.when, Request(event.headers, event.query, io.BytesIO(body)))
     except BadInput:
         return False
 
 
 def matches(when: Mapping[str, Any], request: Request) -> bool:
-    """All entries must match. Raises BadInput if the answer hangs on one that cannot be read."""
+    """All entries must match. Raises BadInput if the result depends on an unreadable one."""
     unread = []
     for selector, wanted in when.items():
         try:

@@ -39,14 +39,13 @@ def run(step: Step, context: Context, scope: Scope, start: StartChild) -> dict[s
     files = {name: value for name, value in values.items() if isinstance(value, Path)}
     plain = {name: value for name, value in values.items() if name not in files}
     fields: list[forms.Part] = [("variables", encoding.as_json(plain))]
-    # Their content, because the other flow may run later and elsewhere.
+    # Files are sent by content, not by path, because the other flow may run later and elsewhere.
     for name, path in files.items():
         fields.append((overrides.PREFIX + name, forms.Upload(path.name, path.read_bytes())))
     from_caller = [n for n, t in step.variables.items() if templates.names(t) & scope.from_caller]
     child = start(ChildWanted(step.flow or "", *forms.encode(fields), from_caller, step.wait))
     if child.error:
         raise StepFailed(child.error)
-    (context.warn if child.status is Status.WARNING else context.log)(
-        f"Flow {step.flow}: trigger {child.trigger_id} is {child.status}"
-    )
+    say = context.warn if child.status is Status.WARNING else context.log
+    say(f"Flow {step.flow}: trigger {child.trigger_id} is {child.status}")
     return {"triggerId": child.trigger_id, "status": child.status.value}

@@ -12,11 +12,11 @@ from tidegate.steps.scope import Scope
 
 class Kinds(NamedTuple):
     start_child: StartChild
-    # The name under which one of the project's modules is imported.
+    # This returns the name under which one of the project's modules is imported.
     module_name: Callable[[str], str]
 
     def run(self, step: Step, number: int, scope: Scope, context: Context) -> object:
-        """The step's result, or an awaitable for it."""
+        """Returns the step's result, or an awaitable for it."""
         if step.python:
             return python_step.load(step.python, self.module_name)(context)
         if step.flow:

@@ -1,9 +1,9 @@
-"""Secrets that come about in a worker, such as OAuth tokens. The runner's mask cannot know them."""
+"""Masks secrets that arise in a worker, such as OAuth tokens, which the runner cannot know."""
 
 from tidegate.project import secrets
 
 _MOST = 1000
-# The spellings of each secret. The secret that was used last comes last.
+# This maps each secret to its spellings, with the most recently used secret last.
 _known: dict[str, list[str]] = {}
 
 
@@ -15,7 +15,7 @@ def note(secret: str) -> None:
 
 
 def mask(text: str) -> str:
-    # A copy, because steps also print from other threads.
+    # The loop goes over a copy, because steps also print from other threads.
     for spellings in list(_known.values()):
         for spelling in spellings:
             text = text.replace(spelling, secrets.MASK)

@@ -29,7 +29,7 @@ def load(target: str, module_name: Callable[[str], str]) -> Callable[[Context], 
 
 
 def call(function: Callable[..., object], *arguments: object) -> object:
-    """A forked child ends where it leaves the function, or it would go on as a second worker."""
+    """Calls the function. A child that it forks then exits, so as not to be a second worker."""
     worker, code = os.getpid(), 1
     try:
         result, code = function(*arguments), 0
@@ -43,7 +43,7 @@ def call(function: Callable[..., object], *arguments: object) -> object:
 
 
 def kept_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process's whole life, so that steps can keep connections between cycles."""
+    """Returns the process's lasting event loop, so that steps keep connections between cycles."""
     if _new_loop().is_closed():
         _new_loop.cache_clear()
     return _new_loop()
@@ -57,7 +57,7 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 
 def settle(result: Any, loop: Loop) -> Any:
-    """The result of a call, awaited if it is async."""
+    """Returns the result of a call, after running it on the loop if it is awaitable."""
     if result is None or not isinstance(result, Awaitable):
         return result
     task = asyncio.ensure_future(result, loop=loop())

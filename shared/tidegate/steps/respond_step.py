@@ -1,4 +1,4 @@
-"""Sets the webhook's reply."""
+"""Runs a respond step, which sets the response that the flow's sender gets."""
 
 from tidegate.context import Context
 from tidegate.project.definitions import Respond

@@ -22,16 +22,16 @@ def _no_value(name: str, value: Value) -> str:
 
 
 class Scope:
-    """What `${name}` means in one cycle."""
+    """Knows what each `${name}` stands for in one cycle."""
 
     def __init__(self, context: Context, values: Mapping[str, Value]) -> None:
         self._context = context
         self._values = values
-        # The variables whose value came from a caller.
+        # These variables got their value from a caller, and so are not trusted to name a host.
         self.from_caller: set[str] = set()
 
     def assign(self, flow: Flow, event: TriggerEvent, request: Request) -> None:
-        """Fresh values for each cycle, so that neither overrides nor steps reach the next one."""
+        """Sets the variables afresh, so that no override or step affects the next cycle."""
         if not self._values:
             return
         table = {
@@ -79,7 +79,7 @@ class Scope:
         return templates.fill(template, lambda name, _: self.text(name))
 
     def fill_json(self, template: Any) -> Any:
-        """A text that is one placeholder becomes the typed value."""
+        """Fills in a table, list or text. A lone placeholder keeps the type of its value."""
         if isinstance(template, dict):
             return {key: self.fill_json(item) for key, item in template.items()}
         if isinstance(template, list):

@@ -16,7 +16,7 @@ class Value(Struct):
     text: str | None
     required: bool = False
     public: bool = False
-    # It is a secret or has one filled in.
+    # This is true if the variable is a secret or has one filled in.
     secret: bool = False
     why_empty: str = ""
 

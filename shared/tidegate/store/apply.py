@@ -41,7 +41,7 @@ class Applier:
         discard_waiting: bool,
         dry_run: bool = False,
     ) -> list[Change]:
-        """Appends even if nothing changed, because the event also reloads Python code.
+        """Appends an event even if nothing changed, because the event also reloads Python code.
 
         `try_out` gets the project that would be in force, and refuses it by raising.
         """
@@ -53,10 +53,10 @@ class Applier:
             return merge(catalog, file, force)
 
         if try_out:
-            # Before the queues are looked at, because it can take long.
+            # Trying the code out can take long, so it is done before the queues are read.
             catalog = await self._catalog.catch_up()
             wanted = (await asyncio.to_thread(want, catalog)).project
-            # A foreign file is refused below, and that says more than its missing code would.
+            # Another project's file is refused below, with a better error than "code is missing".
             if force or not changes.foreign(catalog, file, wanted):
                 await try_out(wanted)
         return await self._write(want, file, force, discard_waiting, dry_run)
@@ -64,7 +64,7 @@ class Applier:
     async def edit(
         self, change: Callable[[Project], Project], discard_waiting: bool = False
     ) -> None:
-        """An edit through the API, made on the newest definitions."""
+        """Applies an edit from the API to the newest definitions, again after each conflict."""
 
         def want(catalog: Catalog) -> Merged:
             before = catalog.project
@@ -87,7 +87,7 @@ class Applier:
         made: list[Change] = []
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
-            # In threads, so that a project of thousands of flows holds up no sender.
+            # This work runs in threads, so that thousands of flows hold up no sender.
             wanted, filed, unlike = await asyncio.to_thread(want, catalog)
             backlog = await self._backlog(catalog, wanted)
             event = await asyncio.to_thread(
@@ -113,7 +113,7 @@ class Applier:
         whole += (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
         flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
         flows |= {flow.name: flow for webhook in whole for flow in catalog.attached(webhook)}
-        # First, so that no trigger up to here can be dropped without having been seen to wait.
+        # The end is read first, so that every trigger up to it is seen before it can be dropped.
         end = await self._log.end(streams.TRIGGERS)
         waiting: set[tuple[str | None, str]] = set()
         places: dict[str, Places] = {name: {} for name in flows}
@@ -130,7 +130,7 @@ class Applier:
                 for queue in catalog.queues(flow, lane):
                     left = catalog.waiting(flow, head.state, queue)
                     places[flow.name][queue] = left[0][0]
-                    # No one was promised a tick, and a frequent schedule mostly has one waiting.
+                    # Ticks do not count: no sender was promised one, and one is often waiting.
                     promised = subjects.queue_kind(queue) != "ticks"
                     if promised and await first_within(self._log, queue, left):
                         waiting.add((flow.name, queue))
@@ -140,7 +140,7 @@ class Applier:
             for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
                 if await first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
                     waiting.add((None, queue))
-        # Only a removal strands these, and finding them takes a read for each.
+        # Delayed and parked triggers cost a read each, and only a flow's removal strands them.
         removes = catalog.flows.keys() - wanted.flows.keys()
         for find in (delayed, parking.parked) if removes else ():
             async for entry in find(self._log, catalog):
@@ -150,7 +150,7 @@ class Applier:
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:
-    """Tokens whose secret has no value here. Their addresses could accept nothing."""
+    """Finds the tokens whose secret has no value here, so that no sender could match them."""
     faults = []
     for path, token in tokens.of(project).items():
         secret = templates.sole_name(token or "") or ""

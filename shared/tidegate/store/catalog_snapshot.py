@@ -1,8 +1,9 @@
-"""A stored copy of the catalog, so that a start need not fold every edit that was ever made.
+"""Saves and loads a copy of the catalog, so that a process need not replay every edit at start.
 
 It is only a cache. One that is missing, damaged or of another release is passed over.
 """
 
+import contextlib
 import io
 import zlib
 from importlib.metadata import version
@@ -19,7 +20,7 @@ _NAME = "catalog"
 
 class _Snapshot(msgspec.Struct):
     release: str
-    # Of the event at its revision, which a damaged log may have lost.
+    # This covers the event at the catalog's revision, which a damaged log may have lost.
     checksum: int
     catalog: msgspec.Raw
 
@@ -42,14 +43,12 @@ async def save(log: Log, catalog: Catalog) -> None:
 
 
 async def load(log: Log) -> Catalog:
-    """An empty catalog if there is no usable one."""
-    try:
+    """Returns the saved catalog, or an empty one if there is no usable snapshot."""
+    with contextlib.suppress(Gone, msgspec.DecodeError):
         document = await Objects(log, streams.DEFINITION_BUCKET).get(_NAME)
         snapshot = msgspec.json.decode(document, type=_Snapshot)
         if snapshot.release == _release():
             catalog = msgspec.json.decode(snapshot.catalog, type=Catalog)
             if snapshot.checksum == await _checksum(log, catalog.revision):
                 return catalog
-    except (Gone, msgspec.DecodeError):
-        pass
     return Catalog()

@@ -39,7 +39,7 @@ async def record(log: Log, stream: str, count: int, named: Sequence[LostTrigger]
 
 
 async def against_memory(log: Log, seen: Mapping[str, int]) -> None:
-    """`seen` is how far this process knows each stream to have reached."""
+    """Checks the streams against `seen`, the highest sequences that this process has met."""
     await _fill(log, seen.get(streams.TRIGGERS, 0))
     for stream in (streams.DEFINITIONS, streams.RUNS):
         if stream in seen and (lost := seen[stream] - await log.end(stream)) > 0:
@@ -48,7 +48,7 @@ async def against_memory(log: Log, seen: Mapping[str, int]) -> None:
 
 
 async def against_itself(log: Log) -> None:
-    """Compares the streams with what the others say of them. It reads every lane."""
+    """Checks that each stream reaches the sequences that the others name. It reads every lane."""
     reads = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def furthest(subject: str) -> int:

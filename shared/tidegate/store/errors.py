@@ -1,4 +1,4 @@
-"""How a call to the broker can fail. An append is stored, not stored, or of unknown fate."""
+"""The ways in which a call to the broker can fail, and two helpers that handle them."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -15,15 +15,15 @@ class Unavailable(Exception):
 
 
 class NotStored(Unavailable):
-    """Nothing was stored."""
+    """The call failed, and it is certain that nothing was stored."""
 
 
 class WriteFailed(NotStored):
-    """The broker's disk has failed it. The message is the system's, without the file's path."""
+    """The broker could not write to its disk. The message is the system's, without the path."""
 
 
 class CannotRead(NotStored):
-    """An event that this release cannot make sense of stands in the way."""
+    """The work cannot go on, because it needs an event that this release cannot decode."""
 
     def __init__(self, subject: str, seq: int, cause: str, advice: str) -> None:
         super().__init__(f"event {seq} on {subject} cannot be read: {cause}")
@@ -52,7 +52,7 @@ class Duplicate(Exception):
 
 @contextlib.contextmanager
 def as_unavailable() -> Iterator[None]:
-    """For direct calls to nats-py, so that no caller has to know its errors."""
+    """Turns the errors of nats-py into Unavailable, so that no caller has to know them."""
     try:
         yield
     except nats.errors.Error as error:

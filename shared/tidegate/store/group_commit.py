@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tidegate.basics.units import MIB
 from tidegate.store.errors import Conflict, Duplicate, NotStored, Unavailable
 from tidegate.store.log import Log
-from tidegate.store.requester import Message
+from tidegate.store.requester import Headers, Message
 
 # Senders such as Slack give up after 3 s, and should hear the 503 first.
 ANSWER_SECONDS = 2.5
@@ -20,8 +20,8 @@ OVERLOADED = "more triggers arrive than the broker can store"
 _TOO_SLOW = "the broker is too slow"
 # An atomic batch costs about six syncs, whatever its size, and a single message one.
 _SMALLEST_BATCH = 8
-# Senders who were answered together send again together. Two writes of such a crowd stay behind
-# to open the next batch meanwhile, and that batch waits a moment for the others.
+# Senders who were answered together send again together. After a group of `_CROWD` or more, two
+# kept-back writes open the next batch, which then waits a moment for those senders to return.
 _CROWD = 16
 _KEPT_BACK = 2
 _LINGER_SECONDS = 0.006
@@ -40,7 +40,7 @@ class GroupCommit:
     def __init__(
         self, log: Log, written: Callable[[set[str]], Awaitable[None]] | None = None
     ) -> None:
-        """`written` is told the subjects of each group."""
+        """`written` is called with the subjects of each group after its write has ended."""
         self._log = log
         self._written = written
         self._waiting: deque[_Write] = deque()
@@ -54,10 +54,8 @@ class GroupCommit:
         """Beyond two full batches, more waiting writes would only wait longer."""
         return len(self._waiting) < 2 * _LARGEST_BATCH and self._bytes < 2 * _BATCH_BYTES
 
-    def store(
-        self, subject: str, data: bytes, headers: dict[str, str] | None
-    ) -> asyncio.Future[int]:
-        """Gives the sequence once the event is on disk, and raises as `Log.store` does."""
+    def store(self, subject: str, data: bytes, headers: Headers | None) -> asyncio.Future[int]:
+        """The future gives the sequence once the event is on disk, or fails as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
             raise NotStored(OVERLOADED)
         stored = self._loop.create_future()
@@ -128,7 +126,7 @@ class GroupCommit:
             timer.cancel()
 
     async def _commit(self, batch: str, group: list[_Write]) -> bool:
-        """False if nothing was stored. Singly, most may fit, and repeats are told apart."""
+        """Returns False if nothing was stored. Sent singly, most may fit and duplicates show."""
         rest = [write.message for write in group[1:]]
         try:
             _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
@@ -140,11 +138,9 @@ class GroupCommit:
 
     async def _write_one(self, write: _Write) -> None:
         try:
-            seq = await self._log.store(*write.message, _time_left(write))
+            _settle([write], await self._log.store(*write.message, _time_left(write)))
         except Exception as error:
             _settle([write], error)
-        else:
-            _settle([write], seq)
 
 
 def _time_left(write: _Write) -> float:
@@ -155,7 +151,7 @@ def _time_left(write: _Write) -> float:
 
 
 def _settle(group: list[_Write], result: int | Exception) -> None:
-    """`result` is the last one's sequence. Those of a batch follow each other."""
+    """Resolves the futures. A number is the last write's sequence; a batch has no gaps."""
     for back, write in enumerate(group, 1 - len(group)):
         if write.stored.done():
             continue

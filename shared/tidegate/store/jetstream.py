@@ -1,4 +1,4 @@
-"""What the broker's answers mean. An append is stored, refused or unknown."""
+"""Decodes the answers of the JetStream API, and turns its errors into the store's own."""
 
 import re
 from collections.abc import Iterable
@@ -7,22 +7,15 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from tidegate.store.errors import (
-    Conflict,
-    Duplicate,
-    InProcess,
-    NotStored,
-    Unavailable,
-    WriteFailed,
-)
+from tidegate.store import errors
 from tidegate.store.requester import Answer
 
-_FOREIGN = "a subscriber answered in the broker's place"
+_NOT_THE_BROKER = "a subscriber answered in the broker's place"
 _NOT_FOUND = 10037
 _ID_IN_PROCESS = 10158
 _STREAM_FAILED = 10051
 _CONFLICTS = (10071, 10164)
-# The broker adds these after the headers that the message was stored with.
+# In a direct read, the broker adds these headers after those that the message was stored with.
 _DIRECT = re.compile(
     rb".*\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n.*"
     rb"\nNats-Num-Pending: (\d+)\r\nNats-Last-Sequence: (\d+)",
@@ -48,7 +41,7 @@ class Replica(Struct):
     name: str
     current: bool = False
     offline: bool = False
-    # Nanoseconds since the leader last heard from it, and how many writes it lacks.
+    # `active` is the nanoseconds since the leader heard from it; `lag` counts the writes it lacks.
     active: int = 0
     lag: int = 0
 
@@ -60,7 +53,7 @@ class Cluster(Struct):
 class StreamInfo(Struct):
     config: StreamConfig
     state: StreamState
-    # The broker's own time.
+    # This is the time on the broker's clock when it answered.
     ts: datetime
     cluster: Cluster | None = None
     total: int = 0
@@ -90,12 +83,12 @@ _reply = msgspec.json.Decoder(_Reply)
 
 
 def stored(answer: bytes) -> tuple[str, int]:
-    """The stream, and the sequence in it."""
+    """Returns the stream and the sequence at which an append was stored."""
     reply = checked(answer)
     if reply.duplicate:
-        raise Duplicate(reply.seq)
+        raise errors.Duplicate(reply.seq)
     if not reply.seq:
-        raise Unavailable(_FOREIGN)
+        raise errors.Unavailable(_NOT_THE_BROKER)
     return reply.stream, reply.seq
 
 
@@ -103,28 +96,23 @@ def checked(answer: bytes) -> _Reply:
     try:
         reply = _reply.decode(answer)
     except msgspec.DecodeError:
-        raise Unavailable(_FOREIGN) from None
+        raise errors.Unavailable(_NOT_THE_BROKER) from None
     if reply.error is None or reply.error.err_code == _NOT_FOUND:
         return reply
     if reply.error.err_code in _CONFLICTS:
-        raise Conflict(reply.error.description)
+        raise errors.Conflict(reply.error.description)
     if reply.error.err_code == _STREAM_FAILED:
-        raise WriteFailed(reply.error.description.rpartition(": ")[2])
-    refusal = InProcess if reply.error.err_code == _ID_IN_PROCESS else NotStored
+        raise errors.WriteFailed(reply.error.description.rpartition(": ")[2])
+    refusal = errors.InProcess if reply.error.err_code == _ID_IN_PROCESS else errors.NotStored
     raise refusal(f"the broker refused: {reply.error.description}")
 
 
-def stream_info(answer: bytes) -> StreamInfo:
-    checked(answer)
-    return msgspec.json.decode(answer, type=StreamInfo)
-
-
 def batch_read(answers: Iterable[Answer]) -> tuple[list[tuple[int, str, bytes]], bool]:
-    """Each message's sequence, subject and data, and whether the stream has more."""
+    """Returns each message's sequence, subject and data, and whether the stream has more."""
     entries, previous, pending = [], b"0", b"0"
     for headers, data in answers:
         found = _DIRECT.match(headers)
-        # Replies can be dropped on the way. Each names the one before, so a gap shows.
+        # Answers can be dropped on the way. Each names the one before, which reveals a gap.
         if not found or found[4] != previous:
             break
         previous, pending = found[2], found[3]

@@ -1,4 +1,4 @@
-"""Loads a lane from the last event on its subject, and finds what waits for it."""
+"""Loads a lane's state from the last event on its subject."""
 
 from typing import NamedTuple
 
@@ -25,15 +25,14 @@ class Head(NamedTuple):
 
 
 async def load(log: Log, lane: Lane) -> Head:
-    entry = await log.last(streams.RUNS, lane.subject)
-    if entry is None:
+    if (entry := await log.last(streams.RUNS, lane.subject)) is None:
         return Head()
     if isinstance(event := entry.decode(), LaneEvent):
         return Head(entry.seq, event)
     if isinstance(event, Unreadable):
         # This raises, since an earlier state would run finished triggers again.
         entry.expect(LaneEvent)
-    # A type that this release does not know. The next append must still expect it.
+    # This release does not know the event's type, but the next append must expect its sequence.
     head = Head(entry.seq)
     async for earlier in log.read_all(streams.RUNS, lane.subject):
         if earlier.seq < entry.seq and isinstance(event := earlier.decode(), LaneEvent):

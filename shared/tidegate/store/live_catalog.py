@@ -9,20 +9,10 @@ import msgspec
 
 from tidegate.basics.ids import new_id
 from tidegate.basics.units import KIB
-from tidegate.model import subjects
+from tidegate.model import events, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.catalog_fold import evolve
 from tidegate.model.cloudevents import Unreadable
-from tidegate.model.events import (
-    DefinitionsChanged,
-    DiscardsForgotten,
-    Event,
-    FlowActivated,
-    FlowDeactivated,
-    TriggersDiscarded,
-    WebhookDeactivated,
-    WebhookDeleted,
-)
 from tidegate.store import catalog_snapshot, streams
 from tidegate.store.errors import again_on_conflict
 from tidegate.store.log import Entry, Log
@@ -31,13 +21,13 @@ from tidegate.store.shared_read import SharedRead
 from tidegate.store.troubles import Holdup, Trouble, persist
 
 CatalogEvent = (
-    DefinitionsChanged
-    | FlowActivated
-    | FlowDeactivated
-    | WebhookDeactivated
-    | WebhookDeleted
-    | TriggersDiscarded
-    | DiscardsForgotten
+    events.DefinitionsChanged
+    | events.FlowActivated
+    | events.FlowDeactivated
+    | events.WebhookDeactivated
+    | events.WebhookDeleted
+    | events.TriggersDiscarded
+    | events.DiscardsForgotten
 )
 _INLINE_LIMIT = 256 * KIB
 _SAVE_AFTER, _SAVE_SECONDS = 20, 5
@@ -48,9 +38,9 @@ class LiveCatalog:
         self._log = log
         self._objects = Objects(log, streams.DEFINITION_BUCKET)
         self.current = Catalog()
-        # How many events a start would have to fold.
+        # This counts the events since the last snapshot, which a new process would have to replay.
         self._unsaved = 0
-        self._whole_so_far = True
+        self._all_readable = True
         self.loaded = asyncio.Event()
         self.on_change: Callable[[Catalog, Catalog], None] = lambda before, after: None
         self.catch_up = SharedRead(self._read)
@@ -65,7 +55,7 @@ class LiveCatalog:
     async def save_forever(self) -> None:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
-            if self._unsaved >= _SAVE_AFTER and self._whole_so_far:
+            if self._unsaved >= _SAVE_AFTER and self._all_readable:
                 self._unsaved = 0
                 save = partial(catalog_snapshot.save, self._log, self.current)
                 await persist("store a snapshot of the definitions", save)
@@ -82,14 +72,14 @@ class LiveCatalog:
         return await self.catch_up()
 
     async def _append(self, event: CatalogEvent, revision: int) -> None:
-        if isinstance(event, DefinitionsChanged):
+        if isinstance(event, events.DefinitionsChanged):
             subject = subjects.DEFINITIONS
             if len(document := msgspec.json.encode(event)) > _INLINE_LIMIT:
-                event = DefinitionsChanged(by=event.by, object=new_id())
+                event = events.DefinitionsChanged(by=event.by, object=new_id())
                 await self._objects.put(event.object or "", io.BytesIO(document))
-        elif isinstance(event, TriggersDiscarded | DiscardsForgotten):
+        elif isinstance(event, events.TriggersDiscarded | events.DiscardsForgotten):
             subject = subjects.DISCARDS
-        elif isinstance(event, WebhookDeactivated | WebhookDeleted):
+        elif isinstance(event, events.WebhookDeactivated | events.WebhookDeleted):
             subject = subjects.webhook_state(event.webhook)
         else:
             subject = subjects.flow_state(event.flow)
@@ -99,7 +89,7 @@ class LiveCatalog:
         before = self.current
         catalog = before if self.loaded.is_set() else await catalog_snapshot.load(self._log)
         async for entry in self._log.read_all(streams.DEFINITIONS, ">", catalog.revision):
-            catalog = evolve(catalog, await self._whole(entry), entry.seq)
+            catalog = evolve(catalog, await self._full_event(entry), entry.seq)
             self._unsaved += 1
         self.current = catalog
         self.loaded.set()
@@ -107,16 +97,16 @@ class LiveCatalog:
             self.on_change(before, catalog)
         return catalog
 
-    async def _whole(self, entry: Entry) -> Event | None:
+    async def _full_event(self, entry: Entry) -> events.Event | None:
         if isinstance(event := entry.decode(), Unreadable):
-            # Passed over, since a catalog that never loads would stop the intake of every webhook.
+            # It is passed over, since a catalog that never loads would stop every webhook.
             cause = f"event {entry.seq} on {entry.subject} cannot be read: {event.cause}"
             advice = "check `tidegate export`, and see the docs on a damaged log"
             # No snapshot is saved from now on, so that every start reports it again.
-            self._whole_so_far = False
+            self._all_readable = False
             Holdup().set(Trouble("a change to the definitions is passed over", cause, advice))
             return None
-        if isinstance(event, DefinitionsChanged) and event.object:
+        if isinstance(event, events.DefinitionsChanged) and event.object:
             document = await self._objects.get(event.object)
-            return msgspec.json.decode(document, type=DefinitionsChanged)
+            return msgspec.json.decode(document, type=events.DefinitionsChanged)
         return event

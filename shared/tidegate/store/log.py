@@ -1,7 +1,7 @@
 """Appends to the event log and reads it.
 
-Decisions read the stream's leader; direct gets, which a follower may answer, only fetch what comes
-after.
+A read that a decision rests on asks the stream's leader. Direct gets are faster, but a follower
+may answer them, so they only fetch the messages that come after such a read.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import Event, TriggerEvent
 from tidegate.store import errors, jetstream
 from tidegate.store.errors import CannotRead, NotStored, Unavailable
-from tidegate.store.requester import Message, Requester
+from tidegate.store.requester import Headers, Message, Requester
 from tidegate.store.troubles import persist
 
 E = TypeVar("E", bound=Event)
@@ -62,20 +62,20 @@ class Log:
     def __init__(self, service: str) -> None:
         self._service = service
         self._attached: tuple[Client, Requester] | None = None
-        # How far each stream is known to have reached, which shows if the broker loses its end.
+        # This holds the highest sequence seen in each stream, to notice if the broker loses events.
         self.seen: dict[str, int] = {}
         self.unanswered = asyncio.Event()
-        # Why the broker leaves writes unanswered, once that is known.
+        # `write_errors.watch` sets this once it knows why the broker leaves writes unanswered.
         self.write_error: str | None = None
 
     async def attach(self, client: Client) -> None:
-        """Until then every call is refused, as it is while the broker is away."""
+        """Starts to use a connection. Before that, every call raises NotStored."""
         requester = Requester(client)
         await requester.open()
         self._attached = (client, requester)
 
     def share(self, other: "Log | None") -> None:
-        """Goes through the other's connection from now on, or through none."""
+        """Uses the other log's connection from now on. With None, every call raises NotStored."""
         self._attached = other._attached if other else None
 
     @property
@@ -104,11 +104,7 @@ class Log:
         return await self.store(subject, self.encode(event), headers)
 
     async def store(
-        self,
-        subject: str,
-        data: bytes,
-        headers: dict[str, str] | None = None,
-        timeout: float = TIMEOUT,
+        self, subject: str, data: bytes, headers: Headers | None = None, timeout: float = TIMEOUT
     ) -> int:
         self._check_size(data)
         deadline = time.monotonic() + timeout
@@ -121,24 +117,23 @@ class Log:
                     raise
 
     async def append_together(self, *appends: tuple[str, Event, int | None]) -> int:
-        """Each is a subject, an event and its guard. Gives the last one's sequence."""
-        return await self.store_batch(
-            [
-                Message(subject, self.encode(event), None if after is None else guard(after))
-                for subject, event, after in appends
-            ]
-        )
+        """Stores (subject, event, `after`) triples atomically, and returns the last sequence."""
+        messages = [
+            Message(subject, self.encode(event), None if after is None else guard(after))
+            for subject, event, after in appends
+        ]
+        return await self.store_batch(messages)
 
     async def store_batch(self, messages: Sequence[Message], timeout: float = TIMEOUT) -> int:
-        """Stores all or none. Gives the last one's sequence."""
+        """Stores all of the messages or none, and returns the sequence of the last one."""
         return await self._commit(short_id(), messages, 1, timeout)
 
     async def open_batch(self, first: Message, timeout: float) -> str:
-        """Most of a batch's syncs are for opening it, so it pays to choose the rest afterwards."""
+        """Sends only a batch's first message. That takes most syncs, and the rest can collect."""
         self._check_size(first.data)
         batch = short_id()
         try:
-            if refusal := await self._ask(_placed(first, batch, 1), timeout, empty=True):
+            if refusal := await self._ask(_in_batch(first, batch, 1), timeout, empty=True):
                 jetstream.checked(refusal)
         except Unavailable as error:
             raise NotStored(str(error)) from error
@@ -151,15 +146,15 @@ class Log:
         self, batch: str, messages: Sequence[Message], number: int, timeout: float
     ) -> int:
         self._check_size(max((message.data for message in messages), key=len))
-        *middle, last = (_placed(m, batch, place) for place, m in enumerate(messages, number))
+        *middle, last = (_in_batch(m, batch, place) for place, m in enumerate(messages, number))
         await self._connected()[1].send_ahead(middle)
         commit = (last.headers or {}) | {"Nats-Batch-Commit": "1"}
         return self._stored(await self._ask(last._replace(headers=commit), timeout))
 
     def _stored(self, answer: bytes) -> int:
-        return self._saw(*jetstream.stored(answer))
+        return self._note_seq(*jetstream.stored(answer))
 
-    def _saw(self, stream: str, seq: int) -> int:
+    def _note_seq(self, stream: str, seq: int) -> int:
         self.seen[stream] = max(seq, self.seen.get(stream, 0))
         return seq
 
@@ -170,12 +165,11 @@ class Log:
         return await self._get(stream, {"last_by_subj": subject})
 
     async def next(self, stream: str, subject: str, after: int) -> Entry | None:
-        return await self._get(stream, {"seq": after + 1, "next_by_subj": subject})
+        return await self._get(stream, _next_query(subject, after))
 
     async def read(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
-        """Empty only if the leader has nothing more. It may end short of `limit` all the same."""
-        first = await self.next(stream, subject, after)
-        if first is None:
+        """May return fewer than `limit` entries, but none only if the leader has no more."""
+        if (first := await self.next(stream, subject, after)) is None:
             return []
         return [first, *await self.prefetch(stream, subject, first.seq, limit - 1)]
 
@@ -188,7 +182,7 @@ class Log:
     async def prefetch(
         self, stream: str, subject: str, after: int, limit: int, recent: Sequence[int] = ()
     ) -> list[Entry]:
-        """`recent` are sequences that were read last, which tell how dense the subject is."""
+        """Uses direct gets. `recent`, the sequences read last, show how dense the subject is."""
         # A large read of a sparse subject stalls every publisher, so it grows only when dense.
         entries: list[Entry] = []
         dense = subject == ">" or (
@@ -207,7 +201,7 @@ class Log:
     async def follow(
         self, stream: str, after: int, limit: int, subject: str = ">"
     ) -> AsyncIterator[tuple[list[Entry], int]]:
-        """Everything after a sequence, through any outage, with how far the stream is read."""
+        """Yields new entries for ever, through outages, with the sequence read up to."""
         end = None
 
         async def read_on() -> tuple[list[Entry], int] | None:
@@ -227,9 +221,9 @@ class Log:
                 yield news
 
     async def wait(self, stream: str, after: int, subject: str = ">") -> bool:
-        """Whether the stream grew past a sequence within a short while."""
-        # No consumer: one would have to be noticed lost and rebuilt after each broker restart.
-        try:
+        """Waits briefly for a message past the sequence `after`, and returns whether one came."""
+        # This uses no consumer, which would have to be watched and rebuilt after broker restarts.
+        with errors.as_unavailable(), contextlib.suppress(TimeoutError):
             announced = await self.client.subscribe(subjects.stored(stream, subject))
             try:
                 await announced.unsubscribe(limit=1)
@@ -238,31 +232,29 @@ class Log:
             finally:
                 with contextlib.suppress(nats.errors.Error):
                     await announced.unsubscribe()
-        except TimeoutError:
-            return False
-        except nats.errors.Error as error:
-            raise Unavailable(str(error)) from error
-        return True
+            return True
+        return False
 
     async def info(self, stream: str, **options: Any) -> jetstream.StreamInfo:
-        return jetstream.stream_info(await self._api(f"STREAM.INFO.{stream}", options))
+        answer = await self._api(f"STREAM.INFO.{stream}", options)
+        jetstream.checked(answer)
+        return msgspec.json.decode(answer, type=jetstream.StreamInfo)
 
     async def purge(
         self, stream: str, until: int, subject: str | None = None, timeout: float = 60
     ) -> None:
-        """Up to and including a sequence. The broker takes 0 or 1 to mean everything."""
+        """Deletes up to and including `until`. The broker reads a `seq` of 0 or 1 as "all"."""
         if until > 0:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
             jetstream.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout))
 
     async def last_before(self, stream: str, moment: datetime) -> int:
-        """The last sequence that was stored before a time."""
+        """Finds the last sequence that was stored before `moment`, by binary search."""
         state = (await self.info(stream)).state
         low, high = state.first_seq - 1, state.last_seq
         while low < high:
             middle = (low + high + 1) // 2
-            query = {"seq": middle, "next_by_subj": ">"}
-            found = await self._find(stream, query)
+            found = await self._find(stream, _next_query(">", middle - 1))
             if found and found.time < moment:
                 low = min(found.seq, high)
             else:
@@ -273,7 +265,7 @@ class Log:
         return (await self.info(stream)).state.last_seq
 
     async def counts(self, stream: str, pattern: str) -> dict[str, int]:
-        """How many messages each matching subject holds."""
+        """Returns how many messages each matching subject holds."""
         counts: dict[str, int] = {}
         while True:
             page = await self.info(stream, subjects_filter=pattern, offset=len(counts))
@@ -288,7 +280,9 @@ class Log:
 
     async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
         found = await self._find(stream, query)
-        return Entry(self._saw(stream, found.seq), found.subject, found.data) if found else None
+        return (
+            Entry(self._note_seq(stream, found.seq), found.subject, found.data) if found else None
+        )
 
     async def _find(self, stream: str, query: dict[str, Any]) -> jetstream.Found | None:
         return jetstream.checked(await self._api(f"STREAM.MSG.GET.{stream}", query)).message
@@ -307,36 +301,35 @@ class Log:
     async def _direct(
         self, stream: str, subject: str, after: int, batch: int
     ) -> tuple[list[Entry], bool]:
-        query = {
-            "seq": after + 1,
-            "next_by_subj": subject,
-            "batch": batch,
-            "max_bytes": _READ_BYTES,
-        }
+        query = _next_query(subject, after) | {"batch": batch, "max_bytes": _READ_BYTES}
         request = Message(f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(query))
         try:
             replies = await self._connected()[1].ask_many(request, TIMEOUT)
         except nats.errors.Error as error:
             raise Unavailable("the broker did not finish a read") from error
         found, more = jetstream.batch_read(replies)
-        self._saw(stream, found[-1][0] if found else 0)
+        self._note_seq(stream, found[-1][0] if found else 0)
         return list(map(Entry._make, found)), more
 
 
-def guard(after: int) -> dict[str, str]:
+def guard(after: int) -> Headers:
     return {"Nats-Expected-Last-Subject-Sequence": str(after)}
 
 
-def unique(key: str) -> dict[str, str]:
+def unique(key: str) -> Headers:
     """Makes a second message with this key, within the dedupe window, a Duplicate."""
     return {"Nats-Msg-Id": key}
+
+
+def _next_query(subject: str, after: int) -> dict[str, Any]:
+    return {"seq": after + 1, "next_by_subj": subject}
 
 
 def _is_dense(after: int, until: int, count: int) -> bool:
     return until - after <= _DENSE_GAP * count
 
 
-def _placed(message: Message, batch: str, place: int) -> Message:
+def _in_batch(message: Message, batch: str, place: int) -> Message:
     subject, data, own = message
     headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(place)}
     return Message(subject, data, headers | own if own else headers)

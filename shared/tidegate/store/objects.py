@@ -1,4 +1,4 @@
-"""Bodies and definitions too large for one event. An object is stored before its event."""
+"""Stores bodies and definitions too large for one event. An object is stored before its event."""
 
 import asyncio
 import base64
@@ -81,7 +81,7 @@ class Objects:
             after, left = entries[-1].seq, left - len(entries)
 
     async def drop(self, name: str) -> None:
-        """nats-py's delete() writes a marker, which stays for ever and fails on a full store."""
+        """Purges the object: nats-py's delete() leaves a marker, and fails on a full store."""
         if (info := await self._info(name)) is None:
             return
         end = await self._log.end(self._stream)
@@ -90,7 +90,7 @@ class Objects:
         await self._log.purge(self._stream, end, f"$O.{self._bucket}.M.{key}")
 
     async def attach(self, event: TriggerReceived, body: bytes) -> TriggerReceived:
-        """The trigger with this body, which is stored first if it is large."""
+        """Returns the trigger with this body. A large body is first stored as an object."""
         if len(body) <= INLINE_LIMIT:
             return replace(event, size=len(body), body=body, object=None)
         await self.put(event.trigger_id, io.BytesIO(body))

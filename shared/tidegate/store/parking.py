@@ -1,4 +1,4 @@
-"""Parked triggers. Each has a subject, and is parked until another event follows it there."""
+"""Finds and ends parked triggers. One is parked until another event follows it on its subject."""
 
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -32,9 +32,7 @@ async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, Tri
 async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
     if found := await parked_copy(log, flow_id, trigger_id):
         seq, parked = found
-        now = datetime.now(UTC)
-        outcome = replace(
-            parked.outcome, status=status, reason=reason, parked=False, finished_at=now
-        )
+        changed = {"status": status, "reason": reason, "finished_at": datetime.now(UTC)}
+        outcome = replace(parked.outcome, parked=False, **changed)
         ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
         await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)

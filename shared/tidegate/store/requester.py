@@ -1,4 +1,4 @@
-"""Requests to the broker, and their answers.
+"""Sends requests to the broker and collects their answers, more cheaply than nats-py does.
 
 nats-py spends more on each message than the broker does: checks, a random token, a task for the
 timeout, parsed headers and a queue. So this uses only its connection and its parser.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import nats.errors
 from nats.aio.client import Client
 
+Headers = dict[str, str]
 _NO_RESPONDERS = b"NATS/1.0 503"
 # Only a status, such as the one that ends a batched read, follows the version with a space.
 _STATUS = b"NATS/1.0 "
@@ -20,7 +21,7 @@ _STATUS = b"NATS/1.0 "
 class Message(NamedTuple):
     subject: str
     data: bytes
-    headers: dict[str, str] | None = None
+    headers: Headers | None = None
 
 
 class Answer(NamedTuple):
@@ -33,7 +34,7 @@ class Requester:
         self._client = client
         self._prefix = client.new_inbox()
         self._tokens = itertools.count()
-        self._takers: dict[bytes, Callable[[Answer], None]] = {}
+        self._answer_handlers: dict[bytes, Callable[[Answer], None]] = {}
 
     async def open(self) -> None:
         own = (await self._client.subscribe(f"{self._prefix}.*"))._id
@@ -42,7 +43,7 @@ class Requester:
         async def route(sid: int, subject: bytes, reply: bytes, data: bytes, head: bytes) -> None:
             if sid != own:
                 await others(sid, subject, reply, data, head)
-            elif take := self._takers.get(subject):
+            elif take := self._answer_handlers.get(subject):
                 take(Answer(head or b"", data))
 
         vars(self._client)["_process_msg"] = route
@@ -55,11 +56,11 @@ class Requester:
         return last.data
 
     async def ask_many(self, message: Message, timeout: float) -> list[Answer]:
-        """Every answer before the status that ends them."""
+        """Returns every answer that comes before the status message which ends the series."""
         return (await self._send(message, timeout, lambda _: False))[:-1]
 
     async def send_ahead(self, messages: Iterable[Message]) -> None:
-        """They leave with the next request. Their subjects and headers must need no checking."""
+        """Buffers messages to leave with the next request. Subjects and headers go unchecked."""
         frames: list[bytes] = []
         for subject, data, headers in messages:
             lines = "\r\n".join(["NATS/1.0", *map(": ".join, (headers or {}).items()), "\r\n"])
@@ -71,6 +72,7 @@ class Requester:
     async def _send(
         self, message: Message, timeout: float, is_last: Callable[[Answer], bool]
     ) -> list[Answer]:
+        subject, data, headers = message
         loop, address = asyncio.get_running_loop(), f"{self._prefix}.{next(self._tokens)}"
         answers: list[Answer] = []
         complete: asyncio.Future[bool] = loop.create_future()
@@ -85,15 +87,13 @@ class Requester:
                 if is_last(answer) or answer.headers.startswith(_STATUS):
                     end(True)
 
-        self._takers[address.encode()] = take
+        self._answer_handlers[address.encode()] = take
         timer = loop.call_later(timeout, end, False)
         try:
-            await self._client.publish(
-                message.subject, message.data, address, message.headers or None
-            )
+            await self._client.publish(subject, data, address, headers or None)
             if not await complete:
                 raise nats.errors.TimeoutError
         finally:
             timer.cancel()
-            del self._takers[address.encode()]
+            del self._answer_handlers[address.encode()]
         return answers

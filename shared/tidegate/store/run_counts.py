@@ -1,4 +1,4 @@
-"""The month's count of runs under a plan."""
+"""Reads how many runs a month has used of the plan's limit."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""A small value that replicas share, changed by guarded appends outside the history."""
+"""Reads and changes shared values: a few numbers that all processes see, with no history."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ async def read(log: Log, subject: str) -> tuple[int, Reading]:
 async def change(
     log: Log, subject: str, decide: Callable[[Reading], Reading | None]
 ) -> tuple[Reading, Reading | None]:
-    """The reading before, and the one after unless `decide` left it as it was."""
+    """Returns the old value and the new one, which is None if `decide` changed nothing."""
     seq, before = await read(log, subject)
     if (after := decide(before)) is not None:
         await log.store(subject, " ".join(map(repr, after)).encode(), guard(seq))

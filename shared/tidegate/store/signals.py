@@ -1,4 +1,4 @@
-"""Messages between processes that are not stored. Any of them can be lost on the way."""
+"""Sends signals, which are messages between processes that are not stored and can be lost."""
 
 import asyncio
 import contextlib
@@ -18,23 +18,23 @@ T = TypeVar("T")
 
 
 class Wake(Struct):
-    """These queues have new triggers."""
+    """Tells a runner that these queues have new triggers."""
 
     queues: list[str]
 
 
 class FlowResponded(Struct):
     trigger_id: str
-    # None if the flow has ended without a response of its own.
+    # This is None if the flow ended without setting a response.
     response: Response | None
 
 
 class ReportWanted(Struct):
-    """Every process answers with its metrics."""
+    """Asks every process for a report of its metrics."""
 
 
 async def send(log: Log, subject: str, content: object) -> None:
-    """Bytes go as they are, and anything else as MessagePack."""
+    """Sends bytes as they are and anything else as MessagePack. A failure is ignored."""
     data = content if isinstance(content, bytes) else msgspec.msgpack.encode(content)
     with contextlib.suppress(NotStored, nats.errors.Error):
         await log.client.publish(subject, data)

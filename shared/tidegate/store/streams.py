@@ -26,9 +26,9 @@ PAYLOAD_BUCKET = "tidegate-payloads"
 DEFINITION_BUCKET = "tidegate-definitions"
 
 DEFAULT_MAX_STORE = 8 * GIB
-# Tells one log from another, so that nothing read from an earlier one is trusted.
+# This metadata key holds the log's id, so that nothing read from an earlier log is trusted.
 LOG_ID = "tidegate.log"
-# Raised whenever an earlier release would misread what this one stores. The first has no number.
+# Raise this when an earlier release would misread what is stored. Format 1 stored no number.
 FORMAT = 2
 _FORMAT_KEY = "tidegate.format"
 
@@ -37,14 +37,12 @@ def bucket_stream(bucket: str) -> str:
     return f"OBJ_{bucket}"
 
 
-ALL = (
-    *(DEFINITIONS, TRIGGERS, RUNS, HEARTBEATS, SHARED_VALUES),
-    *map(bucket_stream, (PAYLOAD_BUCKET, DEFINITION_BUCKET)),
-)
+_BUCKET_STREAMS = (bucket_stream(PAYLOAD_BUCKET), bucket_stream(DEFINITION_BUCKET))
+ALL = (DEFINITIONS, TRIGGERS, RUNS, HEARTBEATS, SHARED_VALUES, *_BUCKET_STREAMS)
 
 
 def check_format(metadata: Mapping[str, str]) -> None:
-    """`metadata` is that of the definitions stream."""
+    """Refuses a log that a newer release wrote, by the metadata of the definitions stream."""
     found = metadata.get(_FORMAT_KEY, "1")
     if not (found.isdecimal() and int(found) <= FORMAT):
         raise CannotStart(
@@ -79,32 +77,15 @@ def _latest_only(name: str, captured: str, kept: str) -> StreamConfig:
 
 
 def _configs(max_store: int) -> list[StreamConfig]:
+    states = ("tidegate.flows.>", "tidegate.webhooks.>")
+    definitions = _events(DEFINITIONS, subjects.DEFINITIONS, subjects.DISCARDS, *states)
+    triggers = _events(TRIGGERS, subjects.ALL_QUEUES)
+    of_runs = (subjects.ALL_RUNS, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*"))
     # Only what senders fill is capped, so outcomes can be written when new work is refused.
     return [
-        replace(
-            _events(
-                DEFINITIONS,
-                subjects.DEFINITIONS,
-                subjects.DISCARDS,
-                "tidegate.flows.>",
-                "tidegate.webhooks.>",
-            ),
-            metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)},
-        ),
-        replace(
-            _events(TRIGGERS, subjects.ALL_QUEUES),
-            max_bytes=max_store // 2,
-            duplicate_window=Project().dedupe_window,
-        ),
-        _events(
-            RUNS,
-            subjects.ALL_RUNS,
-            "tidegate.output.>",
-            subjects.cancel("*"),
-            subjects.usage("*"),
-            subjects.ALL_PARKED,
-            subjects.RETENTION,
-        ),
+        replace(definitions, metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)}),
+        replace(triggers, max_bytes=max_store // 2, duplicate_window=Project().dedupe_window),
+        _events(RUNS, *of_runs, subjects.ALL_PARKED, subjects.RETENTION),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
         _latest_only(HEARTBEATS, subjects.heartbeat("*"), "1h"),
@@ -122,8 +103,8 @@ async def _existing(js: JetStreamContext, name: str) -> StreamInfo | None:
 async def declare(
     js: JetStreamContext, max_store: int | None, replicas: int, default_store: int | None = None
 ) -> None:
-    """Creates what is missing. `max_store` sets the caps, and `default_store` only raises them."""
-    # The definitions are made first but restored last.
+    """Creates missing streams. `max_store` sets the size caps; `default_store` only raises them."""
+    # The definitions stream is created first but restored last, so its absence shows a restore.
     has_runs, definitions = await _existing(js, RUNS), await _existing(js, DEFINITIONS)
     if has_runs and not definitions:
         raise CannotStart(

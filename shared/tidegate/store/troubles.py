@@ -1,4 +1,4 @@
-"""What holds work up in this process, and the one loop that tries again until it has passed.
+"""Tracks the troubles that hold work up in this process, and retries work until they pass.
 
 A trouble is logged when it begins and when it ends. While it lasts, the process tells the gateways,
 which show it in the doctor, in `/readyz` and in a trigger's `waitingFor`.
@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import structlog
@@ -20,7 +21,7 @@ T = TypeVar("T")
 logger = structlog.get_logger()
 
 RETRY_PAUSE = 0.2
-# A shorter trouble is what an election or a restart of the broker looks like.
+# Shorter troubles are not reported, since any election or restart of the broker causes them.
 _LASTING_SECONDS = 1.0
 # A try that has lasted longer than any request to the broker has got past its trouble.
 _UNDER_WAY_SECONDS = 3.0
@@ -28,12 +29,12 @@ _LOOK_AT_THE_BROKER = "look at the broker's own log; work resumes by itself"
 
 
 class Trouble(Struct, frozen=True, omit_defaults=True):
-    # What cannot be done, as in "cannot record a run".
+    # This says what cannot be done, as in "cannot record a run".
     what: str
     cause: str
     advice: str = _LOOK_AT_THE_BROKER
     holds_triggers: bool = False
-    # The queue or lane, if the triggers of no other are held up.
+    # This names a queue or lane if only its triggers are held up.
     subject: str | None = None
 
     def __str__(self) -> str:
@@ -45,14 +46,11 @@ _holders: Counter[Trouble] = Counter()
 _since: dict[Trouble, float] = {}
 
 
-class Holdup:
-    """The trouble of one job, if it has any. Leaving a `with` block ends it."""
+class Holdup(AbstractContextManager["Holdup"]):
+    """Holds the current trouble of one job, if any. Leaving a `with` block ends the trouble."""
 
     def __init__(self) -> None:
         self._trouble: Trouble | None = None
-
-    def __enter__(self) -> "Holdup":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.set(None)
@@ -74,7 +72,7 @@ class Holdup:
 
 
 def _is_known(cause: str) -> bool:
-    """An outage holds up every job, and gets one line in the log."""
+    """An outage holds up every job with the same cause, which is logged only once."""
     return any(trouble.cause == cause for trouble in _since)
 
 

@@ -8,12 +8,7 @@ from tidegate.basics.ranges import Range
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.cloudevents import Unreadable
-from tidegate.model.events import (
-    AppliedFlow,
-    LaneState,
-    TriggerEvent,
-    TriggerReceived,
-)
+from tidegate.model.events import AppliedFlow, LaneState, TriggerEvent, TriggerReceived
 from tidegate.store import streams
 from tidegate.store.log import Entry, Log
 
@@ -21,7 +16,7 @@ from tidegate.store.log import Entry, Log
 async def first_waiting(
     log: Log, catalog: Catalog, flow: AppliedFlow, state: LaneState, queues: Iterable[str]
 ) -> Entry | None:
-    """The oldest trigger past the flow's places. One in progress is still among them."""
+    """Returns the oldest trigger that the flow has not finished, even if it is in progress."""
     reads = [first_within(log, queue, catalog.waiting(flow, state, queue)) for queue in queues]
     if len(reads) == 1:
         return await reads[0]
@@ -39,7 +34,7 @@ async def first_within(log: Log, queue: str, parts: Iterable[Range]) -> Entry | 
 
 
 async def _first(log: Log, queue: str, after: int) -> Entry | None:
-    """Passes over skipped ticks, and types that this release does not know."""
+    """Returns the next trigger, passing over skipped ticks and events of unknown types."""
     entry = await log.next(streams.TRIGGERS, queue, after)
     if entry is None or _is_trigger(entry):
         return entry
@@ -50,13 +45,15 @@ async def _first(log: Log, queue: str, after: int) -> Entry | None:
 
 
 def _is_trigger(entry: Entry) -> bool:
-    """One that cannot be read keeps its place in the order, so it is neither lost nor purged."""
+    """An unreadable event counts as a trigger, so that it is neither passed over nor purged."""
     return isinstance(entry.decode_without_body(), TriggerEvent | Unreadable)
 
 
 async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
-    async for entry in _lone(log, streams.TRIGGERS, subjects.ALL_DELAYED):
-        if isinstance(entry.decode(), TriggerReceived) and still_wanted(catalog, entry):
+    for subject, count in (await log.counts(streams.TRIGGERS, subjects.ALL_DELAYED)).items():
+        # A second event on the subject means that the delay has ended.
+        entry = await log.last(streams.TRIGGERS, subject) if count == 1 else None
+        if entry and isinstance(entry.decode(), TriggerReceived) and still_wanted(catalog, entry):
             yield entry
 
 
@@ -64,9 +61,3 @@ def still_wanted(catalog: Catalog, delayed: Entry) -> bool:
     flow_id = subjects.queue_owner(delayed.subject)
     kept = catalog.kept(subjects.delayed(flow_id), flow_id)
     return flow_id in catalog.flows_by_id and ranges.cover(kept, delayed.seq)
-
-
-async def _lone(log: Log, stream: str, pattern: str) -> AsyncIterator[Entry]:
-    for subject, count in (await log.counts(stream, pattern)).items():
-        if count == 1 and (entry := await log.last(stream, subject)):
-            yield entry

@@ -1,1 +1,1 @@
-"""The HTTP step."""
+"""Runs HTTP steps: builds the request, sends it and judges the reply."""

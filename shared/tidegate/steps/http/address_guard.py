@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from tidegate.steps.errors import StepFailed
 
 Resolver = Callable[[str], Awaitable[list[str]]]
-# IPv6 ranges whose last 32 bits are an IPv4 address that the packet ends up at.
+# In these IPv6 ranges, the last 32 bits are the IPv4 address at which the packet ends up.
 _CARRY_IPV4 = [ip_network(n) for n in ("::ffff:0:0/96", "::ffff:0:0:0/96", "64:ff9b::/96", "::/96")]
 _LOCAL_TRANSLATION = ip_network("64:ff9b:1::/48")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 import certifi
+from aiohttp import ClientSession
 from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict, CIMultiDictProxy
 
@@ -38,44 +39,40 @@ class _Dropped(Exception):
 
 
 class Connections:
-    """They belong to the event loop that is running when they are made."""
+    """Holds a worker's connections, which belong to the event loop that runs when it is made."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.proxies = Proxies(environment)
         self._authorities = environment.get("SSL_CERT_FILE"), environment.get("SSL_CERT_DIR")
-        self._kept = _session(_Connector(keepalive_timeout=_KEEP_SECONDS))
-        self._new = _session(_Connector(force_close=True))
+        self._pooled = _session(_Connector(keepalive_timeout=_KEEP_SECONDS))
+        self._unpooled = _session(_Connector(force_close=True))
 
     async def close(self) -> None:
-        await self._kept.close()
-        await self._new.close()
+        await self._pooled.close()
+        await self._unpooled.close()
 
     async def exchange(
         self, request: Request, pinned: list[str], log: Callable[[str], None]
     ) -> Reply:
-        """With `pinned`, it connects to the first of these addresses that it can reach."""
+        """Sends the request, to the first reachable of the `pinned` addresses if there are any."""
         proxy = self.proxies.choose(request.url)
         # The loop stands still between cycles, and has yet to see what servers closed meanwhile.
         for _ in range(_TURNS_TO_SEE_A_CLOSE):
             await asyncio.sleep(0)
         try:
             try:
-                return await self._reach(self._kept, request, pinned, proxy)
+                return await self._reach(self._pooled, request, pinned, proxy)
             except _Dropped as dropped:
                 if request.method not in _SAFE_TO_REPEAT:
                     raise
                 log(f"{request} goes again on a new connection: {dropped}")
-                return await self._reach(self._new, request, pinned, proxy)
+                return await self._reach(self._unpooled, request, pinned, proxy)
         except (_Dropped, aiohttp.ClientError, OSError, ValueError) as error:
             route = f" through {proxy}" if proxy else ""
             raise StepFailed(f"{request} failed{route}: {_cause(error)}") from None
 
     async def _reach(
-        self,
-        session: aiohttp.ClientSession,
-        request: Request,
-        pinned: list[str],
-        proxy: Proxy | None,
+        self, session: ClientSession, request: Request, pinned: list[str], proxy: Proxy | None
     ) -> Reply:
         for address in pinned[:-1]:
             try:
@@ -85,11 +82,7 @@ class Connections:
         return await self._send(session, request, pinned[-1] if pinned else None, proxy)
 
     async def _send(
-        self,
-        session: aiohttp.ClientSession,
-        request: Request,
-        address: str | None,
-        proxy: Proxy | None,
+        self, session: ClientSession, request: Request, address: str | None, proxy: Proxy | None
     ) -> Reply:
         url, headers, name = request.url, request.headers, None
         if address:
@@ -143,8 +136,8 @@ class _Connector(aiohttp.TCPConnector):
         self._factory = partial(protocol, loop=asyncio.get_running_loop())
 
 
-def _session(connector: _Connector) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
+def _session(connector: _Connector) -> ClientSession:
+    return ClientSession(
         connector=connector,
         headers={"User-Agent": "Tidegate", "Accept-Encoding": "gzip"},
         skip_auto_headers=["Content-Type"],
@@ -207,9 +200,8 @@ def _decompress(body: bytes, codings: list[str]) -> bytes:
 
 def _inflate(body: bytes) -> bytes:
     # Some servers leave out zlib's header, whose first byte names the method 8.
-    stream = zlib.decompressobj(
-        zlib.MAX_WBITS if body[:1] and body[0] & 0x0F == 8 else -zlib.MAX_WBITS
-    )
+    has_header = body[:1] and body[0] & 0x0F == 8
+    stream = zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
     inflated = stream.decompress(body, MAX_REPLY + 1)
     if not stream.eof and len(inflated) <= MAX_REPLY:
         raise EOFError("it is cut short")

@@ -1,4 +1,4 @@
-"""The reply to an HTTP step's request, and what its status means."""
+"""Holds the reply to an HTTP step's request, and decides whether it is a success or a retry."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from tidegate.steps.errors import BadInput, StepFailed
 
 _RETRIED = frozenset({401, 408, 423, 425, 429, *range(500, 600)})
 _SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?")
-# Keeps an endless row of digits within what a date can hold.
+# This limit keeps an absurdly long Retry-After within what a date can hold.
 _LONGEST_WAIT = units.seconds("36500d")
 
 
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     body: bytes
 
     def text(self) -> str:
-        """The body in its declared charset, without a byte-order mark."""
+        """Decodes the body by its declared charset, and drops a byte-order mark."""
         return charsets.decode(self.headers.get("Content-Type", ""), self.body)
 
     def json(self, **options: Any) -> Any:
@@ -41,7 +41,7 @@ def _charset(reply: Reply, default: str = "utf-8") -> str:
 
 
 def excerpt(reply: Reply) -> str:
-    """The start of the body, for the log."""
+    """Returns the start of the body as text, for the run's output and for errors."""
     return reply.body[: 64 * units.KIB].decode(_charset(reply), "replace")
 
 
@@ -63,7 +63,7 @@ def failure(asked: str, reply: Reply, *, retried: bool, detail: str = "") -> Ste
 
 
 def least_wait(reply: Reply, now: datetime) -> float:
-    """The seconds that Retry-After asks for. One that cannot be read asks for none."""
+    """Returns the seconds that Retry-After asks for, or zero if it cannot be read."""
     asked = reply.headers.get("Retry-After", "").strip()
     if _SECONDS.fullmatch(asked):
         return min(float(asked), _LONGEST_WAIT)

@@ -1,4 +1,4 @@
-"""Builds an HTTP step's request, with each value made to fit its place."""
+"""Builds an HTTP step's request, and escapes each value for its place in the URL or body."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ _HOST = re.compile(r"[\w.:\[\]-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _XML_ENCODING = re.compile(r"""\A(<\?xml[^>]*?encoding\s*=\s*["'])[^"']*""")
 _LEFT_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
-# The client works these out. A wrong one would cut the body short.
+# aiohttp sets these headers itself. A wrong one from the step would cut the body short.
 _FRAMING = ("content-length", "transfer-encoding")
 
 
@@ -31,14 +31,14 @@ class Request(NamedTuple):
     body: bytes
     caller_chose_host: bool
     secret_body: bool = False
-    # What Tidegate itself has put into the Authorization header.
+    # This is what Tidegate itself has put into the Authorization header, kept for masking.
     credential: str = ""
 
     def __str__(self) -> str:
         return f"{self.method} {self.url}"
 
     def at(self, url: URL) -> "Request":
-        """A user and password in the URL move to the Authorization header."""
+        """Points the request at a URL, and moves its user and password to Authorization."""
         moved = self._replace(url=url.with_user(None))
         return moved.with_basic(url.user or "", url.password or "") if moved.url != url else moved
 
@@ -86,7 +86,7 @@ def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
 
 
 def _forwarded(trigger: Trigger, content_type: str) -> tuple[str, bytes]:
-    """The trigger's bytes, unless they are known to be in another charset than the step names."""
+    """Forwards the trigger's body, recoded only if the step names another charset than it has."""
     received = trigger.headers.get("content-type", "")
     kind = forms.media_type(received)
     known = charsets.declared(received, trigger.body) or kind.endswith("json")

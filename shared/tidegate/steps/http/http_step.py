@@ -22,7 +22,7 @@ MAX_REDIRECTS = 10
 
 
 class Client(NamedTuple):
-    """What the HTTP steps of all cycles share."""
+    """Holds what the HTTP steps of all cycles in a worker share."""
 
     connections: Connections
     tokens: Tokens
@@ -39,11 +39,8 @@ async def run(
 ) -> Reply:
     request, grant = http_request.build(http, number, context, scope), Grant.of(http.auth, scope)
     caller_chose_host = request.caller_chose_host or (grant and grant.caller_chose_host)
-    if (
-        caller_chose_host
-        and not http.allow_hosts
-        and (http.auth or scope.holds_secret([http.url, http.headers, http.body]))
-    ):
+    unlisted = caller_chose_host and not http.allow_hosts
+    if unlisted and (http.auth or scope.holds_secret([http.url, http.headers, http.body])):
         raise StepFailed("a caller chose the host and the step sends a secret; list allow_hosts")
     call = _Call(http, request, client or _client_for(asyncio.get_running_loop()), context.log)
     try:
@@ -59,7 +56,7 @@ async def run(
 
 
 class _Call:
-    """The requests of one step in one cycle."""
+    """Makes the requests of one step in one cycle. Errors name the `current` one."""
 
     def __init__(
         self, http: Http, request: Request, client: Client, log: Callable[[str], None]
@@ -70,7 +67,6 @@ class _Call:
         self._log = log
 
     async def follow(self, request: Request, grant: Grant | None = None) -> Reply:
-        """Sends the request and follows its redirects."""
         token = None
         if grant:
             token = await self._token(grant)
@@ -88,7 +84,7 @@ class _Call:
         raise BadInput(f"{request} is past {MAX_REDIRECTS} redirects")
 
     async def _token(self, grant: Grant, rejected: Token | None = None) -> Token:
-        # Checked here too, because the token may be one that another step has fetched.
+        # The host is checked here too, because a token that another step fetched needs no request.
         address_guard.check_allowed(grant.url.raw_host or "", self._http.allow_hosts)
         self.current = grant.request()
         return await self._client.tokens.get(grant, self.follow, rejected)
@@ -101,7 +97,7 @@ class _Call:
         try:
             reply = await self._client.connections.exchange(request, pinned, self._log)
         finally:
-            # Only now can it turn up in a text, and the newest secrets are the ones that are kept.
+            # It is noted this late because only the newest secrets are kept, and errors follow now.
             if request.credential:
                 learned_secrets.note(request.credential)
         self._log(f"{request} answered {reply.status}")

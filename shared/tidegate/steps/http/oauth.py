@@ -1,4 +1,4 @@
-"""OAuth tokens by the client credentials grant. All cycles of a worker share them."""
+"""Fetches OAuth tokens by the client credentials grant. All cycles of a worker share them."""
 
 import asyncio
 import math
@@ -71,8 +71,8 @@ class _Issued(msgspec.Struct):
     expires_in: float | None = None
 
 
-class _Latest:
-    """How the last fetch for one grant ended."""
+class _LastFetch:
+    """Holds the token or the failure with which the last fetch for one grant ended."""
 
     def __init__(self) -> None:
         self.fetching = asyncio.Lock()
@@ -82,7 +82,7 @@ class _Latest:
 class Tokens:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
-        self._latest = lru_cache(_MOST_GRANTS)(lambda _grant: _Latest())
+        self._latest = lru_cache(_MOST_GRANTS)(lambda _grant: _LastFetch())
 
     async def get(self, grant: Grant, send: Send, rejected: Token | None = None) -> Token:
         """Those who wait for a fetch share its result. If it is cancelled, the next takes over."""
@@ -99,7 +99,7 @@ class Tokens:
                     result = failure.with_traceback(None)
                 latest.result = result
         if isinstance(result, StepFailed):
-            # It says nothing about this trigger, so it is always worth a retry.
+            # The failure says nothing about this trigger, so it is always worth a retry.
             raise StepFailed(f"got no OAuth token: {result}", least_wait=result.least_wait)
         return result
 

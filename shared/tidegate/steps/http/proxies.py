@@ -1,4 +1,4 @@
-"""Which proxy, if any, the environment names for a URL."""
+"""Chooses the proxy, if any, that the environment names for a URL."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from yarl import URL
 
 from tidegate.steps.errors import StepFailed
 
-# A host or network, with an optional scheme and port. A bare IPv6 address does not match.
+# A NO_PROXY entry is a host or network with an optional scheme and port. Bare IPv6 does not match.
 _ENTRY = re.compile(r"(?:(\w+)://)?(\[.*\]|[^:]*)(?::([0-9]+))?")
 
 
@@ -18,7 +18,7 @@ class Proxy(NamedTuple):
     url: URL
 
     def __str__(self) -> str:
-        """Without its password."""
+        """Names the proxy by its origin, so that its password stays out of messages."""
         return f"the proxy {self.url.origin()} of {self.setting}"
 
 

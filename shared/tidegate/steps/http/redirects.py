@@ -1,4 +1,4 @@
-"""Which redirects an HTTP step follows, and what it takes along."""
+"""Decides which redirects an HTTP step follows, and which headers and body go along."""
 
 from urllib.parse import urljoin
 
@@ -15,7 +15,7 @@ _ABOUT_THE_BODY = ("content-", "idempotency-key")
 
 
 def follow(request: Request, reply: Reply) -> Request:
-    """The next request. A redirect that cannot be followed fails for good."""
+    """Returns the next request. A redirect that cannot be followed fails without a retry."""
     answered = f"{request} answered {reply.status}"
     if "Location" not in reply.headers:
         raise BadInput(f"{answered} without a Location")
@@ -28,9 +28,8 @@ def follow(request: Request, reply: Reply) -> Request:
         # A 302 to the same path under HTTPS is how some servers refuse plain HTTP.
         same = (url.raw_host, url.raw_path_qs) == (request.url.raw_host, request.url.raw_path_qs)
         upgrade = same and url.scheme != request.url.scheme
-        if not (
-            reply.status == 303 or ((reply.status, request.method) == (302, "POST") and not upgrade)
-        ):
+        post_done = (reply.status, request.method) == (302, "POST") and not upgrade
+        if not (reply.status == 303 or post_done):
             # The server has not acted on the request, and a GET would drop its body unnoticed.
             raise BadInput(f"{answered}: it has moved to {url.with_user(None)}; correct the URL")
         request = _as_get(request)
@@ -43,9 +42,7 @@ def follow(request: Request, reply: Reply) -> Request:
 
 
 def _as_get(request: Request) -> Request:
-    kept = [
-        pair for pair in request.headers.items() if not pair[0].lower().startswith(_ABOUT_THE_BODY)
-    ]
+    kept = [(n, v) for n, v in request.headers.items() if not n.lower().startswith(_ABOUT_THE_BODY)]
     return request._replace(method="GET", headers=CIMultiDict(kept), body=b"", secret_body=False)
 
 
