@@ -1,4 +1,4 @@
-"""What step code imports. The services import the submodules."""
+"""Exports the names that a user's step code imports. The services import the submodules."""
 
 from tidegate.context import Context, Permanent, Trigger
 

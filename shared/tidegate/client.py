@@ -1,4 +1,4 @@
-"""A typed client for the admin API."""
+"""Provides a typed client for the admin API."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,26 +9,11 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from tidegate import replies
 from tidegate.bodies import forms
 from tidegate.project import overrides
 from tidegate.project.definitions import Project
-from tidegate.replies import (
-    ApiError,
-    Applied,
-    Backfilled,
-    Finding,
-    FlowStatus,
-    Handled,
-    Page,
-    Problem,
-    RunDetail,
-    RunStatus,
-    Started,
-    TriggerDetail,
-    TriggerStatus,
-    Usage,
-    WebhookStatus,
-)
+from tidegate.replies import ApiError, Page
 
 __all__ = ["ApiError", "Client"]
 
@@ -50,7 +35,7 @@ class Client:
             timeout=_TIMEOUT,
             # A proxy from the environment must not see the token on its way to this machine.
             trust_env=host not in ("localhost", "127.0.0.1", "::1"),
-            # That also turns off httpx's own reading of SSL_CERT_FILE.
+            # Without trust_env, httpx would ignore SSL_CERT_FILE unless it gets this context.
             verify=httpx.create_ssl_context(),
         )
 
@@ -68,29 +53,28 @@ class Client:
         discard_waiting: bool = False,
         dry_run: bool = False,
         code: str | None = None,
-    ) -> Applied:
-        """`code` is the digest of the Python code that goes with the project."""
+    ) -> replies.Applied:
+        """Applies a project. `code` is the digest of the Python files that go with it."""
         flags = {"force": force, "discardWaiting": discard_waiting, "dryRun": dry_run, "code": code}
         body = msgspec.json.encode(project)
-        return _decode(self._send("POST", "apply", params=flags, content=body), Applied)
+        return _decode(self._send("POST", "apply", params=flags, content=body), replies.Applied)
 
     def project(self) -> Project:
         return _decode(self._send("GET", "project"), Project)
 
-    def doctor(self) -> list[Finding]:
-        return _decode(self._send("GET", "doctor"), Page[Finding]).items
+    def doctor(self) -> list[replies.Finding]:
+        return _decode(self._send("GET", "doctor"), Page[replies.Finding]).items
 
     def events(
         self, *, flow: str | None = None, types: Sequence[str] = (), after: str | None = None
     ) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each CloudEvent with the position to resume after. It reconnects by itself."""
+        """Yields each CloudEvent with the position to resume after, and reconnects itself."""
         params, connected = {"flow": flow, "type": ",".join(types)}, False
         while True:
             try:
                 headers = {"Last-Event-ID": after} if after else {}
-                with self._http.stream(
-                    "GET", "/api/events", params=params, headers=headers
-                ) as reply:
+                stream = self._http.stream("GET", "/api/events", params=params, headers=headers)
+                with stream as reply:
                     if reply.status_code != 200:
                         reply.read()
                         raise self._refusal(reply)
@@ -111,17 +95,17 @@ class Client:
                     raise
             time.sleep(1)
 
-    def flows(self) -> Iterator[FlowStatus]:
-        return self._pages("flows", Page[FlowStatus])
+    def flows(self) -> Iterator[replies.FlowStatus]:
+        return self._pages("flows", Page[replies.FlowStatus])
 
-    def flow(self, name: str) -> FlowStatus:
-        return _decode(self._send("GET", "flows", name), FlowStatus)
+    def flow(self, name: str) -> replies.FlowStatus:
+        return _decode(self._send("GET", "flows", name), replies.FlowStatus)
 
-    def activate(self, name: str) -> FlowStatus:
-        return _decode(self._send("POST", "flows", name, "activate"), FlowStatus)
+    def activate(self, name: str) -> replies.FlowStatus:
+        return _decode(self._send("POST", "flows", name, "activate"), replies.FlowStatus)
 
-    def deactivate(self, name: str) -> FlowStatus:
-        return _decode(self._send("POST", "flows", name, "deactivate"), FlowStatus)
+    def deactivate(self, name: str) -> replies.FlowStatus:
+        return _decode(self._send("POST", "flows", name, "deactivate"), replies.FlowStatus)
 
     def start(
         self,
@@ -132,71 +116,73 @@ class Client:
         set_last_runtime: bool = False,
         idempotency_key: str | None = None,
     ) -> str:
-        """Gives the trigger's id. Values are text, read as each variable's type, or files.
+        """Starts a flow and returns the trigger's id.
 
-        Here and elsewhere, a repeat with the same `idempotency_key` only gets the first answer.
+        A value is a file, or text that is read as the variable's type. Here and in other methods, a
+        repeat with the same `idempotency_key` does nothing and gets the first reply.
         """
         fields: list[forms.Part] = [("at", at or ""), ("setLastRuntime", str(set_last_runtime))]
-        for name, value in (variables or {}).items():
-            part = (
-                forms.Upload(value.name, value.read_bytes()) if isinstance(value, Path) else value
-            )
+        for name, v in (variables or {}).items():
+            part = forms.Upload(v.name, v.read_bytes()) if isinstance(v, Path) else v
             fields.append((overrides.PREFIX + name, part))
         content_type, body = forms.encode(fields)
-        headers = {b"Content-Type": content_type.encode(), **_keyed(idempotency_key)}
+        headers = {b"Content-Type": content_type.encode(), **_key_header(idempotency_key)}
         reply = self._send("POST", "flows", flow, "runs", content=body, headers=headers)
-        return _decode(reply, Started).trigger_id
+        return _decode(reply, replies.Started).trigger_id
 
     def backfill(
         self, flow: str, start: str, end: str, *, idempotency_key: str | None = None
-    ) -> Backfilled:
-        times, headers = {"from": start, "to": end}, _keyed(idempotency_key)
+    ) -> replies.Backfilled:
+        times, headers = {"from": start, "to": end}, _key_header(idempotency_key)
         reply = self._send("POST", "flows", flow, "backfill", json=times, headers=headers)
-        return _decode(reply, Backfilled)
+        return _decode(reply, replies.Backfilled)
 
-    def usage(self) -> Usage:
-        return _decode(self._send("GET", "usage"), Usage)
+    def usage(self) -> replies.Usage:
+        return _decode(self._send("GET", "usage"), replies.Usage)
 
-    def webhooks(self) -> Iterator[WebhookStatus]:
-        return self._pages("webhooks", Page[WebhookStatus])
+    def webhooks(self) -> Iterator[replies.WebhookStatus]:
+        return self._pages("webhooks", Page[replies.WebhookStatus])
 
-    def triggers(self, **filters: str | None) -> Iterator[TriggerStatus]:
-        """Newest first. The filters are flow, webhook, status, since and until."""
-        return self._pages("triggers", Page[TriggerStatus], **filters)
+    def triggers(self, **filters: str | None) -> Iterator[replies.TriggerStatus]:
+        """Yields triggers, newest first, filtered by flow, webhook, status, since and until."""
+        return self._pages("triggers", Page[replies.TriggerStatus], **filters)
 
-    def trigger(self, trigger_id: str, wait: float = 0) -> TriggerDetail:
+    def trigger(self, trigger_id: str, wait: float = 0) -> replies.TriggerDetail:
         reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
-        return _decode(reply, TriggerDetail)
+        return _decode(reply, replies.TriggerDetail)
 
-    def replay(self, *, idempotency_key: str | None = None, **selection: object) -> Handled:
-        """By `ids`, or by flow, webhook, status, since and until, and for no flows but `flows`.
+    def replay(self, *, idempotency_key: str | None = None, **selection: object) -> replies.Handled:
+        """Replays the triggers chosen by `ids`, or by flow, webhook, status, since and until.
 
-        `dry_run` only counts. If its answer has a `question`, the replay needs `again=True`.
+        `flows` limits the replay to those flows. `dry_run` only counts, and if its reply has a
+        `question`, the replay needs `again=True`.
         """
         return self._select("replay", selection, idempotency_key)
 
-    def discard(self, *, idempotency_key: str | None = None, **selection: object) -> Handled:
+    def discard(
+        self, *, idempotency_key: str | None = None, **selection: object
+    ) -> replies.Handled:
         """Selects as `replay` does. If a dry run has a `question`, it needs `flow` or `flows`."""
         return self._select("discard", selection, idempotency_key)
 
     def payload(self, trigger_id: str) -> bytes:
         return self._send("GET", "triggers", trigger_id, "payload")
 
-    def runs(self, **filters: str | None) -> Iterator[RunStatus]:
-        """Newest first. The filters are flow and status."""
-        return self._pages("runs", Page[RunStatus], **filters)
+    def runs(self, **filters: str | None) -> Iterator[replies.RunStatus]:
+        """Yields runs, newest first, filtered by flow and status."""
+        return self._pages("runs", Page[replies.RunStatus], **filters)
 
-    def run(self, run_id: str) -> RunDetail:
-        return _decode(self._send("GET", "runs", run_id), RunDetail)
+    def run(self, run_id: str) -> replies.RunDetail:
+        return _decode(self._send("GET", "runs", run_id), replies.RunDetail)
 
-    def cancel(self, run_id: str, trigger_id: str | None = None) -> RunDetail:
-        """Raises if it ends otherwise. The run is still RUNNING if no runner has answered yet."""
+    def cancel(self, run_id: str, trigger_id: str | None = None) -> replies.RunDetail:
+        """Raises if the run ends uncancelled. It stays RUNNING until a runner has answered."""
         only = {"triggerId": trigger_id}
-        return _decode(self._send("POST", "runs", run_id, "cancel", params=only), RunDetail)
+        return _decode(self._send("POST", "runs", run_id, "cancel", params=only), replies.RunDetail)
 
-    def _select(self, verb: str, selection: dict[str, object], key: str | None) -> Handled:
-        reply = self._send("POST", "triggers", verb, json=selection, headers=_keyed(key))
-        return _decode(reply, Handled)
+    def _select(self, verb: str, selection: dict[str, object], key: str | None) -> replies.Handled:
+        reply = self._send("POST", "triggers", verb, json=selection, headers=_key_header(key))
+        return _decode(reply, replies.Handled)
 
     def _pages(self, route: str, kind: type[Page[T]], **filters: str | None) -> Iterator[T]:
         params = {name: value for name, value in filters.items() if value is not None}
@@ -219,18 +205,18 @@ class Client:
 
     def _refusal(self, reply: httpx.Response) -> ApiError:
         try:
-            detail = msgspec.json.decode(reply.content, type=Problem).detail
+            detail = msgspec.json.decode(reply.content, type=replies.Problem).detail
         except msgspec.DecodeError:
             detail = f"{self.url} answered {reply.status_code}, and not as Tidegate does"
         return ApiError(reply.status_code, detail)
 
 
-def _keyed(idempotency_key: str | None) -> dict[bytes, bytes]:
+def _key_header(idempotency_key: str | None) -> dict[bytes, bytes]:
     return {b"Idempotency-Key": idempotency_key.encode()} if idempotency_key else {}
 
 
 def _lines(reply: httpx.Response) -> Iterator[str]:
-    """httpx's own also splits at U+2028 and U+0085, which JSON leaves as they are."""
+    """Replaces httpx's `iter_lines`, which also splits at the U+2028 and U+0085 within JSON."""
     rest = b""
     for chunk in reply.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

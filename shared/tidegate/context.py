@@ -1,4 +1,4 @@
-"""What a Python step is called with."""
+"""Defines the `Context` that a Python step is called with, and the `Trigger` within it."""
 
 import io
 import json
@@ -21,7 +21,7 @@ Callback = Callable[[], object]
 
 
 class Permanent(Exception):
-    """A failure that trying again would not mend, so `retry` is skipped."""
+    """A step raises this when trying again would not help, so the flow's `retry` is skipped."""
 
 
 class Trigger:
@@ -39,17 +39,16 @@ class Trigger:
         self.body: bytes = body
 
     def text(self) -> str:
-        """The body in its declared charset, without a byte-order mark."""
+        """Returns the body, decoded in its declared charset and without a byte-order mark."""
         return charsets.decode(self._event.content_type, self.body)
 
     def json(self, **options: Any) -> Any:
-        """The body, or a form's one field `payload`, as JSON. Options go to `json.loads`."""
+        """Parses the body, or a form's only field `payload`. Options go to `json.loads`."""
         payload = self._request.payload
-        text = (
-            self.text()
-            if payload is None
-            else form_fields.legible("payload", payload, self._request)
-        )
+        if payload is None:
+            text = self.text()
+        else:
+            text = form_fields.legible("payload", payload, self._request)
         if "\\u" in text:
             text = json_documents.mend(text.encode()).decode()
         return json.loads(text, **options)
@@ -69,14 +68,9 @@ class Trigger:
 
     @cached_property
     def files(self) -> MultiDictProxy[Path]:
-        """Uploads under their original names. They are deleted when the cycle ends."""
-        return MultiDictProxy(
-            MultiDict(
-                (name, self.save(*value))
-                for name, value in self._request.parts
-                if isinstance(value, forms.Upload)
-            )
-        )
+        """Holds the uploads under their original names. They are deleted when the cycle ends."""
+        uploads = [(n, v) for n, v in self._request.parts if isinstance(v, forms.Upload)]
+        return MultiDictProxy(MultiDict((name, self.save(*upload)) for name, upload in uploads))
 
     @cached_property
     def _request(self) -> Request:
@@ -115,7 +109,7 @@ class Context:
         self.attempt = attempt
         self.variables = variables
         self.results: list[Any] = []
-        # The span of the step in progress, if traces are on.
+        # If traces are on, these two identify the span of the step in progress.
         self.traceparent: str | None = None
         self.tracestate: str | None = None
         self.warned = False
@@ -146,7 +140,7 @@ class Context:
     def respond(
         self, *, status: int = 200, headers: Mapping[str, object] | None = None, body: Any = None
     ) -> None:
-        """Sets the webhook's reply, which is sent after commit. A dict or list goes as JSON."""
+        """Sets the response that the sender gets after commit. A dict or list goes as JSON."""
         self.response = flow_responses.build(status, headers or {}, body)
 
     def on_commit(self, callback: Callback) -> Callback:

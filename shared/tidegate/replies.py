@@ -1,4 +1,4 @@
-"""What the HTTP API answers."""
+"""Defines the replies of the admin API, for the gateway that sends them and for its clients."""
 
 from datetime import datetime
 from typing import Generic, Literal, TypeVar
@@ -23,7 +23,7 @@ class Page(Reply, Generic[T]):
 
 
 class Problem(Reply, omit_defaults=True):
-    """RFC 9457 problem details."""
+    """The body of an error reply follows RFC 9457, "Problem Details for HTTP APIs"."""
 
     type: str
     title: str
@@ -33,7 +33,7 @@ class Problem(Reply, omit_defaults=True):
 
 
 class ApiError(Exception):
-    """`status` is the HTTP status, or 0 if the gateway gave no answer."""
+    """A call to the API failed. `status` is the HTTP status, or 0 without a usable reply."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -54,18 +54,18 @@ class FlowStatus(Reply):
     active: bool
     reason: str | None
     webhook: str | None
-    # Of its URL trigger, without the token.
+    # This is the address of the flow's URL trigger, without the token.
     url: str | None
     waiting: int
     next_run: datetime | None
     last_runtime: datetime | None
     counts: dict[Status, int]
-    # Null for a reader.
+    # A client with only a reader's token gets null here.
     definition: Flow | None
 
 
 class Refusal(Reply):
-    """`count` refusals in a row for the same reason, the last of them at `time`."""
+    """Stands for `count` requests in a row refused for one reason, the last at `time`."""
 
     time: datetime
     status: int
@@ -85,7 +85,7 @@ class WebhookStatus(Reply):
 
 
 class TriggerRun(Reply):
-    """What one flow has made of a trigger so far. `run_id` is the latest run that took it."""
+    """Says how far one flow has got with a trigger. `run_id` is the latest run that took it."""
 
     flow: str
     status: Status
@@ -93,7 +93,7 @@ class TriggerRun(Reply):
     attempts: int
     last_error: str | None
     waiting_for: str | None
-    # Nothing more will happen until someone activates the flow.
+    # If this is true, nothing more will happen until someone activates the flow.
     stopped: bool
     parked: bool = False
     retry_at: datetime | None = None
@@ -106,9 +106,9 @@ class TriggerStatus(Reply):
     webhook: str | None
     received_at: datetime
     due_at: datetime | None
-    # How many instants a tick stands for.
+    # After downtime, one tick can stand for this many instants of its schedule.
     ticks: int | None
-    # Why it was not run.
+    # This says why the trigger was not run, if it was skipped.
     reason: str | None
     replay_of: str | None
     content_type: str | None
@@ -119,7 +119,7 @@ class TriggerStatus(Reply):
 
     @property
     def at_rest(self) -> bool:
-        """It is final, or every flow that has yet to finish it has stopped."""
+        """Tells whether the status is final, or every flow yet to finish has stopped."""
         moving = any(not (run.status.final or run.stopped) for run in self.runs)
         return self.status.final or bool(self.runs and not moving)
 
@@ -147,7 +147,7 @@ class CycleStatus(Reply):
     started_at: datetime
     finished_at: datetime
     error: str | None
-    # How many milliseconds each step took, as far as the cycle got.
+    # Each step that the cycle reached has its duration here, in milliseconds.
     steps: list[float]
 
 
@@ -162,11 +162,11 @@ class Started(Reply):
 
 
 class Affected(Reply):
-    """A trigger that a replay or discard took. `trigger_ids` are the new triggers of a replay."""
+    """Names a trigger that was replayed or discarded. `trigger_ids` are a replay's new ones."""
 
     id: str
     trigger_ids: list[str] = []
-    # The flows that it was taken for.
+    # The trigger was replayed or discarded for these flows.
     flows: list[str] = []
 
 
@@ -179,7 +179,7 @@ class Handled(Reply):
     count: int
     items: list[Affected]
     passed_over: list[Passed]
-    # Of a dry run: what the operator has to decide before the request is carried out.
+    # A dry run says here what the operator has to decide before the request is carried out.
     question: str | None = None
 
     @property
@@ -210,7 +210,7 @@ class Usage(Reply):
 
 
 class NewToken(Reply):
-    """Shown this once. Only its hash is stored."""
+    """The token is shown only in this reply, because only its hash is stored."""
 
     token: str
 
@@ -223,7 +223,7 @@ class Finding(Reply):
 
 class Applied(Reply):
     changes: list[Change]
-    # The address of each webhook or URL trigger that was added or changed.
+    # Each webhook or URL trigger that was added or changed has its address here.
     urls: dict[str, str]
-    # What the operator must know besides, such as code that no runner has loaded.
+    # These tell of problems that did not stop the apply, such as code that no runner has loaded.
     warnings: list[str] = []

@@ -25,9 +25,9 @@ from tidegate.steps import cycle
 @dataclass(frozen=True)
 class Result:
     status: Status
-    # What each step returned.
+    # These are the steps' return values, in order.
     results: list[Any]
-    # What went to `ctx.log` and `ctx.warn`.
+    # These are the texts that the steps passed to `ctx.log` and `ctx.warn`.
     log: list[str]
     error: Exception | None
     response: Response | None
@@ -46,7 +46,7 @@ def run(
     actual_runtime: datetime | None = None,
     last_runtime: datetime | None = None,
 ) -> Result:
-    """One cycle of these steps, sync or async, with its commit or rollback. Not from async code."""
+    """Runs sync or async steps as one cycle, with commit or rollback. Call it from sync code."""
     kind, content = "", body.encode() if isinstance(body, str) else body
     if json is not None:
         kind, content = "application/json", jsonlib.dumps(json).encode()
@@ -56,9 +56,8 @@ def run(
     sent = {"content-type": kind} if kind else {}
     sent |= {name.lower(): value for name, value in (headers or {}).items()}
     now, log = datetime.now(UTC), list[str]()
-    event = TriggerReceived(
-        new_id(), "webhook", now, 0, headers=list(sent.items()), query=urlencode(query or {})
-    )
+    encoded = urlencode(query or {})
+    event = TriggerReceived(new_id(), "webhook", now, 0, headers=list(sent.items()), query=encoded)
     context = Context(
         trigger=Trigger(event, content),
         flow="test",

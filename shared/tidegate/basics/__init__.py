@@ -1,1 +1,1 @@
-"""Small types and conversions that every other floor uses."""
+"""Holds small types and conversions that depend on nothing else in Tidegate."""

@@ -1,4 +1,4 @@
-"""What is wrong with a definition, said with the path of the key."""
+"""Defines the errors for invalid input and for a process that cannot start."""
 
 import difflib
 from collections.abc import Iterable
@@ -20,11 +20,11 @@ class Invalid(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A clause that offers the likely word, or nothing if none is near."""
+    """Returns a "did you mean" clause to end a message with, or "" if no known word is near."""
     spellings = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word.lower()[:100], spellings, n=1)
     return f'; did you mean "{spellings[near[0]]}"?' if near else ""
 
 
 class CannotStart(Exception):
-    """Something that only the operator can put right."""
+    """A process cannot start, for a reason that only the operator can put right."""

@@ -1,4 +1,4 @@
-"""Files that only this user may read, such as the admin token and backups."""
+"""Writes files that only their owner may read, such as the admin token and backups."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import IO
 
 
 def kept_secret(path: Path) -> str:
-    """A random secret that is made on first use."""
+    """Returns the secret in this file, which is created with a random one on first use."""
     if not path.exists():
         write_private(path, secrets.token_hex(24) + "\n")
     return path.read_text().strip()
@@ -22,7 +22,7 @@ def write_private(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def private_file(path: Path) -> Iterator[IO[bytes]]:
-    """Only this user may read it, and it appears only when it is whole and on disk."""
+    """Opens a file for writing that appears at `path` only once it is whole and on disk."""
     draft = path.with_name(f"{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -31,7 +31,7 @@ def private_file(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
-        # A failed write names no file.
+        # The error of a failed write has no file name, which the operator needs to see.
         error.filename = error.filename or str(path)
         raise
     finally:

@@ -1,4 +1,4 @@
-"""Ranges of a queue, as pairs of sequences: `after < seq <= until`."""
+"""Computes with ranges of a queue. The pair `(after, until)` means `after < seq <= until`."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def merge(ranges: Iterable[Range]) -> list[Range]:
 
 
 def gaps(merged: Sequence[Range]) -> list[Range]:
-    """What is left when these are taken out."""
+    """Returns the ranges between 0 and END that the given ones do not cover."""
     left, after = [], 0
     for start, until in merged:
         if start > after:
@@ -35,7 +35,7 @@ def past(merged: list[Range], after: int) -> list[Range]:
 
 
 def find(merged: Sequence[Range], seq: int) -> int | None:
-    """The index of the range that holds a sequence."""
+    """Returns the index of the range that holds a sequence, or None if none does."""
     index = bisect_left(merged, (seq,)) - 1
     return index if index >= 0 and seq <= merged[index][1] else None
 

@@ -1,4 +1,4 @@
-"""The statuses of triggers and runs, and how several combine into one."""
+"""Defines the statuses of triggers and runs, and how several combine into one."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -21,17 +21,10 @@ class Status(StrEnum):
 
 
 _OPEN = (Status.SCHEDULED, Status.QUEUED, Status.RUNNING)
-_WORST_FIRST = (
-    *_OPEN,
-    Status.ERROR,
-    Status.ERROR_SKIP,
-    Status.CANCELLED,
-    Status.WARNING,
-    Status.SUCCESS,
-    Status.SKIPPED,
-)
+_FAILED = (Status.ERROR, Status.ERROR_SKIP, Status.CANCELLED)
+_WORST_FIRST = (*_OPEN, *_FAILED, Status.WARNING, Status.SUCCESS, Status.SKIPPED)
 
 
 def worst(statuses: Iterable[Status]) -> Status:
-    """The least advanced status or, if all are final, the worst."""
+    """Returns the least advanced status or, if all are final, the worst."""
     return min(statuses, key=_WORST_FIRST.index)

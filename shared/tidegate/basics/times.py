@@ -1,4 +1,4 @@
-"""Points in time as people write them."""
+"""Parses times and time zones as people write them, and recognises wrong clocks."""
 
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -11,7 +11,7 @@ CLOCK_SLACK = timedelta(seconds=60)
 
 
 def is_from_wrong_clock(stamp: datetime, now: datetime) -> bool:
-    """Whether something that has happened bears a time that has yet to come."""
+    """Tells whether a past event is stamped further in the future than drift can explain."""
     return stamp > now + CLOCK_SLACK
 
 
@@ -19,23 +19,21 @@ def zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name[:100])
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        hint = suggest(name, _zone_names())
-        raise ValueError(
-            f'"{name[:50]}" is not a time zone such as "Europe/Berlin"{hint}'
-        ) from None
+        message = f'"{name[:50]}" is not a time zone such as "Europe/Berlin"'
+        raise ValueError(message + suggest(name, _zone_names())) from None
 
 
 _zone_names = cache(available_timezones)
 
 
 def month(now: datetime, zone: str) -> tuple[str, datetime]:
-    """The calendar month's name, such as 2026-03, and its start."""
+    """Returns the name of the calendar month in this zone, such as 2026-03, and its start."""
     start = now.astimezone(ZoneInfo(zone)).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     return f"{start:%Y-%m}", start
 
 
 def parse(text: str, zone: str = "UTC") -> datetime:
-    """ISO 8601, in UTC. A time without an offset is read in `zone`."""
+    """Parses ISO 8601 and returns it in UTC. A time without an offset is read in `zone`."""
     try:
         time = datetime.fromisoformat(text.strip().upper())
     except ValueError:
@@ -48,6 +46,6 @@ def parse(text: str, zone: str = "UTC") -> datetime:
 
 
 def clock_time(text: str) -> datetime | None:
-    """A valid time as it stands, if it has no offset."""
+    """Returns a text that `parse` accepts as a naive time, or None if it has an offset."""
     time = datetime.fromisoformat(text.strip().upper())
     return None if time.tzinfo else time

@@ -1,4 +1,4 @@
-"""Durations and sizes as the project file writes them."""
+"""Parses durations, sizes and rates as the project file writes them."""
 
 import contextlib
 import re
@@ -34,7 +34,7 @@ def size(amount: int | str) -> int:
 
 
 def spacing(rate: str) -> float:
-    """The seconds between two starts, for a rate such as "10/s" or "100/5m"."""
+    """Returns the seconds between two starts at a rate such as "10/s" or "100/5m"."""
     count, _, period = (part.strip() for part in rate.partition("/"))
     with contextlib.suppress(ValueError, ZeroDivisionError):
         gap = seconds(period if period[:1].isdigit() else f"1{period}") / int(count)

@@ -1,4 +1,4 @@
-"""A body as text, in the charset that its sender declared."""
+"""Decodes a body as text, in the charset that its sender declared."""
 
 import codecs
 import contextlib
@@ -12,33 +12,33 @@ _PROLOG_BYTES = 512
 
 
 def charset(content_type: str, body: bytes) -> str:
-    """That of the Content-Type, else that of an XML prolog, else UTF-8."""
+    """Returns the charset of the Content-Type, else that of an XML prolog, else UTF-8."""
     return forms.known_charset(declared(content_type, body))
 
 
 def decode(content_type: str, body: bytes) -> str:
-    """Without a byte-order mark. Raises a UnicodeDecodeError that names the charset."""
-    with _naming(content_type, body) as encoding:
+    """Drops a byte-order mark. If the body is invalid, the UnicodeDecodeError names the charset."""
+    with _explaining_errors(content_type, body) as encoding:
         return body.decode(encoding).removeprefix("\ufeff")
 
 
 def check(content_type: str, body: bytes) -> None:
-    """Raises as `decode` does, but never holds all of a large text."""
-    with _naming(content_type, body) as encoding:
+    """Raises the errors that `decode` would, without holding all of a large text in memory."""
+    with _explaining_errors(content_type, body) as encoding:
         pieces = (body[start : start + MIB] for start in range(0, len(body), MIB))
         for _ in codecs.iterdecode(pieces, encoding):
             pass
 
 
 def as_utf8(content_type: str, body: bytes) -> bytes:
-    """Without a byte-order mark. What is declared as UTF-8 is not checked."""
+    """Recodes a body and drops its byte-order mark. One that claims UTF-8 is not validated."""
     if charset(content_type, body) == "utf-8":
         return body.removeprefix(codecs.BOM_UTF8)
     return decode(content_type, body).encode()
 
 
 @contextlib.contextmanager
-def _naming(content_type: str, body: bytes) -> Iterator[str]:
+def _explaining_errors(content_type: str, body: bytes) -> Iterator[str]:
     named = declared(content_type, body)
     encoding = forms.known_charset(named)
     try:

@@ -1,6 +1,7 @@
-"""Bodies that Tidegate sends, encoded as their Content-Type says."""
+"""Encodes the bodies that Tidegate sends, as their Content-Type says."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote_plus
@@ -11,7 +12,7 @@ from tidegate.bodies import charsets, forms
 
 
 def encode(body: Any, content_type: str) -> tuple[str, bytes]:
-    """The content type to send, and the bytes. What is not text goes as a form or as JSON."""
+    """Returns the content type and bytes to send. Anything but text goes as a form or JSON."""
     if isinstance(body, str):
         content_type = content_type or "text/plain; charset=utf-8"
         # Where the Content-Type names no charset, a reader follows an XML prolog.
@@ -32,11 +33,8 @@ def encode(body: Any, content_type: str) -> tuple[str, bytes]:
 
 
 def encode_form(fields: Iterable[tuple[str, Any]], content_type: str) -> bytes:
-    pairs = (
-        f"{form_text(name, content_type)}={form_text(as_text(value), content_type)}"
-        for name, value in fields
-    )
-    return "&".join(pairs).encode()
+    quoted = partial(form_text, content_type=content_type)
+    return "&".join(f"{quoted(name)}={quoted(as_text(value))}" for name, value in fields).encode()
 
 
 def encode_text(text: str, content_type: str) -> bytes:

@@ -1,6 +1,6 @@
-"""Query strings and form bodies, with repeated keys and empty values kept.
+"""Parses query strings and forms, keeping repeated keys and empty values, and encodes multipart.
 
-Bytes that do not fit the charset become lone surrogates, so that a reader can tell.
+Bytes that do not fit the charset become lone surrogates, which `is_readable` detects.
 """
 
 import codecs
@@ -17,11 +17,11 @@ from tidegate.basics.units import KIB
 MAX_FIELDS = 10_000
 URLENCODED, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _LONGEST_FILE_NAME = 255
-# Python's codecs that are not charsets.
+# Python accepts these names as codecs, but they are not charsets.
 _NO_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined")
-_UNFIT = re.compile("[\ud800-\udfff]")
-# Ends before an escape, never within one.
-_STRETCH = re.compile(rb".{1,16384}[^%]*", re.DOTALL)
+_UNDECODED_BYTE = re.compile("[\ud800-\udfff]")
+# A chunk ends just before a percent escape, so that no escape is cut in two.
+_CHUNK = re.compile(rb".{1,16384}[^%]*", re.DOTALL)
 
 
 class BadForm(ValueError):
@@ -41,7 +41,7 @@ def media_type(content_type: str) -> str:
 
 
 def charset(content_type: str, default: str = "utf-8") -> str:
-    """The declared charset, if it is one that Python knows."""
+    """Returns the declared charset if Python knows it, and otherwise the default."""
     return known_charset(declared_charset(content_type), default)
 
 
@@ -68,12 +68,12 @@ def decode(data: bytes, encoding: str) -> str:
 
 
 def readable(text: str) -> str:
-    """With U+FFFD for each byte that did not fit."""
-    return _UNFIT.sub("\ufffd", text)
+    """Puts U+FFFD in place of each byte that did not fit the charset."""
+    return _UNDECODED_BYTE.sub("\ufffd", text)
 
 
 def is_readable(text: str) -> bool:
-    return text.isascii() or not _UNFIT.search(text)
+    return text.isascii() or not _UNDECODED_BYTE.search(text)
 
 
 def pairs(text: str, encoding: str = "utf-8") -> list[tuple[str, str]]:
@@ -88,21 +88,21 @@ def _pairs(data: bytes, encoding: str) -> list[tuple[str, str]]:
 
 
 def _unquote(data: bytes, encoding: str) -> str:
-    """By stretches, because urllib makes an object of each escape and keeps them all."""
+    """Works in chunks, because urllib makes an object of each escape and keeps them all."""
     data = data.replace(b"+", b" ")
     if b"%" in data:
-        data = b"".join([unquote_to_bytes(stretch[0]) for stretch in _STRETCH.finditer(data)])
+        data = b"".join([unquote_to_bytes(chunk[0]) for chunk in _CHUNK.finditer(data)])
     return decode(data, encoding)
 
 
 def parts(content_type: str, body: IO[bytes], *, contents: bool = True) -> list[Part]:
-    """A form's fields and files; other bodies have none. Without `contents`, files are empty."""
+    """Returns the fields and files, if the body is a form. Files are empty unless `contents`."""
     body.seek(0)
     kind, encoding = media_type(content_type), charset(content_type)
     if kind == URLENCODED:
         data = body.read()
         if encoding.startswith(("utf-16", "utf-32")):
-            # In these, "&" and "=" are not single bytes.
+            # In these charsets "&" and "=" are not single bytes, so the body is recoded first.
             data, encoding = readable(decode(data, encoding)).encode(), "utf-8"
         # A form that was typed into a file may have a byte-order mark and a last line break.
         return list(_pairs(data.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n"), encoding))
@@ -133,7 +133,7 @@ def _multipart(boundary: str, body: IO[bytes], encoding: str, contents: bool) ->
 
 
 def encode(fields: Iterable[Part]) -> tuple[str, bytes]:
-    """A multipart body and its content type."""
+    """Returns the content type and the body of a multipart form with these fields."""
     boundary, pieces = new_id(), []
     for name, value in fields:
         disposition = f"form-data; name={multipart.content_disposition_quote(name)}"
@@ -146,7 +146,7 @@ def encode(fields: Iterable[Part]) -> tuple[str, bytes]:
 
 
 def safe_filename(name: str) -> str:
-    """The last part of a sender's file name, which cannot leave its folder."""
+    """Reduces a sender's file name to its last part, so that it cannot leave its folder."""
     name = re.sub(r"[\x00-\x1f\x7f]", "_", re.split(r"[/\\]", name)[-1])
     # The end is kept, because the extension matters most.
     name = name.encode(errors="replace")[-_LONGEST_FILE_NAME:].decode(errors="ignore")

@@ -39,7 +39,7 @@ class Document:
         self._root = _scan(_whole, _mask(self.data))
 
     def at(self, path: Sequence[str]) -> bytes | None:
-        """The value as it was written, or None if it is absent."""
+        """Returns the value at this path as it was written, or None if it is absent."""
         buffer = bytearray(self._root) if self._masked else None
         value = self._root if buffer is None else Raw(buffer)
         for key in path:
@@ -51,12 +51,12 @@ class Document:
 
 
 def members(data: bytes) -> dict[str, bytes]:
-    """Of an object. Raises ValueError for anything else."""
+    """Returns the unparsed members of a JSON object. Other JSON raises ValueError."""
     return {key: bytes(raw) for key, raw in _scan(_table, mend(data)).items()}
 
 
 def mend(data: bytes) -> bytes:
-    """JavaScript leaves half an emoji where it cuts a string. That becomes U+FFFD."""
+    """Turns half an emoji, which JavaScript leaves where it cuts a string, into U+FFFD."""
     if not _SURROGATE.search(data):
         return data
     mended = bytearray(data)
@@ -67,19 +67,19 @@ def mend(data: bytes) -> bytes:
 
 
 def _mask(data: bytes) -> bytes:
-    """An empty array of the same length fits wherever such a number does, and within a string."""
+    """Hides NaN and Infinity behind empty arrays of equal length, valid inside strings too."""
     for number in _NON_FINITE:
         data = data.replace(number, b"[%s]" % (b" " * (len(number) - 2)))
     return data
 
 
 def _child(value: Raw, key: str) -> Raw:
-    """Empty if there is none."""
+    """Returns the member or item that the key names, or an empty Raw if there is none."""
     opening = bytes(memoryview(value)[:1])
     if opening == b"{":
-        decoder = _member(key)
+        decoder = _member_decoder(key)
     elif opening == b"[" and key.isascii() and key.isdecimal():
-        decoder = _item(int(key))
+        decoder = _item_decoder(int(key))
     else:
         return Raw()
     child: Raw = _scan(decoder, value).value
@@ -94,20 +94,19 @@ def _scan(decoder: "msgspec.json.Decoder[Any]", data: bytes | Raw) -> Any:
         raise ValueError("it is nested too deeply") from None
     finally:
         if len(data) > MIB and threading.current_thread() is not threading.main_thread():
-            # The event loop could not run during the scan, so it gets as long before the next.
+            # The scan held the GIL, so the event loop now gets as much time as the scan took.
             time.sleep(time.thread_time() - began)
 
 
 @lru_cache(maxsize=4096)
-def _member(key: str) -> "msgspec.json.Decoder[Any]":
-    return msgspec.json.Decoder(
-        msgspec.defstruct("Member", [("value", Raw, Raw())], rename={"value": key})
-    )
+def _member_decoder(key: str) -> "msgspec.json.Decoder[Any]":
+    member = msgspec.defstruct("Member", [("value", Raw, Raw())], rename={"value": key})
+    return msgspec.json.Decoder(member)
 
 
 @lru_cache(maxsize=256)
-def _item(index: int) -> "msgspec.json.Decoder[Any]":
-    """Keeps the items up to this one, and passes over the others."""
+def _item_decoder(index: int) -> "msgspec.json.Decoder[Any]":
+    """Returns a decoder that reads an array up to this index and passes over the rest."""
     if index > MAX_INDEX:
         raise ValueError(f"an index is at most {MAX_INDEX}")
     names = [*(f"before{n}" for n in range(index)), "value"]

@@ -1,4 +1,4 @@
-"""The catalog: all definitions and which flows are active, folded from the definitions stream."""
+"""Defines the catalog, which holds all definitions and knows which flows are active."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,15 +11,8 @@ from msgspec.structs import asdict
 
 from tidegate.basics import ranges, times
 from tidegate.basics.ranges import Range
-from tidegate.model import subjects
-from tidegate.model.events import (
-    AppliedFlow,
-    AppliedWebhook,
-    Discard,
-    LaneState,
-    Stop,
-    WebhookDeactivated,
-)
+from tidegate.model import events, subjects
+from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, LaneState, Stop
 from tidegate.model.rotations import Rotations
 from tidegate.model.subjects import Lane
 from tidegate.project.definitions import General, Project, Variable
@@ -27,17 +20,17 @@ from tidegate.project.schedules.timetable import Timetable
 
 
 class Switch(NamedTuple):
-    """`activation` is the revision at which the flow was last activated."""
+    """Says whether a flow is on. `activation` is the revision of its last activation."""
 
     activation: int = 0
     off_because: str | None = None
-    # When it last went from off to on. It catches up no tick from before.
+    # This is when the flow last went from off to on. Ticks from before are not caught up.
     on_since: datetime | None = None
     off_since: datetime | None = None
 
 
 class Dropper(NamedTuple):
-    """The flow for which triggers were discarded. Without one it is every flow."""
+    """Names the flow for which triggers were discarded. None stands for every flow."""
 
     flow: str | None = None
     flow_id: str | None = None
@@ -46,25 +39,25 @@ class Dropper(NamedTuple):
 @dataclass(frozen=True)
 class Catalog:
     revision: int = 0
-    # That of the last apply, which loads every flow's Python code afresh.
+    # This is the revision of the last apply, which loads every flow's Python code afresh.
     code_revision: int = 0
-    # By id, the flows whose code was loaded again since, and at which revision.
+    # A flow whose code was loaded again since then has the revision of that here, by its id.
     reloads: Mapping[str, int] = field(default_factory=dict)
     general: General = field(default_factory=General)
     variables: Mapping[str, Variable] = field(default_factory=dict)
     webhooks: Mapping[str, AppliedWebhook] = field(default_factory=dict)
     flows: Mapping[str, AppliedFlow] = field(default_factory=dict)
     switches: Mapping[str, Switch] = field(default_factory=dict)
-    # What the file said when it was last applied.
+    # This is what the project file said when it was last applied.
     file: Project = field(default_factory=Project)
-    # These three outlast a removal, so that what is put back is as its senders know it.
-    # Generated paths and URL trigger ids go by keys such as `webhooks.orders`.
+    # The next three outlast a removal, so a webhook or flow that is put back works as before.
+    # Generated paths and URL trigger ids are kept by keys such as `webhooks.orders`.
     generated: Mapping[str, str] = field(default_factory=dict)
     rotations: Rotations = field(default_factory=dict)
     last_runtimes: Mapping[str, datetime] = field(default_factory=dict)
     discards: tuple[Discard, ...] = ()
-    # The deactivated webhooks, by id.
-    closed: Mapping[str, WebhookDeactivated] = field(default_factory=dict)
+    # Each deactivated webhook has the event that closed it here, by the webhook's id.
+    closed: Mapping[str, events.WebhookDeactivated] = field(default_factory=dict)
 
     @property
     def timezone(self) -> str:
@@ -117,7 +110,7 @@ class Catalog:
         return self.reloads.get(flow_id or "", self.code_revision)
 
     def flow_of(self, lane: Lane) -> AppliedFlow | None:
-        """None once the flow is removed, even if another has taken its name."""
+        """Returns None once the lane's flow is removed, even if another has taken its name."""
         flow = self.flows.get(lane.flow)
         return flow if flow and flow.id == lane.flow_id else None
 
@@ -132,13 +125,12 @@ class Catalog:
         return [subjects.webhook_queue(webhook.id, lane) for lane in range(webhook.lanes)]
 
     def queues(self, flow: AppliedFlow, lane: Lane) -> list[str]:
-        """The queues that feed one lane of a flow, its webhook's first."""
+        """Returns the queues that feed one lane of a flow, with its webhook's queue first."""
         webhook = self.webhook_of(flow)
         fed = [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
         return fed if lane.number else fed + own_queues(flow)
 
     def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
-        """The lanes that one queue feeds."""
         owner = subjects.queue_owner(queue)
         if webhook := self.webhooks_by_id.get(owner):
             number = subjects.queue_lane(queue)
@@ -148,7 +140,7 @@ class Catalog:
 
     @cached_property
     def dropped(self) -> dict[str, dict[Dropper, list[Range]]]:
-        """The discards by queue, merged once: tens of thousands are too many for each look."""
+        """Holds the discards by queue. They are merged once, as there can be tens of thousands."""
         found: dict[str, dict[Dropper, list[Range]]] = {}
         for d in self.discards:
             found.setdefault(d.queue, {}).setdefault(Dropper(d.flow, d.flow_id), []).append(d.range)
@@ -159,7 +151,7 @@ class Catalog:
         return {}
 
     def kept(self, queue: str, flow_id: str | None, after: int = 0) -> list[Range]:
-        """The parts of a queue that were dropped neither for this flow nor for every flow."""
+        """Returns the ranges of a queue that were discarded neither for this flow nor for all."""
         if queue not in self.dropped:
             return [(after, ranges.END)]
         if (queue, flow_id) not in self._kept:
@@ -171,21 +163,21 @@ class Catalog:
         return max(flow.places.get(queue, 0), state.places.get(queue, 0))
 
     def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Range]:
-        """The parts of a queue that a flow has yet to deal with."""
+        """Returns the ranges of a queue that a flow has yet to deal with."""
         return self.kept(queue, flow.id, self.place(flow, state, queue))
 
     def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Range]:
-        """The parts of a queue that wait for a flow to be attached."""
+        """Returns the ranges of a webhook's queue that wait for a flow to be attached."""
         return self.kept(queue, None, webhook.places.get(queue, 0))
 
     def parks(self, flow: AppliedFlow) -> bool:
-        # One caller's bad request must not keep the next from being answered.
+        # A flow that responds parks by default, so one bad request does not block the next sender.
         webhook = self.webhook_of(flow)
         default = "park" if webhook and webhook.definition.reply == "flow" else "stop"
         return (flow.definition.on_error or default) == "park"
 
     def active_lanes(self, queue: str) -> list[Lane]:
-        """The lanes that a new trigger in this queue gives work to."""
+        """Returns the lanes that a new trigger in this queue gives work to."""
         return [
             lane
             for flow, lane in self.readers(queue)
@@ -198,7 +190,7 @@ class Catalog:
         return Timetable(schedule, self.timezone, flow.anchor) if schedule and flow.anchor else None
 
     def ticks_count_from(self, flow: AppliedFlow) -> datetime | None:
-        """None while the flow has no schedule or is switched off."""
+        """Returns None while the flow has no schedule or is switched off."""
         switch = self.switch(flow)
         if flow.scheduled_at is None or switch.off_because:
             return None
@@ -210,7 +202,7 @@ class Catalog:
         return known or (times.parse(initial, self.timezone) if initial else None)
 
     def stop(self, flow: AppliedFlow, state: LaneState) -> Stop | None:
-        """The failure that holds a lane back, unless the flow was activated since."""
+        """Returns the failure that holds a lane back, unless the flow was activated since."""
         stop = state.stop
         return stop if stop and stop.activation >= self.switch(flow).activation else None
 
@@ -221,11 +213,8 @@ class Catalog:
 
 
 def own_queues(flow: AppliedFlow) -> list[str]:
-    return [
-        subjects.manual_queue(flow.id),
-        subjects.call_queue(flow.id),
-        subjects.tick_queue(flow.id),
-    ]
+    manual, calls = subjects.manual_queue(flow.id), subjects.call_queue(flow.id)
+    return [manual, calls, subjects.tick_queue(flow.id)]
 
 
 def starts_run(flow: AppliedFlow, queue: str) -> bool:

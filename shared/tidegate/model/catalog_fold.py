@@ -1,25 +1,12 @@
-"""How each event of the definitions stream changes the catalog."""
+"""Applies each event of the definitions stream to the catalog."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from tidegate.model import rotations
-from tidegate.model.catalog import (
-    Catalog,
-    Switch,
-)
-from tidegate.model.events import (
-    AppliedFlow,
-    DefinitionsChanged,
-    DiscardsForgotten,
-    Event,
-    FlowActivated,
-    FlowDeactivated,
-    TriggersDiscarded,
-    WebhookDeactivated,
-    WebhookDeleted,
-)
+from tidegate.model import events, rotations
+from tidegate.model.catalog import Catalog, Switch
+from tidegate.model.events import AppliedFlow, DefinitionsChanged, Event, WebhookDeactivated
 from tidegate.project import flat_table
 from tidegate.project.definitions import Project
 
@@ -29,26 +16,26 @@ T = TypeVar("T")
 def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
     changed = replace(catalog, revision=revision)
     match event:
-        case DefinitionsChanged():
+        case events.DefinitionsChanged():
             return _remembering(_redefined(changed, event), event)
-        case FlowActivated():
+        case events.FlowActivated():
             before = catalog.switches.get(event.flow_id, Switch())
             on_since = event.activated_at if before.off_because else before.on_since
             switches = {**catalog.switches, event.flow_id: Switch(revision, None, on_since)}
             closed = _revived(catalog, filter(None, [catalog.flows.get(event.flow)]))
             reloads = {**catalog.reloads, event.flow_id: revision}
             return replace(changed, reloads=reloads, switches=switches, closed=closed)
-        case FlowDeactivated():
+        case events.FlowDeactivated():
             before = catalog.switches.get(event.flow_id, Switch())
             off = before._replace(off_because=event.reason, off_since=event.deactivated_at)
             return replace(changed, switches={**catalog.switches, event.flow_id: off})
-        case WebhookDeactivated():
+        case events.WebhookDeactivated():
             return replace(changed, closed={**catalog.closed, event.webhook_id: event})
-        case WebhookDeleted():
+        case events.WebhookDeleted():
             return replace(changed, webhooks=_merged(catalog.webhooks, {event.webhook: None}))
-        case TriggersDiscarded():
+        case events.TriggersDiscarded():
             return replace(changed, discards=(*catalog.discards, *event.discards))
-        case DiscardsForgotten():
+        case events.DiscardsForgotten():
             ends = {(d.queue, d.flow_id): d.range[1] for d in event.discards}
             left = (d for d in catalog.discards if d.range[1] > ends.get((d.queue, d.flow_id), 0))
             return replace(changed, discards=tuple(left))
@@ -115,6 +102,7 @@ def _remembering(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
 
 
 def _revived(catalog: Catalog, flows: Iterable[AppliedFlow]) -> Mapping[str, WebhookDeactivated]:
+    """Returns the deactivated webhooks that remain once those of these flows are open again."""
     webhooks = filter(None, map(catalog.webhook_of, flows))
     return _merged(catalog.closed, {webhook.id: None for webhook in webhooks})
 

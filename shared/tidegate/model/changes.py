@@ -1,4 +1,4 @@
-"""Decides what an apply or an edit changes. Pure: `apply` supplies the queues' state."""
+"""Decides what an apply or an edit changes. `store.apply` reads the queues' state for it."""
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -29,22 +29,22 @@ class Change(Record, frozen=True):
 
 
 class QueueState(NamedTuple):
-    """The state of the queues that a change detaches flows from."""
+    """Describes the queues that a change detaches flows from."""
 
-    # The trigger stream's last sequence.
+    # This is the last sequence of the trigger stream.
     end: int
-    # The queues in which something waits, each with the name of the flow that it waits for.
+    # Each pair names a flow, or None for no flow, and a queue in which triggers wait for it.
     waiting: Collection[tuple[str | None, str]]
-    # For each flow that the change affects, its places.
+    # Each flow that the change affects has its places here, by its name.
     places: Mapping[str, Places]
-    # Those of them that have a webhook's cycle in progress.
+    # These affected flows are in a cycle for one of a webhook's triggers.
     running: Collection[str] = ()
-    # Those of them in which a run has set the last run time.
+    # An affected flow is listed here if one of its runs has set the last run time.
     last_runtimes: Mapping[str, datetime] = MappingProxyType({})
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
-    """The objection to a file that is probably empty by mistake, or another project's."""
+    """Returns an objection if the file is probably empty by mistake, or another project's."""
     if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.webhooks:
         return []
     flows = len(catalog.flows.keys() - wanted.flows)
@@ -70,7 +70,7 @@ def compare(before: Project, after: Project) -> list[Change]:
 
 
 def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
-    """The flows that the change removes or takes off their webhook."""
+    """Returns the flows that the change removes or takes off their webhook."""
     return [
         flow
         for name, flow in catalog.flows.items()
@@ -79,7 +79,7 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
 
 
 def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
-    """The webhooks whose triggers the change shares out among lanes in another way."""
+    """Returns the webhooks whose triggers the change shares out among lanes in another way."""
     kept = (w for name, w in catalog.webhooks.items() if name in wanted.webhooks)
     return [w for w in kept if w.definition.order != wanted.webhooks[w.name].order]
 
@@ -94,12 +94,12 @@ def decide(
     discard_waiting: bool,
     objections: Sequence[str] = (),
 ) -> DefinitionsChanged:
-    """`objections` are the caller's own reasons to ask, which `force` overrules."""
+    """Returns the event to store. `objections` raise NeedsConsent unless `force` is set."""
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
     webhooks = _webhooks(catalog, wanted, backlog, gone, now)
     discards = _discards(catalog, wanted, backlog, gone)
-    stranded = [_who(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
+    stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
         reasons.append(
@@ -114,11 +114,10 @@ def decide(
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))
     ids = _url_ids(catalog, wanted)
-    flows = {
-        name: replace(_flow(catalog, name, wanted, webhooks, backlog, gone), url_id=ids.get(name))
-        for name in wanted.flows
-    }
-    flows = {name: _timed(catalog, flow, wanted.timezone, now) for name, flow in flows.items()}
+    flows = {}
+    for name in wanted.flows:
+        flow = replace(_flow(catalog, name, wanted, webhooks, backlog, gone), url_id=ids.get(name))
+        flows[name] = _with_schedule_times(catalog, flow, wanted.timezone, now)
     return DefinitionsChanged(
         by="api",
         general=wanted.general if wanted.general != catalog.general else None,
@@ -132,17 +131,16 @@ def decide(
 
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     removed = dict.fromkeys(before.keys() - after.keys())
-    return removed | {
-        name: item for name, item in after.items() if not same(before.get(name), item)
-    }
+    changed = {name: item for name, item in after.items() if not same(before.get(name), item)}
+    return removed | changed
 
 
 def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> bool:
     return any(flow.name not in gone for flow in catalog.attached(webhook))
 
 
-def _unread(catalog: Catalog, webhook: AppliedWebhook, backlog: QueueState) -> Places:
-    """Where a webhook's queues stand once all its flows have left."""
+def _places_left(catalog: Catalog, webhook: AppliedWebhook, backlog: QueueState) -> Places:
+    """Returns where a webhook's next flow will start, once all its present flows have left."""
     flows = catalog.attached(webhook)
     places = [backlog.places[flow.name] for flow in flows] or [webhook.places]
     return {q: min(p.get(q, 0) for p in places) for q in catalog.webhook_queues(webhook)}
@@ -164,7 +162,7 @@ def _webhooks(
             lanes=max(old.lanes, definition.lanes),
         )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
-            webhooks[name] = replace(webhooks[name], places=_unread(catalog, old, backlog))
+            webhooks[name] = replace(webhooks[name], places=_places_left(catalog, old, backlog))
     return webhooks
 
 
@@ -181,15 +179,17 @@ def _flow(
         return replace(old, definition=definition)
     places: Places = {}
     if webhook := webhooks.get(definition.webhook or ""):
-        # Beside other flows it starts from now; on a webhook that had none it gets what waited.
+        # A flow that joins others starts from now. A webhook's only flow gets what has waited.
         shared = _keeps_a_flow(catalog, webhook, gone)
         queues = catalog.webhook_queues(webhook)
         places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
     return AppliedFlow(old.id if old else short_id(), name, definition, places)
 
 
-def _timed(catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime) -> AppliedFlow:
-    """Saving a flow again moves neither its interval nor the time from which ticks count."""
+def _with_schedule_times(
+    catalog: Catalog, flow: AppliedFlow, zone: str, now: datetime
+) -> AppliedFlow:
+    """Sets the anchor and when ticks start to count. Saving a flow unchanged moves neither."""
     old, new = catalog.flows.get(flow.name), flow.definition.schedule
     if new is None:
         return replace(flow, anchor=None, scheduled_at=None)
@@ -221,14 +221,14 @@ def _addresses(
     in_force: Mapping[str, str | None],
     clash: str,
 ) -> dict[str, str]:
-    """A name that chooses no address gets the one that was once generated for it."""
+    """Returns each name's address: the chosen one, else the one once generated, else a new one."""
     addresses, taken = {}, set(filter(None, chosen.values()))
     for name, address in chosen.items():
         known = None if address else catalog.generated.get(f"{table}.{name}")
         if known in taken:
             if known == in_force.get(name):
                 raise Invalid([Fault(table, clash)])
-            # Another has chosen it while this name was away, and has its senders now.
+            # Another name chose this address while this one was removed, and has its senders now.
             known = None
         addresses[name] = address or known or secrets.token_hex(20)
     return addresses
@@ -237,7 +237,7 @@ def _addresses(
 def _discards(
     catalog: Catalog, wanted: Project, backlog: QueueState, gone: set[str]
 ) -> list[Discard]:
-    """What no flow will take. Triggers stay in a webhook that merely loses its last flow."""
+    """Lists what no flow will take. A webhook that only loses its last flow keeps its triggers."""
     discards, shuffled = [], {webhook.name for webhook in reordered(catalog, wanted)}
     for webhook in catalog.webhooks.values():
         removed = webhook.name not in wanted.webhooks
@@ -259,10 +259,8 @@ def _discards(
     return discards
 
 
-def _who(catalog: Catalog, discard: Discard) -> str:
+def _owner(catalog: Catalog, discard: Discard) -> str:
     if discard.flow:
         return f'flow "{discard.flow}"'
-    names = (
-        w.name for w in catalog.webhooks.values() if discard.queue in catalog.webhook_queues(w)
-    )
-    return f'webhook "{next(names)}"'
+    webhook = catalog.webhooks_by_id[subjects.queue_owner(discard.queue)]
+    return f'webhook "{webhook.name}"'

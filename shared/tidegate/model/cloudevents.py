@@ -1,4 +1,4 @@
-"""Events as CloudEvents 1.0 JSON documents."""
+"""Encodes and decodes events as CloudEvents 1.0 JSON documents."""
 
 import contextlib
 from collections.abc import Iterator
@@ -50,21 +50,20 @@ _decoder: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder(reduce(or_, _envelo
 
 def encode(event: Event, service: str) -> bytes:
     source, kind = f"/tidegate/{service}", type(event).__name__
-    return _encoder.encode(
-        _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
-    )
+    wrapped = _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
+    return _encoder.encode(wrapped)
 
 
 def without_body(document: bytes) -> bytes:
-    """A trigger's document for those who need no body, and would spend most of their time on it."""
-    # Within a string every quote is escaped, and base64 has none.
+    """Cuts the body out of a trigger's document, because decoding it takes most of the time."""
+    # A plain search is safe, because a quote within a string is escaped and base64 has none.
     key = document.find(_BODY)
     end = document.find(b'"', key + len(_BODY)) if key >= 0 else -1
     return document if end < 0 else document[:key] + document[end + 1 :]
 
 
 def decode(document: bytes) -> Event | Unreadable | None:
-    """None for a type that this release does not know."""
+    """Returns None for a type that this release does not know, and never raises on damage."""
     try:
         event: Event = _decoder.decode(document).data
     except (ValueError, RecursionError) as error:

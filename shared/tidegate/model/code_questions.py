@@ -1,4 +1,4 @@
-"""What a gateway asks the runners about Python code during an apply, and what they answer."""
+"""Defines what a gateway asks the runners about Python code during an apply, and their answers."""
 
 from msgspec import Struct
 
@@ -9,15 +9,15 @@ PULSE_SECONDS = 1.0
 
 
 class TryImports(Struct, tag=True):
-    """Before the apply: can these functions be imported from the project's folder as it is now?"""
+    """Asks, before an apply, whether these functions import from the project's folder now."""
 
     functions: list[str]
-    # Those of the new definitions, which are kept from the imports and masked in their errors.
+    # The new definitions' secrets are hidden from the imported code and masked in its errors.
     secrets: list[Variable]
 
 
 class LoadCode(Struct, tag=True):
-    """After the apply: which code do you run, once you have reached this revision?"""
+    """Asks, after an apply, which code a runner runs once it has reached this revision."""
 
     revision: int
 
@@ -30,9 +30,9 @@ class ImportFailure(Struct):
 
 class Answer(Struct):
     runner: str
-    # That of the Python files. None while the runner is still at work.
+    # This is the digest of the Python files, or None while the runner is still at work.
     digest: str | None = None
-    # The host and the folder in which it found them.
+    # This names the host and the folder in which the runner found the files.
     where: str = ""
     failures: list[ImportFailure] = []
 

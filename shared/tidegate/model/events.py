@@ -1,4 +1,4 @@
-"""Every event in the log. `cloudevents` wraps them for storage."""
+"""Defines every event in the log. `cloudevents` wraps them for storage."""
 
 from datetime import datetime
 from typing import Literal
@@ -8,13 +8,13 @@ from tidegate.basics.statuses import Status
 from tidegate.model.subjects import Lane
 from tidegate.project.definitions import Flow, General, Kind, Project, Record, Variable, Webhook
 
-# For each queue's subject, the sequence of the last trigger that is dealt with.
+# Places map each queue's subject to the sequence of the last trigger that has been dealt with.
 Places = dict[str, int]
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
 class Event(Record, frozen=True):
-    """Its class name is its CloudEvents type."""
+    """An event's class name is its CloudEvents type."""
 
 
 # The definitions stream
@@ -25,10 +25,10 @@ class AppliedWebhook(Record, frozen=True):
     name: str
     path: str
     definition: Webhook
-    # Where the next flow starts, while none is attached.
+    # While no flow is attached, these are the places at which the next one will start.
     places: Places = {}
     unattached_at: datetime | None = None
-    # The most that it has ever had: a gateway may store into a lane just after it was removed.
+    # This never shrinks, because a gateway may store into a lane just after it was removed.
     lanes: int = 1
 
     def url(self, base_url: str) -> str:
@@ -39,10 +39,10 @@ class AppliedFlow(Record, frozen=True):
     id: str
     name: str
     definition: Flow
-    # Where it started when it was attached to its webhook.
+    # The flow started from these places when it was attached to its webhook.
     places: Places = {}
     url_id: str | None = None
-    # Where its interval counts from, and from when its present schedule's ticks count.
+    # An interval counts from `anchor`. The present schedule's ticks count from `scheduled_at`.
     anchor: datetime | None = None
     scheduled_at: datetime | None = None
 
@@ -67,21 +67,21 @@ class Discard(Record, frozen=True):
 
 
 class DefinitionsChanged(Event, frozen=True):
-    """One apply or one edit through the API. Null removes."""
+    """Records one apply, or one edit through the API. A null entry removes that name."""
 
     by: Literal["file", "api"]
     general: General | None = None
     variables: dict[str, Variable | None] = {}
     webhooks: dict[str, AppliedWebhook | None] = {}
     flows: dict[str, AppliedFlow | None] = {}
-    # Digests of what the file now says, for each key that changed in it.
+    # Each key that changed in the project file has the digest of its new value here.
     filed: dict[str, str | None] = {}
-    # What it says for those of them in which an edit through the API stays in force.
+    # Where an edit through the API stays in force for such a key, this keeps the file's value.
     file: Project | None = None
-    # By name, for the flows that it removes. Their history may be purged before they return.
+    # Removed flows leave their last run times here, as their history may go before they return.
     last_runtimes: dict[str, datetime] = {}
     discards: list[Discard] = []
-    # A large change stands in this object instead.
+    # A change too large for one message is stored in the object of this name instead.
     object: str | None = None
 
 
@@ -117,7 +117,7 @@ class TriggersDiscarded(Event, frozen=True):
 
 
 class DiscardsForgotten(Event, frozen=True):
-    """For each one's queue and flow, the discards that end by its `until` are history now."""
+    """For each entry's queue and flow, the catalog drops the discards that end by its `until`."""
 
     discards: list[Discard]
 
@@ -129,7 +129,7 @@ class TriggerEvent(Event, frozen=True):
     trigger_id: str
     kind: Kind
     received_at: datetime
-    # The definitions that the gateway knew. No runner uses older ones for this trigger.
+    # The gateway knew this revision of the catalog. No runner uses an older one for this trigger.
     revision: int
     webhook: str | None = None
     flow: str | None = None
@@ -138,31 +138,30 @@ class TriggerEvent(Event, frozen=True):
     query: str = ""
     size: int = 0
     body: bytes = b""
-    # A large body stands in this object instead.
+    # A large body is stored in the object of this name instead of in `body`.
     object: str | None = None
     due_at: datetime | None = None
     actual_runtime: datetime | None = None
     last_runtime: datetime | None = None
     sets_last_runtime: bool = False
-    # Of a start by another flow: the variables that hold what that flow's caller sent.
+    # If another flow started this one, these variables hold what that flow's caller sent.
     from_caller: list[str] = []
-    # A hash of its order key, which chooses the lane.
+    # This hash of the trigger's order key chooses its lane.
     key: int = 0
-    # The gateway whose caller waits for the flow's reply.
+    # This names the gateway at which the sender waits for the flow's response.
     reply_to: str | None = None
     replay_of: str | None = None
-    # Of a replay for some of a webhook's flows: their ids. The other flows pass over it.
+    # A replay for only some of a webhook's flows lists their ids. The other flows pass over it.
     only_for: list[str] = []
-    # The span in which the gateway received it, if traces are on.
+    # If traces are on, this identifies the span in which the gateway received the trigger.
     traceparent: str | None = None
 
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
 
     def as_received(self) -> "TriggerReceived":
-        return TriggerReceived(
-            **{name: getattr(self, name) for name in TriggerEvent.__struct_fields__}
-        )
+        fields = {name: getattr(self, name) for name in TriggerEvent.__struct_fields__}
+        return TriggerReceived(**fields)
 
     @property
     def content_type(self) -> str:
@@ -177,14 +176,14 @@ class TriggerReceived(TriggerEvent, frozen=True):
 
 
 class RunDue(TriggerEvent, frozen=True):
-    """A tick, or a delayed trigger whose time has come, whole.
+    """Records a tick, or holds the whole of a delayed trigger whose time has come.
 
     A tick that names a webhook only lets its flow take triggers from that webhook's queue.
     """
 
-    # How many instants it stands for, after downtime.
+    # After downtime, one tick can stand for this many instants of its schedule.
     ticks: int = 1
-    # No instant up to here is still to come, if that is later than `due_at`.
+    # If set, the schedule has been dealt with up to this time, which is later than `due_at`.
     through: datetime | None = None
 
 
@@ -195,12 +194,12 @@ class TickSkipped(Event, frozen=True):
     reason: str
     ticks: int = 1
     through: datetime | None = None
-    # The sequence of the last RunDue before it.
+    # This is the sequence of the last RunDue before this event.
     last_due: int = 0
 
 
 class DelayEnded(Event, frozen=True):
-    """Stored in one batch with RunDue. Its guard lets only one scheduler release a trigger."""
+    """This is stored in one guarded batch with RunDue, so only one scheduler releases a trigger."""
 
     trigger_id: str
 
@@ -224,11 +223,11 @@ class Stop(Record, frozen=True):
 
 
 class Failure(Record, frozen=True):
-    """How the trigger at the head of a queue has fared."""
+    """Counts the failed attempts at the trigger at the head of a queue."""
 
     seq: int
     attempts: int
-    # These three hold while it waits for a retry.
+    # The fields below matter only while the trigger waits for a retry.
     retry_at: datetime | None = None
     retries: int = 0
     since: datetime | None = None
@@ -236,7 +235,7 @@ class Failure(Record, frozen=True):
 
 
 class Alarm(Record, frozen=True):
-    """A start of the `on_failure` flow that has yet to be stored."""
+    """Stands for a start of the `on_failure` flow that has yet to be stored."""
 
     run_id: str
     trigger_id: str
@@ -245,7 +244,7 @@ class Alarm(Record, frozen=True):
 
 
 class LaneState(Record, frozen=True):
-    """All that the next run needs. Every run event carries it, so loading a lane is one read."""
+    """Holds all that the next run needs. Every run event has it, so a lane loads in one read."""
 
     places: Places = {}
     failures: dict[str, Failure] = {}
@@ -253,16 +252,16 @@ class LaneState(Record, frozen=True):
     stop: Stop | None = None
     last_runtime: datetime | None = None
     failed_runs: int = 0
-    # How many cycles the tick at the head has had, if its run was cut short.
+    # If a tick's run was cut short, this counts the cycles that the tick has already had.
     tick_cycles: int = 0
-    # The trigger whose run Tidegate cut off. Running it again costs no second run of the plan.
+    # Tidegate itself cut off this trigger's run, so the plan does not count its next run.
     prepaid: int | None = None
-    # No further cycle starts under older definitions, so none that they have discarded.
+    # No cycle starts under an older catalog revision, so this one's discards are sure to hold.
     revision: int = 0
 
 
 class Outcome(Record, frozen=True):
-    """What one cycle made of its trigger. QUEUED with an error: it went back into the queue."""
+    """Says what one cycle made of its trigger. QUEUED with an error means it waits again."""
 
     id: str
     status: Status
@@ -273,7 +272,7 @@ class Outcome(Record, frozen=True):
     finished_at: datetime
     attempt: int = 1
     error: str | None = None
-    # Why it was not run.
+    # This says why the trigger was not run, if it was skipped.
     reason: str | None = None
     retry_at: datetime | None = None
     parked: bool = False
@@ -281,7 +280,7 @@ class Outcome(Record, frozen=True):
     due_at: datetime | None = None
     ticks: int | None = None
     replay_of: str | None = None
-    # How many milliseconds each step took, as far as the cycle got.
+    # Each step that the cycle reached has its duration here, in milliseconds.
     steps: list[float] = []
 
 
@@ -300,7 +299,7 @@ class LaneEvent(Event, frozen=True, kw_only=True):
 
 
 class LaneRestated(LaneEvent, frozen=True, kw_only=True):
-    """Only the lane's state: after an alarm is raised, or so that older events can be purged."""
+    """Stores only a lane's state, for example after an alarm or so older events can be purged."""
 
 
 class TriggersSkipped(LaneEvent, frozen=True, kw_only=True):
@@ -313,18 +312,18 @@ class RunEvent(LaneEvent, frozen=True, kw_only=True):
     run_id: str
     runner: str
     started_at: datetime
-    # The sequence of the tick on which a scheduled flow takes from its webhook.
+    # When a scheduled flow takes from its webhook, this is the sequence of the tick that let it.
     tick: int | None = None
 
 
 class RunStarted(RunEvent, frozen=True, kw_only=True):
-    # The sequence of the trigger whose cycle is in progress.
+    # This is the sequence of the trigger whose cycle is in progress.
     current: int
     steps: list[str] = []
 
 
 class RunProgressed(RunEvent, frozen=True, kw_only=True):
-    # The sequence of RunStarted, from where another runner can read the run back.
+    # This is the sequence of RunStarted, from where another runner can read the run back.
     opened: int
     triggers: list[Outcome]
     current: int | None = None
@@ -334,13 +333,13 @@ class RunFinished(RunEvent, frozen=True, kw_only=True):
     status: Status
     finished_at: datetime
     triggers: list[Outcome]
-    # How many of `triggers` RunProgressed has reported already.
+    # RunProgressed has already reported this many of `triggers`.
     reported: int = 0
     reason: str | None = None
 
 
 class RunCounted(Event, frozen=True):
-    """Stored in one batch with RunStarted. `runs` is the month's total so far."""
+    """This is stored in one batch with RunStarted. `runs` is the month's total so far."""
 
     month: str
     runs: int
@@ -348,14 +347,14 @@ class RunCounted(Event, frozen=True):
 
 
 class TriggerParked(Event, frozen=True):
-    """Stored in one batch with RunFinished. It holds the trigger, which so outlasts retention."""
+    """This is stored in one batch with RunFinished. Its copy of the trigger outlasts retention."""
 
     flow: str
     flow_id: str
     queue: str
     outcome: Outcome
     trigger: TriggerReceived
-    # Stored again, so that older events can be purged.
+    # This is true if the event was only stored again, so that older events can be purged.
     restated: bool = False
 
 
@@ -417,16 +416,16 @@ class Line(Record, frozen=True):
 
 
 class OutputLogged(Event, frozen=True):
-    """Has its own subject, so that reading run events does not mean reading what steps print."""
+    """Holds what steps print. It has its own subject, so readers of run events can skip it."""
 
     run_id: str
     flow: str
-    # The number of the first line within its run, which makes a repeated append harmless.
+    # This numbers the first line within its run, which makes a repeated append harmless.
     first: int
     lines: list[Line]
 
 
 class CancelRequested(Event, frozen=True):
     run_id: str
-    # Only while this trigger's cycle is the one in progress.
+    # If set, the run is cancelled only while this trigger's cycle is the one in progress.
     trigger_id: str | None = None

@@ -1,4 +1,4 @@
-"""JSON Schemas and the AsyncAPI document, generated from the types that Tidegate itself uses."""
+"""Generates the JSON Schemas and the AsyncAPI document from the types that Tidegate uses."""
 
 import re
 from importlib.metadata import version
@@ -10,23 +10,17 @@ from tidegate.model import cloudevents, subjects
 from tidegate.project.definitions import Project
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
-_TRIGGERS = "tidegate.triggers"
+_LANE_EVENTS = ["RunStarted", "RunProgressed", "RunFinished", "TriggersSkipped", "LaneRestated"]
 CHANNELS = {
     "tidegate.definitions": ["DefinitionsChanged"],
     "tidegate.discards": ["TriggersDiscarded", "DiscardsForgotten"],
     "tidegate.flows.{flow}": ["FlowActivated", "FlowDeactivated"],
     "tidegate.webhooks.{webhook}": ["WebhookDeactivated", "WebhookDeleted"],
-    _TRIGGERS + ".webhook.{webhookId}.{lane}": ["TriggerReceived"],
-    _TRIGGERS + ".flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],
-    _TRIGGERS + ".delayed.{flowId}.{triggerId}": ["TriggerReceived", "DelayEnded"],
+    "tidegate.triggers.webhook.{webhookId}.{lane}": ["TriggerReceived"],
+    "tidegate.triggers.flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],
+    "tidegate.triggers.delayed.{flowId}.{triggerId}": ["TriggerReceived", "DelayEnded"],
     subjects.LOST: ["SequenceFilled"],
-    "tidegate.runs.{flow}.{flowId}.{lane}": [
-        "RunStarted",
-        "RunProgressed",
-        "RunFinished",
-        "TriggersSkipped",
-        "LaneRestated",
-    ],
+    "tidegate.runs.{flow}.{flowId}.{lane}": _LANE_EVENTS,
     "tidegate.output.{flow}.{flowId}": ["OutputLogged"],
     "tidegate.parked.trigger.{flowId}.{triggerId}": ["TriggerParked", "ParkingEnded"],
     "tidegate.cancels.{runId}": ["CancelRequested"],
@@ -42,7 +36,7 @@ def snake(name: str) -> str:
 
 
 def project() -> Json:
-    """For editors: `tidegate.toml` spells keys in snake_case and allows no others."""
+    """Returns the schema of `tidegate.toml` for editors: snake_case keys, and no unknown ones."""
     schema = msgspec.json.schema(Project)
     for definition in schema["$defs"].values():
         fields = {snake(key): value for key, value in definition["properties"].items()}
@@ -51,25 +45,22 @@ def project() -> Json:
 
 
 def _documents(reference: str) -> tuple[dict[str, Json], dict[str, Json]]:
-    """The whole CloudEvent of each type, and the schemas that they refer to."""
+    """Returns the schema of each type's whole CloudEvent, and the schemas that they refer to."""
     kinds = sorted(cloudevents.event_types(), key=lambda kind: kind.__name__)
     references, components = msgspec.json.schema_components(kinds, ref_template=reference)
     documents = {}
     for kind, data in zip(kinds, references, strict=True):
+        name = kind.__name__
         fields = {
             "specversion": {"const": "1.0"},
             "id": {"type": "string"},
             "source": {"type": "string"},
-            "type": {"const": kind.__name__},
+            "type": {"const": name},
             "time": {"type": "string", "format": "date-time"},
             "datacontenttype": {"const": "application/json"},
             "data": data,
         }
-        documents[kind.__name__] = {
-            "type": "object",
-            "properties": fields,
-            "required": list(fields),
-        }
+        documents[name] = {"type": "object", "properties": fields, "required": list(fields)}
     return documents, components
 
 

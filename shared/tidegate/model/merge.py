@@ -1,4 +1,4 @@
-"""Merges what changed in the file with what was edited through the API, key by key. Pure."""
+"""Merges what changed in the project file with what was edited through the API, key by key."""
 
 from typing import Any, NamedTuple
 
@@ -18,22 +18,20 @@ _FORCE = "--force lets the file win"
 
 class Merged(NamedTuple):
     project: Project
-    # These two are stored in DefinitionsChanged, which explains them.
+    # `filed` and `file` are stored in DefinitionsChanged, which explains them.
     filed: dict[str, str | None]
     file: Project | None = None
 
 
 def merge(catalog: Catalog, file: Project, force: bool) -> Merged:
-    """The live project plus what changed in the file since it was last applied."""
+    """Returns the live project plus what changed in the file since it was last applied."""
     live, said = flat_table.of(catalog.project), flat_table.of(file)
     changed = _changed(flat_table.of(catalog.file), said, live)
     # With the rotated tokens in both versions of the file, not even force undoes a rotation.
     rotated = rotations.standing(catalog.rotations, file)
     old, new = (rotations.applied_to(one, rotated) for one in (catalog.file, file))
-    before, now = (
-        flat_table.of(old),
-        flat_table.of(rotations.inherited(new, old, catalog.rotations)),
-    )
+    new = rotations.inherited(new, old, catalog.rotations)
+    before, now = flat_table.of(old), flat_table.of(new)
     clashes: list[str] = []
     whole = live | {key: now.get(key) for key in changed}
     merged = whole | {
@@ -42,17 +40,15 @@ def merge(catalog: Catalog, file: Project, force: bool) -> Merged:
         if not _deleted(key, live)
     }
     if clashes and not force:
-        raise NeedsConsent(
-            f"{', '.join(clashes)} changed both in the file and through the API; {_FORCE}"
-        )
+        keys = ", ".join(clashes)
+        raise NeedsConsent(f"{keys} changed both in the file and through the API; {_FORCE}")
     if merged != whole:
         try:
             checks.check(flat_table.project(merged))
         except Invalid as error:
             if not force:
-                raise NeedsConsent(
-                    f"the file does not go with edits made through the API ({error}); {_FORCE}"
-                ) from None
+                why = f"the file does not go with edits made through the API ({error})"
+                raise NeedsConsent(f"{why}; {_FORCE}") from None
             merged = whole
     unlike = {key: said.get(key) for key in changed if not same(said.get(key), merged[key])}
     return Merged(
@@ -63,7 +59,7 @@ def merge(catalog: Catalog, file: Project, force: bool) -> Merged:
 
 
 def _deleted(key: str, live: dict[str, Any]) -> bool:
-    """Only a policy deletes a webhook behind the file's back, and that is no edit to respect."""
+    """Tells whether a webhook is gone. Only a policy does that, so it is no edit to respect."""
     return key.startswith("webhooks.") and key not in live
 
 
@@ -75,7 +71,7 @@ def _changed(before: dict[str, Any], now: dict[str, Any], live: dict[str, Any]) 
 
 
 def _blend(key: str, before: Any, live: Any, file: Any, clashes: list[str]) -> Any:
-    """Where both sides changed one value, it adds the key to `clashes` and takes the file's."""
+    """Merges three ways. If both sides changed a value, the file wins and `clashes` notes it."""
     if same(file, before):
         return live
     if same(live, before) or same(live, file):

@@ -1,7 +1,9 @@
-"""An outcome repeats what is known of its trigger, so the run stream alone rebuilds history."""
+"""Builds outcomes. Each repeats its trigger's facts, so the run stream alone rebuilds history."""
 
 from datetime import datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from tidegate.basics.statuses import Status
 from tidegate.model.events import Outcome, RunDue, TickSkipped, TriggerEvent
@@ -31,18 +33,8 @@ def of(
 
 def of_skipped_tick(seq: int, tick: TickSkipped) -> Outcome:
     at = tick.due_at
-    return Outcome(
-        tick.trigger_id,
-        Status.SKIPPED,
-        seq,
-        at,
-        0,
-        at,
-        at,
-        reason=tick.reason,
-        due_at=at,
-        ticks=tick.ticks,
-    )
+    outcome = Outcome(tick.trigger_id, Status.SKIPPED, seq, at, 0, at, at)
+    return replace(outcome, reason=tick.reason, due_at=at, ticks=tick.ticks)
 
 
 def content_type(trigger: TriggerEvent) -> str:

@@ -1,4 +1,4 @@
-"""Remembers which of the file's tokens were replaced through the API, so that none returns."""
+"""Remembers which of the file's tokens were replaced through the API, so no apply restores one."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,24 +11,24 @@ from tidegate.project.definitions import Project, Record, UrlTrigger, Webhook
 class Rotation(Record, frozen=True):
     revoked: str
     token: str
-    # The chosen address, by which the rotation follows a webhook or flow that is renamed.
+    # The chosen path or id lets the rotation follow a webhook or flow that is renamed.
     address: str | None
 
 
-# By the key of the webhook or flow. They outlast its removal.
+# Rotations are kept by keys such as `webhooks.orders`, even after that webhook or flow is removed.
 Rotations = Mapping[str, Rotation]
 
 
 def note(known: Rotations, file: Project, live: Project) -> Rotations:
-    """Compares the tokens in `live`, which may be only a part of the project, with the file's."""
+    """Records a rotation where a token in `live`, which may be partial, is not the file's."""
     rotations = dict(known)
     for key, guarded in _guarded(live):
         filed = _find(file, key)
         if not (filed and filed.token and guarded.token):
             continue
         address = _address(guarded)
-        for name in (key, *_at(known, address, filed.token)):
-            # Taken out in any case, so that the newest rotation stands last.
+        for name in (key, *_keys_at(known, address, filed.token)):
+            # The entry is removed even if it is set again, so that the newest rotation comes last.
             rotations.pop(name, None)
             if guarded.token != filed.token:
                 rotations[name] = Rotation(filed.token, guarded.token, address)
@@ -36,7 +36,7 @@ def note(known: Rotations, file: Project, live: Project) -> Rotations:
 
 
 def standing(rotations: Rotations, file: Project) -> Rotations:
-    """Without those for which the file now has another token than the revoked one."""
+    """Drops the rotations for which the file now has another token than the revoked one."""
     return {
         key: rotation
         for key, rotation in rotations.items()
@@ -45,17 +45,17 @@ def standing(rotations: Rotations, file: Project) -> Rotations:
 
 
 def applied_to(file: Project, rotations: Rotations) -> Project:
-    """The file with each revoked token replaced by the one that took its place."""
+    """Returns the file with each revoked token replaced by the one that took its place."""
 
     def successor(key: str, guarded: Webhook | UrlTrigger) -> str | None:
-        found = map(rotations.get, (key, *_at(rotations, _address(guarded), guarded.token)))
+        found = map(rotations.get, (key, *_keys_at(rotations, _address(guarded), guarded.token)))
         return next((r.token for r in found if r and r.revoked == guarded.token), None)
 
     return _with_tokens(file, successor)
 
 
 def inherited(file: Project, before: Project, rotations: Rotations) -> Project:
-    """The same for names that are new in the file, since a rename must not undo a rotation."""
+    """Replaces revoked tokens under names new to the file, so that a rename revives none."""
     successors = {rotation.revoked: rotation.token for rotation in rotations.values()}
     return _with_tokens(
         file,
@@ -97,7 +97,6 @@ def _address(guarded: Webhook | UrlTrigger) -> str | None:
     return guarded.id and f"id={guarded.id}"
 
 
-def _at(rotations: Rotations, address: str | None, revoked: str | None) -> list[str]:
-    return [
-        k for k, r in rotations.items() if address and (r.address, r.revoked) == (address, revoked)
-    ]
+def _keys_at(rotations: Rotations, address: str | None, revoked: str | None) -> list[str]:
+    wanted = (address, revoked)
+    return [key for key, r in rotations.items() if address and (r.address, r.revoked) == wanted]

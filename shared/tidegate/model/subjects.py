@@ -1,16 +1,16 @@
-"""Every NATS subject. Only checked names and generated ids stand in them."""
+"""Names every NATS subject. Only checked names and generated ids may be put into them."""
 
 from typing import NamedTuple
 
 DEFINITIONS = "tidegate.definitions"
 DISCARDS = "tidegate.discards"
-# Requests, not events: `tidegate.in.<webhook>` triggers without HTTP.
+# A request to `tidegate.in.<webhook>` triggers a webhook without HTTP. It is not an event.
 IN = "tidegate.in"
 ALL_QUEUES = "tidegate.triggers.>"
 WORKED_QUEUES = ("tidegate.triggers.webhook.>", "tidegate.triggers.flow.>")
 ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
-# Shaped like a queue, so that retention purges it. No flow reads it.
+# Events that fill lost sequences go here. It looks like a queue so that retention purges it.
 LOST = "tidegate.triggers.lost.log.0"
 RETENTION = "tidegate.retention"
 ALL_RUNS = "tidegate.runs.>"
@@ -25,7 +25,7 @@ WAKE = "_TIDEGATE.wake"
 
 
 class Lane(NamedTuple):
-    """A flow's part of the run stream. Its subject is guarded, so it has one owner at a time."""
+    """Names a flow's part of the run stream. Guarded appends give it one owner at a time."""
 
     flow: str
     flow_id: str
@@ -50,17 +50,17 @@ def webhook_queue(webhook_id: str, lane: int = 0) -> str:
 
 
 def manual_queue(flow_id: str) -> str:
-    """Apart from its other triggers, because it is worked even while the flow is inactive."""
+    """Manual starts have their own queue, because they run even while the flow is inactive."""
     return f"tidegate.triggers.flow.{flow_id}.manual"
 
 
 def call_queue(flow_id: str) -> str:
-    """URL calls, and starts by other flows."""
+    """This queue holds the calls of a flow's URL trigger, and its starts by other flows."""
     return f"tidegate.triggers.flow.{flow_id}.calls"
 
 
 def tick_queue(flow_id: str) -> str:
-    """Guarded, so that each instant is stored once."""
+    """Appends to this queue name the last sequence they expect, so each tick is stored once."""
     return f"tidegate.triggers.flow.{flow_id}.ticks"
 
 
@@ -74,7 +74,7 @@ def webhook_state(webhook: str) -> str:
 
 
 def shared_value(kind: str, owner: str) -> str:
-    """What replicas share outside the history: rates, throttles and refusals."""
+    """Replicas share rates, throttles and refusals here. "meters" is part of the stored format."""
     return f"_TIDEGATE.meters.{kind}.{owner}"
 
 
@@ -92,13 +92,13 @@ def delayed(flow_id: str) -> str:
 
 
 def queue_kind(queue: str) -> str:
-    """ "webhook", "manual", "calls", "ticks" or "delayed"."""
+    """Returns "webhook", "manual", "calls", "ticks" or "delayed"."""
     parts = queue.split(".")
     return parts[4] if parts[2] == "flow" else parts[2]
 
 
 def queue_owner(queue: str) -> str:
-    """The id of the webhook or flow that a queue belongs to."""
+    """Returns the id of the webhook or flow that a queue belongs to."""
     return queue.split(".")[3]
 
 
@@ -115,5 +115,5 @@ def heartbeat(runner: str) -> str:
 
 
 def stored(stream: str, subject: str = ">") -> str:
-    """Where the broker announces a message once it has stored it."""
+    """The broker announces a message on this subject once it has stored it."""
     return f"_TIDEGATE.stored.{stream}.{subject}"

@@ -1,1 +1,1 @@
-"""What a project file defines, and how it is read and checked."""
+"""Holds what a project file can define, and the code that reads and checks it."""

@@ -28,11 +28,11 @@ _KINDS: dict[type, tuple[tuple[type, ...], str]] = {
 
 
 def convert(document: object, into: type[T], *, path: str = "", camel: bool = False) -> T:
-    """Keys are in snake_case; with `camel`, in either spelling."""
-    walk = _Walk(camel)
-    clean = walk.value(document, inspect.type_info(into), path)
-    if walk.faults:
-        raise Invalid(walk.faults)
+    """Raises Invalid with every fault. Keys are in snake_case, or with `camel` in either case."""
+    converter = _Converter(camel)
+    clean = converter.value(document, inspect.type_info(into), path)
+    if converter.faults:
+        raise Invalid(converter.faults)
     return msgspec.convert(clean, into)
 
 
@@ -44,7 +44,7 @@ def _bare(shape: inspect.Type) -> inspect.Type:
     return shape.type if isinstance(shape, inspect.Metadata) else shape
 
 
-class _Walk:
+class _Converter:
     def __init__(self, camel: bool) -> None:
         self._camel = camel
         self.faults: list[Fault] = []
@@ -114,7 +114,7 @@ class _Walk:
 
 
 def _wrong_type(value: object, options: tuple[inspect.Type, ...]) -> str:
-    # The value itself stays out: it may be a token.
+    # The message leaves the value itself out, because it may be a token.
     wanted = " or ".join(filter(None, (_KINDS[type(_bare(option))][1] for option in options)))
     found = {str: "text", bool: "true or false", list: "a list", dict: "a table"}
     kind = "null" if value is None else found.get(type(value), "a number")

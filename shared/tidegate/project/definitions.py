@@ -1,4 +1,4 @@
-"""What a project defines. The file spells these fields in snake_case, JSON in camelCase."""
+"""Defines what a project can hold. The file spells fields in snake_case, JSON in camelCase."""
 
 import hashlib
 from typing import Annotated, Any, Literal
@@ -49,7 +49,7 @@ class Variable(Record, frozen=True):
 
 
 class Auth(Record, frozen=True):
-    """Basic with `user`, or OAuth client credentials with `token_url`."""
+    """`user` selects Basic authentication, and `token_url` selects OAuth client credentials."""
 
     user: str | None = None
     password: str | None = None
@@ -84,7 +84,7 @@ class Step(Record, frozen=True):
     http: Http | None = None
     respond: Respond | None = None
     flow: str | None = None
-    # These two go with `flow`.
+    # `variables` and `wait` are allowed only in a step that starts another flow.
     variables: dict[str, Any] = {}
     wait: bool = False
 
@@ -93,9 +93,8 @@ class Step(Record, frozen=True):
         """Names the step in logs and errors, before any value is filled in."""
         if self.command:
             return self.command[0]
-        return self.python or (
-            f"flow {self.flow}" if self.flow else "http" if self.http else "respond"
-        )
+        built_in = f"flow {self.flow}" if self.flow else "http" if self.http else "respond"
+        return self.python or built_in
 
 
 STEP_KINDS = ("python", "command", "http", "flow", "respond")
@@ -110,7 +109,7 @@ class UrlTrigger(Record, frozen=True):
     error_url: str | None = None
     mapping: dict[str, str] | None = None
     when_busy: Literal["reject", "queue"] | None = None
-    # Empty means GET and POST.
+    # An empty list allows GET and POST.
     methods: list[str] = []
     max_body: int | str = "32MiB"
 
@@ -132,7 +131,7 @@ class Schedule(Record, frozen=True):
 
 
 class Retry(Record, frozen=True):
-    """With neither `attempts` nor `for`, five attempts."""
+    """If neither `attempts` nor `for` is set, a trigger gets five attempts."""
 
     attempts: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     for_: Duration | None = field(default=None, name="for")
@@ -164,13 +163,13 @@ class Flow(Record, frozen=True):
 
 class Verify(Record, frozen=True):
     scheme: Scheme
-    # Several during a rotation.
+    # A list lets the old and the new secret both be accepted during a rotation.
     secret: str | list[str]
-    # For meta's handshake.
+    # Only the scheme "meta" uses this, in its handshake.
     verify_token: str | None = None
-    # For twilio: the address that it calls, without the query.
+    # Only the scheme "twilio" uses this. It is the address that Twilio calls, without the query.
     url: str | None = None
-    # For hmac.
+    # Only the scheme "hmac" uses the remaining fields.
     header: str | None = None
     algorithm: Literal["sha1", "sha256", "sha384", "sha512"] = "sha256"
     encoding: Literal["hex", "base64"] = "hex"
@@ -188,7 +187,7 @@ class Webhook(Record, frozen=True):
     public: bool = False
     max_body: int | str = "32MiB"
     verify: Verify | None = None
-    # By default that of the scheme. `false` turns it off.
+    # This selects a delivery's id. The default comes from the scheme, and `false` turns it off.
     dedupe: str | bool | None = None
     rate_limit: Rate | None = None
     key: str | None = None
@@ -199,7 +198,7 @@ class Webhook(Record, frozen=True):
 
     @property
     def order(self) -> tuple[str | None, int]:
-        """Triggers that were stored under one order are out of place under another."""
+        """Says how triggers are shared among lanes. If it changes, stored ones are misplaced."""
         return (self.key if self.lanes > 1 else None, self.lanes)
 
 
@@ -209,12 +208,12 @@ class Policies(Record, frozen=True):
     unattached: Duration = "5d"
     inactive: Duration = "30d"
     delete_after: Duration = "30d"
-    # By default it covers the retries of the senders in use.
+    # By default the window is as long as the senders of the schemes in use keep retrying.
     dedupe_window: Duration | None = None
 
 
 class Plan(Record, frozen=True):
-    """What is left out is not limited."""
+    """A plan limits what flows may use. A limit that is left out does not apply."""
 
     monthly_runs: Count | None = None
     max_runtime: Duration | None = None
@@ -228,12 +227,12 @@ class Plan(Record, frozen=True):
 
 class Reader(Record, frozen=True):
     token: str
-    # By default all.
+    # Without a list, the reader sees every flow.
     flows: list[str] | None = None
 
 
 class General(Record, frozen=True):
-    """What a project says about itself as a whole."""
+    """These settings apply to the project as a whole."""
 
     timezone: str = "UTC"
     plan: str | None = None
@@ -242,7 +241,7 @@ class General(Record, frozen=True):
     readers: dict[str, Reader] = {}
 
     def plan_for(self, flow: Flow | None = None) -> Plan | None:
-        """The plan in force, unless the flow is a Flow+."""
+        """Returns the plan in force, or None if there is none or the flow has `plus = true`."""
         return None if flow and flow.plus else self.plans.get(self.plan or "")
 
     def max_runtime(self, flow: Flow) -> float:
@@ -260,9 +259,8 @@ class Project(General, frozen=True):
 
     @property
     def dedupe_window(self) -> float:
-        schemes = (
-            w.verify.scheme for w in self.webhooks.values() if w.verify and w.dedupe is not False
-        )
+        deduped = (webhook for webhook in self.webhooks.values() if webhook.dedupe is not False)
+        schemes = (webhook.verify.scheme for webhook in deduped if webhook.verify)
         needed = max((_RETRY_FOR_DAYS.get(scheme, 1) for scheme in schemes), default=1)
         return units.seconds(self.policies.dedupe_window or f"{needed}d")
 
@@ -272,7 +270,7 @@ class Project(General, frozen=True):
 
 
 def digest(definition: object) -> str | None:
-    """Tells whether two definitions are the same without keeping both."""
+    """Returns a hash by which two definitions can be compared without keeping both."""
     if definition is None:
         return None
     return hashlib.sha256(msgspec.json.encode(definition, order="sorted")).hexdigest()[:20]

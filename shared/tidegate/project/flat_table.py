@@ -1,4 +1,4 @@
-"""A project as one flat table, with keys such as `timezone` and `flows.orders`."""
+"""Converts a project to and from one flat table, with keys like `timezone` and `flows.orders`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def of(project: Project) -> dict[str, Any]:
 
 
 def project(items: Mapping[str, Any]) -> Project:
-    """An item that is None is left out."""
+    """Builds a project from a flat table, leaving out the items that are None."""
     fields: dict[str, Any] = {table: {} for table in _TABLES}
     for key, item in items.items():
         table, _, name = key.partition(".")
@@ -29,5 +29,5 @@ def project(items: Mapping[str, Any]) -> Project:
 
 
 def same(one: object, other: object) -> bool:
-    """Stricter than `==`, to which a default of `1` and one of `true` are equal."""
+    """Compares more strictly than `==`, to which the defaults `1` and `true` are equal."""
     return one is other or (one == other and digest(one) == digest(other))

@@ -1,4 +1,4 @@
-"""A form or query as steps see it. As with selectors, only a field that is read must be legible."""
+"""Gives steps a form's or query's fields. One with invalid bytes raises only when it is read."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
-"""The values that one trigger gives to variables.
+"""Works out the values that one trigger gives to a flow's variables.
 
-The gateway works them out to refuse bad input. The worker does so again, from the stored request
-and the newest definition.
+The gateway does this to refuse bad input. The worker does it again, from the stored request and the
+newest definition.
 """
 
 import codecs
@@ -15,22 +15,22 @@ from tidegate.project import selectors, variables
 from tidegate.project.definitions import Flow, Kind, Variable, VariableType
 from tidegate.project.selectors import Found, Json, Request, Selector
 
-_PARSED_AT_ONCE = 2**16
+_LONGEST_PARSED_JSON = 2**16
 MANUAL_OPTIONS = ("at", "setLastRuntime")
-# Before a variable's name in a multipart start, so that it cannot be taken for an option.
+# A multipart start puts this before a variable's name, so that it is not taken for an option.
 PREFIX = "variables."
 
-# Text for `variables.parse`, or the content of a file variable.
+# An override is text for `variables.parse`, or the content of a file variable.
 Override = str | Upload
 
 
 class Slot(NamedTuple):
-    """What decides whether a variable can take a value."""
+    """Holds the facts about a variable that decide whether a trigger can or must set it."""
 
     type: VariableType
     public: bool
     secret: bool
-    # It is required and has no stored value.
+    # The variable is required and has no default, so every trigger must give it a value.
     needed: bool
 
 
@@ -63,7 +63,7 @@ def find(
             if table[name].secret:
                 raise ValueError("a secret cannot be overridden")
             picked = request.select(value) if isinstance(value, Selector) else value
-            if (override := _fit(name, table[name].type, picked, request)) is not None:
+            if (override := _to_override(name, table[name].type, picked, request)) is not None:
                 found[name] = override
         except ValueError as error:
             faults.append(Fault(label, str(error)))
@@ -79,7 +79,7 @@ def find(
 def _given(
     kind: Kind, flow: Flow, table: Mapping[str, Slot], request: Request
 ) -> Iterator[tuple[str, str, Selector | Found]]:
-    """Each variable's name, what to call it in an error, and its value or where to find it."""
+    """Yields each variable's name, its label in errors, and its value or a selector for it."""
     if kind in ("manual", "flow"):
         for name, value in start_request(request)[0].items():
             yield name, name[:100], value
@@ -101,7 +101,7 @@ def url_mapping(flow: Flow, table: Mapping[str, Slot]) -> dict[str, str]:
 
 
 def start_request(request: Request) -> tuple[dict[str, Found], dict[str, Found]]:
-    """The variables and the options of a manual start, sent as JSON or as multipart."""
+    """Returns the variables and the options of a manual start, sent as JSON or multipart."""
     fields: dict[str, Found] = {}
     values: dict[str, Found] = {}
     if forms.media_type(request.content_type) == forms.MULTIPART:
@@ -134,13 +134,15 @@ def as_text(value: Found, request: Request) -> str:
 
 
 def _has_binary_upload(request: Request) -> bool:
-    """Such a body has no text, which must not keep `parameterFile` from taking the file."""
+    """Detects a body that cannot be read as text, though `parameterFile` can take its file."""
     if forms.media_type(request.content_type) != forms.MULTIPART:
         return False
     return not forms.is_readable(forms.decode(request.body, "utf-8"))
 
 
-def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -> Override | None:
+def _to_override(
+    name: str, kind: VariableType, value: Found | None, request: Request
+) -> Override | None:
     if value is None:
         return None
     if kind == "file":
@@ -161,7 +163,7 @@ def _fit(name: str, kind: VariableType, value: Found | None, request: Request) -
     if not text or text.isspace():
         return None
     # Building the values of a large document would hold the gateway up.
-    if kind != "json" or len(text) <= _PARSED_AT_ONCE:
+    if kind != "json" or len(text) <= _LONGEST_PARSED_JSON:
         variables.parse(kind, text)
     if kind != "json":
         return text

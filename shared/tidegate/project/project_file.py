@@ -1,4 +1,4 @@
-"""Reads `tidegate.toml`."""
+"""Reads `tidegate.toml` into a checked project, and renders a project as TOML."""
 
 import tomllib
 from pathlib import Path
@@ -17,7 +17,7 @@ MAX_SIZE = 32 * MIB
 
 
 def load(folder: Path) -> Project:
-    """The checked project, with literal tokens already replaced by their hashes."""
+    """Returns the checked project, with literal tokens already replaced by their hashes."""
     path = folder / NAME
     try:
         if path.stat().st_size > MAX_SIZE:
@@ -49,20 +49,20 @@ def _unreadable(message: str) -> Invalid:
 
 
 def render(project: Project) -> str:
-    """The file that says this. Literal tokens stand in it as their hashes."""
+    """Returns the text of a project file, in which literal tokens appear as their hashes."""
     import tomli_w
 
     try:
-        return tomli_w.dumps(_plain(project))
+        return tomli_w.dumps(_as_toml(project))
     except TypeError:
         raise _unreadable("a definition holds a JSON null, which TOML cannot say") from None
 
 
-def _plain(value: Any) -> Any:
+def _as_toml(value: Any) -> Any:
     if isinstance(value, Struct):
         said = msgspec.to_builtins(value)
         fields = (field for field in msgspec.structs.fields(value) if field.encode_name in said)
-        return {field.name.rstrip("_"): _plain(getattr(value, field.name)) for field in fields}
+        return {field.name.rstrip("_"): _as_toml(getattr(value, field.name)) for field in fields}
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value
+        return {key: _as_toml(item) for key, item in value.items()}
+    return list(map(_as_toml, value)) if isinstance(value, list) else value

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-# The content of each file, by its path within the project. Not every path is text.
+# Each file's content is kept by its path in the project, as bytes since not every path is text.
 Sources = dict[bytes, bytes]
 
-# A folder without Python files holds data, unless some turn up among this many entries below it.
+# A folder is taken to hold only data if no Python file turns up among this many entries below it.
 _SEARCHED_ENTRIES = 2000
 _NOT_OURS = ("__pycache__", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-# What has just gone, or is not ours to read, cannot be imported either.
+# These errors are ignored, because a file that is gone or unreadable cannot be imported either.
 _OUT_OF_REACH = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
@@ -36,7 +36,7 @@ def digest(sources: Sources) -> str:
 
 
 def _files(folder: Path, entries: list[os.DirEntry[str]], above: frozenset[Path]) -> Iterator[Path]:
-    # A link may lead back up.
+    # A symbolic link may lead back to a folder above, which would make the walk endless.
     if (real := folder.resolve()) in above:
         return
     yield from (Path(entry) for entry in entries if _is_source(entry))
@@ -46,7 +46,7 @@ def _files(folder: Path, entries: list[os.DirEntry[str]], above: frozenset[Path]
 
 
 def _code_folders(top: Path) -> Iterator[Path]:
-    """The folder itself if it holds Python files, or else the nearest below it that do."""
+    """Yields the folder if it holds Python files, or else the nearest ones below it that do."""
     folders, left = deque([top]), _SEARCHED_ENTRIES
     while folders and left > 0:
         folder = folders.popleft()
@@ -69,7 +69,7 @@ def _entries(folder: Path, limit: int | None = None) -> list[os.DirEntry[str]]:
 
 def _is_source(entry: os.DirEntry[str]) -> bool:
     named = entry.name.endswith(".py") and not entry.name.startswith(".")
-    # Unlike the entry's own methods, os.path takes a link that loops for nothing.
+    # For a link that loops, os.path returns False, while the entry's own methods raise.
     return named and os.path.isfile(entry)  # noqa: PTH113
 
 

@@ -1,4 +1,4 @@
-"""Secret values. Each service reads them from its own environment and files, never from the log."""
+"""Reads and masks secrets. A service takes them from its environment and files, never the log."""
 
 import base64
 import json
@@ -28,7 +28,7 @@ class Secrets:
         self._files: dict[str, tuple[float, str | None]] = {}
 
     def value(self, variable: Variable) -> str | None:
-        """None if the variable or file is missing or empty. A rotated file shows within 1 s."""
+        """Returns None if the value is missing or empty. A changed file shows within 1 s."""
         if variable.file is None:
             value = os.environ.get(variable.env or "", "").rstrip("\r\n")
             return value if value and forms.readable(value) == value else None
@@ -91,7 +91,7 @@ def spellings(value: str) -> set[str]:
 
 
 def _url_parts(value: str) -> set[str]:
-    """HTTP libraries print an address tidied up, or only its path."""
+    """Returns the parts of a secret URL, as HTTP libraries may print it tidied or in part."""
     match = re.fullmatch(r"\w+://(?:[^/?#]*?:([^/?#]*)@)?[^/?#]*([^?#]*)\??([^#]*).*", value)
     parts = [part for part in match.groups("") if len(part) >= _SHORTEST_PART] if match else []
     return {*parts, *map(unquote, parts), *(quote(part, safe="/%:@!$&'()*+,;=?") for part in parts)}

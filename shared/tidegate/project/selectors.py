@@ -1,4 +1,4 @@
-"""Selectors such as `header:X-Id` or `json:item.sku`, which pick one value from a request."""
+"""Picks one value from a request by a selector such as `header:X-Id` or `json:item.sku`."""
 
 import hashlib
 import re
@@ -15,12 +15,12 @@ from tidegate.project.secrets import is_secret_header
 
 SOURCES = ("body", "header", "parameter", "parameterFile", "json")
 MAX_DEPTH = 64
-# The header that holds the `fingerprint` of a value that was left out because of a secret.
+# When a value is not stored because it holds a secret, this header keeps its `fingerprint`.
 WITHHELD = "tidegate-withheld"
 
 _KEY = re.compile(r"(?:\\.|[^.\\\[])+")
 _PATH = re.compile(rf"(?:{_KEY.pattern}|\[\d+\])(?:\.{_KEY.pattern}|\[\d+\])*")
-# A name and "=", or one bare word. What starts as JSON or XML does, also URL-encoded, is neither.
+# A form starts with a name and "=", or is one bare word. JSON and XML, even URL-encoded, do not.
 _LIKE_A_FORM = re.compile(rb"""(?!\s*\[|%7[Bb]|%5[Bb])[^\0{"'<=]{1,500}=|\w{1,500}\s*\Z""")
 
 
@@ -31,13 +31,13 @@ class Selector(NamedTuple):
 
 
 class Json(NamedTuple):
-    """A JSON value as it was written, so that numbers keep their digits."""
+    """Keeps a JSON value as it was written, so that numbers keep their digits."""
 
     raw: bytes
 
     @property
     def text(self) -> str:
-        """A string's content, and any other value's JSON."""
+        """Returns the content of a string, or the JSON text of any other value."""
         try:
             quoted = self.raw.startswith(b'"')
             return msgspec.json.decode(self.raw, type=str) if quoted else self.raw.decode()
@@ -76,7 +76,7 @@ def fingerprint(selector: Selector, value: str) -> str:
 
 
 class Request:
-    """A request as selectors see it. Each part is parsed once, and only if it is asked for."""
+    """Lets selectors read a request. Each part is parsed once, and only if it is asked for."""
 
     def __init__(
         self, headers: list[tuple[str, str]], query: str, body: IO[bytes], *, contents: bool = True
@@ -99,7 +99,7 @@ class Request:
 
     @cached_property
     def parameters(self) -> dict[str, str | Upload]:
-        """The first value of each, from the query and then from the form."""
+        """Holds the first value of each parameter. The query wins over the form."""
         return dict(reversed(self.parts)) | self._in_query
 
     @cached_property
@@ -108,7 +108,7 @@ class Request:
 
     @cached_property
     def _is_form(self) -> bool:
-        """`curl -d` labels JSON as a form too, so that label alone does not tell."""
+        """Looks at the body as well as its type, because `curl -d` labels JSON as a form."""
         kind = forms.media_type(self.content_type)
         if kind != forms.URLENCODED:
             return kind == forms.MULTIPART
@@ -116,7 +116,7 @@ class Request:
 
     @cached_property
     def payload(self) -> str | None:
-        """GitHub and Slack send JSON as a form whose one field has this name."""
+        """Holds a form's only field if it is `payload`, where GitHub and Slack put JSON."""
         if self._is_form:
             match [part for part in self.parts if isinstance(part[1], str)]:
                 case [("payload", str(value))]:
@@ -125,7 +125,7 @@ class Request:
 
     @cached_property
     def _document(self) -> Document | None:
-        """None for an empty body and for other forms, which are read and hold no JSON."""
+        """Holds the parsed JSON, or None for an empty body or a form without `payload`."""
         if self.payload is not None:
             label, data = "the form's payload", self.payload.encode(errors="surrogateescape")
         elif self._is_form:
@@ -146,7 +146,7 @@ class Request:
         return self._document
 
     def legible(self, value: str) -> str:
-        """A parameter's value, or a ValueError if it had bytes that do not fit the charset."""
+        """Returns the value, or raises ValueError if it had bytes that do not fit the charset."""
         if not forms.is_readable(value):
             if value in (text for _, text in forms.pairs(self._query)):
                 raise ValueError("is not valid UTF-8, as a query must be")
@@ -160,19 +160,18 @@ class Request:
         return found.text if isinstance(found, Json) else self.legible(found)
 
     def read(self, selector: str) -> str | None:
-        """For comparing: None also for a file. Raises ValueError if it cannot be read."""
+        """Returns the text, or None if it is absent or a file. Bad input raises ValueError."""
         found = self.select(parse(selector))
         return None if found is None or isinstance(found, Upload) else self.as_text(found)
 
     def text(self, selector: str) -> str | None:
-        """As `read`, but None also if it cannot be read."""
         try:
             return self.read(selector)
         except ValueError:
             return None
 
     def key(self, text: str) -> str | None:
-        """As `read`, but only to tell deliveries apart, so stray bytes elsewhere do no harm."""
+        """Works like `read`, but tolerates stray bytes, as a key only tells deliveries apart."""
         selector = parse(text)
         found = _at(self._document, selector) if selector.path else self.select(selector)
         if isinstance(found, bytes):
@@ -180,13 +179,13 @@ class Request:
         return found.text if isinstance(found, Json) else found if isinstance(found, str) else None
 
     def withheld(self, selector: str, value: str) -> bool:
-        """Whether this value was sent, and then left out because it holds a secret."""
+        """Tells whether this value was sent, but not stored because it holds a secret."""
         if WITHHELD not in self._headers or parse(selector).source not in ("header", "parameter"):
             return False
         return (WITHHELD, fingerprint(parse(selector), value)) in self._all_headers
 
     def select(self, selector: Selector) -> Found | None:
-        """None if it is absent or JSON's null. Raises ValueError if the body is malformed."""
+        """Returns None for an absent value or JSON null. A malformed body raises ValueError."""
         match selector.source:
             case "body":
                 return self.body

@@ -1,15 +1,15 @@
-"""`${name}` in definitions. `$${` stands for a literal `${`."""
+"""Finds and fills the `${name}` placeholders in definitions. `$${` stands for a literal `${`."""
 
 import re
 from collections.abc import Callable
 
 _PLACE = re.compile(r"\$\$\{|\$\{([^{}]*)(\}?)")
-# Stands for an earlier value when a later one asks what kind of place it is in.
+# In the text before a placeholder, this character stands for each earlier placeholder's value.
 HOLE = "\0"
 
 
 def places(template: str) -> list[tuple[str, str]]:
-    """Each name, with the text before it."""
+    """Returns the name of each placeholder, with the text that comes before it."""
     found: list[tuple[str, str]] = []
 
     def note(name: str, before: str) -> str:
@@ -21,7 +21,7 @@ def places(template: str) -> list[tuple[str, str]]:
 
 
 def names(template: object) -> set[str]:
-    """The names in a text, or in all texts within a list or table."""
+    """Returns the placeholders' names in a text, or in all texts within a list or table."""
     if isinstance(template, str):
         return {name for name, _ in places(template)}
     if isinstance(template, dict):
@@ -32,7 +32,7 @@ def names(template: object) -> set[str]:
 
 
 def sole_name(template: str) -> str | None:
-    """The name, if the template is one placeholder and nothing else."""
+    """Returns the name if the template is one placeholder and nothing else, or else None."""
     match = _PLACE.fullmatch(template)
     return match[1] if match and match[2] else None
 
@@ -58,10 +58,9 @@ def fill(template: str, render: Callable[[str, str], str]) -> str:
 
 
 def host_names(url: str) -> list[str]:
-    """The names whose values can change a URL's scheme, host or port."""
     return [name for name, before in places(url) if chooses_host(before)]
 
 
 def chooses_host(before: str) -> bool:
-    """Whether a value that follows this start of a URL can change its scheme, host or port."""
+    """Tells whether a value after this start of a URL can change its scheme, host or port."""
     return not re.search(r"[/?#]", before.split("://", 1)[-1])

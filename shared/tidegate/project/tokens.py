@@ -1,4 +1,4 @@
-"""Tokens of addresses: a secret variable, or a literal that is kept only as a hash."""
+"""Replaces a project's literal tokens by their hashes, so that no token is ever stored."""
 
 import hashlib
 import re
@@ -24,9 +24,8 @@ def _sealed(token: Token) -> Token | str:
 
 def seal(address: Guarded) -> Guarded:
     if isinstance(address, Webhook) and (verify := address.verify):
-        address = replace(
-            address, verify=replace(verify, verify_token=_sealed(verify.verify_token))
-        )
+        verify = replace(verify, verify_token=_sealed(verify.verify_token))
+        address = replace(address, verify=verify)
     return replace(address, token=_sealed(address.token))
 
 
@@ -44,11 +43,11 @@ def seal_project(project: Project) -> Project:
 
 
 def of(project: Project) -> dict[str, str | None]:
-    """Every address's token, by the path of its key."""
+    """Returns every token and signing secret that guards an address, by the path of its key."""
     found = {f"webhooks.{name}.token": hook.token for name, hook in project.webhooks.items()}
     found |= {f"readers.{name}.token": reader.token for name, reader in project.readers.items()}
     for name, hook in project.webhooks.items():
-        # During a rotation the old secret may be gone already, but not the first.
+        # Only the first secret has to be set: during a rotation the old one may be gone.
         if hook.verify and hook.verify.secrets:
             found[f"webhooks.{name}.verify.secret"] = hook.verify.secrets[0]
             found[f"webhooks.{name}.verify.verify_token"] = hook.verify.verify_token

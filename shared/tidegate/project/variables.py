@@ -1,4 +1,4 @@
-"""Which variables a flow sees, and their typed values."""
+"""Works out which variables a flow sees, and parses their values by type."""
 
 import contextlib
 import json
@@ -23,20 +23,14 @@ _BOOLEANS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 def step_names(step: Step) -> set[str]:
-    """The variables that are filled into a step."""
     http, respond = step.http, step.respond
-    return templates.names(
-        [
-            step.command,
-            step.variables,
-            respond and [respond.headers, respond.body],
-            http and [http.url, http.headers, http.body, msgspec.to_builtins(http.auth)],
-        ]
-    )
+    response = respond and [respond.headers, respond.body]
+    request = http and [http.url, http.headers, http.body, msgspec.to_builtins(http.auth)]
+    return templates.names([step.command, step.variables, response, request])
 
 
 def default_names(variable: Variable) -> set[str]:
-    """The project variables that are filled into a flow variable's default."""
+    """Returns the names of the project variables that are filled into a variable's default."""
     # A malformed default is reported where it stands, not by each step that uses it.
     with contextlib.suppress(ValueError):
         return templates.names(variable.default) if variable.type == "text" else set()
@@ -44,18 +38,14 @@ def default_names(variable: Variable) -> set[str]:
 
 
 def visible(project: Mapping[str, Variable], flow: Flow) -> dict[str, Variable]:
-    """A flow's own variables, the project's plain ones, and the secrets that it refers to."""
+    """Returns a flow's own variables, the project's plain ones, and the secrets it refers to."""
     referenced = set(flow.secrets).union(*map(step_names, flow.steps))
-    inherited = {
-        name: variable
-        for name, variable in project.items()
-        if variable.type != "secret" or name in referenced
-    }
+    inherited = {n: v for n, v in project.items() if v.type != "secret" or n in referenced}
     return inherited | flow.variables
 
 
 def holds_secret(name: str, project: Mapping[str, Variable], flow: Flow) -> bool:
-    """Whether a variable is a secret, or has one filled into its default."""
+    """Tells whether a variable is a secret, or has one filled into its default."""
     if own := flow.variables.get(name):
         filled = (project[other] for other in default_names(own) if other in project)
         return any(variable.type == "secret" for variable in (own, *filled))
@@ -63,11 +53,9 @@ def holds_secret(name: str, project: Mapping[str, Variable], flow: Flow) -> bool
 
 
 def open_to_callers(project: Mapping[str, Variable], flow: Flow) -> set[str]:
-    """The variables that someone without the admin token may be able to set."""
-    public = {
-        name for name, variable in (dict(project) | flow.variables).items() if variable.public
-    }
-    return public | mapped(flow)
+    """Returns the variables that someone without the admin token may be able to set."""
+    scope = dict(project) | flow.variables
+    return {name for name, variable in scope.items() if variable.public} | mapped(flow)
 
 
 def mapped(flow: Flow) -> set[str]:
@@ -75,7 +63,7 @@ def mapped(flow: Flow) -> set[str]:
 
 
 def parse(kind: VariableType, text: str) -> Any:
-    """The value that a text stands for. Fractions are Decimals, which keep their digits."""
+    """Converts text to a variable's type. Fractions become Decimals, which keep their digits."""
     if kind == "number":
         text = text.strip()
         if len(text) > _MAX_NUMBER_LENGTH or not _NUMBER.fullmatch(text):
@@ -94,7 +82,7 @@ def parse(kind: VariableType, text: str) -> Any:
 
 
 def default_text(variable: Variable) -> str | None:
-    """A default as the text that `parse` takes."""
+    """Returns a variable's default as the text that `parse` takes, or None if it has none."""
     if variable.default is None:
         return None
     return as_json(variable.default) if variable.type == "json" else as_text(variable.default)

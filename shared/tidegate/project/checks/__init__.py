@@ -1,4 +1,4 @@
-"""What `check` and `apply` refuse."""
+"""Finds the faults for which `tidegate check` and `tidegate apply` refuse a project."""
 
 from tidegate.project.checks.project import check
 

@@ -1,4 +1,4 @@
-"""Checks of webhooks, URL triggers and their mappings."""
+"""Checks webhooks and URL triggers, with their tokens, selectors and mappings."""
 
 import re
 from urllib.parse import urlsplit
@@ -28,10 +28,8 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
                 "digits and . _ ~ -",
             )
         if webhook.token is None and not (webhook.verify or webhook.public):
-            yield Fault(
-                f"{path}.path",
-                "anyone can guess a chosen path; add token or verify, or say public = true",
-            )
+            why = "anyone can guess a chosen path; add token or verify, or say public = true"
+            yield Fault(f"{path}.path", why)
     yield from check_token(f"{path}.token", webhook.token, project.variables)
     yield from _max_body(f"{path}.max_body", webhook.max_body)
     if webhook.verify:
@@ -50,9 +48,8 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
 
 def _verify(path: str, verify: Verify, project: Project) -> Faults:
     if not verify.secrets or not all(map(templates.sole_name, verify.secrets)):
-        yield Fault(
-            f"{path}.secret", 'must be a secret variable, like "${name}", or a list of them'
-        )
+        why = 'must be a secret variable, like "${name}", or a list of them'
+        yield Fault(f"{path}.secret", why)
     else:
         for secret in verify.secrets:
             yield from check_token(f"{path}.secret", secret, project.variables)
@@ -89,7 +86,7 @@ def check_selector(path: str, text: str) -> Faults:
 
 
 def _source(text: str) -> str:
-    """Raises ValueError if the selector is malformed or past a limit."""
+    """Returns a selector's source. Raises ValueError if it is malformed or past a limit."""
     selector = selectors.parse(text)
     indexes = re.findall(r"(?<!\\)\[([0-9]+)\]", text) if selector.path else []
     if any(int(index) > json_documents.MAX_INDEX for index in indexes):
@@ -102,9 +99,8 @@ def check_url_trigger(path: str, trigger: UrlTrigger, flow: Flow, project: Proje
         if not _ID.fullmatch(trigger.id):
             yield Fault(f"{path}.id", "must be up to 200 letters, digits or . _ ~ -")
         if trigger.token is None and not trigger.public:
-            yield Fault(
-                f"{path}.id", "anyone can guess a chosen id; add a token, or say public = true"
-            )
+            why = "anyone can guess a chosen id; add a token, or say public = true"
+            yield Fault(f"{path}.id", why)
     yield from check_token(f"{path}.token", trigger.token, project.variables)
     yield from _max_body(f"{path}.max_body", trigger.max_body)
     for method in trigger.methods:

@@ -1,16 +1,15 @@
-"""Checks of an HTTP step."""
+"""Checks the definition of an HTTP step."""
 
 import re
 
 from msgspec.structs import asdict
 
 from tidegate.basics.errors import Fault
-from tidegate.bodies import encoding
+from tidegate.bodies import encoding, flow_responses
 from tidegate.project import templates, variables
-from tidegate.project.checks.names import Faults, check_known, check_template
+from tidegate.project.checks.names import Faults, check_call, check_known, check_template
 from tidegate.project.definitions import Auth, Flow, Http, Project, Step
 
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _CREDENTIALS_IN_URL = re.compile(r"[^/?#]*//[^/?#]*@")
 _OAUTH = {"token_url", "client_id", "client_secret"}
@@ -26,16 +25,13 @@ def check_http(path: str, http: Http, known: set[str], flow: Flow, project: Proj
     yield from _url(f"{path}.url", http.url)
     yield from check_known(f"{path}.method", "HTTP method", http.method.upper(), _METHODS)
     for name in http.headers:
-        if not _HEADER.fullmatch(name):
+        if not flow_responses.HEADER_NAME.fullmatch(name):
             yield Fault(f"{path}.headers", f'"{name}" is not a valid header name')
     yield from _body(f"{path}.body", http)
     for status in sorted(set(http.ok) & set(http.retry_on)):
         yield Fault(f"{path}.retry_on", f"{status} is in ok too")
-    secrets = {
-        name
-        for name in variables.step_names(Step(http=http))
-        if variables.holds_secret(name, project.variables, flow)
-    }
+    used = variables.step_names(Step(http=http))
+    secrets = {name for name in used if variables.holds_secret(name, project.variables, flow)}
     if http.auth:
         yield from _auth(f"{path}.auth", http.auth, http, secrets)
     callers_set = variables.open_to_callers(project.variables, flow)
@@ -57,18 +53,14 @@ def _url(path: str, url: str) -> Faults:
 def _body(path: str, http: Http) -> Faults:
     content_type = {name.lower(): v for name, v in http.headers.items()}.get("content-type", "")
     if http.body is not None and not templates.names(content_type):
-        try:
-            encoding.encode(http.body, content_type)
-        except ValueError as error:
-            yield Fault(path, str(error))
+        yield from check_call(path, lambda: encoding.encode(http.body, content_type))
 
 
 def _auth(path: str, auth: Auth, http: Http, secrets: set[str]) -> Faults:
     given = {key for key, value in asdict(auth).items() if value is not None}
     if given - {"password"} != {"user"} and given - {"scope"} != _OAUTH:
-        yield Fault(
-            path, "takes user and password, or token_url, client_id, client_secret and any scope"
-        )
+        why = "takes user and password, or token_url, client_id, client_secret and any scope"
+        yield Fault(path, why)
     if "authorization" in map(str.lower, http.headers) or any(
         _CREDENTIALS_IN_URL.match(url) for url in (http.url, auth.token_url or "")
     ):

@@ -1,9 +1,8 @@
-"""Checks of names, and of references to them."""
+"""Checks names, and the references to them in keys and templates."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from tidegate.basics import times
 from tidegate.basics.errors import Fault, suggest
 from tidegate.project import templates
 
@@ -13,9 +12,10 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 Faults = Iterator[Fault]
 
 
-def check_timezone(path: str, name: str) -> Faults:
+def check_call(path: str, call: Callable[[], object]) -> Faults:
+    """Reports the ValueError that a call raises, if any, as a fault at this path."""
     try:
-        times.zone(name)
+        call()
     except ValueError as error:
         yield Fault(path, str(error))
 

@@ -1,27 +1,12 @@
-"""The rules that a well-shaped project must also meet."""
+"""Runs every check on a project whose keys and types are already known to be right."""
 
 from collections import Counter
 
+from tidegate.basics import times
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.project import variables
-from tidegate.project.checks.addresses import (
-    check_mapping,
-    check_selector,
-    check_token,
-    check_url_trigger,
-    check_webhook,
-)
-from tidegate.project.checks.names import (
-    Faults,
-    check_known,
-    check_name,
-    check_template,
-    check_timezone,
-    check_unique,
-)
-from tidegate.project.checks.schedules import check_plan, check_schedule
-from tidegate.project.checks.steps import check_loops, check_step
-from tidegate.project.checks.values import check_variables
+from tidegate.project.checks import addresses, names, schedules, steps, values
+from tidegate.project.checks.names import Faults
 from tidegate.project.definitions import Flow, Project
 
 MAX_STEPS = 200
@@ -33,66 +18,66 @@ def check(project: Project) -> None:
 
 
 def _project(project: Project) -> Faults:
-    yield from check_timezone("timezone", project.timezone)
+    yield from names.check_call("timezone", lambda: times.zone(project.timezone))
     if project.dedupe_window < 1:
         yield Fault("policies.dedupe_window", "must be at least 1s")
-    yield from check_variables("variables", project.variables)
+    yield from values.check_variables("variables", project.variables)
     for name, webhook in project.webhooks.items():
-        yield from check_name(f"webhooks.{name}", name)
-        yield from check_webhook(f"webhooks.{name}", webhook, project)
-    yield from check_unique((f"webhooks.{n}.path", w.path) for n, w in project.webhooks.items())
+        yield from names.check_name(f"webhooks.{name}", name)
+        yield from addresses.check_webhook(f"webhooks.{name}", webhook, project)
+    paths = ((f"webhooks.{name}.path", webhook.path) for name, webhook in project.webhooks.items())
+    yield from names.check_unique(paths)
     for name, flow in project.flows.items():
-        yield from check_name(f"flows.{name}", name)
+        yield from names.check_name(f"flows.{name}", name)
         yield from _flow(f"flows.{name}", flow, project)
     triggers = ((name, flow.url_trigger) for name, flow in project.flows.items())
-    yield from check_unique((f"flows.{name}.url_trigger.id", t.id) for name, t in triggers if t)
+    yield from names.check_unique((f"flows.{n}.url_trigger.id", t.id) for n, t in triggers if t)
     for name, reader in project.readers.items():
-        yield from check_token(f"readers.{name}.token", reader.token, project.variables)
-        for flow_name in reader.flows or ():
-            yield from check_known(f"readers.{name}.flows", "flow", flow_name, project.flows)
-    yield from _replies(project)
-    yield from check_loops(project)
-    yield from check_plan(project)
+        yield from addresses.check_token(f"readers.{name}.token", reader.token, project.variables)
+        for allowed in reader.flows or ():
+            yield from names.check_known(f"readers.{name}.flows", "flow", allowed, project.flows)
+    yield from _responding_webhooks(project)
+    yield from steps.check_loops(project)
+    yield from schedules.check_plan(project)
 
 
 def _flow(path: str, flow: Flow, project: Project) -> Faults:
     if flow.webhook is not None:
-        yield from check_known(f"{path}.webhook", "webhook", flow.webhook, project.webhooks)
+        yield from names.check_known(f"{path}.webhook", "webhook", flow.webhook, project.webhooks)
     elif flow.mapping:
         yield Fault(f"{path}.mapping", "is for a webhook; a URL trigger has url_trigger.mapping")
-    yield from check_variables(f"{path}.variables", flow.variables)
+    yield from values.check_variables(f"{path}.variables", flow.variables)
     for name, variable in flow.variables.items():
         here = f"{path}.variables.{name}"
         if variable.type != "text":
             continue
-        yield from check_template(f"{here}.default", variable.default, set(project.variables))
+        yield from names.check_template(f"{here}.default", variable.default, set(project.variables))
         if variable.public and variables.holds_secret(name, project.variables, flow):
             yield Fault(f"{here}.public", "a variable that holds a secret cannot be public")
-    yield from check_mapping(f"{path}.mapping", flow.mapping, flow, project)
-    if flow.url_trigger:
-        yield from check_url_trigger(f"{path}.url_trigger", flow.url_trigger, flow, project)
-    yield from check_schedule(path, flow, project)
-    yield from _control(path, flow, project)
+    yield from addresses.check_mapping(f"{path}.mapping", flow.mapping, flow, project)
+    if trigger := flow.url_trigger:
+        yield from addresses.check_url_trigger(f"{path}.url_trigger", trigger, flow, project)
+    yield from schedules.check_schedule(path, flow, project)
+    yield from _run_conditions(path, flow, project)
     for name in flow.secrets:
-        yield from check_known(f"{path}.secrets", "project variable", name, project.variables)
+        yield from names.check_known(f"{path}.secrets", "project variable", name, project.variables)
     if not 0 < len(flow.steps) <= MAX_STEPS:
         yield Fault(f"{path}.steps", f"a flow has 1 to {MAX_STEPS} steps")
     for index, step in enumerate(flow.steps):
-        yield from check_step(f"{path}.steps[{index}]", step, flow, project)
+        yield from steps.check_step(f"{path}.steps[{index}]", step, flow, project)
 
 
-def _control(path: str, flow: Flow, project: Project) -> Faults:
+def _run_conditions(path: str, flow: Flow, project: Project) -> Faults:
     if flow.on_failure is not None:
-        yield from check_known(f"{path}.on_failure", "flow", flow.on_failure, project.flows)
+        yield from names.check_known(f"{path}.on_failure", "flow", flow.on_failure, project.flows)
     for selector, wanted in flow.when.items():
-        yield from check_selector(f"{path}.when", selector)
-        values = wanted if isinstance(wanted, list) else [wanted]
-        if not values or not all(isinstance(value, str | int | float) for value in values):
-            yield Fault(
-                f"{path}.when", f'"{selector}" takes text, a number, true or false, or a list'
-            )
+        yield from addresses.check_selector(f"{path}.when", selector)
+        options = wanted if isinstance(wanted, list) else [wanted]
+        if not options or not all(isinstance(value, str | int | float) for value in options):
+            why = f'"{selector}" takes text, a number, true or false, or a list'
+            yield Fault(f"{path}.when", why)
         for name in project.variables | flow.variables:
-            if any(f"${{{name}}}" in str(value) for value in values):
+            if any(f"${{{name}}}" in str(value) for value in options):
                 yield Fault(
                     f"{path}.when",
                     f'"{selector}" is compared as written, so ${{{name}}} is not filled in; '
@@ -100,17 +85,15 @@ def _control(path: str, flow: Flow, project: Project) -> Faults:
                 )
     webhook = project.webhooks.get(flow.webhook or "")
     if webhook and flow.schedule and webhook.lanes > 1:
-        yield Fault(
-            f"{path}.schedule", "a flow on a schedule cannot take from a webhook with lanes"
-        )
+        why = "a flow on a schedule cannot take from a webhook with lanes"
+        yield Fault(f"{path}.schedule", why)
     if webhook and flow.schedule and webhook.reply == "flow":
         yield Fault(f"{path}.schedule", 'a webhook with reply = "flow" needs an instant flow')
 
 
-def _replies(project: Project) -> Faults:
+def _responding_webhooks(project: Project) -> Faults:
     fed = Counter(flow.webhook for flow in project.flows.values())
     for name, webhook in project.webhooks.items():
         if webhook.reply == "flow" and fed[name] > 1:
-            yield Fault(
-                f"webhooks.{name}.reply", f'"flow" needs one flow, and it feeds {fed[name]}'
-            )
+            why = f'"flow" needs one flow, and it feeds {fed[name]}'
+            yield Fault(f"webhooks.{name}.reply", why)

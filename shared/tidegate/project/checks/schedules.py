@@ -1,4 +1,4 @@
-"""Checks of schedules, and of what a plan allows."""
+"""Checks schedules, and that the flows keep within what the plan allows."""
 
 from datetime import UTC, datetime, timedelta
 from itertools import islice, pairwise
@@ -19,7 +19,7 @@ _NEVER = "skip_hours and skip_days leave no time at which it would run"
 
 
 def timetable(path: str, schedule: Schedule, zone: str, anchor: datetime) -> Timetable:
-    """Raises Invalid, with the path of the key that is wrong."""
+    """Builds a timetable, or raises Invalid with the path of the key that is wrong."""
     try:
         table = Timetable(schedule, zone, anchor)
     except Invalid as error:
@@ -55,7 +55,7 @@ def _allowed(path: str, schedule: Schedule, plan: Plan) -> Faults:
 
 
 def _closer_than(schedule: Schedule, seconds: float) -> bool:
-    # In UTC, so that a clock change does not count.
+    # The schedule is sampled in UTC, so that an hour lost to a clock change does not count.
     table = Timetable(replace(schedule, timezone=None, next_run=None), "UTC", _SAMPLE_FROM)
     least = timedelta(seconds=seconds)
     if table.interval:

@@ -1,4 +1,4 @@
-"""Checks of steps."""
+"""Checks a flow's steps, and that flows do not start each other in a loop."""
 
 import graphlib
 import re
@@ -7,7 +7,7 @@ from tidegate.basics.errors import Fault
 from tidegate.bodies import flow_responses
 from tidegate.project import overrides, templates, variables
 from tidegate.project.checks.http import check_http
-from tidegate.project.checks.names import Faults, check_known, check_template
+from tidegate.project.checks.names import Faults, check_call, check_known, check_template
 from tidegate.project.definitions import STEP_KINDS, Flow, Project, Respond, Step
 
 _PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")
@@ -31,7 +31,7 @@ def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
             yield Fault(f"{path}.respond", "a reply cannot hold a secret")
     if step.flow is not None:
         faults = list(check_template(f"{path}.variables", step.variables, known))
-        yield from faults or _child(path, step, flow, project)
+        yield from faults or _flow_step(path, step, flow, project)
     elif step.variables or step.wait:
         yield Fault(path, "variables and wait go with a flow step")
     if step.http:
@@ -40,15 +40,12 @@ def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
 
 def check_respond(path: str, respond: Respond, known: set[str]) -> Faults:
     yield from check_template(path, [respond.headers, respond.body], known)
-    try:
-        # What a variable makes of the Content-Type shows only in a cycle.
-        headers = {name: value.partition("${")[0] for name, value in respond.headers.items()}
-        flow_responses.build(respond.status, headers, respond.body)
-    except ValueError as error:
-        yield Fault(path, str(error))
+    # Headers are checked only up to their first variable, whose value only a cycle knows.
+    headers = {name: value.partition("${")[0] for name, value in respond.headers.items()}
+    yield from check_call(path, lambda: flow_responses.build(respond.status, headers, respond.body))
 
 
-def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+def _flow_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
     child = project.flows.get(step.flow or "")
     if child is None:
         yield from check_known(f"{path}.flow", "flow", step.flow or "", project.flows)
@@ -59,13 +56,10 @@ def _child(path: str, step: Step, flow: Flow, project: Project) -> Faults:
         yield from check_known(here, f'variable of "{step.flow}" named', name, table)
         if name in table and table[name].secret:
             yield Fault(here, "a secret cannot be overridden")
-        if any(
-            variables.holds_secret(n, project.variables, flow) for n in templates.names(template)
-        ):
-            yield Fault(
-                here,
-                "a secret cannot be passed on, which would store it; let that flow refer to it",
-            )
+        used = templates.names(template)
+        if any(variables.holds_secret(other, project.variables, flow) for other in used):
+            why = "a secret cannot be passed on, which would store it; let that flow refer to it"
+            yield Fault(here, why)
     for name, slot in table.items():
         if slot.needed and name not in step.variables:
             yield Fault(f"{path}.variables.{name}", f'is required by "{step.flow}"')

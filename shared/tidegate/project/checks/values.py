@@ -1,4 +1,4 @@
-"""Checks of variables."""
+"""Checks the definitions of variables and secrets."""
 
 import re
 
@@ -8,12 +8,7 @@ from tidegate.project.checks.names import Faults, check_unique
 from tidegate.project.definitions import Variable
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-_DEFAULTS: dict[str, tuple[type, ...]] = {
-    "text": (str,),
-    "file": (str,),
-    "number": (int, float),
-    "boolean": (bool,),
-}
+_DEFAULT_TYPES = {"text": (str,), "file": (str,), "number": (int, float), "boolean": (bool,)}
 
 
 def check_variables(path: str, table: dict[str, Variable]) -> Faults:
@@ -40,7 +35,7 @@ def _secret(path: str, variable: Variable) -> Faults:
 def _plain_variable(path: str, variable: Variable) -> Faults:
     if variable.env is not None or variable.file is not None:
         yield Fault(path, 'env and file are for type = "secret"; other variables take a default')
-    allowed = _DEFAULTS.get(variable.type)
+    allowed = _DEFAULT_TYPES.get(variable.type)
     if variable.default is not None and allowed and type(variable.default) not in allowed:
         yield Fault(
             f"{path}.default",

@@ -1,1 +1,1 @@
-"""When a schedule is due. Pure: every time is an argument, and every instant is in UTC."""
+"""Computes when a schedule is due. Nothing here reads the clock, and instants are in UTC."""

@@ -1,6 +1,7 @@
-"""Five-field cron by Debian's rules, with L, LW, 5L, #, ?, @daily and `||`.
+"""Parses five-field cron by Debian's rules, with L, LW, 5L, #, ?, @daily and `||`.
 
-Parsed here because croniter takes `5-5` for every minute and accepts dates that never come.
+croniter's parser is not used, because it takes `5-5` for every minute and accepts dates that never
+come.
 """
 
 import re
@@ -68,7 +69,7 @@ _MONTH, _WEEKDAY = _Field("month", 1, 12, _MONTHS), _Field("weekday", 0, 7, _WEE
 
 
 def expressions(text: str) -> list[str]:
-    """The parts of a union, in lower case and with shorthands written out."""
+    """Splits a text at `||` into lower-case expressions, with shorthands written out."""
     parts = [" ".join(part.lower().split()) for part in text.split("||") if part.strip()]
     if not 0 < len(parts) <= MAX_EXPRESSIONS:
         raise ValueError(f"needs 1 to {MAX_EXPRESSIONS} expressions, such as 0 10 * * 1")
@@ -101,7 +102,7 @@ def _lines(expression: str) -> list[Line]:
     hours, within = _HOUR.values(hour.split(",")), _MINUTE.values(minute.split(","))
     months = _listed(_MONTH.values(month.split(",")))
     days, weekdays = _days(day), _weekdays(weekday)
-    # Debian: either may match, unless one of the two starts with a star.
+    # By Debian's rule either the day or the weekday may match, unless one starts with a star.
     if day[0] in "*?" or weekday[0] in "*?":
         dates = [d._replace(months=months, weekdays=w) for d, w in product(days, weekdays)]
     else:

@@ -1,4 +1,4 @@
-"""Times of day on some dates: what cron and weekday times both come down to.
+"""Finds the instants of a line: times of day on some dates. Cron and weekday times become lines.
 
 croniter finds the dates. Clock changes are handled here, because croniter fires twice in a
 repeated hour and adds a run after a gap.
@@ -20,7 +20,7 @@ _HORIZON_YEARS = 41
 
 
 class Dates(NamedTuple):
-    """Cron's last three fields, all of which must match. They hold only lists, L and #."""
+    """Holds cron's last three fields, all of which must match. They use only lists, L and #."""
 
     days: str = "*"
     months: str = "*"
@@ -30,9 +30,9 @@ class Dates(NamedTuple):
 
 class Line(NamedTuple):
     dates: Dates
-    # Minutes since midnight, ascending.
+    # The times of day are minutes since midnight, in ascending order.
     minutes: tuple[int, ...]
-    # Its times are passed in a gap and come twice in a repeated hour.
+    # If true, times that a clock change skips are left out, and repeated ones are due twice.
     follows_real_time: bool = False
 
 
@@ -70,7 +70,11 @@ def _workday(within: date, first: bool) -> date:
 
 
 def instants(local: datetime, zone: ZoneInfo, follows_real_time: bool = False) -> list[datetime]:
-    """When a naive clock time is due: a fixed one once, after a gap or on the first pass."""
+    """Returns when a naive time is due.
+
+    Unless it follows real time, it is due exactly once: at the end of the gap if a clock change
+    skips it, and on the first pass if one repeats it.
+    """
     first, second = (local.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
     if first <= second:
         return [first, second] if follows_real_time and first != second else [first]
@@ -96,7 +100,7 @@ def next_instant(line: Line, zone: ZoneInfo, skips: Skips, after: datetime) -> d
     minutes = line.minutes
     if skips.hours:
         minutes = tuple(minute for minute in minutes if minute // 60 not in skips.hours)
-    # From yesterday on: a gap at the end of a day moves its times into the next.
+    # The search starts yesterday, since a clock change at a day's end moves times into the next.
     day: date | None = after.astimezone(zone).date() - 2 * DAY
     while minutes and day and day.year <= after.year + _HORIZON_YEARS:
         day = next_date(line.dates, day)
@@ -109,7 +113,7 @@ def next_instant(line: Line, zone: ZoneInfo, skips: Skips, after: datetime) -> d
 
 @lru_cache(maxsize=16384)
 def ever_due(line: Line, zone: ZoneInfo, skips: Skips) -> bool:
-    """Asked once, because finding out that it never is takes a walk through decades."""
+    """Is cached, because learning that a line is never due takes a walk through decades."""
     cron_days = re.findall(r"(?<!#)[0-6]", line.dates.weekdays)
     if cron_days and all((int(day) - 1) % 7 in skips.weekdays for day in cron_days):
         return False

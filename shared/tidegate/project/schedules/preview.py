@@ -1,4 +1,4 @@
-"""The next instants of a schedule, for the API and the command line."""
+"""Lists the next instants of a schedule, for the API and the command line."""
 
 from datetime import datetime
 from itertools import islice
@@ -20,12 +20,9 @@ class PreviewRequest(Schedule, frozen=True):
 
 
 def preview(request: PreviewRequest, default_zone: str, now: datetime) -> tuple[list[str], str]:
-    """The instants, and the schedule as a sentence."""
     zone = timetable("", request, default_zone, now).zone
     after = times.parse(request.after, zone.key) if request.after else now.replace(microsecond=0)
     table = timetable("", request, default_zone, after)
     instants = islice(table.following(after), request.count)
-    return (
-        [instant.astimezone(zone).isoformat() for instant in instants],
-        sentences.describe(request, table, request.language),
-    )
+    local = [instant.astimezone(zone).isoformat() for instant in instants]
+    return local, sentences.describe(request, table, request.language)

@@ -1,4 +1,4 @@
-"""A schedule as a sentence, in English or German."""
+"""Describes a schedule in a sentence, in English or German."""
 
 from datetime import timedelta
 from typing import Literal, NamedTuple
@@ -16,7 +16,7 @@ Language = Literal["en", "de"]
 class _Words(NamedTuple):
     locale: str
     weekdays: tuple[str, ...]
-    month_days: tuple[str, str, str]
+    month_days: tuple[str, ...]
     on: str
     at: str
     and_: str
@@ -31,11 +31,7 @@ _WORDS = {
     "en": _Words(
         "en_US",
         weekday_times.ENGLISH,
-        (
-            "the first day of the month",
-            "the last day of the month",
-            "the first weekday of the month",
-        ),
+        tuple(f"the {day} of the month" for day in ("first day", "last day", "first weekday")),
         "on {}",
         "at",
         "and",

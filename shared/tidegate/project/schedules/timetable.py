@@ -1,4 +1,4 @@
-"""A schedule made ready to ask. The scheduler, the preview and `nextRun` all ask this."""
+"""Finds a schedule's instants. The scheduler, the preview and `nextRun` share it, so they agree."""
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
@@ -12,7 +12,7 @@ from tidegate.project.schedules.lines import DAY, Line, Skips
 
 T = TypeVar("T")
 
-_TICK = timedelta(microseconds=1)
+_MICROSECOND = timedelta(microseconds=1)
 # An interval that has hit only skipped hours this often is taken to do so for ever.
 _MAX_SKIPS = 1000
 _LAST_YEAR = 9700
@@ -36,18 +36,16 @@ class Timetable:
             self.lines = _read("cron", cron.parse, schedule.cron)
         elif schedule.times is not None:
             self.lines = _read("times", weekday_times.parse, schedule.times)
-        # As it was written: a clock change may have moved the first run itself.
+        # `next_run` is taken as written, because a clock change may have moved the first run.
         written = schedule.next_run and times.clock_time(schedule.next_run)
         self._clock = written or self._anchor.astimezone(self.zone).replace(tzinfo=None)
         if any(self.skips):
             self._avoid_skips()
 
     def _avoid_skips(self) -> None:
-        self.lines = tuple(
-            line for line in self.lines if lines.ever_due(line, self.zone, self.skips)
-        )
+        self.lines = tuple(one for one in self.lines if lines.ever_due(one, self.zone, self.skips))
         # No one chose this anchor, so if all its ticks are skipped it moves to an hour that is not.
-        if self.interval and not self.first and self._regular(self._anchor) is None:
+        if self.interval and not self.first and self._next_regular(self._anchor) is None:
             for _ in range(7 * 24):
                 if self.skips.cover(self._clock):
                     self._clock += timedelta(hours=1)
@@ -59,7 +57,7 @@ class Timetable:
             if not self.skips.cover(self.first.astimezone(self.zone)):
                 return self.first
             after = self.first
-        return self._regular(after)
+        return self._next_regular(after)
 
     def following(self, after: datetime) -> Iterator[datetime]:
         instant = self.next(after)
@@ -68,46 +66,45 @@ class Timetable:
             instant = self.next(instant)
 
     def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
-        """Both ends included, and also before `next_run`."""
-        instant = self._regular(start - _TICK)
+        """Yields the instants from start to end inclusive, even those before `next_run`."""
+        instant = self._next_regular(start - _MICROSECOND)
         while instant and instant <= end:
             yield instant
-            instant = self._regular(instant)
+            instant = self._next_regular(instant)
 
     def before(self, instant: datetime) -> datetime | None:
         window = timedelta(seconds=1)
         while window.days < 50 * 365:
-            if earlier := list(self.between(instant - window, instant - _TICK)):
+            if earlier := list(self.between(instant - window, instant - _MICROSECOND)):
                 return earlier[-1]
             window *= 2
         return None
 
-    def _regular(self, after: datetime) -> datetime | None:
+    def _next_regular(self, after: datetime) -> datetime | None:
         if after.year >= _LAST_YEAR:
             return None
         if self.interval is None:
             found = (lines.next_instant(line, self.zone, self.skips, after) for line in self.lines)
             return min(filter(None, found), default=None)
         for _ in range(_MAX_SKIPS):
-            instant = self._step(self.interval, after)
+            instant = self._next_by_interval(self.interval, after)
             local = instant.astimezone(self.zone)
             if not self.skips.cover(local):
                 return instant
             if instant.year >= _LAST_YEAR:
                 break
-            # To the end of the half hour, since some clocks change by that much.
+            # The search skips only to the end of the half hour, as some clocks change by that much.
             into = timedelta(0, local.second, local.microsecond, minutes=local.minute % 30)
-            after = instant - into + timedelta(minutes=30) - _TICK
+            after = instant - into + timedelta(minutes=30) - _MICROSECOND
         return None
 
-    def _step(self, interval: timedelta, after: datetime) -> datetime:
-        """Always counted from the anchor, so nothing drifts."""
+    def _next_by_interval(self, interval: timedelta, after: datetime) -> datetime:
+        """Returns the interval's next instant, counted from the anchor so that nothing drifts."""
         count = (after - self._anchor) // interval
         if interval % DAY:
             return self._anchor + (count + 1) * interval
-        nearby = (
-            lines.instants(self._clock + (count + n) * interval, self.zone)[0] for n in range(3)
-        )
+        clock_times = (self._clock + (count + n) * interval for n in range(3))
+        nearby = (lines.instants(local, self.zone)[0] for local in clock_times)
         return next(instant for instant in nearby if instant > after)
 
 

@@ -1,4 +1,4 @@
-"""Times such as `Montag=12:00,13:00|lastdayofmonth=23:59`, in German or English."""
+"""Parses times such as `Montag=12:00,13:00|lastdayofmonth=23:59`, in German or English."""
 
 import re
 from functools import lru_cache
@@ -24,7 +24,7 @@ _TIME = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])")
 
 
 def weekday(name: str) -> int:
-    """Monday is 0."""
+    """Returns the number of an English or German weekday, where Monday is 0."""
     if (number := _WEEKDAYS.get(name.strip().lower())) is None:
         raise ValueError(f'"{name}" is not a weekday{suggest(name, _WEEKDAYS)}')
     return number
