@@ -9,7 +9,7 @@ import nats
 import pytest
 from msgspec.structs import replace
 
-from tests.test_decisions import STARTED
+from tests.harness.contexts import STARTED
 from tidegate.basics.errors import CannotStart
 from tidegate.model import subjects
 from tidegate.service import broker as brokers
@@ -105,7 +105,7 @@ async def test_a_crowd_that_does_not_send_again_is_stored_whole(log):
 async def test_a_write_with_little_time_left_is_refused_and_spares_its_group(log, monkeypatch):
     commit = GroupCommit(log)
     with monkeypatch.context() as patch:
-        patch.setattr("tidegate.group_commit.ANSWER_SECONDS", 0.3)
+        patch.setattr("tidegate.store.group_commit.ANSWER_SECONDS", 0.3)
         late = commit.store(A, b"late", None)
     await asyncio.gather(*(commit.store(A, b"fresh", None) for _ in range(10)))
     with pytest.raises(NotStored, match="too slow"):

@@ -16,9 +16,9 @@ import yaml
 
 from tests.harness.brokers import IMAGE
 from tidegate.project import project_file
+from tidegate.service.settings import SERVICES
 from tidegate_cli import step_code
 from tidegate_cli.up import nats_binary
-from tidegate_cli.up.main import SERVICES
 
 ROOT = Path(__file__).parents[2]
 

@@ -145,7 +145,9 @@ class Service:
             # It is imported late, so that only a service with a health port loads granian.
             from tidegate.service import http_server
 
-            self.spawn(http_server.create(self.app, self.settings.host, port).serve())
+            self.spawn(
+                http_server.create(self.app, self.settings.host, port, "--health-port").serve()
+            )
         self.on_request(subjects.REPORTS, ReportWanted, self._report)
         traces.start(self.name)
         set_up(self)

@@ -6,7 +6,7 @@ import socket
 from tidegate.basics.errors import CannotStart
 
 
-def check_free(host: str, port: int) -> str:
+def check_free(host: str, port: int, flag: str = "--port") -> str:
     """Raises CannotStart unless the port can be listened on. Returns the host's IP address."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -14,7 +14,7 @@ def check_free(host: str, port: int) -> str:
         socket.create_server(address, family=family).close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            message = f"port {port} on {host} is already in use; choose another with --port"
+            message = f"port {port} on {host} is already in use; choose another with {flag}"
             raise CannotStart(message) from None
         raise CannotStart(f"cannot listen on {host}:{port}: {error.strerror}") from None
     return str(address[0])
