@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 
 import pytest
@@ -11,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_garbage():
+    """An unclosed socket then fails the file that left it, and not whichever test runs later."""
+    yield
+    gc.collect()
 
 
 def _projects(folders):

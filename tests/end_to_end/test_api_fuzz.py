@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+import requests
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
@@ -127,9 +128,12 @@ def server_errors(stack, operation, mode, examples):
             # A trigger that no runner takes would hold the answer for a minute.
             case.path_parameters["trigger_id"] = stack.triggers[0]
         headers = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
-        replies.append(case.call(headers=headers, allow_redirects=False, timeout=30))
+        replies.append(
+            case.call(session=session, headers=headers, allow_redirects=False, timeout=30)
+        )
 
-    send()
+    with requests.Session() as session:
+        send()
     assert replies
     return [
         f"{r.status_code} {r.request.method} {r.request.url} {r.request.body!r:.500}"

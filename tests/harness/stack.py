@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import httpx
@@ -49,6 +50,7 @@ class Api:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=40, trust_env=False)
+        weakref.finalize(self, self.http.close)
 
     def ready(self):
         with contextlib.suppress(httpx.TransportError):

@@ -70,7 +70,9 @@ def _max_connections() -> int:
 
 def set_up(service: Service) -> None:
     settings = service.settings
-    server = http_server.create(_front(service), settings.host, settings.port, _max_connections())
+    server = http_server.create(
+        _front(service), settings.host, settings.port, "--port", _max_connections()
+    )
 
     async def serve() -> None:
         await server.serve()

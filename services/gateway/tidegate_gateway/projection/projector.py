@@ -32,11 +32,15 @@ _PAUSE = 0.04
 
 
 async def _follow(
-    log: Log, stream: str, after: int, add: Callable[[list[Entry], int], None]
+    log: Log,
+    stream: str,
+    after: int,
+    add: Callable[[list[Entry], int], None],
+    resumed: bool = False,
 ) -> None:
     """Returns if history was purged before it was read, as the tables must then be rebuilt."""
     async for entries, position in log.follow(stream, after, _BATCH):
-        if stream == streams.RUNS and after and position - len(entries) > after:
+        if stream == streams.RUNS and (after or resumed) and position - len(entries) > after:
             info = await persist("follow the log", partial(log.info, stream))
             if info.state.first_seq > after + 1:
                 return
@@ -77,7 +81,7 @@ async def _project(settings: Settings) -> None:
         jobs = (
             _follow(log, streams.DEFINITIONS, max(revision - 1, 0), tables.add_definitions),
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
-            _follow(log, streams.RUNS, tables.positions[1], tables.add_runs),
+            _follow(log, streams.RUNS, tables.positions[1], tables.add_runs, any(tables.positions)),
             audit.until_holes(log, db),
         )
         tasks = [watching, deleted, *map(asyncio.create_task, jobs)]
