@@ -69,19 +69,27 @@ def run(
         write=lambda _level, text: log.append(text),
     )
     errors, responses = list[BaseException](), list[Response]()
+
+    def rollback_failed(error: BaseException) -> None:
+        log.append(f"A rollback callback failed: {_of_the_step(error)!r}")
+
     with asyncio.Runner() as runner, contextlib.closing(context.trigger):
         host = cycle.Host(
             loop=runner.get_loop,
             watch_step=lambda _number, step: step(),
             respond=responses.append,
             failed=errors.append,
-            rollback_failed=lambda error: log.append(f"A rollback callback failed: {error!r}"),
+            rollback_failed=rollback_failed,
         )
         cycle.run(context, steps, host)
-    for error in errors:
-        # Ctrl-C and a test framework's own signals are not the step's result.
-        if not isinstance(error, Exception):
-            raise error
-        return Result(Status.ERROR, context.results, log, error, None)
+    if errors:
+        return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None)
     status = Status.WARNING if context.warned else Status.SUCCESS
     return Result(status, context.results, log, None, next(iter(responses), None))
+
+
+def _of_the_step(error: BaseException) -> Exception:
+    """Raises Ctrl-C and signals such as `pytest.fail()` again, which are meant for the test."""
+    if not isinstance(error, Exception):
+        raise error
+    return error

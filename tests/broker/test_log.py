@@ -16,7 +16,7 @@ from tidegate.service import broker as brokers
 from tidegate.service.connection import Connection
 from tidegate.service.settings import Settings
 from tidegate.store import streams
-from tidegate.store.errors import Conflict, NotStored, Unavailable
+from tidegate.store.errors import Conflict, NotDone, Unavailable
 from tidegate.store.group_commit import GroupCommit
 from tidegate.store.lanes import Head
 from tidegate.store.log import guard, unique
@@ -55,7 +55,7 @@ async def test_reads_give_one_subject_in_order_whether_dense_or_sparse(log):
 
 
 async def test_an_oversized_event_is_refused_and_the_connection_survives(log):
-    with pytest.raises(NotStored, match="max_payload"):
+    with pytest.raises(NotDone, match="max_payload"):
         await log.store(A, b"x" * (log.client.max_payload - 5), {"Some-Header": "x" * 50})
     assert await log.store(A, b"next") == 1
 
@@ -88,7 +88,7 @@ async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):
     for n in range(60):
         headers = {"Nats-Batch-Id": f"open{n}", "Nats-Batch-Sequence": "1"}
         await log.client.publish(B, b"never", headers=headers)
-    with pytest.raises(NotStored):
+    with pytest.raises(NotDone):
         await log.store_batch([Message(B, b"refused")] * 2, 2)
     await asyncio.gather(*(commit.store(A, body, None) for body in bodies[50:]))
     assert await stored(log) == bodies
@@ -108,7 +108,7 @@ async def test_a_write_with_little_time_left_is_refused_and_spares_its_group(log
         patch.setattr("tidegate.store.group_commit.ANSWER_SECONDS", 0.3)
         late = commit.store(A, b"late", None)
     await asyncio.gather(*(commit.store(A, b"fresh", None) for _ in range(10)))
-    with pytest.raises(NotStored, match="too slow"):
+    with pytest.raises(NotDone, match="too slow"):
         await late
     assert await stored(log) == [b"fresh"] * 10
 
@@ -151,7 +151,7 @@ async def test_a_lower_cap_deletes_nothing(log):
     await log.store_batch([Message(A, b"x" * 50_000)] * 40, 5)
     await streams.declare(log.client.jetstream(), 2**20, 1)
     assert len(await stored(log)) == 40
-    with pytest.raises(NotStored, match="maximum bytes"):
+    with pytest.raises(NotDone, match="maximum bytes"):
         await log.store(A, b"x" * 1000)
 
 
@@ -165,7 +165,7 @@ async def test_answers_pass_the_client_by_and_other_messages_do_not(log):
     with pytest.raises(Unavailable, match="did not answer"):
         await log.store("other", b"unanswered", timeout=0.05)
     assert (await others.next_msg()).data == b"unanswered"
-    with pytest.raises(NotStored, match="not ready"):
+    with pytest.raises(NotDone, match="not ready"):
         await log.store("nobody", b"")
 
 

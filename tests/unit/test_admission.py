@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tidegate.store.errors import NotStored
+from tidegate.store.errors import NotDone
 from tidegate_gateway.http.stalls import STALL_SECONDS, Stalls
 from tidegate_gateway.ingress import admission
 from tidegate_gateway.ingress.parsing_slots import ParsingSlots
@@ -31,7 +31,7 @@ async def test_requests_wait_for_room_in_order_and_are_refused_if_none_comes(mon
 
     room[0] = False
     monkeypatch.setattr(admission, "_PATIENCE", 0.01)
-    with pytest.raises(NotStored, match="more triggers arrive"):
+    with pytest.raises(NotDone, match="more triggers arrive"):
         await request(101)
 
 

@@ -64,6 +64,16 @@ def test_a_failing_step_rolls_back_latest_first():
     assert (last, first) == ("last", "first") and "ZeroDivisionError" in failure
 
 
+def test_a_test_can_fail_from_a_step_or_a_rollback():
+    def rolls_back(ctx):
+        ctx.on_rollback(lambda: pytest.fail("from the rollback"))
+        raise KeyError
+
+    for step in (rolls_back, lambda ctx: pytest.fail("from the step")):
+        with pytest.raises(pytest.fail.Exception, match="from the"):
+            testing.run(step)
+
+
 def test_uploads_last_for_the_cycle():
     def step(ctx):
         path = ctx.trigger.files["list"]

@@ -87,7 +87,7 @@ def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
 def decide(
     catalog: Catalog,
     wanted: Project,
-    backlog: QueueState,
+    state: QueueState,
     now: datetime,
     *,
     force: bool,
@@ -97,18 +97,18 @@ def decide(
     """Returns the event to store. `objections` raise NeedsConsent unless `force` is set."""
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
-    webhooks = _webhooks(catalog, wanted, backlog, gone, now)
-    discards = _discards(catalog, wanted, backlog, gone)
-    stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in backlog.waiting]
+    webhooks = _webhooks(catalog, wanted, state, gone, now)
+    discards = _discards(catalog, wanted, state, gone)
+    stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
         reasons.append(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
             "drop them with --discard-waiting"
         )
-    elif backlog.running and not (force or discard_waiting):
+    elif state.running and not (force or discard_waiting):
         reasons.append(
-            f'flow "{min(backlog.running)}" is in a cycle, which this change would run twice '
+            f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
     if reasons:
@@ -116,7 +116,7 @@ def decide(
     ids = _url_ids(catalog, wanted)
     flows = {}
     for name in wanted.flows:
-        flow = replace(_flow(catalog, name, wanted, webhooks, backlog, gone), url_id=ids.get(name))
+        flow = replace(_flow(catalog, name, wanted, webhooks, state, gone), url_id=ids.get(name))
         flows[name] = _with_schedule_times(catalog, flow, wanted.timezone, now)
     return DefinitionsChanged(
         by="api",
@@ -124,7 +124,7 @@ def decide(
         variables=_difference(catalog.variables, wanted.variables),
         webhooks=_difference(catalog.webhooks, webhooks),
         flows=_difference(catalog.flows, flows),
-        last_runtimes={n: at for n, at in backlog.last_runtimes.items() if n not in flows},
+        last_runtimes={n: at for n, at in state.last_runtimes.items() if n not in flows},
         discards=[d for d in discards if d.until is None or d.until > d.after],
     )
 
@@ -139,15 +139,15 @@ def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> 
     return any(flow.name not in gone for flow in catalog.attached(webhook))
 
 
-def _places_left(catalog: Catalog, webhook: AppliedWebhook, backlog: QueueState) -> Places:
+def _places_left(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> Places:
     """Returns where a webhook's next flow will start, once all its present flows have left."""
     flows = catalog.attached(webhook)
-    places = [backlog.places[flow.name] for flow in flows] or [webhook.places]
+    places = [state.places[flow.name] for flow in flows] or [webhook.places]
     return {q: min(p.get(q, 0) for p in places) for q in catalog.webhook_queues(webhook)}
 
 
 def _webhooks(
-    catalog: Catalog, wanted: Project, backlog: QueueState, gone: set[str], now: datetime
+    catalog: Catalog, wanted: Project, state: QueueState, gone: set[str], now: datetime
 ) -> dict[str, AppliedWebhook]:
     webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()}
     paths = _paths(catalog, wanted)
@@ -162,7 +162,7 @@ def _webhooks(
             lanes=max(old.lanes, definition.lanes),
         )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
-            webhooks[name] = replace(webhooks[name], places=_places_left(catalog, old, backlog))
+            webhooks[name] = replace(webhooks[name], places=_places_left(catalog, old, state))
     return webhooks
 
 
@@ -171,7 +171,7 @@ def _flow(
     name: str,
     wanted: Project,
     webhooks: Mapping[str, AppliedWebhook],
-    backlog: QueueState,
+    state: QueueState,
     gone: set[str],
 ) -> AppliedFlow:
     old, definition = catalog.flows.get(name), wanted.flows[name]
@@ -182,7 +182,7 @@ def _flow(
         # A flow that joins others starts from now. A webhook's only flow gets what has waited.
         shared = _keeps_a_flow(catalog, webhook, gone)
         queues = catalog.webhook_queues(webhook)
-        places = dict.fromkeys(queues, backlog.end) if shared else webhook.places
+        places = dict.fromkeys(queues, state.end) if shared else webhook.places
     return AppliedFlow(old.id if old else short_id(), name, definition, places)
 
 
@@ -235,18 +235,18 @@ def _addresses(
 
 
 def _discards(
-    catalog: Catalog, wanted: Project, backlog: QueueState, gone: set[str]
+    catalog: Catalog, wanted: Project, state: QueueState, gone: set[str]
 ) -> list[Discard]:
     """Lists what no flow will take. A webhook that only loses its last flow keeps its triggers."""
     discards, shuffled = [], {webhook.name for webhook in reordered(catalog, wanted)}
     for webhook in catalog.webhooks.values():
         removed = webhook.name not in wanted.webhooks
-        whole, until = removed or webhook.name in shuffled, None if removed else backlog.end
+        whole, until = removed or webhook.name in shuffled, None if removed else state.end
         if not (whole or _keeps_a_flow(catalog, webhook, gone)):
             continue
         flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
         for queue in catalog.webhook_queues(webhook):
-            starts = [(flow, backlog.places[flow.name].get(queue, 0)) for flow in flows]
+            starts = [(flow, state.places[flow.name].get(queue, 0)) for flow in flows]
             discards += [Discard(queue, at, until, flow.name, flow.id) for flow, at in starts]
             if whole:
                 least = min((at for _, at in starts), default=webhook.places.get(queue, 0))
@@ -254,7 +254,7 @@ def _discards(
     for flow in catalog.flows.values():
         if flow.name not in wanted.flows:
             for queue in (*own_queues(flow), subjects.delayed(flow.id), subjects.parked(flow.id)):
-                after = backlog.places[flow.name].get(queue, 0)
+                after = state.places[flow.name].get(queue, 0)
                 discards.append(Discard(queue, after, None, flow.name, flow.id))
     return discards
 

@@ -114,6 +114,8 @@ class Service:
 
     async def cancel_jobs(self) -> None:
         for task in self._tasks:
+            # nats-py can swallow the cancellation, and the job then fails as the connection closes.
+            task.remove_done_callback(self._reap)
             task.cancel()
 
     def _reap(self, task: asyncio.Task[None]) -> None:

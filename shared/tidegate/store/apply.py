@@ -89,12 +89,12 @@ class Applier:
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
             wanted, filed, unlike = await asyncio.to_thread(want, catalog)
-            backlog = await self._backlog(catalog, wanted)
+            state = await self._queue_state(catalog, wanted)
             event = await asyncio.to_thread(
                 changes.decide,
                 catalog,
                 wanted,
-                backlog,
+                state,
                 datetime.now(UTC),
                 force=force,
                 discard_waiting=discard_waiting,
@@ -108,7 +108,7 @@ class Applier:
         await self._catalog.change(decide)
         return made
 
-    async def _backlog(self, catalog: Catalog, wanted: Project) -> QueueState:
+    async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
         whole = changes.reordered(catalog, wanted)
         whole += (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
         flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}

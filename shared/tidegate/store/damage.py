@@ -15,7 +15,7 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.events import LogDamaged, LostTrigger, SequenceFilled, TriggerEvent
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes, streams
-from tidegate.store.errors import CannotRead, Conflict, NotStored, OtherLog
+from tidegate.store.errors import CannotRead, Conflict, NotDone, OtherLog
 from tidegate.store.lanes import Head
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
@@ -92,6 +92,6 @@ async def _fill(log: Log, needed: int) -> None:
         try:
             end = await log.store_batch(fillers)
         except Conflict:
-            raise NotStored("another process is mending the log") from None
+            raise NotDone("another process is mending the log") from None
     if end > first:
         await record(log, streams.TRIGGERS, end - first)

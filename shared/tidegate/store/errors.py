@@ -14,15 +14,15 @@ class Unavailable(Exception):
     """The broker gave no answer. An append may or may not have been stored."""
 
 
-class NotStored(Unavailable):
-    """The call failed, and it is certain that nothing was stored."""
+class NotDone(Unavailable):
+    """The call failed, and it is certain that this call had no effect."""
 
 
-class WriteFailed(NotStored):
+class WriteFailed(NotDone):
     """The broker could not write to its disk. The message is the system's, without the path."""
 
 
-class CannotRead(NotStored):
+class CannotRead(NotDone):
     """The work cannot go on, because it needs an event that this release cannot decode."""
 
     def __init__(self, subject: str, seq: int, cause: str, advice: str) -> None:
@@ -31,7 +31,7 @@ class CannotRead(NotStored):
         self.advice = advice
 
 
-class InProcess(NotStored):
+class InProcess(NotDone):
     """A cluster is still replicating a message with this id."""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from tidegate.basics.units import MIB
-from tidegate.store.errors import Conflict, Duplicate, NotStored, Unavailable
+from tidegate.store.errors import Conflict, Duplicate, NotDone, Unavailable
 from tidegate.store.log import Log
 from tidegate.store.requester import Headers, Message
 
@@ -57,7 +57,7 @@ class GroupCommit:
     def store(self, subject: str, data: bytes, headers: Headers | None) -> asyncio.Future[int]:
         """The future gives the sequence once the event is on disk, or fails as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
-            raise NotStored(OVERLOADED)
+            raise NotDone(OVERLOADED)
         stored = self._loop.create_future()
         deadline = time.monotonic() + ANSWER_SECONDS
         self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))
@@ -91,7 +91,7 @@ class GroupCommit:
         soon = time.monotonic() + _LEAST_SECONDS + _OPENING_SECONDS
         while self._waiting and self._waiting[0].deadline < soon:
             self._bytes -= len(self._waiting[0].message.data)
-            _settle([self._waiting.popleft()], NotStored(_TOO_SLOW))
+            _settle([self._waiting.popleft()], NotDone(_TOO_SLOW))
 
     async def _write_group(self, crowd: int) -> list[_Write]:
         self._refuse_late()
@@ -113,7 +113,7 @@ class GroupCommit:
         first = self._waiting[0]
         try:
             return await self._log.open_batch(first.message, _time_left(first) - _LEAST_SECONDS)
-        except (NotStored, Conflict):
+        except (NotDone, Conflict):
             self._refuse_late()
             return None
 
@@ -126,11 +126,11 @@ class GroupCommit:
             timer.cancel()
 
     async def _commit(self, batch: str, group: list[_Write]) -> bool:
-        """Returns False if nothing was stored. Sent singly, most may fit and duplicates show."""
+        """Returns False if the batch was refused, so that each write gets a try of its own."""
         rest = [write.message for write in group[1:]]
         try:
             _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
-        except (NotStored, Conflict):
+        except (NotDone, Conflict):
             return False
         except Exception as error:
             _settle(group, error)
@@ -146,7 +146,7 @@ class GroupCommit:
 def _time_left(write: _Write) -> float:
     left = write.deadline - time.monotonic()
     if left <= 0:
-        raise NotStored(_TOO_SLOW)
+        raise NotDone(_TOO_SLOW)
     return left
 
 
@@ -158,5 +158,5 @@ def _settle(group: list[_Write], result: int | Exception) -> None:
         if isinstance(result, int):
             write.stored.set_result(result + back)
         else:
-            known = isinstance(result, NotStored | Duplicate | Conflict)
+            known = isinstance(result, NotDone | Duplicate | Conflict)
             write.stored.set_exception(result if known else Unavailable(str(result)))

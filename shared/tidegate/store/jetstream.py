@@ -103,7 +103,7 @@ def checked(answer: bytes) -> _Reply:
         raise errors.Conflict(reply.error.description)
     if reply.error.err_code == _STREAM_FAILED:
         raise errors.WriteFailed(reply.error.description.rpartition(": ")[2])
-    refusal = errors.InProcess if reply.error.err_code == _ID_IN_PROCESS else errors.NotStored
+    refusal = errors.InProcess if reply.error.err_code == _ID_IN_PROCESS else errors.NotDone
     raise refusal(f"the broker refused: {reply.error.description}")
 
 

@@ -21,7 +21,7 @@ from tidegate.model import cloudevents, subjects
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import Event, TriggerEvent
 from tidegate.store import errors, jetstream
-from tidegate.store.errors import CannotRead, NotStored, Unavailable
+from tidegate.store.errors import CannotRead, NotDone, Unavailable
 from tidegate.store.requester import Headers, Message, Requester
 from tidegate.store.troubles import persist
 
@@ -69,13 +69,13 @@ class Log:
         self.write_error: str | None = None
 
     async def attach(self, client: Client) -> None:
-        """Starts to use a connection. Before that, every call raises NotStored."""
+        """Starts to use a connection. Before that, every call raises NotDone."""
         requester = Requester(client)
         await requester.open()
         self._attached = (client, requester)
 
     def share(self, other: "Log | None") -> None:
-        """Uses the other log's connection from now on. With None, every call raises NotStored."""
+        """Uses the other log's connection from now on. With None, every call raises NotDone."""
         self._attached = other._attached if other else None
 
     @property
@@ -84,7 +84,7 @@ class Log:
 
     def _connected(self) -> tuple[Client, Requester]:
         if self._attached is None or not self._attached[0].is_connected:
-            raise NotStored(self.write_error or "the broker is not connected")
+            raise NotDone(self.write_error or "the broker is not connected")
         return self._attached
 
     def no_answer(self) -> Unavailable:
@@ -129,14 +129,14 @@ class Log:
         return await self._commit(short_id(), messages, 1, timeout)
 
     async def open_batch(self, first: Message, timeout: float) -> str:
-        """Sends only a batch's first message. That takes most syncs, and the rest can collect."""
+        """Opens a batch with one message. That is the slow part, and more can join meanwhile."""
         self._check_size(first.data)
         batch = short_id()
         try:
             if refusal := await self._ask(_in_batch(first, batch, 1), timeout, empty=True):
                 jetstream.checked(refusal)
         except Unavailable as error:
-            raise NotStored(str(error)) from error
+            raise NotDone(str(error)) from error
         return batch
 
     async def commit_batch(self, batch: str, rest: Sequence[Message], timeout: float) -> int:
@@ -276,7 +276,7 @@ class Log:
     def _check_size(self, data: bytes) -> None:
         # nats-py checks the body alone, and the broker closes for good on an oversized message.
         if len(data) + _HEADER_ROOM > self.client.max_payload:
-            raise NotStored(f"an event of {len(data)} bytes is over the broker's max_payload")
+            raise NotDone(f"an event of {len(data)} bytes is over the broker's max_payload")
 
     async def _get(self, stream: str, query: dict[str, Any]) -> Entry | None:
         found = await self._find(stream, query)
@@ -294,7 +294,7 @@ class Log:
         try:
             return await self._connected()[1].ask(message, timeout, empty=empty)
         except nats.errors.NoRespondersError as error:
-            raise NotStored("the broker's streams are not ready") from error
+            raise NotDone("the broker's streams are not ready") from error
         except nats.errors.Error as error:
             raise self.no_answer() from error
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from tidegate.bodies.flow_responses import Response
 from tidegate.model import subjects
-from tidegate.store.errors import NotStored, as_unavailable
+from tidegate.store.errors import NotDone, as_unavailable
 from tidegate.store.log import Log
 
 T = TypeVar("T")
@@ -34,9 +34,10 @@ class ReportWanted(Struct):
 
 
 async def send(log: Log, subject: str, content: object) -> None:
-    """Sends bytes as they are and anything else as MessagePack. A failure is ignored."""
+    """Sends bytes as they are and anything else as MessagePack."""
     data = content if isinstance(content, bytes) else msgspec.msgpack.encode(content)
-    with contextlib.suppress(NotStored, nats.errors.Error):
+    # A failure does no harm: whoever waits for a signal also polls, or has a timeout.
+    with contextlib.suppress(NotDone, nats.errors.Error):
         await log.client.publish(subject, data)
 
 

@@ -12,7 +12,7 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import TriggerEvent, TriggerReceived
 from tidegate.store import parking, signals, streams
-from tidegate.store.errors import Duplicate, NotStored, Unavailable
+from tidegate.store.errors import Duplicate, NotDone, Unavailable
 from tidegate.store.log import Log, unique
 from tidegate.store.objects import Gone, Objects
 from tidegate_gateway.projection.selection import Chosen
@@ -69,7 +69,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
         once = unique(f"{chosen.id}.{flows[0]}.{occasion}")
         try:
             await log.store(queue, log.encode(fresh), once)
-        except NotStored:
+        except NotDone:
             with contextlib.suppress(Unavailable):
                 await objects.drop(fresh.trigger_id)
             raise

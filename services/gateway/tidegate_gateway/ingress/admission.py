@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tidegate.store.errors import NotStored
+from tidegate.store.errors import NotDone
 from tidegate.store.group_commit import OVERLOADED
 
 _PATIENCE = 2.0
@@ -41,7 +41,7 @@ class Admission:
         admitted: asyncio.Future[bool] = loop.create_future()
         self._waiting.append((time.monotonic() + _PATIENCE, admitted))
         if not await admitted:
-            raise NotStored(OVERLOADED)
+            raise NotDone(OVERLOADED)
 
     def _admit(self) -> None:
         now, room = time.monotonic(), self._has_room()

@@ -19,7 +19,7 @@ from tidegate.project.selectors import Request
 from tidegate.service import traces
 from tidegate.service.life_cycle import Service
 from tidegate.store import signals
-from tidegate.store.errors import Conflict, Duplicate, NotStored, Unavailable
+from tidegate.store.errors import Conflict, Duplicate, NotDone, Unavailable
 from tidegate.store.group_commit import GroupCommit
 from tidegate.store.log import TIMEOUT, unique
 from tidegate.store.objects import Objects
@@ -125,7 +125,7 @@ class Intake:
             else:
                 await self._log.append(queue, event, after=after)
                 await signals.wake(self._log, queue)
-        except (NotStored, Conflict, Duplicate):
+        except (NotDone, Conflict, Duplicate):
             if event.object:
                 with contextlib.suppress(Unavailable):
                     await self._objects.drop(event.object)
@@ -138,7 +138,7 @@ class Intake:
     @contextlib.contextmanager
     def _upload(self, address: str) -> Iterator[None]:
         if self._uploads[address] >= MAX_LARGE_UPLOADS:
-            raise NotStored("too many large bodies are being stored for this address")
+            raise NotDone("too many large bodies are being stored for this address")
         self._uploads[address] += 1
         try:
             yield

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes
-from tidegate.store.errors import NotStored
+from tidegate.store.errors import NotDone
 from tidegate.store.lanes import Head
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
@@ -40,7 +40,7 @@ class Alarms:
                     event = await Objects(self._log).attach(event, msgspec.json.encode(body))
                     await store_once(self._log, flow, event, alarm.run_id)
                 del pending[0]
-        except NotStored as error:
+        except NotDone as error:
             trouble = Trouble(f'cannot start on_failure of the flow "{lane.flow}"', str(error))
             self._holdups.setdefault(lane, Holdup()).set(trouble)
         else:

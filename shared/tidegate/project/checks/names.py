@@ -1,4 +1,4 @@
-"""Checks names, and the references to them in keys and templates."""
+"""The small checks that all others use: of names, references, templates and parsed values."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
