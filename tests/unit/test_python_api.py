@@ -3,29 +3,18 @@
 import json
 import re
 import tomllib
-from pathlib import Path
 
 import jsonschema
 import pytest
 
-from tests.harness.stack import flow
+from tests.harness import ROOT
+from tests.harness.projects import PROJECT
 from tidegate import testing
 from tidegate.client import ApiError, Client
 from tidegate.model import cloudevents, json_schemas
 from tidegate.project import project_file
 
-ROOT = Path(__file__).parents[2]
 FILES = {"project": "tidegate.schema", "events": "events.schema", "asyncapi": "asyncapi"}
-PROJECT = (
-    'timezone = "Europe/Berlin"\n'
-    '[variables]\nkey = { type = "secret", env = "SHOP_KEY" }\n'
-    '[readers.audit]\ntoken = "literal-reader-token"\nflows = []\n'
-    '[webhooks.hidden]\ntoken = "literal-hook-token"\n'
-    '[webhooks.signed]\nverify = { scheme = "github", secret = "${key}" }\n'
-    + flow("good", 'retry = { for = "1h", max_delay = "1m" }', "variables.someName.default = 'a'")
-    + '[flows.nightly]\nschedule = { cron = "0 3 * * *" }\nurl_trigger = { token = "${key}" }\n'
-    'steps = [{ command = ["true"] }]\n'
-)
 DOCUMENTS = [path.read_text() for path in sorted(ROOT.glob("examples/*/tidegate.toml"))] + [
     block
     for page in sorted(ROOT.glob("docs/*.md"))

@@ -9,18 +9,16 @@ import re
 import subprocess
 import tarfile
 import threading
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.harness import ROOT
 from tests.harness.brokers import IMAGE
 from tidegate.project import project_file
 from tidegate.service.settings import SERVICES
 from tidegate_cli import step_code
 from tidegate_cli.up import nats_binary
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "examples").iterdir()), ids=lambda f: f.name)
@@ -96,6 +94,7 @@ def test_the_paths_that_guide_a_newcomer_exist(page):
         "tidegate": "shared/tidegate",
         "gateway": "services/gateway/tidegate_gateway",
         "runner": "services/runner/tidegate_runner",
+        "queue": "services/queue/tidegate_queue",
         "cli": "cli/tidegate_cli",
         "tests": "tests",
     }

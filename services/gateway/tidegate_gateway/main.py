@@ -3,6 +3,7 @@
 import asyncio
 import resource
 
+from tidegate.basics.errors import CannotStart
 from tidegate.project.secrets import Secrets
 from tidegate.service import http_server
 from tidegate.service.life_cycle import Service
@@ -70,6 +71,8 @@ def _max_connections() -> int:
 
 def set_up(service: Service) -> None:
     settings = service.settings
+    if settings.health_port == settings.port:
+        raise CannotStart("--health-port must differ from --port, which has the health routes too")
     server = http_server.create(
         _front(service), settings.host, settings.port, "--port", _max_connections()
     )

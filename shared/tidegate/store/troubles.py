@@ -52,10 +52,11 @@ class Holdup(AbstractContextManager["Holdup"]):
     def __init__(self) -> None:
         self._trouble: Trouble | None = None
 
-    def __exit__(self, *_: object) -> None:
-        self.set(None)
+    def __exit__(self, failure: object, *_: object) -> None:
+        # A job that is cancelled, as at shutdown, has not got past its trouble.
+        self.set(None, passed=failure is not asyncio.CancelledError)
 
-    def set(self, trouble: Trouble | None) -> None:
+    def set(self, trouble: Trouble | None, *, passed: bool = True) -> None:
         before, self._trouble = self._trouble, trouble
         if trouble:
             if not _is_known(trouble.cause):
@@ -67,7 +68,7 @@ class Holdup(AbstractContextManager["Holdup"]):
             _holders[before] -= 1
             if not _holders[before]:
                 del _holders[before], _since[before]
-                if not (trouble or _is_known(before.cause)):
+                if passed and not (trouble or _is_known(before.cause)):
                     logger.info("holdup_ended", cause=before.cause)
 
 

@@ -134,7 +134,7 @@ class Projection:
         return sum(max(end - read, 0) for end, read in zip(ends, self.positions(), strict=False))
 
     async def changed(self, since: tuple[int, ...]) -> None:
-        while await self._tick() == since:
+        while await self._tick() == since and not self._service.stopping.is_set():
             pass
 
     def positions(self) -> tuple[int, ...]:

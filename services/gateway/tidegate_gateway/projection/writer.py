@@ -117,7 +117,7 @@ class Writer:
             tick = outcomes.of_skipped_tick(entry.seq, event)
             skipped = schema.skipped_ticks(entry.subject)
             return (*self._columns_of(skipped, "schedule", None, tick), tick.reason, None)
-        # A tick that drains a webhook shows through the deliveries that it takes.
+        # A scheduled flow's tick gets no row if it only starts work on its webhook's deliveries.
         if not isinstance(event, TriggerEvent) or (event.kind == "schedule" and event.webhook):
             return None
         # A flow's delayed triggers share one queue here. When one is due, its row is replaced.

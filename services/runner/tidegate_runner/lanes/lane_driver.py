@@ -69,7 +69,7 @@ class LaneDriver:
         self._masks = masks
 
     async def drive(self, lane: Lane, looking: Callable[[], None]) -> Rest:
-        """Calls `looking` after each append, as the next read will see every trigger until then."""
+        """Works the lane. It calls `looking` before it reads again, so earlier wakes can go."""
         head = await self._load(lane)
         while not self._service.stopping.is_set():
             await self._presence.leased.wait()
@@ -165,7 +165,7 @@ class LaneDriver:
         waiting, after, last = [first], first.seq, turn.head.event
         recent = [o.seq for o in last.triggers] if isinstance(last, RunFinished) else []
         while (room := turn.max_cycles - len(waiting)) > 0:
-            # A tick must take all that max_cycles allows, so it reads in full from the leader.
+            # A follower may lag, and a tick that missed waiting deliveries gets no second try.
             read = self._log.read if turn.drains else partial(self._log.prefetch, recent=recent)
             more = await read(streams.TRIGGERS, turn.source, after, room)
             for entry in more:

@@ -40,7 +40,8 @@ from tidegate_runner.protocol import (
     ToRunner,
 )
 
-# Cycles that end within this time share an append. Most of the worker's 100 ms is left for it.
+# Cycles that end within this time share an append. It is well under the 100 ms after which a
+# worker pauses until its outcomes are recorded.
 _SHARING_SECONDS = 0.025
 ROLLBACK_SECONDS = 2.0
 _SIGNAL_LAG_SECONDS = 0.2

@@ -4,11 +4,11 @@ import json
 import re
 import shutil
 from datetime import datetime
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 
+from tests.harness import ROOT
 from tests.harness.stack import flow
 from tests.harness.waiting import until
 
@@ -96,7 +96,7 @@ def test_every_route_is_documented_and_needs_the_admin_token(stack):
     references = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
     assert references <= set(document["components"]["schemas"])
     routes = [(m, path) for path, methods in document["paths"].items() for m in methods]
-    reference = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "api.md").read_text()
     assert len(routes) > 15
     for method, path in routes:
         assert re.sub(r"\{\w+_id\}", "{id}", path) in reference

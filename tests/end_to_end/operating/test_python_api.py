@@ -4,20 +4,10 @@ import json
 
 import pytest
 
-from tests.harness.stack import ADMIN_TOKEN, flow
+from tests.harness.projects import PROJECT
+from tests.harness.stack import ADMIN_TOKEN
 from tests.harness.waiting import free_port
 from tidegate.client import ApiError, Client
-
-PROJECT = (
-    'timezone = "Europe/Berlin"\n'
-    '[variables]\nkey = { type = "secret", env = "SHOP_KEY" }\n'
-    '[readers.audit]\ntoken = "literal-reader-token"\nflows = []\n'
-    '[webhooks.hidden]\ntoken = "literal-hook-token"\n'
-    '[webhooks.signed]\nverify = { scheme = "github", secret = "${key}" }\n'
-    + flow("good", 'retry = { for = "1h", max_delay = "1m" }', "variables.someName.default = 'a'")
-    + '[flows.nightly]\nschedule = { cron = "0 3 * * *" }\nurl_trigger = { token = "${key}" }\n'
-    'steps = [{ command = ["true"] }]\n'
-)
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,14 @@
 """The broker goes away, or is one that cannot keep the promises."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -14,7 +16,7 @@ import pytest
 from tests.harness.brokers import LocalBroker, new_broker, on_broker
 from tests.harness.links import Link
 from tests.harness.senders import Senders, check_promises
-from tests.harness.stack import alive, flow
+from tests.harness.stack import ADMIN_TOKEN, alive, flow
 from tests.harness.waiting import listening, until
 from tidegate.store import streams
 
@@ -182,3 +184,21 @@ def test_the_doctor_names_a_process_that_keeps_restarting(project):
         return "the scheduler keeps restarting" in findings
 
     until(kill_each_scheduler, 90)
+
+
+def test_a_gateway_refuses_its_own_port_as_health_port(project, broker):
+    stack = project(flow("orders"))
+    assert stack.serve("gateway", broker, "--health-port", stack.port).wait(30) == 78
+    assert "--health-port must differ" in stack.output()
+
+
+def test_a_gateway_that_stops_answers_a_long_poll(project, broker):
+    stack = project(flow("orders"))
+    gateway = stack.serve_all(broker, services=("gateway",))["gateway"]
+    path = f"/api/triggers/{stack.send('orders')}?wait=40"
+    with contextlib.closing(HTTPConnection("127.0.0.1", stack.port, timeout=30)) as poll:
+        poll.request("GET", path, headers={"Authorization": f"Bearer {ADMIN_TOKEN}"})
+        # A later request has been answered, so the gateway holds this one.
+        stack.get("flows")
+        gateway.terminate()
+        assert json.load(poll.getresponse())["status"] == "QUEUED"

@@ -7,7 +7,6 @@ import sqlite3
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jsonschema
 import nats
@@ -15,6 +14,7 @@ import pytest
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
+from tests.harness import ROOT
 from tests.harness.brokers import LocalBroker, stored_events
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 from tests.harness.waiting import until
@@ -23,7 +23,6 @@ from tidegate.client import Client
 from tidegate.model import json_schemas
 from tidegate_gateway.feed.feed_items import STREAM_OF_TYPE
 
-ROOT = Path(__file__).parents[2]
 STREAMS = ("TIDEGATE_DEFINITIONS", "TIDEGATE_TRIGGERS", "TIDEGATE_RUNS")
 PROJECT = (
     flow("good")

@@ -14,10 +14,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.harness import ROOT
 from tests.harness.stack import ADMIN_TOKEN, Api, flow
 from tests.harness.waiting import free_port, listening, until
 
-SITE = Path(__file__).parents[2] / "deploy/nginx.conf"
+SITE = ROOT / "deploy/nginx.conf"
 TOKEN = "the-senders-token"
 PROJECT = flow("orders").replace("public = true", f'token = "{TOKEN}"') + "[webhooks.generated]"
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

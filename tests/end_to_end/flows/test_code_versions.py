@@ -3,10 +3,10 @@
 import json
 import tarfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
+from tests.harness import ROOT
 from tests.harness.stack import Stack, flow
 from tests.harness.waiting import until
 
@@ -179,7 +179,7 @@ def test_a_link_is_pointed_at_a_new_release(tmp_path):
 
 
 def test_a_token_that_was_rotated_in_the_first_release_stays_rotated(project):
-    stack, stored = project(), Path(__file__).parents[1] / "released/stored/format-1"
+    stack, stored = project(), ROOT / "tests/released/stored/format-1"
     expected = json.loads((stored / "expected.json").read_text())
     with tarfile.open(stored / "project.tar.gz") as tar:
         tar.extractall(stack.folder, filter="data")

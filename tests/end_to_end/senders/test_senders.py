@@ -10,13 +10,13 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 from slack_sdk.signature import SignatureVerifier
 from twilio.request_validator import RequestValidator
 
+from tests.harness import ROOT
 from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
 from tests.harness.stack import flow
@@ -289,7 +289,7 @@ def test_a_slow_or_inactive_flow_gives_the_timeout_reply(stack):
 
 def example(project, name, env):
     stack = project(env=env)
-    shutil.copytree(Path(__file__).parents[2] / "examples" / name, stack.folder, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples" / name, stack.folder, dirs_exist_ok=True)
     return stack
 
 

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
+from tests.harness import ROOT
 from tests.harness.stack import DESCRIBE, flow
 from tests.harness.waiting import until
 
@@ -179,9 +179,7 @@ def test_a_parent_stops_waiting_for_a_child_that_is_discarded(stack):
 )
 def test_the_parcels_example_imports_an_upload(project, content):
     stack = project()
-    shutil.copytree(
-        Path(__file__).parents[2] / "examples/parcels", stack.folder, dirs_exist_ok=True
-    )
+    shutil.copytree(ROOT / "examples/parcels", stack.folder, dirs_exist_ok=True)
     run_id = stack.up().called("parcels", files={"upload": ("p.csv", content.encode())})
     assert "Order 1001 is in parcel 00340434161094042557" in stack.messages(run_id)
     assert stack.settled(run_id)["status"] == "SUCCESS"

@@ -8,7 +8,6 @@ import sqlite3
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import nats
 import psutil
@@ -17,13 +16,13 @@ import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.harness import ROOT
 from tests.harness.brokers import new_broker
 from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 from tests.harness.waiting import free_port, until
 from tidegate.store import streams
 
-ROOT = Path(__file__).parents[2]
 SERVICES = ("gateway", "scheduler", "runner", "queue")
 HOOK_TOKEN, SECRET = "hook-token-0123456789", "secret-value-0123456789"
 READS_ALL, READS_ONE = "reads-all-0123456789", "reads-one-0123456789"

@@ -1,0 +1,1 @@
+"""Crashes, outages, disks and clocks."""
