@@ -202,3 +202,22 @@ def test_a_gateway_that_stops_answers_a_long_poll(project, broker):
         stack.get("flows")
         gateway.terminate()
         assert json.load(poll.getresponse())["status"] == "QUEUED"
+
+
+def test_a_long_poll_outlasts_a_moment_in_which_status_cannot_be_had(project, broker):
+    stack = project(flow("orders"))
+    stack.serve_all(broker, services=("gateway", "runner"))
+    stack.settled(stack.send("orders"))
+    os.kill(projector := stack.pid("projection.projector"), signal.SIGSTOP)
+    path = f"triggers/{stack.send('orders')}"
+    broker.kill()
+    with contextlib.closing(HTTPConnection("127.0.0.1", stack.port, timeout=60)) as poll:
+        try:
+            poll.request(
+                "GET", f"/api/{path}?wait=50", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}
+            )
+            assert stack.admin("GET", path).status_code == 503
+            broker.start()
+        finally:
+            os.kill(projector, signal.SIGCONT)
+        assert json.load(poll.getresponse())["status"] == "SUCCESS"

@@ -15,11 +15,13 @@ from tidegate.basics.statuses import Status
 from tidegate.model.events import TriggerReceived
 from tidegate.replies import Page, TriggerDetail, TriggerStatus
 from tidegate.store.objects import Objects
+from tidegate.store.troubles import RETRY_PAUSE
 from tidegate_gateway.access.gate import Access
 from tidegate_gateway.actions.replays import stored_trigger
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import logs, losses, search, triggers
+from tidegate_gateway.projection.reader import Behind
 
 MAX_WAIT = 60
 _BYTES = "application/octet-stream"
@@ -93,15 +95,22 @@ async def get_trigger(
 
 async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, seconds: float) -> None:
     """Checks on the event loop at each change of the projection, so it skips the steps' output."""
-    projection = gateway.projection
-    seen, trigger = projection.positions(), await detail_of(gateway, asker, trigger_id, lines=0)
+    projection, final = gateway.projection, False
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while not (trigger.at_rest or gateway.service.stopping.is_set()):
-                await projection.changed(seen)
+            while not gateway.service.stopping.is_set():
                 seen = projection.positions()
-                trigger = await detail_of(gateway, asker, trigger_id, lines=0)
-    if not trigger.status.final:
+                try:
+                    trigger = await detail_of(gateway, asker, trigger_id, lines=0)
+                except Behind:
+                    # The caller has asked to wait, and an election among brokers soon passes.
+                    await asyncio.sleep(RETRY_PAUSE)
+                    continue
+                final = trigger.status.final
+                if trigger.at_rest:
+                    break
+                await projection.changed(seen)
+    if not final:
         # The catalog can know of a stop before the projection knows its error.
         await projection.catch_up()
 
