@@ -16,7 +16,7 @@ from tests.harness.brokers import Cluster
 from tests.harness.site import Site
 from tests.harness.stack import Stack, flow
 from tests.harness.waiting import free_port, listening, until
-from tidegate.service.warden import kill_tree
+from tidegate.basics.processes import kill_tree
 from tidegate_cli.up import nats_binary
 from tidegate_gateway.projection import schema
 

@@ -57,6 +57,9 @@ class FlowStatus(Reply):
     # This is the address of the flow's URL trigger, without the token.
     url: str | None
     waiting: int
+    # These count the keys that are held, and those whose first trigger is being retried.
+    held: int
+    retrying: int
     next_run: datetime | None
     last_runtime: datetime | None
     counts: dict[Status, int]
@@ -93,10 +96,12 @@ class TriggerRun(Reply):
     attempts: int
     last_error: str | None
     waiting_for: str | None
-    # If this is true, nothing more will happen until someone activates the flow.
+    # If this is true, nothing more will happen until someone activates, retries or discards.
     stopped: bool
     parked: bool = False
     retry_at: datetime | None = None
+    # The trigger has failed for good, and later ones of its key wait behind it.
+    held: bool = False
 
 
 class TriggerStatus(Reply):

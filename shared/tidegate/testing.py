@@ -10,6 +10,7 @@ import json as jsonlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -19,7 +20,8 @@ from tidegate.bodies import forms
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Trigger
 from tidegate.model.events import TriggerReceived
-from tidegate.steps import cycle
+from tidegate.steps import cycle, python_step
+from tidegate.steps.python_step import settle
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,14 @@ def run(
 
     with asyncio.Runner() as runner, contextlib.closing(context.trigger):
         host = cycle.Host(
-            loop=runner.get_loop,
-            watch_step=lambda _number, step: step(),
+            step_begins=lambda _number: None,
+            step_ends=lambda _number: None,
             respond=responses.append,
             failed=errors.append,
             rollback_failed=rollback_failed,
         )
-        cycle.run(context, steps, host)
+        calls = cycle.run(context, [cycle.Call(partial(step, context)) for step in steps], host)
+        cycle.drive(calls, lambda call: settle(python_step.call(call.function), runner.get_loop))
     if errors:
         return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None)
     status = Status.WARNING if context.warned else Status.SUCCESS

@@ -5,6 +5,7 @@ from datetime import timedelta
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from tidegate_runner.lanes.decisions import Cause, Rules, Waiting
 
 from tests.harness.contexts import NOON, QUEUE, STARTED, received
 from tidegate.basics.statuses import Status, worst
@@ -15,7 +16,6 @@ from tidegate.model.events import AppliedFlow, Failure, FlowActivated, LaneState
 from tidegate.project.definitions import Flow, Retry
 from tidegate_queue.stopped_flows import decide
 from tidegate_runner.lanes import decisions
-from tidegate_runner.lanes.decisions import Cause, Rules, Waiting
 from tidegate_runner.presence import Silence
 from tidegate_runner.protocol import Ended
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import structlog
 
+from tidegate.basics.processes import kill_group, kill_tree
 from tidegate.service.settings import EXIT_CANNOT_START
-from tidegate.service.warden import Warden, kill_group, kill_tree
+from tidegate.service.warden import Warden
 
 logger = structlog.get_logger()
 

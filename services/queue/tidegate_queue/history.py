@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from tidegate.basics import units
 from tidegate.model import subjects
-from tidegate.model.events import Event, HistoryExpired, RunCounted, RunProgressed, TriggerParked
+from tidegate.model.events import Event, HistoryExpired, RunCounted, TriggerParked
+from tidegate.model.ledger import Ledger
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes, parking, streams
 from tidegate.store.errors import CannotRead, Conflict
@@ -22,18 +23,22 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         return
     catalog = await live.catch_up()
     needed: list[tuple[str, Event, int]] = []
+    snapshots: list[Ledger] = []
     for lane in map(Lane.of, await log.counts(streams.RUNS, subjects.ALL_LANES)):
         try:
-            head = await lanes.load(log, lane)
+            ledger = await lanes.ledger(log, lane)
         except CannotRead:
             # Its state cannot be stored again, so all of its events stay.
             oldest = await log.next(streams.RUNS, lane.subject, 0)
             until = min(until, oldest.seq - 1) if oldest and catalog.flow_of(lane) else until
             continue
-        if run := head.open_run:
-            until = min(until, (run.opened if isinstance(run, RunProgressed) else head.seq) - 1)
+        if ledger.runs:
+            # A busy lane's runner writes its snapshots, and the next pass gets further.
+            oldest = await log.next(streams.RUNS, lane.subject, ledger.head.base or 0)
+            opened = (seqs[0] for seqs in ledger.runs.values())
+            until = min(until, min(oldest.seq if oldest else 1, *opened) - 1)
         elif catalog.flow_of(lane):
-            needed.append((lane.subject, lanes.restated(lane, head.state), head.seq))
+            snapshots.append(ledger)
     async for entry in parking.parked(log, catalog):
         restated = replace(entry.expect(TriggerParked), restated=True)
         needed.append((entry.subject, restated, entry.seq))
@@ -43,6 +48,10 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     if until < first.seq:
         return
     try:
+        for ledger in snapshots:
+            head = ledger.head
+            if (head.seq if head.base is None else head.base + 1) <= until:
+                await lanes.append(log, head.seq, ledger.snapshot())
         for subject, event, seq in needed:
             if seq <= until:
                 await log.append(subject, event, after=seq)

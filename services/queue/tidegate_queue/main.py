@@ -9,11 +9,13 @@ from functools import partial
 from prometheus_client import Gauge
 
 from tidegate.basics import units
+from tidegate.model import subjects
 from tidegate.service.life_cycle import Service
 from tidegate.service.metrics import registry
 from tidegate.store import streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
+from tidegate.store.signals import LaneFailed
 from tidegate.store.troubles import persist
 from tidegate_queue import history, idle_webhooks, old_discards, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
@@ -67,7 +69,9 @@ async def _keep_applying(log: Log, live: LiveCatalog, policy: Policy, *periods: 
 
 def set_up(service: Service) -> None:
     log, live = service.log, service.catalog
-    service.when_ready(StoppedFlows(log, live).run_forever)
+    stopped = StoppedFlows(log, live)
+    service.on_signal(subjects.FAILED, LaneFailed, stopped.on_signal)
+    service.when_ready(stopped.run_forever)
     for job in (removed_flows.watch, _keep_dedupe_window, old_discards.forget_forever):
         service.when_ready(partial(job, log, live))
     service.when_ready(live.save_forever)

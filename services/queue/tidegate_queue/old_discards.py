@@ -94,7 +94,7 @@ async def _out_of_reach(log: Log, catalog: Catalog, queue: str, who: Dropper) ->
     for flow, lane in catalog.readers(queue):
         if who.flow_id in (None, flow.id):
             try:
-                places.append(catalog.place(flow, (await lanes.load(log, lane)).state, queue))
+                places.append(catalog.place(flow, (await lanes.head(log, lane)).state, queue))
             except CannotRead:
                 return 0
     unclaimed = webhook.places.get(queue, 0) if webhook and not who.flow_id else 0

@@ -16,7 +16,7 @@ from tidegate.store.errors import CannotRead
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Entry, Log
 from tidegate.store.objects import Objects
-from tidegate_queue import removed_flows, write_offs
+from tidegate_queue import overtakers, removed_flows, write_offs
 from tidegate_queue.write_offs import WriteOff
 
 _PER_EVENT = 1000
@@ -33,7 +33,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     before = cutoff(live.current, now)
     old = await log.last_before(streams.TRIGGERS, before)
     catalog = await live.catch_up()
-    floors, prefix = await _purge_limits(log, catalog, old)
+    floors, prefix, stuck = await _purge_limits(log, catalog, old)
     # These are read after the places, since one append parks a trigger and moves past it.
     held = {entry.subject.rpartition(".")[2] async for entry in parking.parked(log, catalog)}
     if await live.catch_up() is not catalog:
@@ -56,12 +56,19 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     for subject, floor in floors.items():
         if floor > prefix:
             await log.purge(streams.TRIGGERS, floor, subject)
+    for queue in stuck:
+        await overtakers.purge(log, live, catalog, queue, old)
     await _purge_unparked(log, held)
 
 
-async def _purge_limits(log: Log, catalog: Catalog, old: int) -> tuple[events.Places, int]:
-    """Returns the sequence up to which each subject may be purged, and one that holds for all."""
-    floors, prefix = {}, old
+async def _purge_limits(
+    log: Log, catalog: Catalog, old: int
+) -> tuple[events.Places, int, list[str]]:
+    """Returns the sequence up to which each subject may be purged, and one that holds for all.
+
+    The list names the webhooks' queues in which an old trigger still waits.
+    """
+    floors, prefix, stuck = {}, old, []
     anything_old = (first := await log.next(streams.TRIGGERS, ">", 0)) and first.seq <= old
     for subject in await log.counts(streams.TRIGGERS, subjects.ALL_QUEUES) if anything_old else ():
         oldest = await log.next(streams.TRIGGERS, subject, 0)
@@ -70,7 +77,9 @@ async def _purge_limits(log: Log, catalog: Catalog, old: int) -> tuple[events.Pl
             prefix = min(prefix, floor)
             if floor >= oldest.seq:
                 floors[subject] = floor
-    return floors, prefix
+            if floor < old and subjects.queue_kind(subject) == "webhook":
+                stuck.append(subject)
+    return floors, prefix, stuck
 
 
 async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
@@ -84,7 +93,7 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
     readers = catalog.readers(subject)
     for flow, lane in readers:
         try:
-            state = (await lanes.load(log, lane)).state
+            state = (await lanes.head(log, lane)).state
         except CannotRead:
             # With its place unknown, the flow may need all of them.
             state = events.LaneState()

@@ -1,35 +1,46 @@
-"""Records that a flow is deactivated once a failure has stopped one of its lanes.
+"""Records that a flow is deactivated once a lane has stopped, or too many keys are held.
 
-The runner holds the lane back by itself, so nothing runs while this service is away.
+The runner holds a stopped lane back by itself, so nothing runs while this service is away.
 """
 
 import asyncio
+import contextlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import structlog
 
-from tidegate.model import subjects
-from tidegate.model.catalog import Catalog, stop_reason
+from tidegate.model import keys, subjects
+from tidegate.model.catalog import TOO_MANY_HELD, Catalog, stop_reason
 from tidegate.model.events import FlowDeactivated, LaneState
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes, streams
 from tidegate.store.errors import CannotRead
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
+from tidegate.store.signals import LaneFailed
 from tidegate.store.troubles import persist
 
 logger = structlog.get_logger()
 
-_PAUSE = 0.05
+# A signal says which lane to look at. The log is read this often, in case one was lost.
+_PAUSE = 2.0
 
 
-def decide(catalog: Catalog, lane: Lane, state: LaneState, now: datetime) -> FlowDeactivated | None:
-    flow = catalog.flow_of(lane)
-    if flow is None or catalog.switch(flow).off_because:
+def decide(
+    catalog: Catalog, flow_id: str, states: Sequence[LaneState], now: datetime
+) -> FlowDeactivated | None:
+    flow = catalog.flows_by_id.get(flow_id)
+    if flow is None or (switch := catalog.switch(flow)).off_because:
         return None
-    if (stop := catalog.stop(flow, state)) is None:
-        return None
-    return FlowDeactivated(flow.name, flow.id, stop_reason(stop), now, stop.run_id, stop.trigger_id)
+    for stop in filter(None, (catalog.stop(flow, state) for state in states)):
+        reason = stop_reason(stop)
+        return FlowDeactivated(flow.name, flow.id, reason, now, stop.run_id, stop.trigger_id)
+    # An activation frees every key, so a count from before it is outdated.
+    held = sum(state.held for state in states if state.revision >= switch.activation)
+    return (
+        FlowDeactivated(flow.name, flow.id, TOO_MANY_HELD, now) if held >= keys.MAX_HELD else None
+    )
 
 
 class StoppedFlows:
@@ -37,43 +48,54 @@ class StoppedFlows:
         self._log = log
         self._catalog = catalog
         self._position: int | None = None
+        # These are the ids of the flows that may have to be deactivated.
+        self._suspects: set[str] = set()
+        self._signalled = asyncio.Event()
+
+    def on_signal(self, signal: LaneFailed) -> None:
+        self._suspects.add(signal.lane.flow_id)
+        self._signalled.set()
 
     async def run_forever(self) -> None:
-        async def look_and_wait() -> None:
-            await self.run_once()
-            await asyncio.sleep(_PAUSE)
-            await self._log.wait(streams.RUNS, self._position or 0)
-
         while True:
-            await persist("record which flows have stopped", look_and_wait)
+            self._signalled.clear()
+            await persist("record which flows have stopped", self.run_once)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._signalled.wait(), _PAUSE)
 
     async def run_once(self) -> None:
-        """Looks at every lane the first time, and after that at those with a new stop."""
+        """Looks at every lane the first time, and after that at those with a stop or held keys."""
         if self._position is None:
-            position = await self._log.end(streams.RUNS)
-            suspects = set(await self._log.counts(streams.RUNS, subjects.ALL_LANES))
-        else:
-            position, suspects = self._position, set()
-            for entry in await self._log.read(streams.RUNS, ">", position, 1000):
-                position = entry.seq
-                # Searching the bytes saves decoding every outcome. The lane's last event decides.
-                if b'"stop":' in entry.data and entry.subject.startswith("tidegate.runs."):
-                    suspects.add(entry.subject)
-        for subject in suspects:
-            await self._record(Lane.of(subject))
-        self._position = position
+            end = await self._log.end(streams.RUNS)
+            every = await self._log.counts(streams.RUNS, subjects.ALL_LANES)
+            self._suspects.update(Lane.of(subject).flow_id for subject in every)
+            self._position = end
+        end = await self._log.end(streams.RUNS)
+        async for entry in self._log.read_all(streams.RUNS, ">", self._position):
+            self._position = entry.seq
+            # Searching the bytes saves decoding every outcome. The lane's last event decides.
+            failed = b'"stop":' in entry.data or b'"held":' in entry.data
+            if failed and entry.subject.startswith("tidegate.runs."):
+                self._suspects.add(Lane.of(entry.subject).flow_id)
+            if entry.seq >= end:
+                break
+        looked_at = set(self._suspects)
+        catalog = await self._catalog.catch_up() if looked_at else self._catalog.current
+        for flow in filter(None, map(catalog.flows_by_id.get, looked_at)):
+            await self._record(flow.id, catalog.lanes(flow))
+        self._suspects -= looked_at
 
-    async def _record(self, lane: Lane) -> None:
-        try:
-            state = (await lanes.load(self._log, lane)).state
-        except CannotRead:
-            # The runner holds that lane back and reports it. The other lanes must not wait.
-            return
+    async def _record(self, flow_id: str, its_lanes: list[Lane]) -> None:
+        states = []
+        for lane in its_lanes:
+            # The runner holds an unreadable lane back and reports it. The others must not wait.
+            with contextlib.suppress(CannotRead):
+                states.append((await lanes.head(self._log, lane)).state)
 
         async def deactivate(catalog: Catalog) -> FlowDeactivated | None:
-            if event := decide(catalog, lane, state, datetime.now(UTC)):
+            if event := decide(catalog, flow_id, states, datetime.now(UTC)):
                 logger.warning("flow_deactivated", flow=event.flow, reason=event.reason)
             return event
 
-        if state.stop:
+        if any(state.stop or state.held for state in states):
             await self._catalog.change(deactivate)

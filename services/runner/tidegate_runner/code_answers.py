@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 import msgspec
 import structlog
 
+from tidegate.basics.processes import kill_tree
 from tidegate.basics.units import MIB
 from tidegate.model.code_questions import (
     PULSE_SECONDS,
@@ -18,7 +19,7 @@ from tidegate.model.code_questions import (
     TryImports,
 )
 from tidegate.service.life_cycle import Service
-from tidegate.service.warden import Warden, kill_tree
+from tidegate.service.warden import Warden
 from tidegate.steps.command_step import describe_exit
 from tidegate.store.errors import Unavailable
 from tidegate_runner.masks import Masks

@@ -9,10 +9,12 @@ from tidegate.store.requester import Message
 from tidegate.store.signals import Wake
 from tidegate_runner.code_answers import CodeAnswers
 from tidegate_runner.lanes.dispatcher import Dispatcher
+from tidegate_runner.lanes.surroundings import Surroundings
 from tidegate_runner.masks import Masks
 from tidegate_runner.pool.codebase import Codebase
 from tidegate_runner.pool.pool import Pool
 from tidegate_runner.presence import Presence
+from tidegate_runner.protocol import Printed
 
 
 def set_up(service: Service) -> None:
@@ -21,13 +23,18 @@ def set_up(service: Service) -> None:
         raise CannotStart(f"the project folder {settings.project} does not exist")
     presence = Presence(service.log, settings.folder("runners"))
     codebase, masks = Codebase(settings.project, service.catalog), Masks(settings)
-    pool = Pool(codebase, settings.workers, presence.warden, presence.lock)
-    dispatcher = Dispatcher(service, presence, pool, masks)
+
+    def log_untied(line: Printed) -> None:
+        masks.log_untied(service.catalog.current.secrets, line)
+
+    pool = Pool(codebase, settings, presence.warden, presence.lock, log_untied)
+    dispatcher = Dispatcher(Surroundings(service, presence, pool, masks))
 
     service.catalog.on_change = dispatcher.on_catalog
     answers = CodeAnswers(service, presence, codebase, masks)
     service.on_request(subjects.CODE, Question, answers.on_question)
     service.on_signal(subjects.WAKE, Wake, dispatcher.on_wake, queue="runners")
+    service.on_signal(subjects.wake(presence.id), Wake, dispatcher.on_forwarded_wake)
     cancels = subjects.stored(streams.RUNS, subjects.cancel("*"))
     service.on_signal(cancels, Message, dispatcher.on_cancel)
     service.when_ready(lambda: presence.beat(dispatcher.on_beat, dispatcher.on_lapse))

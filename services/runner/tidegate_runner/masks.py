@@ -2,10 +2,13 @@
 
 import os
 
+import structlog
+
 from tidegate.project.definitions import Variable
 from tidegate.project.secrets import Mask, Secrets
 from tidegate.service import broker
 from tidegate.service.settings import Settings
+from tidegate_runner.protocol import MAX_LINE, Printed
 
 
 class Masks:
@@ -20,3 +23,17 @@ class Masks:
         if not known <= self._mask.values:
             self._mask = Mask(known | self._mask.values)
         return self._mask
+
+    def log_untied(self, secrets: frozenset[Variable], printed: Printed) -> None:
+        """Puts output that belongs to no cycle into the process log."""
+        structlog.get_logger().info(
+            "step_output", text=repr(masked(printed, self.covering(secrets)))
+        )
+
+
+def masked(printed: Printed, mask: Mask) -> str:
+    text = mask(printed.text)
+    if printed.cut:
+        # The cut may have gone through a secret, whose first part the mask cannot know.
+        text = text[: max(len(text) - mask.longest, 0)] + " [cut]"
+    return text[: 2 * MAX_LINE]

@@ -2,7 +2,7 @@
 
 import signal
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -22,6 +22,8 @@ Content = TypeVar("Content", bytes, memoryview)
 # The runner sends this signal to break into a step.
 INTERRUPT = signal.SIGUSR1
 MAX_LINE = 16 * KIB
+# No cycle starts while an outcome this old is unrecorded, which limits what a crash repeats.
+MAX_UNRECORDED_SECONDS = 0.1
 
 
 class PackedCode(NamedTuple, Generic[Content]):
@@ -34,63 +36,111 @@ class Message(Struct, tag=True, array_like=True, gc=False):
     """A message travels as MessagePack, after four bytes that give its length."""
 
 
-class Job(Message, dict=True, gc=True):
+class Job(Message):
+    """Says what all cycles of one run have in common."""
+
     run_id: str
+    flow_id: str
     name: str
     # The flow travels as JSON, because MessagePack cannot hold every integer that it may contain.
     definition: bytes
     values: dict[str, Value]
     actual_runtime: datetime
     last_runtime: datetime | None
-    max_runtime: float
-    # After this time on the monotonic clock, no cycle starts except the run's first.
-    start_by: float
-    # This is the first trigger's attempt. Only the head of a queue can have failed before.
-    attempt: int
-    triggers: list[TriggerEvent]
+    # Other cycles may be in progress in the worker at the same time.
+    shared: bool
 
-    @cached_property
+    @property
     def flow(self) -> Flow:
-        return msgspec.json.decode(self.definition, type=Flow)
+        return _flow(self.definition)
 
 
-class Recorded(Message):
-    """This many of the run's outcomes are in the log."""
+@lru_cache(maxsize=64)
+def _flow(definition: bytes) -> Flow:
+    return msgspec.json.decode(definition, type=Flow)
+
+
+class OfStrand(Message):
+    """Names the strand, and with it the cycle in progress, that the message is about."""
+
+    strand: int
+
+
+class Assignment(OfStrand):
+    """The triggers are run one after the other, until one of them fails."""
+
+    triggers: list[TriggerEvent]
+    attempts: list[int]
+
+
+class Work(Message):
+    job: Job
+    strands: list[Assignment]
+
+
+class Recorded(OfStrand):
+    """This many of the strand's outcomes are in the log."""
 
     count: int
 
 
-class Halt(Message):
-    """The worker must start no further cycle of this run."""
+class Halt(OfStrand):
+    """The strand must start no further cycle."""
 
 
-class Payload(Message):
+class Interrupt(OfStrand):
+    """Breaks into a cycle in a shared worker. A worker that has only one gets a signal instead."""
+
+
+class Payload(OfStrand):
     """This brings the large body that the worker asked for, or None if it is no longer stored."""
 
     body: bytes | None
 
 
-class PermitGiven(Message):
-    pass
+class ChildAnswered(OfStrand):
+    result: ChildResult
 
 
 class Ready(Message):
-    """The worker has started, or has ended its job."""
+    """The worker has started."""
 
 
-class PayloadWanted(Message):
+class Marked(Message):
+    """Says what the cycles have done to their process."""
+
+    # Each of these flows and modules has changed it, so it suits only flows that have them all.
+    by: frozenset[str]
+    # It must get no more work.
+    spent: bool
+
+
+class Delayed(Message):
+    """A step has blocked the event loop, which is not the other cycles' time."""
+
+    seconds: float
+    culprit: int
+
+
+class Heard(OfStrand):
+    """The cycle has been interrupted. If it goes on, that is its own doing."""
+
+
+class PayloadWanted(OfStrand):
     name: str
 
 
-class PermitWanted(Message):
-    """A throttled flow asks before each cycle that runs steps, unless it is the run's first."""
+class ChildAsked(OfStrand):
+    wanted: ChildWanted
 
 
-class Responded(Message):
+class Responded(OfStrand):
     response: Response
 
 
-class Printed(Message):
+class Printed(OfStrand):
+    """Output that cannot be tied to a cycle has the strand 0."""
+
     time: datetime
     level: Level
     text: str
@@ -98,7 +148,7 @@ class Printed(Message):
     cut: bool
 
 
-class Ended(Message):
+class Ended(OfStrand):
     """The cycle in progress has committed or rolled back."""
 
     started_at: datetime
@@ -113,10 +163,17 @@ class Ended(Message):
     steps: list[float] = []
     # A server asked for this many seconds to pass before the next attempt.
     least_wait: float = 0
+    # The user's Python has raised the error, which may be down to the state of the process.
+    raised: bool = False
 
 
-ToWorker = Job | Recorded | Halt | Payload | ChildResult | PermitGiven
-ToRunner = Ready | PayloadWanted | ChildWanted | PermitWanted | Responded | Printed | Ended
+class Done(OfStrand):
+    """The strand starts no further cycle."""
+
+
+ToWorker = Work | Recorded | Halt | Interrupt | Payload | ChildAnswered
+FromStrand = PayloadWanted | ChildAsked | Responded | Printed | Ended | Heard | Done
+ToRunner = Ready | Marked | Delayed | FromStrand
 
 _encoder = msgspec.msgpack.Encoder()
 
@@ -147,6 +204,12 @@ class Frames(Generic[T]):
 def clean(text: str) -> str:
     """Escapes lone surrogates, which JSON can bring into a step's text and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def owners(flow_id: str, flow: Flow) -> frozenset[str]:
+    """Returns the names under which a flow's code can mark a worker: its id and its modules."""
+    modules = (step.python.partition(":")[0] for step in flow.steps if step.python)
+    return frozenset((flow_id, *modules))
 
 
 def cycle_span(run_id: str, trigger: TriggerEvent) -> Span | None:

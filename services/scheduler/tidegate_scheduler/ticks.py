@@ -190,10 +190,12 @@ class Ticks:
         return last
 
     async def _waits(self, flow: AppliedFlow, seq: int) -> bool:
-        head = await lanes.load(self._log, Lane(flow.name, flow.id))
-        started = head.open_run and seq in (head.open_run.tick, head.open_run.current)
-        left = self._catalog.current.waiting(flow, head.state, subjects.tick_queue(flow.id))
-        return not started and ranges.cover(left, seq)
+        ledger = await lanes.ledger(self._log, Lane(flow.name, flow.id))
+        async for started, *_ in lanes.open_runs(self._log, ledger):
+            if seq in (started.tick, started.current):
+                return False
+        left = self._catalog.current.waiting(flow, ledger.head.state, subjects.tick_queue(flow.id))
+        return ranges.cover(left, seq)
 
     async def _store(
         self, catalog: Catalog, flow: AppliedFlow, last: _LastTick, tick: Tick

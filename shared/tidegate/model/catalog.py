@@ -1,5 +1,6 @@
 """Defines the catalog, which holds all definitions and knows which flows are active."""
 
+import graphlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,12 +12,14 @@ from msgspec.structs import asdict
 
 from tidegate.basics import ranges, times
 from tidegate.basics.ranges import Range
-from tidegate.model import events, subjects
-from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, LaneState, Stop
+from tidegate.model import events, keys, subjects
+from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, Failure, LaneState, Stop
 from tidegate.model.rotations import Rotations
 from tidegate.model.subjects import Lane
-from tidegate.project.definitions import General, Project, Variable
+from tidegate.project.definitions import General, OnError, Project, Variable
 from tidegate.project.schedules.timetable import Timetable
+
+TOO_MANY_HELD = f"{keys.MAX_HELD:,} keys are held"
 
 
 class Switch(NamedTuple):
@@ -56,6 +59,8 @@ class Catalog:
     rotations: Rotations = field(default_factory=dict)
     last_runtimes: Mapping[str, datetime] = field(default_factory=dict)
     discards: tuple[Discard, ...] = ()
+    # By flow id and trigger sequence, this has the revision of each recent request to retry.
+    retries: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     # Each deactivated webhook has the event that closed it here, by the webhook's id.
     closed: Mapping[str, events.WebhookDeactivated] = field(default_factory=dict)
 
@@ -105,6 +110,24 @@ class Catalog:
 
     def switch(self, flow: AppliedFlow) -> Switch:
         return self.switches.get(flow.id, Switch())
+
+    def is_released(self, flow: AppliedFlow, failure: Failure) -> bool:
+        """Tells whether an operator has asked since the failure that the trigger be tried now."""
+        asked = self.retries.get(flow.id, {}).get(failure.seq, 0)
+        return failure.activation < max(asked, self.switch(flow).activation)
+
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        """Says for each flow that a step waits for how many flows can wait above it."""
+        parents: dict[str, set[str]] = {}
+        for flow in self.flows.values():
+            for step in flow.definition.steps:
+                if step.flow and step.wait:
+                    parents.setdefault(step.flow, set()).add(flow.name)
+        depths: dict[str, int] = {}
+        for name in graphlib.TopologicalSorter(parents).static_order():
+            depths[name] = max((depths[parent] + 1 for parent in parents.get(name, ())), default=0)
+        return depths
 
     def code_revision_of(self, flow_id: str | None) -> int:
         return self.reloads.get(flow_id or "", self.code_revision)
@@ -163,18 +186,25 @@ class Catalog:
         return max(flow.places.get(queue, 0), state.places.get(queue, 0))
 
     def waiting(self, flow: AppliedFlow, state: LaneState, queue: str) -> list[Range]:
-        """Returns the ranges of a queue that a flow has yet to deal with."""
+        """Returns the ranges past a flow's place. Up to `read`, some triggers may be final."""
         return self.kept(queue, flow.id, self.place(flow, state, queue))
+
+    def read(self, flow: AppliedFlow, state: LaneState, queue: str) -> int:
+        """Returns the sequence past which the flow has finished nothing."""
+        return max(self.place(flow, state, queue), state.read.get(queue, 0))
 
     def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Range]:
         """Returns the ranges of a webhook's queue that wait for a flow to be attached."""
         return self.kept(queue, None, webhook.places.get(queue, 0))
 
-    def parks(self, flow: AppliedFlow) -> bool:
-        # A flow that responds parks by default, so one bad request does not block the next sender.
-        webhook = self.webhook_of(flow)
-        default = "park" if webhook and webhook.definition.reply == "flow" else "stop"
-        return (flow.definition.on_error or default) == "park"
+    def on_error(self, flow: AppliedFlow) -> OnError:
+        webhook, definition = self.webhook_of(flow), flow.definition
+        if definition.on_error or not webhook:
+            return definition.on_error or "stop"
+        if webhook.definition.reply == "flow":
+            # One bad request must not block the next sender.
+            return "park"
+        return "hold" if webhook.definition.key and not definition.schedule else "stop"
 
     def active_lanes(self, queue: str) -> list[Lane]:
         """Returns the lanes that a new trigger in this queue gives work to."""
@@ -226,4 +256,5 @@ def ignores_switch(queue: str) -> bool:
 
 
 def stop_reason(stop: Stop) -> str:
-    return f"trigger {stop.trigger_id} failed: {stop.error}"
+    also = f", and {TOO_MANY_HELD}" if stop.held else ""
+    return f"trigger {stop.trigger_id} failed: {stop.error}{also}"

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from typing import TypeVar
 
-from tidegate.model import events, rotations
+from tidegate.model import events, keys, rotations
 from tidegate.model.catalog import Catalog, Switch
 from tidegate.model.events import AppliedFlow, DefinitionsChanged, Event, WebhookDeactivated
 from tidegate.project import flat_table
 from tidegate.project.definitions import Project
 
 T = TypeVar("T")
+
+# A request matters only until a runner has acted on it, and a flow holds no more keys than this.
+_RETRIES_KEPT = keys.MAX_HELD
 
 
 def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
@@ -24,7 +28,12 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
             switches = {**catalog.switches, event.flow_id: Switch(revision, None, on_since)}
             closed = _revived(catalog, filter(None, [catalog.flows.get(event.flow)]))
             reloads = {**catalog.reloads, event.flow_id: revision}
+            changed = replace(changed, retries=_merged(catalog.retries, {event.flow_id: None}))
             return replace(changed, reloads=reloads, switches=switches, closed=closed)
+        case events.RetryRequested():
+            asked = {**catalog.retries.get(event.flow_id, {}), event.seq: revision}
+            recent = dict(sorted(asked.items(), key=itemgetter(1))[-_RETRIES_KEPT:])
+            return replace(changed, retries={**catalog.retries, event.flow_id: recent})
         case events.FlowDeactivated():
             before = catalog.switches.get(event.flow_id, Switch())
             off = before._replace(off_because=event.reason, off_since=event.deactivated_at)

@@ -41,6 +41,8 @@ class QueueState(NamedTuple):
     running: Collection[str] = ()
     # An affected flow is listed here if one of its runs has set the last run time.
     last_runtimes: Mapping[str, datetime] = MappingProxyType({})
+    # A flow that has gone past triggers which still wait has here how far it has read.
+    ahead: Mapping[str, Places] = MappingProxyType({})
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -142,8 +144,13 @@ def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> 
 def _places_left(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> Places:
     """Returns where a webhook's next flow will start, once all its present flows have left."""
     flows = catalog.attached(webhook)
-    places = [state.places[flow.name] for flow in flows] or [webhook.places]
+    places = [_places_after(state, flow.name) for flow in flows] or [webhook.places]
     return {q: min(p.get(q, 0) for p in places) for q in catalog.webhook_queues(webhook)}
+
+
+def _places_after(state: QueueState, flow: str) -> Places:
+    """A place cannot say which keys wait, so a successor starts past all that may be finished."""
+    return state.places[flow] | state.ahead.get(flow, {})
 
 
 def _webhooks(
@@ -243,6 +250,7 @@ def _discards(
         removed = webhook.name not in wanted.webhooks
         whole, until = removed or webhook.name in shuffled, None if removed else state.end
         if not (whole or _keeps_a_flow(catalog, webhook, gone)):
+            discards += _passed(catalog, webhook, state)
             continue
         flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
         for queue in catalog.webhook_queues(webhook):
@@ -256,6 +264,19 @@ def _discards(
             for queue in (*own_queues(flow), subjects.delayed(flow.id), subjects.parked(flow.id)):
                 after = state.places[flow.name].get(queue, 0)
                 discards.append(Discard(queue, after, None, flow.name, flow.id))
+    return discards
+
+
+def _passed(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> list[Discard]:
+    """Lists what waits for a webhook's last flows before the place where its next one starts."""
+    discards = []
+    for queue, until in _places_left(catalog, webhook, state).items():
+        starts = [(f, state.places[f.name].get(queue, 0)) for f in catalog.attached(webhook)]
+        behind = [
+            Discard(queue, at, until, flow.name, flow.id) for flow, at in starts if at < until
+        ]
+        if behind:
+            discards += [*behind, Discard(queue, min(one.after for one in behind), until)]
     return discards
 
 

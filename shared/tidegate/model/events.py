@@ -100,6 +100,15 @@ class FlowDeactivated(Event, frozen=True):
     trigger_id: str | None = None
 
 
+class RetryRequested(Event, frozen=True):
+    """Ends the wait of one trigger that is held, or that waits for a retry."""
+
+    flow: str
+    flow_id: str
+    trigger_id: str
+    seq: int
+
+
 class WebhookDeactivated(Event, frozen=True):
     webhook: str
     webhook_id: str
@@ -146,8 +155,9 @@ class TriggerEvent(Event, frozen=True):
     sets_last_runtime: bool = False
     # If another flow started this one, these variables hold what that flow's caller sent.
     from_caller: list[str] = []
-    # This hash of the trigger's order key chooses its lane.
+    # These are the first 32 bits of the key's hash, which choose the lane, and the other 96.
     key: int = 0
+    key_tail: str = ""
     # This names the gateway at which the sender waits for the flow's response.
     reply_to: str | None = None
     replay_of: str | None = None
@@ -220,18 +230,37 @@ class Stop(Record, frozen=True):
     run_id: str
     trigger_id: str
     error: str
+    # This is true if the failure stopped the lane only because too many keys are held.
+    held: bool = False
 
 
 class Failure(Record, frozen=True):
-    """Counts the failed attempts at the trigger at the head of a queue."""
+    """Says what has gone wrong so far with the first unfinished trigger of a key."""
 
     seq: int
     attempts: int
-    # The fields below matter only while the trigger waits for a retry.
+    # The next three matter only while the trigger waits for a retry.
     retry_at: datetime | None = None
     retries: int = 0
     since: datetime | None = None
+    # An activation or a request to retry ends the wait if it is later than this revision.
     activation: int = 0
+    held: bool = False
+    # Its cycle was in progress when a process died this often, and `deaths` of those were runners.
+    crashes: int = 0
+    deaths: int = 0
+
+
+class Unfinished(Record, frozen=True):
+    """Stands for the `count` triggers of one key, from `seq` to `last`, that are not final."""
+
+    seq: int
+    last: int
+    # This includes triggers that have been discarded, until the lane comes to them.
+    count: int = 1
+    failure: Failure | None = None
+    # If this is false, the first of them lies at `seq` or later, and has yet to be found.
+    found: bool = True
 
 
 class Alarm(Record, frozen=True):
@@ -242,11 +271,22 @@ class Alarm(Record, frozen=True):
     error: str
     deactivated: bool
 
+    @property
+    def id(self) -> str:
+        return f"{self.run_id}.{self.trigger_id}"
+
 
 class LaneState(Record, frozen=True):
-    """Holds all that the next run needs. Every run event has it, so a lane loads in one read."""
+    """Holds the part of a lane's state that stays small. Every event of the lane repeats it."""
 
     places: Places = {}
+    # Between its place and this sequence, a queue's triggers are final unless their key says not.
+    read: Places = {}
+    # While a run is open, this is the id of its runner.
+    owner: str | None = None
+    # This many keys are held.
+    held: int = 0
+    # Only format 1 has these two. A runner moves them into the lane's tables.
     failures: dict[str, Failure] = {}
     alarms: list[Alarm] = []
     stop: Stop | None = None
@@ -258,6 +298,16 @@ class LaneState(Record, frozen=True):
     prepaid: int | None = None
     # No cycle starts under an older catalog revision, so this one's discards are sure to hold.
     revision: int = 0
+
+
+class Changes(Record, frozen=True):
+    """Holds changes to a lane's tables, which can be large. A null entry removes that name."""
+
+    # These are the unfinished keys, by queue and name.
+    keys: dict[str, dict[str, Unfinished | None]] = {}
+    alarms: dict[str, Alarm | None] = {}
+    # A snapshot lists the sequences of each open run's events here, by the run's id.
+    runs: dict[str, list[int]] = {}
 
 
 class Outcome(Record, frozen=True):
@@ -276,6 +326,7 @@ class Outcome(Record, frozen=True):
     reason: str | None = None
     retry_at: datetime | None = None
     parked: bool = False
+    held: bool = False
     content_type: str = ""
     due_at: datetime | None = None
     ticks: int | None = None
@@ -292,6 +343,9 @@ class LaneEvent(Event, frozen=True, kw_only=True):
     queue: str = ""
     webhook: str | None = None
     state: LaneState
+    changes: Changes | None = None
+    # The lane's events after this sequence add up to its tables. Without it, those are empty.
+    base: int | None = None
 
     @property
     def lane(self) -> Lane:
@@ -299,7 +353,7 @@ class LaneEvent(Event, frozen=True, kw_only=True):
 
 
 class LaneRestated(LaneEvent, frozen=True, kw_only=True):
-    """Stores only a lane's state, for example after an alarm or so older events can be purged."""
+    """Stores a lane's state outside a run, or a part of a snapshot of its tables."""
 
 
 class TriggersSkipped(LaneEvent, frozen=True, kw_only=True):
@@ -314,19 +368,23 @@ class RunEvent(LaneEvent, frozen=True, kw_only=True):
     started_at: datetime
     # When a scheduled flow takes from its webhook, this is the sequence of the tick that let it.
     tick: int | None = None
+    # These are the sequences of the triggers whose cycles are in progress: the first, and the rest.
+    current: int | None = None
+    beside: list[int] = []
+
+    @property
+    def running(self) -> list[int]:
+        return [self.current, *self.beside] if self.current else []
 
 
 class RunStarted(RunEvent, frozen=True, kw_only=True):
-    # This is the sequence of the trigger whose cycle is in progress.
-    current: int
     steps: list[str] = []
 
 
 class RunProgressed(RunEvent, frozen=True, kw_only=True):
-    # This is the sequence of RunStarted, from where another runner can read the run back.
+    # This is the sequence of RunStarted.
     opened: int
     triggers: list[Outcome]
-    current: int | None = None
 
 
 class RunFinished(RunEvent, frozen=True, kw_only=True):
@@ -347,7 +405,7 @@ class RunCounted(Event, frozen=True):
 
 
 class TriggerParked(Event, frozen=True):
-    """This is stored in one batch with RunFinished. Its copy of the trigger outlasts retention."""
+    """This is stored in one batch with its outcome. Its copy of the trigger outlasts retention."""
 
     flow: str
     flow_id: str
@@ -366,6 +424,7 @@ class ParkingEnded(Event, frozen=True):
     queue: str
     webhook: str | None
     outcome: Outcome
+    kind: str = "webhook"
 
 
 class TriggersWrittenOff(Event, frozen=True):
@@ -384,6 +443,8 @@ class PayloadsExpired(Event, frozen=True):
     """In each of these queues, the triggers up to that sequence are purged."""
 
     queues: Places
+    # These lie behind a trigger that still waits, and are purged one by one.
+    triggers: list[int] = []
 
 
 class HistoryExpired(Event, frozen=True):
@@ -427,5 +488,5 @@ class OutputLogged(Event, frozen=True):
 
 class CancelRequested(Event, frozen=True):
     run_id: str
-    # If set, the run is cancelled only while this trigger's cycle is the one in progress.
+    # If set, only this trigger's cycle is cancelled, and only while it is in progress.
     trigger_id: str | None = None

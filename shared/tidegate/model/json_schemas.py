@@ -14,7 +14,7 @@ _LANE_EVENTS = ["RunStarted", "RunProgressed", "RunFinished", "TriggersSkipped",
 CHANNELS = {
     "tidegate.definitions": ["DefinitionsChanged"],
     "tidegate.discards": ["TriggersDiscarded", "DiscardsForgotten"],
-    "tidegate.flows.{flow}": ["FlowActivated", "FlowDeactivated"],
+    "tidegate.flows.{flow}": ["FlowActivated", "FlowDeactivated", "RetryRequested"],
     "tidegate.webhooks.{webhook}": ["WebhookDeactivated", "WebhookDeleted"],
     "tidegate.triggers.webhook.{webhookId}.{lane}": ["TriggerReceived"],
     "tidegate.triggers.flow.{flowId}.{queue}": ["TriggerReceived", "RunDue", "TickSkipped"],

@@ -22,6 +22,7 @@ REPORTS = "_TIDEGATE.reports"
 CODE = "_TIDEGATE.code"
 TROUBLES = "_TIDEGATE.troubles"
 WAKE = "_TIDEGATE.wake"
+FAILED = "_TIDEGATE.failed"
 
 
 class Lane(NamedTuple):
@@ -108,6 +109,11 @@ def flow_state(flow: str) -> str:
 
 def cancel(run_id: str) -> str:
     return f"tidegate.cancels.{run_id}"
+
+
+def wake(runner: str) -> str:
+    """A runner that hears of work for another's lane passes the signal on here."""
+    return f"{WAKE}.{runner}"
 
 
 def heartbeat(runner: str) -> str:

@@ -31,6 +31,7 @@ Scheme = Literal[
 ]
 # Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
 _RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
+OnError = Literal["stop", "park", "hold"]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
 
@@ -155,10 +156,11 @@ class Flow(Record, frozen=True):
     max_errors: Annotated[int, Meta(ge=1, le=1000)] = 3
     plus: bool = False
     retry: Retry | None = None
-    on_error: Literal["stop", "park"] | None = None
+    on_error: OnError | None = None
     on_failure: str | None = None
     when: dict[str, Any] = {}
     throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=10_000)] | None = None
 
 
 class Verify(Record, frozen=True):
@@ -198,8 +200,8 @@ class Webhook(Record, frozen=True):
 
     @property
     def order(self) -> tuple[str | None, int]:
-        """Says how triggers are shared among lanes. If it changes, stored ones are misplaced."""
-        return (self.key if self.lanes > 1 else None, self.lanes)
+        """Says how triggers get their key and lane. If it changes, stored ones are misplaced."""
+        return (self.key, self.lanes)
 
 
 class Policies(Record, frozen=True):

@@ -105,6 +105,14 @@ class Service:
         task.add_done_callback(self._reap)
         return task
 
+    def guarded(self, act: Callable[[], None]) -> None:
+        """Calls a function for the event loop, which would only log its failure and go on."""
+        try:
+            act()
+        except Exception as error:
+            if not self._failure.done():
+                self._failure.set_exception(error)
+
     def when_ready(self, job: Callable[[], Awaitable[None]]) -> None:
         async def wait_and_run() -> None:
             await self.catalog.loaded.wait()

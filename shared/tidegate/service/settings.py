@@ -22,6 +22,8 @@ class Settings:
     public_url: str | None = None
     health_port: int | None = None
     workers: int = 32
+    worker_memory: int = 512 * 2**20
+    stop_timeout: float = 5
     max_store: int | None = None
     nats_creds: Path | None = None
     nats_ca: Path | None = None

@@ -12,10 +12,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import psutil
 
 
 class Warden:
@@ -64,31 +60,6 @@ class Warden:
         )
 
 
-def descendants(pid: int) -> "list[psutil.Process]":
-    import psutil
-
-    try:
-        return psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return []
-
-
-def kill_tree(pid: int, known: "Sequence[psutil.Process]" = ()) -> None:
-    """Kills a process, its group, and descendants that have left the group."""
-    import psutil
-
-    processes = [*known, *descendants(pid)]
-    kill_group(pid)
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
-def kill_group(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
 def _keep_watch() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -103,6 +74,9 @@ def _keep_watch() -> None:
             deadline = float(first)
         if not news and (briefed or time.monotonic() >= deadline):
             for pid in wards:
+                # The import is late, so that a warden is small for as long as all goes well.
+                from tidegate.basics.processes import kill_tree
+
                 kill_tree(int(pid))
             wards = []
             if briefed:

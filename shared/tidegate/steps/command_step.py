@@ -1,10 +1,13 @@
-"""Runs a command step's program without a shell. It writes to the worker's own output."""
+"""Runs a command step's program without a shell."""
 
+import asyncio
+import contextlib
 import os
 import signal
-import subprocess
+from collections.abc import Callable, Iterator
 
-from tidegate.basics.units import KIB
+from tidegate.basics.processes import kill_tree
+from tidegate.basics.units import KIB, MIB
 from tidegate.context import Context
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.scope import Scope
@@ -15,17 +18,55 @@ MAX_ENVIRONMENT_VALUE = 64 * KIB
 _INHERITED = dict(os.environ)
 
 
-def run(command: list[str], context: Context, scope: Scope) -> None:
+async def run(
+    command: list[str], context: Context, scope: Scope, write: Callable[[bytes], None]
+) -> None:
     argv = [scope.fill(item) for item in command]
-    try:
-        environment = _environment(context, scope)
-        code = subprocess.run(argv, input=context.trigger.body, env=environment).returncode
-    except OSError as error:
-        raise StepFailed(f"cannot run {argv[0]}: {error.strerror}") from None
-    except ValueError as error:
-        raise StepFailed(f"cannot run {argv[0]}: {error}") from None
-    if code:
+    with _pipe_to(write) as output:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *argv,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=_environment(context, scope),
+                # In a group of its own, it can be killed without the commands of other cycles.
+                process_group=0,
+            )
+        except OSError as error:
+            raise StepFailed(f"cannot run {argv[0]}: {error.strerror}") from None
+        except ValueError as error:
+            raise StepFailed(f"cannot run {argv[0]}: {error}") from None
+        try:
+            assert process.stdin
+            process.stdin.write(context.trigger.body)
+            process.stdin.close()
+            await process.wait()
+        except BaseException:
+            kill_tree(process.pid)
+            raise
+    if code := process.returncode:
         raise StepFailed(describe_exit(code))
+
+
+@contextlib.contextmanager
+def _pipe_to(write: Callable[[bytes], None]) -> Iterator[int]:
+    """The pipe's end is not waited for, since a process in the background may keep it open."""
+    loop, (reading, writing) = asyncio.get_running_loop(), os.pipe()
+    os.set_blocking(reading, False)
+
+    def pass_on() -> None:
+        with contextlib.suppress(BlockingIOError):
+            write(os.read(reading, MIB))
+
+    loop.add_reader(reading, pass_on)
+    try:
+        yield writing
+    finally:
+        loop.remove_reader(reading)
+        pass_on()
+        os.close(reading)
+        os.close(writing)
 
 
 def describe_exit(code: int) -> str:

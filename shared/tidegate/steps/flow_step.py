@@ -1,6 +1,6 @@
 """Starts another flow. The runner does the storing and waiting, because a worker has no broker."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tidegate.steps.errors import StepFailed
 from tidegate.steps.scope import Scope
 
 
-class ChildWanted(Struct, tag=True, array_like=True):
+class ChildWanted(Struct, array_like=True):
     """The body holds the other flow's variables as a multipart form."""
 
     flow: str
@@ -25,16 +25,16 @@ class ChildWanted(Struct, tag=True, array_like=True):
     wait: bool
 
 
-class ChildResult(Struct, tag=True, array_like=True):
+class ChildResult(Struct, array_like=True):
     trigger_id: str
     status: Status
     error: str | None = None
 
 
-StartChild = Callable[[ChildWanted], ChildResult]
+StartChild = Callable[[ChildWanted], Awaitable[ChildResult]]
 
 
-def run(step: Step, context: Context, scope: Scope, start: StartChild) -> dict[str, Any]:
+async def run(step: Step, context: Context, scope: Scope, start: StartChild) -> dict[str, Any]:
     values = {name: scope.fill_json(template) for name, template in step.variables.items()}
     files = {name: value for name, value in values.items() if isinstance(value, Path)}
     plain = {name: value for name, value in values.items() if name not in files}
@@ -43,7 +43,7 @@ def run(step: Step, context: Context, scope: Scope, start: StartChild) -> dict[s
     for name, path in files.items():
         fields.append((overrides.PREFIX + name, forms.Upload(path.name, path.read_bytes())))
     from_caller = [n for n, t in step.variables.items() if templates.names(t) & scope.from_caller]
-    child = start(ChildWanted(step.flow or "", *forms.encode(fields), from_caller, step.wait))
+    child = await start(ChildWanted(step.flow or "", *forms.encode(fields), from_caller, step.wait))
     if child.error:
         raise StepFailed(child.error)
     say = context.warn if child.status is Status.WARNING else context.log

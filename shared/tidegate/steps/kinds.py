@@ -5,29 +5,30 @@ from typing import NamedTuple
 
 from tidegate.context import Context
 from tidegate.project.definitions import Step
-from tidegate.steps import command_step, flow_step, python_step, respond_step
+from tidegate.steps import command_step, flow_step, respond_step
 from tidegate.steps.flow_step import StartChild
 from tidegate.steps.scope import Scope
 
 
 class Kinds(NamedTuple):
     start_child: StartChild
-    # This returns the name under which one of the project's modules is imported.
-    module_name: Callable[[str], str]
+    # This returns the function that "module:function" names.
+    load: Callable[[str], Callable[[Context], object]]
+    # This takes what a command writes.
+    write: Callable[[bytes], None]
 
     def run(self, step: Step, number: int, scope: Scope, context: Context) -> object:
-        """Returns the step's result, or an awaitable for it."""
+        """Returns the step's result, or an awaitable for it. Only a Python step can block."""
         if step.python:
-            return python_step.load(step.python, self.module_name)(context)
+            return self.load(step.python)(context)
         if step.flow:
             return flow_step.run(step, context, scope, self.start_child)
         if step.respond:
             respond_step.run(step.respond, context, scope)
-        elif step.http:
+            return None
+        if step.http:
             # aiohttp is slow to import and large, and most workers never need it.
             from tidegate.steps.http import http_step
 
             return http_step.run(step.http, number, context, scope)
-        else:
-            command_step.run(step.command or [], context, scope)
-        return None
+        return command_step.run(step.command or [], context, scope, self.write)

@@ -16,7 +16,6 @@ from tidegate.steps.errors import StepFailed
 Loop = Callable[[], asyncio.AbstractEventLoop]
 
 
-@cache
 def load(target: str, module_name: Callable[[str], str]) -> Callable[[Context], object]:
     written, _, name = target.partition(":")
     module = importlib.import_module(module_name(written))
@@ -47,6 +46,10 @@ def kept_loop() -> asyncio.AbstractEventLoop:
     if _new_loop().is_closed():
         _new_loop.cache_clear()
     return _new_loop()
+
+
+def loop_if_any() -> asyncio.AbstractEventLoop | None:
+    return _new_loop() if _new_loop.cache_info().currsize else None
 
 
 @cache

@@ -117,19 +117,24 @@ class Applier:
         end = await self._log.end(streams.TRIGGERS)
         waiting: set[tuple[str | None, str]] = set()
         places: dict[str, Places] = {name: {} for name in flows}
+        ahead: dict[str, Places] = {}
         running: set[str] = set()
         last_runtimes: dict[str, datetime] = {}
 
         async def look(flow: AppliedFlow, lane: Lane) -> None:
             async with self._reads:
-                head = await lanes.load(self._log, lane)
-                if head.open_run and head.open_run.kind == "webhook":
-                    running.add(flow.name)
+                head = (ledger := await lanes.ledger(self._log, lane)).head
+                async for started, *_ in lanes.open_runs(self._log, ledger):
+                    if started.kind == "webhook":
+                        running.add(flow.name)
+                        break
                 if head.state.last_runtime:
                     last_runtimes[flow.name] = head.state.last_runtime
                 for queue in catalog.queues(flow, lane):
                     left = catalog.waiting(flow, head.state, queue)
                     places[flow.name][queue] = left[0][0]
+                    if (read := catalog.read(flow, head.state, queue)) > left[0][0]:
+                        ahead.setdefault(flow.name, {})[queue] = read
                     # Ticks do not count: no sender was promised one, and one is often waiting.
                     promised = subjects.queue_kind(queue) != "ticks"
                     if promised and await first_within(self._log, queue, left):
@@ -146,7 +151,7 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        return QueueState(end, waiting, places, running, last_runtimes)
+        return QueueState(end, waiting, places, running, last_runtimes, ahead)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

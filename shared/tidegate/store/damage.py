@@ -12,11 +12,11 @@ import structlog
 
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
-from tidegate.model.events import LogDamaged, LostTrigger, SequenceFilled, TriggerEvent
+from tidegate.model.events import LogDamaged, LostTrigger, RunEvent, SequenceFilled, TriggerEvent
+from tidegate.model.ledger import Head
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes, streams
 from tidegate.store.errors import CannotRead, Conflict, NotDone, OtherLog
-from tidegate.store.lanes import Head
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.requester import Message
@@ -54,7 +54,7 @@ async def against_itself(log: Log) -> None:
     async def furthest(subject: str) -> int:
         async with reads:
             try:
-                return max(_in_lane(await lanes.load(log, Lane.of(subject))), default=0)
+                return max(_in_lane(await lanes.head(log, Lane.of(subject))), default=0)
             except CannotRead:
                 return 0
 
@@ -71,8 +71,9 @@ async def against_itself(log: Log) -> None:
 def _in_lane(head: Head) -> Iterator[int]:
     yield from head.state.places.values()
     yield from (failure.seq for failure in head.state.failures.values())
-    if run := head.open_run:
-        yield from filter(None, (run.current, run.tick))
+    yield from head.state.read.values()
+    if isinstance(run := head.event, RunEvent):
+        yield from (*run.running, run.tick or 0)
 
 
 def _in_catalog(catalog: Catalog) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Decodes the answers of the JetStream API, and turns its errors into the store's own."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
@@ -11,6 +11,7 @@ from tidegate.store import errors
 from tidegate.store.requester import Answer
 
 _NOT_THE_BROKER = "a subscriber answered in the broker's place"
+_NO_MESSAGE = b"NATS/1.0 404"
 _NOT_FOUND = 10037
 _ID_IN_PROCESS = 10158
 _STREAM_FAILED = 10051
@@ -107,14 +108,17 @@ def checked(answer: bytes) -> _Reply:
     raise refusal(f"the broker refused: {reply.error.description}")
 
 
-def batch_read(answers: Iterable[Answer]) -> tuple[list[tuple[int, str, bytes]], bool]:
-    """Returns each message's sequence, subject and data, and whether the stream has more."""
-    entries, previous, pending = [], b"0", b"0"
-    for headers, data in answers:
+def batch_read(answers: Sequence[Answer]) -> tuple[list[tuple[int, str, bytes]], bool]:
+    """Returns each message's sequence, subject and data, and whether the stream may have more."""
+    *messages, status = answers
+    entries, previous = list[tuple[int, str, bytes]](), b"0"
+    for headers, data in messages:
         found = _DIRECT.match(headers)
         # Answers can be dropped on the way. Each names the one before, which reveals a gap.
         if not found or found[4] != previous:
-            break
-        previous, pending = found[2], found[3]
+            return entries, True
+        previous = found[2]
         entries.append((int(previous), found[1].decode(), data))
-    return entries, pending != b"0"
+    if not entries:
+        return [], not status.headers.startswith(_NO_MESSAGE)
+    return entries, not found or found[3] != b"0"

@@ -24,6 +24,7 @@ CatalogEvent = (
     events.DefinitionsChanged
     | events.FlowActivated
     | events.FlowDeactivated
+    | events.RetryRequested
     | events.WebhookDeactivated
     | events.WebhookDeleted
     | events.TriggersDiscarded

@@ -1,7 +1,7 @@
 """Appends to the event log and reads it.
 
-A read that a decision rests on asks the stream's leader. Direct gets are faster, but a follower
-may answer them, so they only fetch the messages that come after such a read.
+Reads of several messages use direct gets, which a follower may answer. What it gives is right, but
+it may lack the newest messages, so only the stream's leader is believed that there are no more.
 """
 
 import asyncio
@@ -64,6 +64,8 @@ class Log:
         self._attached: tuple[Client, Requester] | None = None
         # This holds the highest sequence seen in each stream, to notice if the broker loses events.
         self.seen: dict[str, int] = {}
+        # These streams were last seen with one copy, so their direct gets come from the leader.
+        self.unreplicated: set[str] = set()
         self.unanswered = asyncio.Event()
         # `write_errors.watch` sets this once it knows why the broker leaves writes unanswered.
         self.write_error: str | None = None
@@ -169,34 +171,41 @@ class Log:
 
     async def read(self, stream: str, subject: str, after: int, limit: int) -> list[Entry]:
         """May return fewer than `limit` entries, but none only if the leader has no more."""
-        if (first := await self.next(stream, subject, after)) is None:
-            return []
-        return [first, *await self.prefetch(stream, subject, first.seq, limit - 1)]
+        return (await self.read_on(stream, subject, after, limit))[0]
+
+    async def read_on(
+        self, stream: str, subject: str, after: int, limit: int, *, dense: bool = False
+    ) -> tuple[list[Entry], bool]:
+        """Also tells whether there may be more. `dense` says that the last read was dense."""
+        entries, more = await self._prefetch(stream, subject, after, limit, dense)
+        if stream in self.unreplicated and not more:
+            return entries, False
+        if not entries and (first := await self.next(stream, subject, after)):
+            entries = [first]
+        return entries, bool(entries)
 
     async def read_all(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Entry]:
-        while entries := await self.read(stream, subject, after, 100):
+        more, dense = True, False
+        while more:
+            entries, more = await self.read_on(stream, subject, after, 100, dense=dense)
             for entry in entries:
                 yield entry
-            after = entries[-1].seq
+            dense, after = is_dense(after, entries), entries[-1].seq if entries else after
 
-    async def prefetch(
-        self, stream: str, subject: str, after: int, limit: int, recent: Sequence[int] = ()
-    ) -> list[Entry]:
-        """Uses direct gets. `recent`, the sequences read last, show how dense the subject is."""
+    async def _prefetch(
+        self, stream: str, subject: str, after: int, limit: int, dense: bool
+    ) -> tuple[list[Entry], bool]:
         # A large read of a sparse subject stalls every publisher, so it grows only when dense.
         entries: list[Entry] = []
-        dense = subject == ">" or (
-            len(recent) >= _SPARSE_BATCH and _is_dense(recent[0], after, len(recent))
-        )
-        while (room := limit - len(entries)) > 0:
-            batch = room if dense else min(room, _SPARSE_BATCH)
+        more = True
+        while more and (room := limit - len(entries)) > 0:
+            batch = room if dense or subject == ">" else min(room, _SPARSE_BATCH)
             found, more = await self._direct(stream, subject, after, batch)
             entries += found
-            if not (found and more) or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
+            if not found or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
                 break
-            dense = _is_dense(after, found[-1].seq, len(found))
-            after = found[-1].seq
-        return entries
+            dense, after = is_dense(after, found), found[-1].seq
+        return entries, more
 
     async def follow(
         self, stream: str, after: int, limit: int, subject: str = ">"
@@ -238,7 +247,10 @@ class Log:
     async def info(self, stream: str, **options: Any) -> jetstream.StreamInfo:
         answer = await self._api(f"STREAM.INFO.{stream}", options)
         jetstream.checked(answer)
-        return msgspec.json.decode(answer, type=jetstream.StreamInfo)
+        info = msgspec.json.decode(answer, type=jetstream.StreamInfo)
+        alone = info.config.num_replicas == 1
+        (self.unreplicated.add if alone else self.unreplicated.discard)(stream)
+        return info
 
     async def purge(
         self, stream: str, until: int, subject: str | None = None, timeout: float = 60
@@ -247,6 +259,15 @@ class Log:
         if until > 0:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
             jetstream.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout))
+
+    async def delete(self, stream: str, seq: int) -> None:
+        """Deletes one message, which may be gone already. Purges take only a subject's oldest."""
+        query = {"seq": seq, "no_erase": True}
+        try:
+            jetstream.checked(await self._api(f"STREAM.MSG.DELETE.{stream}", query))
+        except NotDone:
+            if await self.at(stream, seq):
+                raise
 
     async def last_before(self, stream: str, moment: datetime) -> int:
         """Finds the last sequence that was stored before `moment`, by binary search."""
@@ -306,7 +327,7 @@ class Log:
         try:
             replies = await self._connected()[1].ask_many(request, TIMEOUT)
         except nats.errors.Error as error:
-            raise Unavailable("the broker did not finish a read") from error
+            raise self.no_answer() from error
         found, more = jetstream.batch_read(replies)
         self._note_seq(stream, found[-1][0] if found else 0)
         return list(map(Entry._make, found)), more
@@ -325,8 +346,8 @@ def _next_query(subject: str, after: int) -> dict[str, Any]:
     return {"seq": after + 1, "next_by_subj": subject}
 
 
-def _is_dense(after: int, until: int, count: int) -> bool:
-    return until - after <= _DENSE_GAP * count
+def is_dense(after: int, read: Sequence[Entry]) -> bool:
+    return len(read) >= _SPARSE_BATCH and read[-1].seq - after <= _DENSE_GAP * len(read)
 
 
 def _in_batch(message: Message, batch: str, place: int) -> Message:

@@ -34,5 +34,6 @@ async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, r
         seq, parked = found
         changed = {"status": status, "reason": reason, "finished_at": datetime.now(UTC)}
         outcome = replace(parked.outcome, parked=False, **changed)
-        ended = ParkingEnded(parked.flow, flow_id, parked.queue, parked.trigger.webhook, outcome)
+        webhook, kind = parked.trigger.webhook, parked.trigger.kind
+        ended = ParkingEnded(parked.flow, flow_id, parked.queue, webhook, outcome, kind)
         await log.append(f"{subjects.parked(flow_id)}.{trigger_id}", ended, after=seq)

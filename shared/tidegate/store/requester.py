@@ -57,8 +57,8 @@ class Requester:
         return last.data
 
     async def ask_many(self, message: Message, timeout: float) -> list[Answer]:
-        """Returns every answer that comes before the status message which ends the series."""
-        return (await self._send(message, timeout, lambda _: False))[:-1]
+        """Returns every answer of a series, with the status message that ends it."""
+        return await self._send(message, timeout, lambda _: False)
 
     async def send_ahead(self, messages: Iterable[Message]) -> None:
         """Buffers messages to leave with the next request. Subjects and headers go unchecked."""

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from tidegate.bodies.flow_responses import Response
 from tidegate.model import subjects
+from tidegate.model.subjects import Lane
 from tidegate.store.errors import NotDone, as_unavailable
 from tidegate.store.log import Log
 
@@ -21,6 +22,12 @@ class Wake(Struct):
     """Tells a runner that these queues have new triggers."""
 
     queues: list[str]
+
+
+class LaneFailed(Struct):
+    """Tells the queue service that a lane has stopped, or holds more keys."""
+
+    lane: Lane
 
 
 class FlowResponded(Struct):

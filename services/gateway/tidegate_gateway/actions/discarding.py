@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import Discard, TriggersDiscarded
+from tidegate.model.ledger import restated
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes
 from tidegate.store.errors import CannotRead, again_on_conflict
@@ -49,9 +50,9 @@ async def _fence(log: Log, lane: Lane, revision: int, room: asyncio.Semaphore) -
 
 @again_on_conflict
 async def _reach(log: Log, lane: Lane, revision: int) -> None:
-    while (head := await lanes.load(log, lane)).state.revision < revision:
-        if head.open_run:
+    while (head := await lanes.head(log, lane)).state.revision < revision:
+        if head.owner:
             await asyncio.sleep(_PAUSE)
         else:
-            fence = lanes.restated(lane, replace(head.state, revision=revision))
+            fence = restated(lane, replace(head.state, revision=revision), head.base)
             await log.append(lane.subject, fence, after=head.seq)

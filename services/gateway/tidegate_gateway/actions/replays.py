@@ -1,6 +1,8 @@
 """Replays a finished trigger by storing a copy of it under a new id."""
 
+import asyncio
 import contextlib
+import io
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -8,9 +10,10 @@ from msgspec.structs import replace
 
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
-from tidegate.model import subjects
+from tidegate.model import keys, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import TriggerEvent, TriggerReceived
+from tidegate.project.selectors import Request
 from tidegate.store import parking, signals, streams
 from tidegate.store.errors import Duplicate, NotDone, Unavailable
 from tidegate.store.log import Log, unique
@@ -43,6 +46,18 @@ def _targets(
     yield from ((queue(flow), [flow], []) for flow in chosen.flows if flow not in attached)
 
 
+def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -> TriggerReceived:
+    """Completes a key of format 1, since a lane counts on short keys coming before whole ones."""
+    if old.key_tail or not old.key:
+        return old
+    key, tail = old.key, ""
+    if (webhook := catalog.webhooks.get(old.webhook or "")) and webhook.definition.key:
+        with contextlib.suppress(ValueError):
+            request = Request(old.headers, old.query, io.BytesIO(body), contents=False)
+            key, tail = keys.hashed(request.key(webhook.definition.key) or "")
+    return replace(old, key_tail=tail if tail and key == old.key else "0")
+
+
 async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> list[str]:
     """Returns the ids of the new triggers. Raises Gone if the payload has been purged.
 
@@ -51,7 +66,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
     old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
     # The body is copied, so that purging the old trigger does not take the new one's body.
     body = await objects.get(old.object) if old.object else old.body
-    new_ids = []
+    old, new_ids = await asyncio.to_thread(_with_whole_key, catalog, old, body), []
     for queue, flows, only_for in _targets(catalog, chosen, old):
         fresh = replace(
             old,

@@ -69,7 +69,7 @@ def _check_in_progress(view: Snapshot, run_id: str, trigger_id: str | None) -> N
     if ending := _ending(view, run_id, trigger_id):
         what, status = ending
         raise HttpError(409, f"the {what} has already ended {status}; nothing was cancelled")
-    if trigger_id and runs.current(view, run_id) != trigger_id:
+    if trigger_id and trigger_id not in runs.in_progress(view, run_id):
         raise HttpError(409, "the run is not at that trigger; nothing was cancelled")
 
 
@@ -80,23 +80,20 @@ def _check_cancelled(ending: tuple[str, Status], trigger_id: str | None) -> None
         raise HttpError(409, f"the {what} ended {status} before the request to cancel took effect")
 
 
-@post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycle in progress")
+@post("/{run_id:str}/cancel", status_code=200, summary="End a run and its cycles in progress")
 async def cancel(
     gateway: Backend,
     request: AnyRequest,
     run_id: FromPath[str],
     trigger_id: Annotated[
         str | None,
-        QueryParameter(
-            name="triggerId", max_length=64, description="Only during this trigger's cycle"
-        ),
+        QueryParameter(name="triggerId", max_length=64, description="Only this trigger's cycle"),
     ] = None,
 ) -> RunDetail:
     projection = gateway.projection
     if not await projection.catch_up(_CANCEL_WAIT):
         raise Behind
     run = await _status(gateway, run_id)
-    # The runner heeds only the latest request, so a stale one must not replace one that holds.
     projection.read(lambda view: _check_in_progress(view, run_id, trigger_id))
     await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id, trigger_id))
     # If the runner is slow, the request stays in force and the reply shows the run as RUNNING.

@@ -161,7 +161,8 @@ def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
 @get("/runs/{run_id:str}")
 async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
     run = await runs.detail_of(gateway, access(request), run_id)
-    current = gateway.projection.read(lambda view: run_queries.current(view, run_id))
+    running = gateway.projection.read(lambda view: run_queries.in_progress(view, run_id))
+    current = running[0] if len(running) == 1 else None
     return page(request, "run", run=run, lines=_by_cycle(run), current=current)
 
 

@@ -109,8 +109,9 @@ class Hooks:
             current = self._catalog.current.webhooks_by_id.get(webhook.id)
             if current is None:
                 raise HttpError(404, _UNKNOWN)
-            queue = subjects.webhook_queue(webhook.id, found.order_key % current.definition.lanes)
-            event = replace(event, webhook=webhook.name, key=found.order_key)
+            key, tail = found.order_key
+            queue = subjects.webhook_queue(webhook.id, key % current.definition.lanes)
+            event = replace(event, webhook=webhook.name, key=key, key_tail=tail)
             try:
                 if definition.reply == "flow":
                     return await self._ask_flow(webhook, queue, event, body, found, began)

@@ -9,6 +9,7 @@ import structlog
 
 from tidegate.bodies.flow_responses import Response
 from tidegate.model.events import AppliedWebhook
+from tidegate.model.keys import hashed
 from tidegate.project.secrets import MASK
 from tidegate.project.selectors import Request
 from tidegate_gateway.http.problems import HttpError
@@ -21,7 +22,8 @@ _CLIENT_STATE = re.compile(rb'"clientState"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
 class Findings(NamedTuple):
     handshake: Response | None = None
     dedupe_key: str | None = None
-    order_key: int = 0
+    # This holds the trigger's `key` and `key_tail`.
+    order_key: tuple[int, str] = (0, "")
     # If the sender put a secret into the body, this masked copy is stored instead.
     redacted: bytes | None = None
 
@@ -53,7 +55,7 @@ def inspect(
     order = _key(webhook, request, definition.key) if definition.key else None
     return Findings(
         dedupe_key=repeat and _digest(f"{webhook.id}:{repeat}"),
-        order_key=_spread(order) if order else 0,
+        order_key=hashed(order) if order else (0, ""),
         redacted=redacted,
     )
 
@@ -73,10 +75,6 @@ def _digest(text: str) -> str:
     # The digest is cut short, as the broker keeps every key of the dedupe window in memory.
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
     return base64.b64encode(digest[:15]).decode()
-
-
-def _spread(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:4])
 
 
 def _mask_client_states(body: bytes) -> bytes:

@@ -143,7 +143,7 @@ class UrlTriggers:
         """Returns the sequence to append after if the flow is idle, so only one caller wins."""
         last = await self._log.last(streams.TRIGGERS, subjects.call_queue(flow.id))
         catalog = await self._catalog.catch_up()
-        states = {lane: (await lanes.load(self._log, lane)).state for lane in catalog.lanes(flow)}
+        states = {lane: (await lanes.head(self._log, lane)).state for lane in catalog.lanes(flow)}
         if catalog.why_inactive(flow, *states.values()):
             raise HttpError(409, "the flow is inactive")
         for lane, state in states.items():

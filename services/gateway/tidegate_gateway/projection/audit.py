@@ -20,7 +20,8 @@ _EVERY_SECONDS = 2.0
 # Rows without an ordinal were never read from the trigger stream, only heard of from outcomes.
 _STORED = (
     "FROM triggers JOIN queues ON queue = queues.id"
-    " WHERE ordinal IS NOT NULL AND seq > purged AND written_off IS NULL"
+    " WHERE ordinal IS NOT NULL AND seq > queues.purged AND triggers.purged IS NULL"
+    " AND written_off IS NULL"
 )
 _ROWS = f"SELECT seq, triggers.id, received_at, webhook, subject {_STORED}"
 Mark = tuple[str, int, int]

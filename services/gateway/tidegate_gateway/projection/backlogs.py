@@ -1,9 +1,13 @@
 """Counts waiting and parked triggers for the metrics, the doctor and the console."""
 
 import time
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
+from tidegate.basics import ranges
 from tidegate.model.events import AppliedFlow
+from tidegate_gateway.projection import unfinished
 from tidegate_gateway.projection.snapshot import Snapshot
 
 
@@ -11,19 +15,38 @@ class Backlog(NamedTuple):
     waiting: int
     oldest_seconds: float
     inactive_because: str | None
+    running: int
+    # These two count keys.
+    held: int
+    retrying: int
 
 
 def of(view: Snapshot, flow: AppliedFlow) -> Backlog:
-    waiting, oldest = 0, time.time()
-    for part in view.waiting(flow):
-        if count := view.count(part):
-            first = view.db.execute(
-                "SELECT max(received_at, coalesce(due_at, 0)) FROM queues JOIN triggers"
-                " ON queue = queues.id WHERE subject = ? AND seq > ? ORDER BY seq LIMIT 1",
-                part[:2],
-            ).fetchone()
-            waiting, oldest = waiting + count, min(oldest, first[0])
-    return Backlog(waiting, time.time() - oldest if waiting else 0, view.why_inactive(flow))
+    waiting, held, oldest = unfinished.count(view, flow), unfinished.held(view, flow), time.time()
+    running = {seq for _, seq in view.running(flow.id)}
+    for lane, queue in view.queues(flow) if waiting else ():
+        for seq in _first_waiting(view, flow, lane, queue, running):
+            query = "SELECT max(received_at, coalesce(due_at, 0)) FROM triggers WHERE seq = ?"
+            oldest = min([oldest, *(row[0] for row in view.db.execute(query, (seq,)))])
+    age, retrying = time.time() - oldest if waiting else 0, unfinished.retrying(view, flow)
+    return Backlog(waiting, age, view.why_inactive(flow), len(running), len(held), retrying)
+
+
+def _first_waiting(
+    view: Snapshot, flow: AppliedFlow, lane: int, queue: str, running: set[int]
+) -> Iterator[int]:
+    """Yields the oldest that waits among the unfinished keys, and among the triggers past them."""
+    kept = view.catalog.kept(queue, flow.id)
+    query = "SELECT first FROM unfinished WHERE flow_id = ? AND queue = ? ORDER BY first"
+    firsts = (seq for (seq,) in view.db.execute(query, (flow.id, queue)))
+    yield from islice((seq for seq in firsts if seq not in running and ranges.cover(kept, seq)), 1)
+    query = (
+        "SELECT seq FROM queues JOIN triggers ON queue = queues.id"
+        " WHERE subject = ? AND seq > ? AND seq <= ? ORDER BY seq"
+    )
+    parts = view.unread(flow, lane, queue)
+    unread = (seq for part in parts for (seq,) in view.db.execute(query, part))
+    yield from islice((seq for seq in unread if seq not in running), 1)
 
 
 def of_all(view: Snapshot) -> dict[str, Backlog]:

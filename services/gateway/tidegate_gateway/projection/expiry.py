@@ -18,6 +18,12 @@ def payloads(db: sqlite3.Connection, purged: dict[int, int]) -> None:
         db.execute("UPDATE queues SET purged = max(purged, ?) WHERE id = ?", (until, queue))
 
 
+def single_payloads(db: sqlite3.Connection, seqs: list[int]) -> None:
+    rows = [(seq,) for seq in seqs]
+    db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", rows)
+    db.executemany("UPDATE triggers SET purged = 1 WHERE seq = ?", rows)
+
+
 def history(db: sqlite3.Connection, until: int) -> None:
     bound = {"until": until}
     counted = db.execute(
@@ -38,7 +44,7 @@ def history(db: sqlite3.Connection, until: int) -> None:
     db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", written_off)
     db.executemany(
         f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}"
-        " AND seq <= (SELECT purged FROM queues WHERE id = queue)",
+        " AND (purged OR seq <= (SELECT queues.purged FROM queues WHERE queues.id = queue))",
         touched,
     )
     db.execute(f"DELETE FROM runs WHERE seq IN ({_EXPIRED_RUNS})", bound)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import chain
 
 from tidegate.basics import ranges
 from tidegate.basics.ranges import END, Range
@@ -10,16 +11,16 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.events import AppliedFlow, AppliedWebhook
 from tidegate.replies import FlowStatus, Refusal, WebhookStatus
-from tidegate_gateway.projection import schema
-from tidegate_gateway.projection.snapshot import LaneRow, Part, Snapshot
+from tidegate_gateway.projection import schema, unfinished
+from tidegate_gateway.projection.snapshot import Part, Snapshot
 
 
 def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts = dict.fromkeys(Status, 0)
     rows = view.db.execute("SELECT status, count FROM counts WHERE flow_id = ?", (flow.id,))
     counts |= {Status(status): count for status, count in rows}
-    counts[Status.RUNNING] = sum(lane.current is not None for lane in view.lanes(flow.id).values())
-    counts[Status.QUEUED] = sum(map(view.count, view.waiting(flow)))
+    counts[Status.RUNNING] = len(view.running(flow.id))
+    counts[Status.QUEUED] = unfinished.count(view, flow)
     delayed = subjects.delayed(flow.id)
     counts[Status.SCHEDULED] = view.untouched(flow.id, delayed, view.catalog.kept(delayed, flow.id))
     counts[Status.SKIPPED] += sum(view.untouched(flow.id, *found) for found in _skipped(view, flow))
@@ -31,8 +32,10 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         webhook=flow.definition.webhook,
         url=flow.url(base_url),
         waiting=counts[Status.QUEUED],
+        held=len(unfinished.held(view, flow)),
+        retrying=unfinished.retrying(view, flow),
         next_run=None if reason else _next_run(view, flow),
-        last_runtime=view.catalog.last_runtime(flow, view.lanes(flow.id).get(0, LaneRow()).state),
+        last_runtime=view.catalog.last_runtime(flow, view.state(flow, 0)),
         counts=counts,
         definition=flow.definition,
     )
@@ -52,13 +55,31 @@ def _skipped(view: Snapshot, flow: AppliedFlow) -> Iterator[tuple[str, list[Rang
             yield queue, dropped
 
 
-def webhook_parts(view: Snapshot, webhook: AppliedWebhook) -> Iterator[Part]:
-    """Yields the triggers that wait for at least one flow, or for a flow to be attached."""
-    flows = view.catalog.attached(webhook)
-    for lane, queue in enumerate(view.catalog.webhook_queues(webhook)):
-        left = [part[1:] for flow in flows for part in view.waiting_in(flow, lane, queue)]
-        for part in ranges.merge(left) if flows else view.catalog.unclaimed(webhook, queue):
-            yield Part(queue, *part)
+def unclaimed(view: Snapshot, webhook: AppliedWebhook, queue: str) -> list[Part]:
+    return [Part(queue, *part) for part in view.catalog.unclaimed(webhook, queue)]
+
+
+def _waiting(view: Snapshot, webhook: AppliedWebhook, lane: int) -> int:
+    """Counts the triggers that wait for at least one flow, or for a flow to be attached."""
+    flows, queue = view.catalog.attached(webhook), subjects.webhook_queue(webhook.id, lane)
+    if len(flows) == 1:
+        return unfinished.count(view, flows[0], [(lane, queue)])
+    if not flows:
+        return sum(map(view.count, unclaimed(view, webhook, queue)))
+    unread = {flow.id: [part[1:] for part in view.unread(flow, lane, queue)] for flow in flows}
+    merged = ranges.merge(chain(*unread.values()))
+    passed = {flow.id: set(unfinished.passed(view, flow, queue)) for flow in flows}
+    running = {flow.id: {seq for q, seq in view.running(flow.id) if q == queue} for flow in flows}
+
+    def waits_for(flow_id: str, seq: int) -> bool:
+        is_left = seq in passed[flow_id] or ranges.cover(unread[flow_id], seq)
+        return is_left and seq not in running[flow_id]
+
+    # The ranges are counted whole, and then each trigger that they get wrong is put right.
+    count = sum(view.count(Part(queue, *part)) for part in merged)
+    for seq in set(chain(*passed.values(), *running.values())):
+        count += any(waits_for(flow.id, seq) for flow in flows) - ranges.cover(merged, seq)
+    return count
 
 
 def webhook_status(
@@ -72,6 +93,6 @@ def webhook_status(
         active=closed is None,
         reason=closed.reason if closed else None,
         flows=[flow.name for flow in view.catalog.attached(webhook)],
-        waiting=sum(map(view.count, webhook_parts(view, webhook))),
+        waiting=sum(_waiting(view, webhook, lane) for lane in range(webhook.lanes)),
         refusals=refusals,
     )

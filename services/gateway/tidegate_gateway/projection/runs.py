@@ -39,11 +39,15 @@ def status(view: Snapshot, run_id: str) -> RunStatus | None:
     return _status(row) if row else None
 
 
-def current(view: Snapshot, run_id: str) -> str | None:
-    """Returns the id of the trigger whose cycle is in progress, if there is one."""
-    query = "SELECT id FROM lanes JOIN triggers ON seq = current WHERE run_id = ?"
-    row = view.db.execute(query, (run_id,)).fetchone()
-    return row[0] if row else None
+def in_progress(view: Snapshot, run_id: str) -> list[str]:
+    """Returns the ids of the triggers whose cycles the run has in progress."""
+    rows = view.db.execute(
+        "SELECT triggers.id FROM runs CROSS JOIN running"
+        " ON running.flow_id = runs.flow_id AND run_id = runs.id"
+        " CROSS JOIN json_each(seqs) CROSS JOIN triggers ON triggers.seq = value WHERE runs.id = ?",
+        (run_id,),
+    )
+    return [row[0] for row in rows]
 
 
 def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FORMAT = 3
+FORMAT = 4
 BLOCK = 1024
 
 TABLES = """
@@ -20,12 +20,13 @@ CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER,
 
 -- A waiting trigger has no status of its own: it lies past its flow's place.
 -- `only_for` holds the ids of the flows that a replay is limited to, with spaces between.
+-- `purged` is 1 if it was purged by itself, from behind one that still waits.
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
 -- `written_off` is the run-stream event that keeps one which never had an outcome.
 CREATE TABLE triggers (
     seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, kind TEXT, webhook TEXT,
     received_at REAL, size INTEGER, content_type TEXT, due_at REAL, ticks INTEGER, replay_of TEXT,
-    reason TEXT, only_for TEXT, ordinal INTEGER, written_off INTEGER
+    reason TEXT, only_for TEXT, key TEXT, ordinal INTEGER, written_off INTEGER, purged INTEGER
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
@@ -38,8 +39,19 @@ CREATE TABLE blocks (block INTEGER PRIMARY KEY, earliest REAL, latest REAL);
 CREATE TABLE minutes (minute INTEGER PRIMARY KEY, cycles INTEGER, failed INTEGER);
 
 CREATE TABLE lanes (
-    flow_id TEXT, number INTEGER, state BLOB, run_id TEXT, queue TEXT, current INTEGER,
-    PRIMARY KEY (flow_id, number)
+    flow_id TEXT, number INTEGER, state BLOB, PRIMARY KEY (flow_id, number)
+) WITHOUT ROWID;
+
+-- The lanes' unfinished keys. `held` and `retrying` repeat what `failure` says.
+CREATE TABLE unfinished (
+    flow_id TEXT, queue TEXT, name TEXT, first INTEGER, last INTEGER, count INTEGER, failure BLOB,
+    held INTEGER, retrying INTEGER, PRIMARY KEY (flow_id, queue, name)
+) WITHOUT ROWID;
+
+-- Each open run has the sequences of its cycles in progress, which lie from `low` to `high`.
+CREATE TABLE running (
+    flow_id TEXT, run_id TEXT, queue TEXT, low INTEGER, high INTEGER, seqs TEXT,
+    PRIMARY KEY (flow_id, run_id)
 ) WITHOUT ROWID;
 
 -- A row without an id stands for outcomes that no run made. `last` is its latest event.

@@ -12,8 +12,8 @@ from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
-from tidegate_gateway.projection import schema, triggers
-from tidegate_gateway.projection.flows import webhook_parts
+from tidegate_gateway.projection import schema, triggers, unfinished
+from tidegate_gateway.projection.flows import unclaimed
 from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import Part, Snapshot
 
@@ -91,8 +91,13 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
         low, high = max(values["low"], part.after + 1), min(values["before"] - 1, part.until) + 1
         yield select("triggers", within, q=part.queue, low=low, before=high)
     if wanted.status in (None, Status.RUNNING):
-        running = view.db.execute("SELECT current FROM lanes WHERE current < ?", (before,))
-        yield iter(sorted((row[0] for row in running), reverse=True))
+        running = "SELECT value FROM running, json_each(seqs) WHERE value < ? ORDER BY 1 DESC"
+        yield (row[0] for row in view.db.execute(running, (before,)))
+    if wanted.status is Status.QUEUED or (wanted.status is None and wanted.flow is not None):
+        for flow in _flows(view, wanted):
+            for lane, queue in view.queues(flow):
+                if queue in view.state(flow, lane).read:
+                    yield unfinished.passed(view, flow, queue, values["before"])
     if wanted.flow is None and wanted.status is Status.SKIPPED:
         yield select("triggers INDEXED BY triggers_written_off", "written_off IS NOT NULL")
     if wanted.flow is None and wanted.status is None:
@@ -123,10 +128,12 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
     if wanted.status in (None, Status.SCHEDULED):
         yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):
-        yield from (part for flow in _flows(view, wanted) for part in view.waiting(flow))
+        for flow in _flows(view, wanted):
+            for lane, queue in view.queues(flow):
+                yield from view.unread(flow, lane, queue)
         for webhook in catalog.webhooks.values() if wanted.flow is None else ():
-            if not catalog.attached(webhook):
-                yield from webhook_parts(view, webhook)
+            for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
+                yield from unclaimed(view, webhook, queue)
 
 
 def _flows(view: Snapshot, wanted: Filter) -> Iterator[AppliedFlow]:

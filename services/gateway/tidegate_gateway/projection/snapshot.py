@@ -1,7 +1,7 @@
 """Gives queries one consistent view of the tables and the catalog, with look-ups they share."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -18,13 +18,6 @@ from tidegate.store.troubles import Trouble
 _state = msgspec.json.Decoder(LaneState)
 
 
-class LaneRow(NamedTuple):
-    state: LaneState = LaneState()
-    run_id: str | None = None
-    queue: str | None = None
-    current: int | None = None
-
-
 class Part(NamedTuple):
     """The triggers of a queue with `after < seq <= until`."""
 
@@ -38,7 +31,7 @@ def moment(timestamp: float) -> datetime:
 
 
 class WaitingTriggers:
-    """The triggers that a flow has yet to take from a queue. Discards split them into ranges."""
+    """The triggers past what a flow has read of a queue. Discards split them into ranges."""
 
     def __init__(self, left: list[Part], count: Callable[[Part], int]) -> None:
         self._left = left
@@ -65,47 +58,62 @@ class Snapshot:
         self.db = db
         self._troubles = troubles
         self.catalog = catalog
-        self._lanes: dict[str, dict[int, LaneRow]] = {}
+        self._states: dict[str, dict[int, LaneState]] = {}
+        self._counts: dict[Hashable, int] = {}
         self._backlogs: dict[tuple[str, str], WaitingTriggers] = {}
 
     @cached_property
     def _holding(self) -> list[Trouble]:
         return [trouble for trouble in self._troubles() if trouble.holds_triggers]
 
+    def once(self, name: Hashable, count: Callable[[], int]) -> int:
+        """Keeps a count that each trigger of a list would otherwise work out again."""
+        if name not in self._counts:
+            self._counts[name] = count()
+        return self._counts[name]
+
     def trouble(self, queue: str, lane: Lane) -> Trouble | None:
         """Returns the trouble, if any, that keeps Tidegate itself from working on this queue."""
         return next((t for t in self._holding if t.subject in (None, queue, lane.subject)), None)
 
-    def lanes(self, flow_id: str) -> dict[int, LaneRow]:
-        if flow_id not in self._lanes:
-            rows = self.db.execute(
-                "SELECT number, state, run_id, queue, current FROM lanes WHERE flow_id = ?",
-                (flow_id,),
-            )
-            self._lanes[flow_id] = {r[0]: LaneRow(_state.decode(r[1]), *r[2:]) for r in rows}
-        return self._lanes[flow_id]
+    def states(self, flow_id: str) -> dict[int, LaneState]:
+        if flow_id not in self._states:
+            rows = self.db.execute("SELECT number, state FROM lanes WHERE flow_id = ?", (flow_id,))
+            self._states[flow_id] = {number: _state.decode(state) for number, state in rows}
+        return self._states[flow_id]
+
+    def state(self, flow: AppliedFlow, lane: int) -> LaneState:
+        return self.states(flow.id).get(lane) or LaneState()
 
     def why_inactive(self, flow: AppliedFlow) -> str | None:
-        states = (lane.state for lane in self.lanes(flow.id).values())
-        return self.catalog.why_inactive(flow, *states)
+        return self.catalog.why_inactive(flow, *self.states(flow.id).values())
 
-    def waiting(self, flow: AppliedFlow) -> list[Part]:
-        """Returns the triggers that the flow has yet to take, without those in progress."""
-        found = []
+    def run_of(self, flow_id: str, seq: int) -> str | None:
+        """Returns the id of the run in which the flow has this trigger's cycle in progress."""
+        row = self.db.execute(
+            "SELECT run_id FROM running WHERE flow_id = :flow AND low <= :seq AND high >= :seq"
+            " AND :seq IN (SELECT value FROM json_each(seqs))",
+            {"flow": flow_id, "seq": seq},
+        ).fetchone()
+        return row[0] if row else None
+
+    def running(self, flow_id: str) -> list[tuple[str, int]]:
+        """Returns the queue and the sequence of each of the flow's cycles in progress."""
+        query = "SELECT queue, value FROM running, json_each(seqs) WHERE flow_id = ?"
+        return [tuple(row) for row in self.db.execute(query, (flow_id,))]
+
+    def queues(self, flow: AppliedFlow) -> Iterator[tuple[int, str]]:
         for lane in self.catalog.lanes(flow):
-            for queue in self.catalog.queues(flow, lane):
-                found += self.waiting_in(flow, lane.number, queue)
-        return found
+            yield from ((lane.number, queue) for queue in self.catalog.queues(flow, lane))
 
-    def waiting_in(self, flow: AppliedFlow, lane: int, queue: str) -> list[Part]:
-        row = self.lanes(flow.id).get(lane, LaneRow())
-        running = (row.queue == queue and row.current) or 0
-        left = self.catalog.waiting(flow, row.state, queue)
-        return [Part(queue, max(after, running), until) for after, until in left if until > running]
+    def unread(self, flow: AppliedFlow, lane: int, queue: str) -> list[Part]:
+        """Returns the ranges in which the flow has finished nothing. Some may be in progress."""
+        read = self.catalog.read(flow, self.state(flow, lane), queue)
+        return [Part(queue, *part) for part in self.catalog.kept(queue, flow.id, read)]
 
     def backlog(self, flow: AppliedFlow, lane: int, queue: str) -> WaitingTriggers:
         if (flow.id, queue) not in self._backlogs:
-            left = self.waiting_in(flow, lane, queue)
+            left = self.unread(flow, lane, queue)
             self._backlogs[flow.id, queue] = WaitingTriggers(left, self.count)
         return self._backlogs[flow.id, queue]
 
@@ -119,7 +127,7 @@ class Snapshot:
             "SELECT count(*) FROM json_each(:within) CROSS JOIN triggers"
             " WHERE queue = (SELECT id FROM queues WHERE subject = :queue)"
             " AND seq > json_extract(value, '$[0]') AND seq <= json_extract(value, '$[1]')"
-            " AND NOT EXISTS (SELECT 1 FROM lanes WHERE flow_id = :flow AND current = triggers.seq)"
+            " AND seq NOT IN (SELECT value FROM running, json_each(seqs) WHERE flow_id = :flow)"
             " AND NOT EXISTS (SELECT 1 FROM cycles CROSS JOIN runs ON run = runs.seq"
             " WHERE cycles.seq = triggers.seq AND flow_id = :flow AND cycles.status != 'QUEUED')"
         )

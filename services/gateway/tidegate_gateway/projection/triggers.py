@@ -7,12 +7,11 @@ from msgspec.structs import asdict
 
 from tidegate.basics.statuses import Status, worst
 from tidegate.model import subjects
-from tidegate.model.catalog import Dropper, ignores_switch, starts_run
-from tidegate.model.events import AppliedFlow
+from tidegate.model.catalog import Dropper
 from tidegate.model.outcomes import DISCARDED
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
-from tidegate_gateway.projection import logs
-from tidegate_gateway.projection.snapshot import LaneRow, Snapshot, moment
+from tidegate_gateway.projection import logs, waits
+from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 _TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
 
@@ -140,13 +139,12 @@ def _runs(
             yield running or _entry(name, Status.SKIPPED, cycle)
     for flow, lane in view.catalog.readers(queue):
         if flow.id not in done and (not only_for or flow.id in only_for.split()):
-            cycle, left = last.get(flow.id), view.backlog(flow, lane.number, queue)
+            cycle = last.get(flow.id)
             run = _running(view, flow.name, flow.id, seq, cycle)
-            if run is None and seq in left:
-                ahead = left.ahead_of(seq) if count_ahead else 0
-                ahead += bool(view.lanes(flow.id).get(lane.number, LaneRow()).current)
-                run = _queued(view, flow, queue, ahead, cycle)
-            if run and not run.stopped and (trouble := view.trouble(queue, lane)):
+            if run is None and (wait := waits.of(view, flow, lane, row, cycle, count_ahead)):
+                run = _entry(flow.name, Status.QUEUED, cycle)
+                run.waiting_for, run.stopped, run.held, run.retry_at = wait
+            if run and not (run.stopped or run.held) and (trouble := view.trouble(queue, lane)):
                 run.waiting_for = f"Tidegate to recover ({trouble})"
             yield from [run] if run else ()
 
@@ -160,32 +158,8 @@ def _entry(flow: str, status: Status, cycle: sqlite3.Row | None) -> TriggerRun:
 def _running(
     view: Snapshot, flow: str, flow_id: str, seq: int, cycle: sqlite3.Row | None
 ) -> TriggerRun | None:
-    for lane in view.lanes(flow_id).values():
-        if lane.current == seq:
-            entry = _entry(flow, Status.RUNNING, cycle)
-            entry.run_id, entry.attempts = lane.run_id, entry.attempts + 1
-            return entry
-    return None
-
-
-def _queued(
-    view: Snapshot, flow: AppliedFlow, queue: str, ahead: int, cycle: sqlite3.Row | None
-) -> TriggerRun:
-    entry = _entry(flow.name, Status.QUEUED, cycle)
-    plan = view.catalog.general.plan_for(flow.definition)
-    if not ignores_switch(queue) and (reason := view.why_inactive(flow)):
-        entry.waiting_for, entry.stopped = f'flow "{flow.name}" to be activated ({reason})', True
-    elif cycle and cycle["retry_at"]:
-        entry.retry_at = moment(cycle["retry_at"])
-        entry.waiting_for = f"a retry at {entry.retry_at.isoformat(timespec='seconds')}"
-    elif ahead > 0:
-        entry.waiting_for = f"{ahead} earlier trigger{'s' if ahead > 1 else ''}"
-    elif not starts_run(flow, queue):
-        entry.waiting_for = "the flow's next tick"
-    elif plan and plan.monthly_runs is not None and not plan.metered:
-        entry.waiting_for = "a runner, or next month if the plan's runs are used up"
-    elif flow.definition.throttle:
-        entry.waiting_for = "its turn under the throttle"
-    else:
-        entry.waiting_for = "a runner"
+    if (run_id := view.run_of(flow_id, seq)) is None:
+        return None
+    entry = _entry(flow, Status.RUNNING, cycle)
+    entry.run_id, entry.attempts = run_id, entry.attempts + 1
     return entry

@@ -14,7 +14,7 @@ import structlog
 from msgspec.structs import replace
 
 from tidegate.basics.statuses import Status
-from tidegate.model import outcomes
+from tidegate.model import keys, outcomes
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import (
     Event,
@@ -38,9 +38,9 @@ from tidegate.model.events import (
 )
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.projection import expiry, schema
+from tidegate_gateway.projection import expiry, lane_rows, schema
 
-_TRIGGER_VALUES = "triggers VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
+_TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 17)})"
 _DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
 _WithOutcomes = LaneEvent | TriggerParked | ParkingEnded | TriggersWrittenOff
@@ -79,7 +79,7 @@ class Writer:
             for entry in entries:
                 if row := self._received(entry):
                     self._totals[row[2]] += 1
-                    rows.append((*row, self._totals[row[2]], None))
+                    rows.append((*row, self._totals[row[2]], None, None))
             self._insert(f"INSERT OR REPLACE INTO {_TRIGGER_VALUES}", rows)
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
@@ -116,7 +116,7 @@ class Writer:
         if isinstance(event, TickSkipped):
             tick = outcomes.of_skipped_tick(entry.seq, event)
             skipped = schema.skipped_ticks(entry.subject)
-            return (*self._columns_of(skipped, "schedule", None, tick), tick.reason, None)
+            return (*self._columns_of(skipped, "schedule", None, tick), tick.reason, None, None)
         # A scheduled flow's tick gets no row if it only starts work on its webhook's deliveries.
         if not isinstance(event, TriggerEvent) or (event.kind == "schedule" and event.webhook):
             return None
@@ -127,6 +127,7 @@ class Writer:
             *(event.received_at.timestamp(), event.size, outcomes.content_type(event)),
             *(_stamp(event.due_at), outcomes.ticks(event), event.replay_of, None),
             " ".join(event.only_for) or None,
+            keys.of(event) if event.key else None,
         )
 
     def _columns_of(self, queue: str, kind: str, webhook: str | None, o: Outcome) -> Row:
@@ -155,7 +156,7 @@ class Writer:
 
     def _add(self, seq: int, event: Event | None) -> None:
         if isinstance(event, LaneEvent):
-            self._lane(event)
+            lane_rows.note(self._db, event)
         match event:
             case RunEvent():
                 self._run(seq, event)
@@ -165,26 +166,18 @@ class Writer:
                 self._without_run(seq, event)
                 self._outcomes(seq, event, event.kind, event.webhook, event.triggers)
             case TriggerParked(restated=True):
-                self._supersede(seq, event, event.trigger.webhook)
+                self._supersede(seq, event, event.trigger.kind, event.trigger.webhook)
             case ParkingEnded():
-                self._supersede(seq, event, event.webhook)
+                self._supersede(seq, event, event.kind, event.webhook)
             case TriggersWrittenOff():
                 self._write_off(seq, event)
             case LogDamaged():
                 self._damage(seq, event)
             case PayloadsExpired():
                 expiry.payloads(self._db, {self._queue_id(q): at for q, at in event.queues.items()})
+                expiry.single_payloads(self._db, event.triggers)
             case HistoryExpired():
                 expiry.history(self._db, event.until)
-
-    def _lane(self, event: LaneEvent) -> None:
-        open_run: Row = (None, None, None)
-        if isinstance(event, RunStarted | RunProgressed):
-            open_run = (event.run_id, event.queue, event.current)
-        self._db.execute(
-            "INSERT OR REPLACE INTO lanes VALUES (?,?,?,?,?,?)",
-            (event.flow_id, event.lane_number, msgspec.json.encode(event.state), *open_run),
-        )
 
     def _run(self, seq: int, event: RunEvent) -> None:
         known = self._db.execute(
@@ -210,10 +203,11 @@ class Writer:
         self._db.execute("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", row)
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
+            failed = sum(outcome.error is not None for outcome in fresh)
             self._db.execute(
                 "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT (minute) DO UPDATE SET"
                 " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
-                (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), bool(fresh[-1].error)),
+                (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), failed),
             )
 
     def _without_run(self, seq: int, event: _WithOutcomes) -> None:
@@ -223,7 +217,7 @@ class Writer:
         )
 
     def _supersede(
-        self, seq: int, event: TriggerParked | ParkingEnded, webhook: str | None
+        self, seq: int, event: TriggerParked | ParkingEnded, kind: str, webhook: str | None
     ) -> None:
         changed = self._db.execute(
             "UPDATE cycles SET parked = -1 WHERE seq = ? AND flow = ? AND parked = 1",
@@ -231,7 +225,7 @@ class Writer:
         )
         self._count(event.flow_id, [(Status.ERROR, -changed.rowcount)])
         self._without_run(seq, event)
-        self._outcomes(seq, event, "webhook", webhook, [event.outcome])
+        self._outcomes(seq, event, kind, webhook, [event.outcome])
 
     def _outcomes(
         self, run: int, event: _WithOutcomes, kind: str, webhook: str | None, ended: list[Outcome]
@@ -243,7 +237,7 @@ class Writer:
         if unknown := [o for o in ended if o.seq not in known]:
             self._insert(
                 f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
-                [(*self._columns_of(event.queue, kind, webhook, o), *[None] * 4) for o in unknown],
+                [(*self._columns_of(event.queue, kind, webhook, o), *[None] * 6) for o in unknown],
             )
         rows = [
             (
@@ -269,7 +263,7 @@ class Writer:
             # Only a skipped tick has a reason of its own. The catalog knows what was discarded.
             queue = schema.skipped_ticks(event.queue) if o.reason else event.queue
             columns = self._columns_of(queue, event.kind, event.webhook, o)
-            rows.append((*columns, o.reason, None, None, seq))
+            rows.append((*columns, o.reason, None, None, None, seq, None))
         self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
         self._db.executemany(
             "UPDATE triggers SET written_off = ? WHERE seq = ? OR id = ?",

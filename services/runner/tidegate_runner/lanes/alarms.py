@@ -1,17 +1,14 @@
 """Starts the `on_failure` flow for each failure that a lane has noted."""
 
 import msgspec
-from msgspec.structs import replace
 
+from tidegate.model.events import Alarm
 from tidegate.model.subjects import Lane
-from tidegate.store import lanes
 from tidegate.store.errors import NotDone
-from tidegate.store.lanes import Head
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.objects import Objects
 from tidegate.store.troubles import Holdup, Trouble
-from tidegate_runner.lanes import ownership
 from tidegate_runner.lanes.child_flows import new_trigger, store_once
 
 
@@ -21,14 +18,13 @@ class Alarms:
         self._catalog = catalog
         self._holdups: dict[Lane, Holdup] = {}
 
-    async def raise_pending(self, lane: Lane, head: Head) -> Head:
-        """Starts the flow for each pending alarm. One that a full store refuses stays pending."""
-        catalog, pending = self._catalog.current, list(head.state.alarms)
+    async def start(self, lane: Lane, alarms: list[Alarm]) -> list[Alarm]:
+        """Returns those that are done with. One that a full store refuses stays pending."""
+        catalog, done = self._catalog.current, list[Alarm]()
         failed = catalog.flow_of(lane)
         flow = catalog.flows.get(failed.definition.on_failure or "") if failed else None
         try:
-            while pending:
-                alarm = pending[0]
+            for alarm in alarms:
                 if flow:
                     body = {
                         "flow": lane.flow,
@@ -38,14 +34,11 @@ class Alarms:
                     }
                     event = new_trigger("alarm", flow, "application/json", catalog.revision)
                     event = await Objects(self._log).attach(event, msgspec.json.encode(body))
-                    await store_once(self._log, flow, event, alarm.run_id)
-                del pending[0]
+                    await store_once(self._log, flow, event, alarm.id)
+                done.append(alarm)
         except NotDone as error:
             trouble = Trouble(f'cannot start on_failure of the flow "{lane.flow}"', str(error))
             self._holdups.setdefault(lane, Holdup()).set(trouble)
         else:
             self._holdups.pop(lane, Holdup()).set(None)
-        if pending == head.state.alarms:
-            return head
-        state = replace(head.state, alarms=pending)
-        return await ownership.append(self._log, head, lanes.restated(lane, state))
+        return done

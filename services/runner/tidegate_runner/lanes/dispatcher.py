@@ -1,89 +1,97 @@
-"""Finds the lanes that may have work and drives each in a task. An idle lane costs nothing."""
+"""Finds the lanes that may have work, and gives each a loop. An idle lane costs nothing."""
 
 import asyncio
 import contextlib
 import time
-from functools import partial
+from collections.abc import Iterator
 
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
+from tidegate.model.events import CancelRequested
 from tidegate.model.subjects import Lane
-from tidegate.service.life_cycle import Service
-from tidegate.store import streams
+from tidegate.store import signals, streams
+from tidegate.store.errors import Unavailable
 from tidegate.store.requester import Message
 from tidegate.store.signals import Wake
 from tidegate.store.troubles import persist
-from tidegate_runner.lanes.decisions import Cause
-from tidegate_runner.lanes.lane_driver import LaneDriver
-from tidegate_runner.lanes.run import ROLLBACK_SECONDS
-from tidegate_runner.masks import Masks
-from tidegate_runner.pool.pool import Pool
-from tidegate_runner.presence import Presence
+from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.runs import Cause
+from tidegate_runner.lanes.lane_loop import LaneLoop
+from tidegate_runner.lanes.surroundings import Surroundings
+from tidegate_runner.pool.worker_process import ROLLBACK_SECONDS
 
 _SWEEP_SECONDS = 2.0
-_LONGEST_REST = 60.0
-SHUTDOWN_SECONDS = 5.0
+# A lane stays in memory this long after its last work, which saves reading it for the next.
+_KEPT_SECONDS = 3.0
 
 
 class Dispatcher:
-    def __init__(self, service: Service, presence: Presence, pool: Pool, masks: Masks) -> None:
-        self._service = service
-        self._log = service.log
-        self._presence = presence
-        self._pool = pool
-        self._driver = LaneDriver(service, presence, pool, masks)
-        self._driving: set[Lane] = set()
-        self._poked: set[Lane] = set()
-        self._owned_by_others: dict[Lane, str] = {}
-        self._timers: dict[Lane, asyncio.TimerHandle] = {}
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._service = around.service
+        self._log = around.log
+        self._loops: dict[Lane, LaneLoop] = {}
         self._swept_to = -1
         self._purged = 0
         self._counts: dict[str, int] = {}
+        self._cancels_read_to: int | None = None
 
     def on_wake(self, signal: Wake) -> None:
+        """Passes the signal on for lanes that another runner had, since only one runner gets it."""
         for queue in signal.queues:
-            self._wake(queue)
+            for loop in self._fed_by(queue):
+                if loop.owner:
+                    forward = signals.send(self._log, subjects.wake(loop.owner), Wake([queue]))
+                    self._service.spawn(forward)
+                else:
+                    loop.wake(queue)
 
-    def on_cancel(self, signal: Message) -> None:
-        for run in self._driver.runs.values():
-            if signal.subject.endswith(run.id):
-                self._service.spawn(run.heed_cancel())
+    def on_forwarded_wake(self, signal: Wake) -> None:
+        for queue in signal.queues:
+            for loop in self._fed_by(queue):
+                loop.poke() if loop.owner else loop.wake(queue)
+
+    def on_cancel(self, _: Message) -> None:
+        async def heed() -> None:
+            # An outage can be ignored here, because the sweep asks again and reports it.
+            with contextlib.suppress(Unavailable):
+                await self._heed_cancels()
+
+        self._service.spawn(heed())
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
-        self._service.spawn(self._pool.refresh())
-        dropped = set()
-        if after.discards is not before.discards and before.revision:
-            dropped = {discard.queue for discard in set(after.discards) - set(before.discards)}
-        for queue in dropped:
-            self._wake(queue)
-        for lane, run in self._driver.runs.items():
-            flow = after.flow_of(lane)
-            reloaded = after.code_revision_of(lane.flow_id) != before.code_revision_of(lane.flow_id)
-            if flow and dropped.intersection(after.queues(flow, lane)):
-                run.heed_discards(after.revision)
-            elif (
-                not flow or after.why_inactive(flow) or reloaded or flow is not before.flow_of(lane)
-            ):
-                run.halt()
+        self._service.spawn(self._around.pool.refresh())
+        for loop in self._at_work():
+            loop.poke()
         # The first load is left to the sweep, which skips flows that have no triggers.
-        for flow in after.flows.values() if self._swept_to >= 0 else ():
-            if before.flows.get(flow.name) is not flow or before.switch(flow) != after.switch(flow):
+        if self._swept_to < 0:
+            return
+        if after.discards is not before.discards:
+            for queue in {discard.queue for discard in set(after.discards) - set(before.discards)}:
+                for _, lane in (*before.readers(queue), *after.readers(queue)):
+                    self._loop(lane).poke()
+        for flow in after.flows.values():
+            was = (before.flows.get(flow.name), before.switch(flow), before.retries.get(flow.id))
+            if was != (flow, after.switch(flow), after.retries.get(flow.id)):
                 if flow.name in before.flows:
-                    self._driver.with_own_triggers.add(flow.id)
+                    self._around.with_own_triggers.add(flow.id)
                 for lane in after.lanes(flow):
-                    self._poke(lane)
+                    self._loop(lane).poke()
 
     def on_beat(self) -> None:
-        # While lanes wait for a worker, runs give theirs up after each cycle and queue again.
-        for run in self._driver.runs.values() if self._pool.starved else ():
-            run.yield_worker()
-        for lane, runner in list(self._owned_by_others.items()):
-            if self._presence.silence.is_gone(runner):
-                self._poke(lane)
+        pool, silence = self._around.pool, self._around.presence.silence
+        pool.on_beat()
+        starved = pool.is_starved
+        for loop in list(self._loops.values()):
+            if loop.owner and silence.is_gone(loop.owner):
+                loop.poke()
+            elif starved and loop.resting_since is None:
+                # While lanes wait for a worker, runs give theirs up and queue again.
+                loop.tell(Engine.yield_workers)
+                loop.report_long_wait()
 
     def on_lapse(self) -> None:
-        for run in self._driver.runs.values():
-            run.interrupt(Cause.LEASE_LOST)
+        self._cut_off(Cause.LEASE_LOST)
 
     async def sweep_forever(self) -> None:
         """Makes up for every signal that was lost, or that went to a runner that then died."""
@@ -92,26 +100,30 @@ class Dispatcher:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def wind_down(self) -> None:
-        """Gives running cycles a few seconds to end. Any that is cut off runs again later."""
-        for run in self._driver.runs.values():
-            run.halt()
-        await self._runs_ended(SHUTDOWN_SECONDS)
-        for run in self._driver.runs.values():
-            run.interrupt(Cause.SHUTDOWN)
+        """Gives cycles in progress time to end. Any that is cut off runs again later."""
+        for loop in self._at_work():
+            loop.tell(Engine.halt)
+        await self._runs_ended(self._service.settings.stop_timeout)
+        self._cut_off(Cause.SHUTDOWN)
         await self._runs_ended(ROLLBACK_SECONDS + 1)
+
+    def _cut_off(self, cause: Cause) -> None:
+        for loop in self._at_work():
+            loop.tell(lambda engine, now: engine.cut_off(cause, now))
 
     async def _runs_ended(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._driver.runs:
+                while any(loop.has_runs for loop in self._loops.values()):
                     await asyncio.sleep(0.02)
 
     async def _sweep(self) -> None:
+        state = (await self._log.info(streams.TRIGGERS)).state
         if self._swept_to < 0:
+            self._cancels_read_to = await self._log.end(streams.RUNS)
             # The first sweep visits every lane, since even a removed flow may have left a run open.
             for subject in await self._log.counts(streams.RUNS, subjects.ALL_LANES):
-                self._poke(Lane.of(subject))
-        state = (await self._log.info(streams.TRIGGERS)).state
+                self._loop(Lane.of(subject)).poke()
         end, purged = state.last_seq, state.last_seq - state.messages
         if end != self._swept_to:
             counts: dict[str, int] = {}
@@ -120,41 +132,44 @@ class Dispatcher:
             await self._service.catalog.catch_up()
             # After a purge, a queue that has grown can have the count that it had before.
             known = self._counts if purged == self._purged else {}
-            for queue, count in counts.items():
-                if count != known.get(queue):
-                    self._wake(queue)
+            for queue in (queue for queue, count in counts.items() if count != known.get(queue)):
+                for loop in self._fed_by(queue):
+                    loop.wake(queue)
             self._swept_to, self._counts, self._purged = end, counts, purged
-        for lane in list(self._owned_by_others):
-            self._poke(lane)
-        for run in list(self._driver.runs.values()):
-            if time.monotonic() - run.began > _SWEEP_SECONDS:
-                await run.heed_cancel()
+        long_ago = time.monotonic() - _KEPT_SECONDS
+        for lane, loop in list(self._loops.items()):
+            if loop.owner:
+                loop.poke()
+            elif loop.can_go and (loop.resting_since or 0) < long_ago:
+                del self._loops[lane]
+        if any(loop.has_runs for loop in self._loops.values()):
+            await self._heed_cancels()
 
-    def _wake(self, queue: str) -> None:
+    async def _heed_cancels(self) -> None:
+        if (after := self._cancels_read_to) is None:
+            return
+        end = await self._log.end(streams.RUNS)
+        async for entry in self._log.read_all(streams.RUNS, subjects.cancel("*"), after):
+            if isinstance(request := entry.decode(), CancelRequested):
+                self._cancel(request)
+        self._cancels_read_to = max(end, self._cancels_read_to or 0)
+
+    def _cancel(self, request: CancelRequested) -> None:
+        for loop in self._at_work():
+            if loop.engine and request.run_id in loop.engine.runs:
+                loop.tell(
+                    lambda engine, now: engine.cancel(request.run_id, request.trigger_id, now)
+                )
+
+    def _at_work(self) -> list[LaneLoop]:
+        return [loop for loop in self._loops.values() if loop.resting_since is None]
+
+    def _fed_by(self, queue: str) -> Iterator[LaneLoop]:
         if subjects.queue_kind(queue) != "webhook":
-            self._driver.with_own_triggers.add(subjects.queue_owner(queue))
-        for lane in self._service.catalog.current.active_lanes(queue):
-            self._poke(lane)
+            self._around.with_own_triggers.add(subjects.queue_owner(queue))
+        return map(self._loop, self._service.catalog.current.active_lanes(queue))
 
-    def _poke(self, lane: Lane) -> None:
-        """Has the lane looked at. If a task is driving it already, that task looks once more."""
-        self._poked.add(lane)
-        if lane not in self._driving:
-            self._driving.add(lane)
-            self._service.spawn(self._drive(lane))
-
-    async def _drive(self, lane: Lane) -> None:
-        drive = partial(self._driver.drive, lane, partial(self._poked.discard, lane))
-        while lane in self._poked:
-            self._poked.discard(lane)
-            rest = await persist("start a run", drive, holds_triggers=True)
-            self._owned_by_others.pop(lane, None)
-            if rest.owner:
-                self._owned_by_others[lane] = rest.owner
-            if timer := self._timers.pop(lane, None):
-                timer.cancel()
-            if rest.until:
-                # A long wait is split up, as the wall clock can be set and a machine can sleep.
-                pause = min(max(rest.until - time.time(), 0.001), _LONGEST_REST)
-                self._timers[lane] = asyncio.get_running_loop().call_later(pause, self._poke, lane)
-        self._driving.discard(lane)
+    def _loop(self, lane: Lane) -> LaneLoop:
+        if lane not in self._loops:
+            self._loops[lane] = LaneLoop(lane, self._around)
+        return self._loops[lane]

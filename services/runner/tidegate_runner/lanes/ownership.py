@@ -1,86 +1,101 @@
-"""Makes guarded appends to a lane. Whoever appended last owns it, and others are fenced off."""
+"""Makes guarded appends to a lane, and takes one over. Whoever appended last fences others off."""
 
-from datetime import UTC, datetime
+from collections.abc import Callable
+
+import structlog
 
 from tidegate.model import subjects
-from tidegate.model.events import (
-    CancelRequested,
-    Event,
-    LaneEvent,
-    Outcome,
-    RunFinished,
-    RunProgressed,
-    RunStarted,
-    TriggerEvent,
-)
-from tidegate.store import streams
+from tidegate.model.events import CancelRequested, Event, RunStarted
+from tidegate.store import lanes, streams
 from tidegate.store.errors import Conflict, Unavailable
-from tidegate.store.lanes import Head
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
-from tidegate_runner.lanes import decisions, run_metrics
-from tidegate_runner.lanes.decisions import Cause, Rules, Waiting
-from tidegate_runner.protocol import Ended
+from tidegate_runner.engine import takeover
+from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.orders import Append, Read
+from tidegate_runner.engine.runs import Cause
+from tidegate_runner.engine.window import KNOWN_PER_KEY
+from tidegate_runner.lanes.reader import Reader
+from tidegate_runner.lanes.surroundings import Surroundings
+
+logger = structlog.get_logger()
 
 
-async def append(
-    log: Log, head: Head, event: LaneEvent, *also: tuple[str, Event, int | None]
-) -> Head:
-    """Tries until the event is stored, or raises Conflict if another one was."""
-    subject, tries = event.lane.subject, 0
+async def append(around: Surroundings, after: int, order: Append) -> int | None:
+    """Tries until the events are stored, and returns the last sequence.
 
-    async def attempt() -> Head:
+    Raises Conflict if another append came first. Returns None if the plan allows no further run.
+    """
+    log, events, tries = around.log, order.events, 0
+    parked = [(f"{subjects.parked(p.flow_id)}.{p.outcome.id}", p, None) for p in order.parked]
+
+    async def store(*also: tuple[str, Event, int | None]) -> int:
+        return await lanes.append(log, after, events, *parked, *also)
+
+    async def attempt() -> int | None:
         nonlocal tries
         tries += 1
+        if tries > 1 and (stored := await _earlier_try(log, after, order)):
+            return stored
         try:
-            if also:
-                return Head(await log.append_together(*also, (subject, event, head.seq)), event)
-            return Head(await log.append(subject, event, after=head.seq), event)
+            if order.plan and isinstance(started := events[0], RunStarted):
+                zone = around.catalog.current.timezone
+                return await around.quota.count(order.plan, zone, started, store)
+            return await store()
         except Conflict:
-            other_guards = any(guard is not None for _, _, guard in also)
-            if tries > 1 and (stored := await _earlier_try(log, head, event, other_guards)):
+            if stored := await _earlier_try(log, after, order):
                 return stored
-            raise
+        if order.plan and tries == 1:
+            # Another runner has counted a run meanwhile.
+            return await attempt()
+        # A cluster also reports a conflict while an append is still being replicated.
+        raise Unavailable("an earlier append is still being replicated")
 
-    appended = await persist("record a run", attempt, holds_triggers=True)
-    if isinstance(event, RunFinished):
-        run_metrics.note(event)
-    return appended
+    return await persist("record a run", attempt, holds_triggers=True)
 
 
-async def _earlier_try(log: Log, head: Head, event: LaneEvent, other_guards: bool) -> Head | None:
-    """An append that timed out may have been stored, and then conflicts with itself."""
-    entry = await log.next(streams.RUNS, event.lane.subject, head.seq)
-    if entry is None and other_guards:
+async def _earlier_try(log: Log, after: int, order: Append) -> int | None:
+    """An append that timed out may have been stored. Raises Conflict if another one was."""
+    first = order.events[0]
+    if (entry := await log.next(streams.RUNS, first.lane.subject, after)) is None:
+        last = await log.last(streams.RUNS, first.lane.subject)
+        if (last.seq if last else 0) < after:
+            raise Conflict("the lane's last event has been purged")
         return None
-    if entry is None:
-        # A cluster also reports a conflict while the earlier try is still being replicated.
-        raise Unavailable("an earlier try is still being replicated")
-    return Head(entry.seq, event) if entry.decode() == event else None
+    event = entry.decode()
+    if event != first or any(
+        [await _event_at(log, entry.seq + n) != e for n, e in enumerate(order.events) if n]
+    ):
+        raise Conflict("another append came first")
+    return entry.seq + len(order.events) - 1
 
 
-async def close_abandoned(log: Log, head: Head, run: RunStarted | RunProgressed) -> Head:
-    """Ends a run whose runner is gone. Its cycle in progress stays at the head of the queue."""
-    outcomes: list[Outcome] = []
-    if isinstance(run, RunProgressed):
-        async for entry in log.read_all(streams.RUNS, run.lane.subject, run.opened):
-            if entry.seq <= head.seq and isinstance(step := entry.decode(), RunProgressed):
-                outcomes += step.triggers
-    now, reported = datetime.now(UTC), len(outcomes)
-    current = run.current
-    if current and (found := await log.at(streams.TRIGGERS, current)):
-        waiting = Waiting(current, found.expect(TriggerEvent))
-        request = await cancel_request(log, run.run_id)
-        if request and request.trigger_id in (None, waiting.trigger.trigger_id):
-            began = outcomes[-1].finished_at if outcomes else run.started_at
-            ended = Ended(began, now, interrupted=True)
-            before = decisions.failure_of(run.state, run.queue, current)
-            if outcome := decisions.outcome(waiting, ended, before, Cause.CANCELLED, Rules()):
-                outcomes.append(outcome)
-    event = decisions.finished(run, outcomes, reported, Cause.RUNNER_DIED, Rules(), now, current)
-    return await append(log, head, event)
+async def _event_at(log: Log, seq: int) -> object:
+    entry = await log.at(streams.RUNS, seq)
+    return entry and entry.decode()
 
 
-async def cancel_request(log: Log, run_id: str) -> CancelRequested | None:
-    entry = await log.last(streams.RUNS, subjects.cancel(run_id))
-    return entry.expect(CancelRequested) if entry else None
+async def take_over(
+    around: Surroundings, engine: Engine, reader: Reader, now: Callable[[], Moment]
+) -> None:
+    """Has the engine end the runs that are open. Their cycles in progress run again."""
+    log, ledger = around.log, engine.recorder.ledger
+    runs = [events async for events in lanes.open_runs(log, ledger)]
+    for queue, until in takeover.needed(engine, runs).items():
+        window, before = engine.queues.windows[queue], -1
+        while before < window.read < until:
+            before = window.read
+            await reader.carry_out(Read(queue, window.read_from, KNOWN_PER_KEY))
+        engine.queues.wake(queue)
+    abandoned = []
+    for events in runs:
+        run_id, found = events[0].run_id, await reader.fetch(events[-1].running)
+        requests = log.read_all(streams.RUNS, subjects.cancel(run_id), ledger.runs[run_id][0])
+        cancelled = {entry.expect(CancelRequested).trigger_id async for entry in requests}
+        triggers = {seq: trigger for seq, trigger in found.items() if trigger}
+        abandoned.append(takeover.Abandoned(events, triggers, cancelled))
+        logger.warning("run_taken_over", flow=ledger.lane.flow, run=run_id)
+    # A runner that finds its own runs open has only lost track of them.
+    mine = ledger.head.owner == around.presence.id
+    takeover.adopt(engine, abandoned, Cause.LEASE_LOST if mine else Cause.RUNNER_DIED, now())

@@ -2,17 +2,15 @@
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from tidegate.basics import times
 from tidegate.model import subjects
-from tidegate.model.events import RunCounted, RunStarted
+from tidegate.model.events import Event, RunCounted, RunStarted
 from tidegate.project.definitions import Plan
 from tidegate.store import run_counts
-from tidegate.store.errors import Conflict
-from tidegate.store.lanes import Head
 from tidegate.store.log import Log
-from tidegate_runner.lanes import ownership
 
 
 class Quota:
@@ -28,16 +26,21 @@ class Quota:
             self._seen = {month: (await run_counts.load(self._log, month)).runs}
         return self._seen.get(month, 0) >= _limit(plan)
 
-    async def start(self, plan: Plan, zone: str, head: Head, started: RunStarted) -> Head:
-        """Appends RunStarted with the count. Another runner's count also raises Conflict."""
+    async def count(
+        self,
+        plan: Plan,
+        zone: str,
+        started: RunStarted,
+        store: Callable[[tuple[str, Event, int]], Awaitable[int]],
+    ) -> int | None:
+        """Has `store` append the count with RunStarted. Returns None if the runs are used up."""
         month, _ = times.month(started.started_at, zone)
         async with self._lock:
             counter = await run_counts.load(self._log, month)
             if counter.runs >= _limit(plan):
-                raise Conflict("the month's runs are used up")
+                return None
             counted = RunCounted(month, counter.runs + 1, started.run_id)
-            also = (subjects.usage(month), counted, counter.seq)
-            return await ownership.append(self._log, head, started, also)
+            return await store((subjects.usage(month), counted, counter.seq))
 
 
 def _limit(plan: Plan) -> float:

@@ -9,6 +9,7 @@ from tidegate.model.subjects import Lane
 from tidegate.project.secrets import Mask
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
+from tidegate_runner.masks import masked
 from tidegate_runner.protocol import MAX_LINE, Printed
 
 # JSON spends up to six bytes on a character, and an event may take 1 MiB.
@@ -27,24 +28,22 @@ class RunLog:
         self.unwritten: list[Line] = []
 
     def add(self, printed: Printed, seq: int) -> None:
-        text = self._mask(printed.text)
-        if printed.cut:
-            # The cut may have gone through a secret, whose first part the mask cannot know.
-            text = text[: max(len(text) - self._mask.longest, 0)] + " [cut]"
-        line = Line(printed.time, printed.level, text[: 2 * MAX_LINE], seq, printed.step)
-        self.unwritten.append(line)
+        text = masked(printed, self._mask)
+        self.unwritten.append(Line(printed.time, printed.level, text, seq, printed.step))
 
     def add_last_words(self, text: str, seq: int) -> None:
         if text:
             cut = len(text) > MAX_LINE
-            self.add(Printed(datetime.now(UTC), "ERROR", text[:MAX_LINE], None, cut), seq)
+            self.add(Printed(0, datetime.now(UTC), "ERROR", text[:MAX_LINE], None, cut), seq)
 
     def error(self, text: str) -> str:
         text = self._mask(text)
         return text if len(text) <= _MAX_ERROR else text[:_MAX_ERROR] + " [cut]"
 
     async def write(self) -> None:
-        while self.unwritten:
+        # Lines that come meanwhile are left, or an endless writer would hold up every outcome.
+        until = self._written + len(self.unwritten)
+        while self._written < until:
             count = characters = 0
             while count < len(self.unwritten) and characters < _CHARACTERS_PER_EVENT:
                 characters += len(self.unwritten[count].message) + _LINE_OVERHEAD

@@ -1,10 +1,12 @@
 """Reports finished runs to operators, in metrics and in the process log."""
 
+from collections.abc import Iterable
+
 import structlog
 from prometheus_client import Counter, Histogram
 
 from tidegate.basics.statuses import Status
-from tidegate.model.events import RunFinished
+from tidegate.model.events import LaneEvent, RunFinished
 from tidegate.service.metrics import SECONDS, registry
 
 logger = structlog.get_logger()
@@ -14,10 +16,11 @@ _cycles = Counter("tidegate_cycles", "Ended cycles.", ["flow"], registry=registr
 _seconds = Histogram("tidegate_run_seconds", "Run time.", buckets=SECONDS, registry=registry)
 
 
-def note(run: RunFinished) -> None:
-    _runs.labels(run.flow, run.status).inc()
-    _cycles.labels(run.flow).inc(len(run.triggers))
-    _seconds.observe((run.finished_at - run.started_at).total_seconds())
-    if run.status is Status.ERROR:
-        error = run.triggers[-1].error if run.triggers else None
-        logger.warning("run_failed", flow=run.flow, run=run.run_id, error=repr(error or run.reason))
+def note(events: Iterable[LaneEvent]) -> None:
+    for run in (event for event in events if isinstance(event, RunFinished)):
+        _runs.labels(run.flow, run.status).inc()
+        _cycles.labels(run.flow).inc(len(run.triggers))
+        _seconds.observe((run.finished_at - run.started_at).total_seconds())
+        if run.status is Status.ERROR:
+            error = next((o.error for o in reversed(run.triggers) if o.error), run.reason)
+            logger.warning("run_failed", flow=run.flow, run=run.run_id, error=repr(error))

@@ -19,21 +19,21 @@ _LONGEST_WAIT = 1.0
 _LARGEST_INSPECTED = 8 * units.MIB
 
 
-async def needs_permit(log: Log, flow: AppliedFlow, first: TriggerEvent) -> bool:
-    """Tells whether a run's first trigger needs a permit. One that `when` skips needs none."""
-    definition, body = flow.definition, first.body
+async def needs_permit(log: Log, flow: AppliedFlow, trigger: TriggerEvent) -> bool:
+    """A trigger that `when` skips needs no permit."""
+    definition, body = flow.definition, trigger.body
     if definition.throttle is None:
         return False
-    if not filters.applies(definition, first):
+    if not filters.applies(definition, trigger):
         return True
-    if first.object and any(selectors.parse(text).source != "header" for text in definition.when):
-        if first.size > _LARGEST_INSPECTED:
+    if trigger.object and any(selectors.parse(text).source != "header" for text in definition.when):
+        if trigger.size > _LARGEST_INSPECTED:
             return True
         try:
-            body = await Objects(log).get(first.object)
+            body = await Objects(log).get(trigger.object)
         except Gone:
             return True
-    return not await asyncio.to_thread(filters.skips, definition, first, body)
+    return not await asyncio.to_thread(filters.skips, definition, trigger, body)
 
 
 async def take_permit(log: Log, flow: AppliedFlow) -> float | None:

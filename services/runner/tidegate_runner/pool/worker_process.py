@@ -1,21 +1,40 @@
-"""Starts one worker process, exchanges messages with it, and reports its death."""
+"""Starts one worker process, passes on its messages, breaks into it, and reports its death."""
 
 import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, cast
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple, Protocol, cast
 
 import msgspec
 import psutil
 
+from tidegate.basics.processes import descendants, kill_group, kill_tree
 from tidegate.basics.units import MIB
-from tidegate.service.warden import Warden, descendants, kill_group, kill_tree
+from tidegate.service.warden import Warden
 from tidegate_runner import protocol
 from tidegate_runner.pool.codebase import Loadout, step_environment
-from tidegate_runner.protocol import Frames, ToRunner, ToWorker, frame
+from tidegate_runner.protocol import (
+    Delayed,
+    Done,
+    Frames,
+    FromStrand,
+    Halt,
+    Heard,
+    Interrupt,
+    Marked,
+    Printed,
+    Ready,
+    ToRunner,
+    ToWorker,
+    frame,
+)
 
+ROLLBACK_SECONDS = 2.0
+# Once a cycle will not stop, the others in its worker have this long to end.
+OTHERS_SECONDS = 30.0
 _DRAIN_SECONDS = 0.5
 
 
@@ -23,31 +42,48 @@ class Died(NamedTuple):
     code: int
     # The worker had written this but not yet sent it, as with the report of a segmentation fault.
     output: str
+    # No other strand was in the worker.
+    alone: bool
+    # The worker was killed because of these strands, which would not stop.
+    stubborn: frozenset[int]
 
 
-class Mark(NamedTuple):
-    """The runner queues this action to run after all that the worker has sent so far."""
+class Listener(Protocol):
+    """Follows one strand. The lanes provide it, which the pool must not import."""
 
-    run_id: str
-    act: Callable[[], Awaitable[None]]
+    def hear(self, message: FromStrand) -> None: ...
+
+    def delayed(self, seconds: float) -> None: ...
+
+    def died(self, death: Died) -> None: ...
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
     def __init__(self, loadout: Loadout, warden: Warden, output: int) -> None:
         self.loadout = loadout
         self.alive = True
-        # The worker's last run spent this many seconds on cycles.
+        # Each flow that it has run has the time of the first loan here, by its id.
+        self.flows: dict[str, float] = {}
+        self.marked = Marked(frozenset(), spent=False)
+        self.strands: dict[int, Listener] = {}
+        # Its cycles have taken this many seconds since it was lent.
         self.worked = 0.0
+        self.on_untied: Callable[[Printed], None] = lambda line: None
         self._warden = warden
         self._output = output
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
-        self._inbox: list[ToRunner | Died | Mark] = []
         self._children: list[psutil.Process] = []
-        self._arrived = asyncio.Event()
-        self._exited = self._drained = self._death_reported = False
+        self._loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[str | None] = self._loop.create_future()
+        # These strands are past their time for rollback, and these are known to be at fault.
+        self._overdue: set[int] = set()
+        self._heard: set[int] = set()
+        self._doomed = self._exited = self._drained = self._death_reported = False
 
     @classmethod
-    async def start(cls, loadout: Loadout, warden: Warden, lock: int) -> "WorkerProcess":
+    async def start(
+        cls, loadout: Loadout, warden: Warden, lock: int, memory_limit: int
+    ) -> "WorkerProcess":
         reading, writing = os.pipe()
         worker, code = cls(loadout, warden, reading), loadout.code
         try:
@@ -55,7 +91,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 lambda: worker,
                 # -P keeps a project file named like a standard module from breaking the start.
                 *(sys.executable, "-P", "-m", "tidegate_runner.worker.main"),
-                *(str(code.descriptor), str(reading)),
+                *(str(code.descriptor), str(reading), str(memory_limit)),
                 stderr=writing,
                 cwd=code.folder,
                 env=step_environment(loadout.hidden),
@@ -67,34 +103,45 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             raise
         finally:
             os.close(writing)
-        if isinstance(first := (await worker.receive(None))[0], Died):
-            raise OSError(f"a worker ended as it started: {first.output}")
+        if (last_words := await worker._ready) is not None:
+            raise OSError(f"a worker ended as it started: {last_words}")
         return worker
+
+    @property
+    def is_usable(self) -> bool:
+        return self.alive and not (self.marked.spent or self._doomed or self._overdue)
 
     def send(self, message: ToWorker) -> None:
         pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
         if self.alive and not pipe.is_closing():
             pipe.write(frame(message))
 
-    async def receive(self, timeout: float | None) -> list[ToRunner | Died | Mark]:
-        if not self._inbox:
-            self._arrived.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await self._arrived.wait()
-        messages, self._inbox = self._inbox, []
-        return messages
-
-    def post(self, mark: Mark) -> None:
-        self._inbox.append(mark)
-        self._arrived.set()
-
-    def interrupt(self) -> None:
-        if self.alive:
+    def interrupt_only_cycle(self) -> None:
+        """Gives rollback a moment, then kills the worker and its children in any case."""
+        if self.alive and not self._doomed:
             # They are listed first, because a process cannot be traced once its parent has gone.
-            self._children = descendants(self._pid)
+            self._doomed, self._children = True, descendants(self._pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, protocol.INTERRUPT)
+            self._loop.call_later(ROLLBACK_SECONDS, self.kill)
+
+    def interrupt(self, strand: int) -> None:
+        """Ends one of several cycles. Killing the worker is the last resort."""
+        self.send(Interrupt(strand))
+        self._loop.call_later(ROLLBACK_SECONDS, self._check_stopped, strand)
+
+    def _check_stopped(self, strand: int) -> None:
+        if strand in self.strands:
+            if not self._overdue:
+                self._deadline = self._loop.call_later(OTHERS_SECONDS, self.kill)
+                for other in self.strands:
+                    self.send(Halt(other))
+            self._overdue.add(strand)
+            self._kill_if_all_overdue()
+
+    def _kill_if_all_overdue(self) -> None:
+        if self._overdue and len(self._overdue) == len(self.strands):
+            self.kill()
 
     def kill(self) -> None:
         if self._children or not self._exited:
@@ -109,11 +156,46 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         try:
-            self._inbox += self._frames.feed(data)
+            messages = self._frames.feed(data)
         except msgspec.DecodeError:
             # A step has written to the worker's own pipe.
+            return self.kill()
+        for message in messages:
+            self._take(message)
+        return None
+
+    def _take(self, message: ToRunner) -> None:
+        match message:
+            case Done():
+                self._done(message)
+            case Ready():
+                self._ready.set_result(None)
+            case Marked():
+                self.marked = message
+            case Delayed():
+                self._heard.add(message.culprit)
+                for strand, other in self.strands.items():
+                    other.delayed(0 if strand == message.culprit else message.seconds)
+            case Heard():
+                self._heard.add(message.strand)
+            case _ if listener := self.strands.get(message.strand):
+                listener.hear(message)
+            case Printed():
+                self.on_untied(message)
+
+    def _done(self, done: Done) -> None:
+        listener = self.strands.pop(done.strand, None)
+        self._heard.discard(done.strand)
+        if done.strand in self._overdue:
+            self._overdue.discard(done.strand)
+            if not self._overdue:
+                self._deadline.cancel()
+        # The kill comes before the news, so that what the cycle left cannot overlap the next one.
+        if self._doomed or (self.marked.spent and not self.strands):
             self.kill()
-        self._arrived.set()
+        self._kill_if_all_overdue()
+        if listener:
+            listener.hear(done)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:
@@ -122,22 +204,31 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 self._report_death()
 
     def process_exited(self) -> None:
-        self._exited, self.alive = True, False
+        self._killed, self._exited, self.alive = not self.alive, True, False
         kill_group(self._pid)
         self._warden.release(self._pid)
         # Its unread messages tell in which cycle it died, but a stray child may keep the pipe open.
         delay = 0 if self._drained else _DRAIN_SECONDS
-        asyncio.get_running_loop().call_later(delay, self._report_death)
+        self._loop.call_later(delay, self._report_death)
 
     def _report_death(self) -> None:
         if self._death_reported:
             return
-        self._death_reported, output = True, b""
+        self._death_reported, unsent = True, b""
         os.set_blocking(self._output, False)
         with contextlib.suppress(BlockingIOError):
-            output = os.read(self._output, MIB)
+            unsent = os.read(self._output, MIB)
         os.close(self._output)
-        code = self._transport.get_returncode() or 0
-        self._inbox.append(Died(code, output.decode(errors="replace").strip()))
-        self._arrived.set()
+        code, output = (
+            self._transport.get_returncode() or 0,
+            unsent.decode(errors="replace").strip(),
+        )
         self._transport.close()
+        if not self._ready.done():
+            self._ready.set_result(output)
+        listeners, self.strands = list(self.strands.values()), {}
+        stubborn = frozenset(self._overdue & self._heard if self._killed else ())
+        if len(listeners) > 1 and output:
+            self.on_untied(Printed(0, datetime.now(UTC), "ERROR", output, None, False))
+        for listener in listeners:
+            listener.died(Died(code, output, len(listeners) == 1, stubborn))

@@ -23,11 +23,14 @@ class Channel:
         self._worker = os.getpid()
         self._sending = threading.RLock()
 
-    def send(self, message: ToRunner) -> None:
+    def fileno(self) -> int:
+        return self._in
+
+    def send(self, *messages: ToRunner) -> None:
         if os.getpid() != self._worker:
             # A step's forked child must never speak for the worker.
             os._exit(1)
-        data = frame(message)
+        data = bytearray().join(map(frame, messages))
         with self._sending:
             while data:
                 del data[: os.write(self._out, data)]

@@ -1,10 +1,10 @@
 """Runs a cycle for one trigger of a job, and describes for the runner how it ended."""
 
+import asyncio
 import io
-import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -18,37 +18,43 @@ from tidegate.context import Context, Permanent, Trigger
 from tidegate.model.events import TriggerEvent
 from tidegate.project.selectors import Request
 from tidegate.service import traces
-from tidegate.steps import cycle, filters, learned_secrets, python_step
-from tidegate.steps.cycle import Host
+from tidegate.steps import cycle, filters, learned_secrets
+from tidegate.steps.cycle import Call, Calls, Host
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.scope import Scope
 from tidegate_runner.protocol import Ended, Job, clean, cycle_span
-from tidegate_runner.worker.interruption import Interrupted, interruptible
-from tidegate_runner.worker.output import Output
+from tidegate_runner.worker import django_connections
+from tidegate_runner.worker.interruption import Interrupted
+from tidegate_runner.worker.output import CycleLog
 
 _MAX_ERROR = 64 * KIB
-# Each step starts in this folder, even if an earlier step has changed the working folder.
-_PROJECT = str(Path.cwd())
-_OWN_FOLDERS = (str(Path(__file__).parent), str(Path(cycle.__file__).parent))
+PROJECT = str(Path.cwd())
+_OWN_FOLDERS = tuple(
+    str(Path(file).parent) for file in (__file__, cycle.__file__, asyncio.__file__)
+)
 
 
 class Outside(NamedTuple):
-    """A cycle reaches the world outside its worker only through these."""
+    """A cycle reaches the world outside its worker only through these, and its log."""
 
-    output: Output
     kinds: Kinds
+    # These Python steps are known to be async functions.
+    async_steps: Container[str]
     respond: Callable[[Response], None]
 
 
-def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outside) -> Ended:
-    started_at, output = datetime.now(UTC), outside.output
+def run(
+    job: Job, event: TriggerEvent, body: bytes, attempt: int, log: CycleLog, outside: Outside
+) -> Calls[Ended]:
+    started_at, flow = datetime.now(UTC), job.flow
+    ended = Ended(log.strand, started_at, started_at)
     request = Request(event.headers, event.query, io.BytesIO(body))
     try:
-        if filters.applies(job.flow, event) and not filters.matches(job.flow.when, request):
-            return Ended(started_at, started_at, filtered=True)
+        if filters.applies(flow, event) and not filters.matches(flow.when, request):
+            return replace(ended, filtered=True)
     except StepFailed as failure:
-        return Ended(started_at, started_at, error=clean(str(failure))[:_MAX_ERROR], permanent=True)
+        return replace(ended, error=clean(str(failure))[:_MAX_ERROR], permanent=True)
     # A manual start's request only carries its variables, and is not for steps to forward.
     bare = event.kind in ("manual", "flow")
     context = Context(
@@ -59,62 +65,72 @@ def run(job: Job, event: TriggerEvent, body: bytes, attempt: int, outside: Outsi
         variables={},
         actual_runtime=job.actual_runtime,
         last_runtime=job.last_runtime,
-        write=output.write,
+        write=log.write,
     )
-    ended, span = Ended(started_at, started_at), cycle_span(job.run_id, event)
+    span, began = cycle_span(job.run_id, event), 0.0
     context.tracestate = traces.state(event.headers) if span else None
 
-    def watch_step(number: int, step: Callable[[], object]) -> object:
-        output.step = number
-        os.chdir(_PROJECT)
+    def step_begins(number: int) -> None:
+        nonlocal began
+        log.step, began = number, time.perf_counter()
         context.traceparent = span.child(number).traceparent if span else None
-        began = time.perf_counter()
-        try:
-            with interruptible:
-                result = step()
-        finally:
-            ended.steps.append(round(1000 * (time.perf_counter() - began), 2))
-        if number < len(job.flow.steps):
-            output.flush()
-        return result
+
+    def step_ends(number: int) -> None:
+        ended.steps.append(round(1000 * (time.perf_counter() - began), 2))
+        if number < len(flow.steps):
+            log.flush()
 
     def failed(failure: BaseException) -> None:
-        if number := output.step:
-            ended.step = f"step {number} ({job.flow.steps[number - 1].label})"
+        if number := log.step:
+            ended.step = f"step {number} ({flow.steps[number - 1].label})"
         ended.interrupted = isinstance(failure, Interrupted)
         if not ended.interrupted:
-            error = ": ".join(filter(None, (ended.step, _log_failure(failure, output))))
+            error = ": ".join(filter(None, (ended.step, _log_failure(failure, log))))
             ended.error = clean(learned_secrets.mask(error)[:_MAX_ERROR])
             ended.permanent = isinstance(failure, Permanent)
             ended.least_wait = failure.least_wait if isinstance(failure, StepFailed) else 0
+            ended.raised = not isinstance(failure, StepFailed | Permanent)
 
     def rollback_failed(failure: BaseException) -> None:
-        output.write("ERROR", f"A rollback callback failed: {_log_failure(failure, output)}")
+        log.write("ERROR", f"A rollback callback failed: {_log_failure(failure, log)}")
 
-    output.begin_cycle()
     scope = Scope(context, job.values)
     try:
-        scope.assign(job.flow, event, request)
+        scope.assign(flow, event, request)
     except Exception as failure:
         failed(failure)
     else:
-        steps = [partial(outside.kinds.run, s, n, scope) for n, s in enumerate(job.flow.steps, 1)]
-        host = Host(python_step.kept_loop, watch_step, outside.respond, failed, rollback_failed)
-        cycle.run(context, steps, host, auto_commit=job.flow.auto_commit)
-    output.end_cycle()
+        steps = [
+            Call(
+                partial(outside.kinds.run, step, number, scope, context),
+                step.python is not None and step.python not in outside.async_steps,
+                True,
+            )
+            for number, step in enumerate(flow.steps, 1)
+        ]
+        host = Host(step_begins, step_ends, outside.respond, failed, rollback_failed)
+        _close_old_connections(job)
+        yield from cycle.run(context, steps, host, auto_commit=flow.auto_commit)
+        _close_old_connections(job)
     context.trigger.close()
     ended.finished_at, ended.warned = datetime.now(UTC), context.warned
     return ended
 
 
-def _log_failure(failure: BaseException, output: Output) -> str:
+def _close_old_connections(job: Job) -> None:
+    # In a shared worker the cycle's own thread does this.
+    if django_connections.in_use() and not job.shared:
+        django_connections.close_old()
+
+
+def _log_failure(failure: BaseException, log: CycleLog) -> str:
     """Logs the traceback without Tidegate's leading frames, and returns the error's summary."""
     if isinstance(failure, StepFailed):
         return str(failure)
     frames = failure.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS):
         frames = frames.tb_next
-    output.write("ERROR", "".join(traceback.format_exception(None, failure, frames)).rstrip())
+    log.write("ERROR", "".join(traceback.format_exception(None, failure, frames)).rstrip())
     if isinstance(failure, SyntaxError):
         return f"{type(failure).__name__}: {failure}"
     return traceback.format_exception_only(failure)[0].strip()

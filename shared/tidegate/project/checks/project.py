@@ -84,6 +84,9 @@ def _run_conditions(path: str, flow: Flow, project: Project) -> Faults:
                     "to guard a webhook with a secret, use token or verify",
                 )
     webhook = project.webhooks.get(flow.webhook or "")
+    if webhook and flow.concurrency and flow.concurrency < webhook.lanes:
+        why = f"is shared among the webhook's {webhook.lanes} lanes, and each needs at least 1"
+        yield Fault(f"{path}.concurrency", why)
     if webhook and flow.schedule and webhook.lanes > 1:
         why = "a flow on a schedule cannot take from a webhook with lanes"
         yield Fault(f"{path}.schedule", why)

@@ -1,0 +1,114 @@
+"""Finds and counts the triggers that wait for a flow, also those that later ones have passed."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from tidegate.basics import ranges
+from tidegate.basics.ranges import END
+from tidegate.model import keys
+from tidegate.model.events import AppliedFlow, Failure
+from tidegate_gateway.projection.snapshot import Snapshot
+
+_failure = msgspec.json.Decoder(Failure)
+_OF_QUEUE = "unfinished.flow_id = :flow AND unfinished.queue = :queue"
+_IN_QUEUE = "triggers.queue = (SELECT id FROM queues WHERE subject = :queue)"
+# This says in SQL what `keys.is_unfinished` does.
+_IS_UNFINISHED = (
+    f"EXISTS (SELECT 1 FROM unfinished WHERE {_OF_QUEUE} AND seq BETWEEN first AND last"
+    f" AND name IN ('#' || seq, substr(triggers.key, 1, 8), coalesce(triggers.key, '{keys.NONE}')))"
+)
+
+
+class Key(NamedTuple):
+    """Describes a key that has unfinished triggers. `first` is the sequence of the oldest."""
+
+    first: int
+    last: int
+    size: int
+    failure: Failure | None
+
+
+def _key(row: sqlite3.Row) -> Key:
+    return Key(
+        row["first"], row["last"], row["count"], row["failure"] and _failure.decode(row["failure"])
+    )
+
+
+def key_of(view: Snapshot, flow: AppliedFlow, queue: str, seq: int, key: str | None) -> Key | None:
+    """Returns the trigger's key, if that is unfinished at this trigger or before it."""
+    row = view.db.execute(
+        "SELECT * FROM unfinished WHERE flow_id = ? AND queue = ? AND name IN (?,?,?)"
+        " AND first <= ? ORDER BY first",
+        (flow.id, queue, *keys.names(seq, key or keys.NONE), seq),
+    ).fetchone()
+    return _key(row) if row else None
+
+
+def is_held(view: Snapshot, flow: AppliedFlow, queue: str, failure: Failure | None) -> bool:
+    if failure is None or not failure.held or view.catalog.is_released(flow, failure):
+        return False
+    return ranges.cover(view.catalog.kept(queue, flow.id), failure.seq)
+
+
+def held(view: Snapshot, flow: AppliedFlow) -> list[Key]:
+    """Returns the flow's held keys, oldest first."""
+    queues = {queue for _, queue in view.queues(flow)}
+    query = "SELECT * FROM unfinished WHERE flow_id = ? AND held ORDER BY first"
+    found = ((row["queue"], _key(row)) for row in view.db.execute(query, (flow.id,)))
+    return [
+        key for queue, key in found if queue in queues and is_held(view, flow, queue, key.failure)
+    ]
+
+
+def retrying(view: Snapshot, flow: AppliedFlow, queue: str | None = None) -> int:
+    """Counts the keys whose first trigger is being retried."""
+    query = "SELECT count(*) FROM unfinished WHERE flow_id = ? AND retrying AND queue = coalesce(?, queue)"
+    return int(view.db.execute(query, (flow.id, queue)).fetchone()[0])
+
+
+def passed(view: Snapshot, flow: AppliedFlow, queue: str, before: int = END) -> Iterator[int]:
+    """Yields, newest first, the unfinished triggers among those that the flow has read."""
+    values = {"flow": flow.id, "queue": queue, "before": before}
+    # Most keys have one trigger, and need no search among the finished ones between them.
+    many = f"FROM unfinished WHERE {_OF_QUEUE} AND count > 1"
+    rows = view.db.execute(
+        f"SELECT last FROM unfinished WHERE {_OF_QUEUE} AND last < :before UNION"
+        f" SELECT seq FROM triggers WHERE {_IN_QUEUE} AND seq >= (SELECT min(first) {many})"
+        f" AND seq <= min((SELECT max(last) {many}), :before - 1) AND {_IS_UNFINISHED}"
+        " ORDER BY 1 DESC",
+        values,
+    )
+    kept = view.catalog.kept(queue, flow.id)
+    return (seq for (seq,) in rows if ranges.cover(kept, seq))
+
+
+def count_passed(view: Snapshot, flow: AppliedFlow, lane: int, queue: str) -> int:
+    """Counts what `passed` yields, without going through it."""
+    state, catalog = view.state(flow, lane), view.catalog
+    place, read = catalog.place(flow, state, queue), catalog.read(flow, state, queue)
+    if place == read:
+        return 0
+    dropped = ranges.past(ranges.gaps(catalog.kept(queue, flow.id)), place)
+    within = [(after, min(until, read)) for after, until in dropped if after < read]
+    row = view.db.execute(
+        f"SELECT (SELECT total(count) FROM unfinished WHERE {_OF_QUEUE}) - count(*)"
+        f" FROM json_each(:within) CROSS JOIN triggers WHERE {_IN_QUEUE}"
+        " AND seq > json_extract(value, '$[0]') AND seq <= json_extract(value, '$[1]')"
+        f" AND {_IS_UNFINISHED}",
+        {"flow": flow.id, "queue": queue, "within": msgspec.json.encode(within).decode()},
+    ).fetchone()
+    return max(int(row[0]), 0)
+
+
+def count(view: Snapshot, flow: AppliedFlow, queues: list[tuple[int, str]] | None = None) -> int:
+    """Counts the triggers that wait for the flow, without those in progress."""
+    total, running = 0, view.running(flow.id)
+    for lane, queue in view.queues(flow) if queues is None else queues:
+        kept = view.catalog.kept(queue, flow.id)
+        total += sum(map(view.count, view.unread(flow, lane, queue)))
+        total += count_passed(view, flow, lane, queue)
+        total -= sum(source == queue and ranges.cover(kept, seq) for source, seq in running)
+    return max(total, 0)

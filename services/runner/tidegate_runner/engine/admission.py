@@ -1,0 +1,269 @@
+"""Decides which cycles start, in which run, and when a run takes no more."""
+
+from collections.abc import Callable
+
+from tidegate.basics.statuses import Status
+from tidegate.basics.units import MIB
+from tidegate.model import outcomes, subjects
+from tidegate.model.events import TriggerEvent
+from tidegate_runner.engine import verdicts
+from tidegate_runner.engine.moments import NEVER, Moment
+from tidegate_runner.engine.orders import AskPermit, Borrow, GiveBack, Order
+from tidegate_runner.engine.queues import Pick, Queues
+from tidegate_runner.engine.recorder import Recorder
+from tidegate_runner.engine.runs import MAX_CYCLES, OPEN_SECONDS, Manner, Phase, Run, Strand
+from tidegate_runner.engine.terms import Terms
+from tidegate_runner.engine.window import Key, Waiting, Window
+
+# A lane starts no further cycle while those in progress have this many bytes of bodies.
+_MOST_BYTES = 256 * MIB
+_MOST_ALARMS = 10_000
+# A lane looks again this often while the plan's limit holds its deliveries up.
+_LOOK_AGAIN_SECONDS = 2.0
+
+
+class Admission:
+    def __init__(
+        self, queues: Queues, recorder: Recorder, orders: list[Order], new_id: Callable[[], str]
+    ) -> None:
+        self._queues = queues
+        self._recorder = recorder
+        self._orders = orders
+        self._new_id = new_id
+        self.runs: dict[str, Run] = {}
+        # Only this run takes further triggers.
+        self.filling: Run | None = None
+        # These runs have strands that have yet to be sent to their worker.
+        self.unsent: dict[Run, list[Strand]] = {}
+        self.in_progress = 0
+        self._bytes = 0
+        # After a takeover this many cycles are recorded before they start, to tell which one kills.
+        self.careful = 0
+        self._suspects: Run | None = None
+        self._permit: int | None = None
+        self._asking = False
+        self._throttled_until = self._over_limit_until = 0.0
+        self._idle_since = NEVER
+        self._last_end = -NEVER
+
+    def follow(self, terms: Terms) -> None:
+        self.terms = terms
+        self._throttled_until = self._over_limit_until = 0
+
+    def admit(self, now: Moment) -> None:
+        if self._queues.fed and not (self._suspects or self._queues.is_saturated):
+            self._queues.fed.bring_back()
+        while self._may_start(now) and (pick := self._pick(now)):
+            key, run = pick.key, self.filling
+            if (trigger := self._queues.need(key, ahead=bool(self.runs))) is None:
+                return
+            manner = verdicts.manner(key, self.terms)
+            if run and run.phase is Phase.WANTED:
+                return
+            if not (run and _takes(run, manner, pick, trigger)):
+                self.close(now, cut_short=bool(run and run.manner != manner))
+                return self._open(manner, pick, trigger, now)
+            if not self._has_permit(Waiting(key.first, trigger)):
+                return
+            self._add_strand(run, key, now)
+
+    def _may_start(self, now: Moment) -> bool:
+        room = self.in_progress < self.terms.limit and self._bytes < _MOST_BYTES
+        if not room or now.clock < self._throttled_until or self._recorder.is_behind(now):
+            return False
+        return len(self._recorder.ledger.alarms) < _MOST_ALARMS
+
+    def _pick(self, now: Moment) -> Pick | None:
+        while not self._recorder.is_full and (pick := self._queues.pick()):
+            key, tick = pick
+            own = tick or (key if key.window is not self._queues.fed else None)
+            if tick and any(run.tick and run is not self.filling for run in self.runs.values()):
+                return None
+            if own and self._skips(own, pick, now):
+                continue
+            if key is tick:
+                return None
+            if self._suspects and self._suspects is not self.filling and key.crashes > 1:
+                if own or key.window.strict:
+                    return None
+                key.window.set_top_aside()
+            elif own or now.clock >= self._over_limit_until or self._is_prepaid(key):
+                return pick
+            else:
+                return None
+        return None
+
+    def _skips(self, own: Key, pick: Pick, now: Moment) -> bool:
+        """Passes a tick that is outdated, or that finds nothing to take from its webhook."""
+        trigger, fed = own.window.bodies.get(own.first), self._queues.fed
+        if trigger is None or (self.filling and self.filling.tick):
+            return False
+        reason, ran = self.terms.outdated(trigger), pick.tick and self._recorder.state.tick_cycles
+        waits = fed and (fed.wakes_at or self._queues.is_undecided(fed))
+        if not (reason or (pick.tick and (self.tick_room <= 0 or (pick.key is own and not waits)))):
+            return False
+        at = now.time
+        skipped = outcomes.of(own.first, trigger, Status.SKIPPED, at, at, reason=reason)
+        self._recorder.skipped(own.window.queue, [skipped] if reason and not ran else [])
+        self.pass_tick(own, now)
+        return True
+
+    @property
+    def tick_room(self) -> int:
+        return self.terms.definition.max_cycles - self._recorder.state.tick_cycles
+
+    def pass_tick(self, tick: Key, now: Moment) -> None:
+        self._recorder.change(tick_cycles=0)
+        if tick.seqs:
+            tick.window.drop_first(tick)
+            tick.window.offer(tick, now)
+        self._queues.wake(tick.window.queue)
+
+    def _is_prepaid(self, key: Key) -> bool:
+        """A plan counts neither a retry nor what Tidegate itself has cut off."""
+        before = key.failure
+        again = before is not None and bool(before.retry_at or before.crashes)
+        return again or self._recorder.state.prepaid == key.first
+
+    def _open(self, manner: Manner, pick: Pick, trigger: TriggerEvent, now: Moment) -> None:
+        key, tick = pick
+        if self.runs and (tick or not manner.shared or (manner.suspects and self._suspects)):
+            return
+        room = MAX_CYCLES if key.window is self._queues.fed else 1
+        if tick:
+            trigger, room = tick.window.bodies[tick.first], self.tick_room
+        counted = self.terms.plan is not None and not self._is_prepaid(tick or key)
+        room = min(room, manner.suspects or room)
+        run = Run(self._new_id(), self.terms, manner, trigger, tick, room, counted, now.time)
+        self.filling = self.runs[run.id] = run
+        self._suspects = run if manner.suspects else self._suspects
+        self._orders.append(Borrow(run))
+
+    def lent(self, run: Run, now: Moment) -> None:
+        run.phase, run.started_at = Phase.LENT, now.time
+        # Only a busy lane waits for further triggers, so that a lone one is recorded at once.
+        busy = len(self.runs) > 1 or now.clock - self._last_end < OPEN_SECONDS
+        if busy and run.room > 1 and not (run.tick or run.manner.suspects):
+            run.lingers_until = now.clock + OPEN_SECONDS
+        self._idle_since = now.clock
+
+    def over_limit(self, run: Run, now: Moment) -> None:
+        """Makes a delivery wait. Any other trigger gets a run that ends ERROR_SKIP."""
+        self.forget(run, now)
+        pick = self._queues.pick()
+        own = pick and (pick.tick or pick.key)
+        if not own or own.window.bodies.get(own.first) is not run.trigger or _is_fed(own.window):
+            self._over_limit_until = now.clock + _LOOK_AGAIN_SECONDS
+            return
+        manner = Manner(own.window.queue, shared=False)
+        run = Run(run.id, run.terms, manner, run.trigger, None, 1, False, now.time, Phase.LENT)
+        run.over_limit, self.filling, self.runs[run.id] = True, run, run
+        self._add_strand(run, own, now)
+
+    def _has_permit(self, waiting: Waiting) -> bool:
+        if self.terms.definition.throttle is None or self._permit == waiting.seq:
+            self._permit = None
+            return True
+        if not self._asking:
+            self._asking = True
+            self._orders.append(AskPermit(waiting))
+        return False
+
+    def permitted(self, seq: int, wait: float | None, now: Moment) -> None:
+        """With `wait`, there is no permit, and the lane asks again after so many seconds."""
+        self._asking, self._permit, self._idle_since = (
+            False,
+            seq if wait is None else None,
+            now.clock,
+        )
+        if wait is not None:
+            self._throttled_until = now.clock + wait
+            self.close(now, cut_short=True)
+
+    def _add_strand(self, run: Run, key: Key, now: Moment) -> None:
+        window, shared = key.window, run.manner.shared
+        # A key gets several cycles at once only while that keeps no other key from a slot.
+        crowded = shared and window.ready > self.terms.limit - self.in_progress
+        single = crowded or self.careful or key.crashes or self.terms.definition.throttle
+        taken = window.take(key, 1 if single else run.room, run.fits, any_key=not shared)
+        self.add(strand := Strand(run, taken))
+        self.unsent.setdefault(run, []).append(strand)
+        if run.phase is Phase.OPEN:
+            self._recorder.announce(run, now, at_once=self.careful > 0)
+        run.room -= len(taken)
+        if run.room <= 0:
+            self.close(now, cut_short=run.manner.suspects > 0)
+
+    def add(self, strand: Strand) -> None:
+        strand.run.strands[strand] = None
+        self.in_progress += 1
+        self._bytes += strand.taken[0].trigger.size
+
+    def release(self, strand: Strand, now: Moment) -> None:
+        run, first = strand.run, strand.taken[0]
+        del run.strands[strand]
+        self.in_progress -= 1
+        self._bytes -= first.trigger.size
+        self._idle_since = now.clock
+        first.key.window.give_back(strand.taken, strand.ended, now)
+        if not _is_fed(first.key.window):
+            self._queues.wake(first.key.window.queue)
+        if strand.ended < len(strand.taken):
+            run.cut_short = True
+            if run is self.filling:
+                self.close(now)
+        if run.phase is Phase.OPEN:
+            self._recorder.announce(run, now, at_once=run.is_over and len(self.runs) == 1)
+
+    def close_if_idle(self, now: Moment, *, contended: bool) -> None:
+        run = self.filling
+        if run is None or run.strands or run.phase is Phase.WANTED or self._asking:
+            return
+        undecided = self._queues.is_undecided(self._queues.windows[run.manner.queue])
+        if undecided and now.clock < self._idle_since + OPEN_SECONDS:
+            return
+        if contended or now.clock >= run.lingers_until or run.phase is Phase.LENT:
+            self.close(now, cut_short=undecided or not self._may_start(now))
+
+    def close(self, now: Moment, *, cut_short: bool = False) -> None:
+        """Lets the run that is filling take no more."""
+        run = self.filling
+        if run is None:
+            return
+        self.filling, run.closed, run.lingers_until = None, True, 0
+        run.cut_short |= cut_short
+        if run.phase is Phase.OPEN and run.is_over:
+            self._recorder.announce(run, now, at_once=len(self.runs) == 1)
+        elif run.is_over:
+            self.forget(run, now)
+
+    def forget(self, run: Run, now: Moment) -> None:
+        """Drops a run that has been recorded as finished, or that never started."""
+        self.unsent.pop(run, None)
+        self.filling = None if run is self.filling else self.filling
+        self._suspects = None if run is self._suspects else self._suspects
+        for strand in list(run.strands):
+            self.release(strand, now)
+        del self.runs[run.id]
+        self._last_end = now.clock if run.phase is Phase.OPEN else self._last_end
+        self._orders.append(GiveBack(run))
+
+    def wakes_at(self, now: Moment) -> float:
+        times = [self._throttled_until, self._over_limit_until]
+        if (run := self.filling) and not run.strands:
+            times += (run.lingers_until, self._idle_since + OPEN_SECONDS)
+        return min((time for time in times if time > now.clock), default=NEVER)
+
+
+def _takes(run: Run, manner: Manner, pick: Pick, trigger: TriggerEvent) -> bool:
+    if run.manner != manner or run.tick is not pick.tick:
+        return False
+    if not (run.strands or run.outcomes):
+        # What a run is told, and whether a plan counts it, can depend on its first trigger.
+        plain = _is_fed(pick.key.window) and (run.counted or not run.terms.plan)
+        return bool(run.tick) or plain or trigger.trigger_id == run.trigger.trigger_id
+    return run.fits(trigger)
+
+
+def _is_fed(window: Window) -> bool:
+    return subjects.queue_kind(window.queue) == "webhook"

@@ -1,0 +1,179 @@
+"""Chooses a lane's next trigger from among its queues, and decides what to read for that."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tidegate.model import subjects
+from tidegate.model.catalog import ignores_switch
+from tidegate.model.events import TriggerEvent
+from tidegate.model.ledger import Ledger
+from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.orders import Fetch, Read
+from tidegate_runner.engine.runs import MAX_CYCLES
+from tidegate_runner.engine.terms import Terms
+from tidegate_runner.engine.window import CACHE_BYTES, KNOWN_PER_KEY, Key, Waiting, Window
+
+# A lane without a worker reads only this many triggers, since thousands of lanes may wait for one.
+_FIRST_READ = 8
+
+
+class Pick(NamedTuple):
+    key: Key
+    # If a scheduled flow takes from its webhook, this is the tick that lets it.
+    tick: Key | None = None
+
+
+class Queues:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.windows: dict[str, Window] = {}
+        self.fed: Window | None = None
+        self._own: list[Window] = []
+        # These queues may have triggers past what has been read.
+        self._unread: set[str] = set()
+        self._reading: set[tuple[str, bool]] = set()
+        self._fetch: Fetch | None = None
+        self._fetching = False
+        self._tick: Key | None = None
+        self.active = False
+
+    def follow(self, terms: Terms, now: Moment) -> None:
+        self._terms, state, stored = terms, self._ledger.head.state, self._ledger.keys
+        for queue in (*terms.queues, *stored):
+            if queue not in self.windows:
+                read = terms.catalog.read(terms.flow, state, queue)
+                self.windows[queue] = Window(queue, read, stored.get(queue, {}))
+        for window in self.windows.values():
+            window.follow(terms, now)
+        self.fed = self.windows[terms.fed] if terms.fed else None
+        self._own = [self.windows[queue] for queue in terms.queues if queue != terms.fed]
+        self._unread.update(filter(None, [terms.fed]))
+
+    def wake(self, queue: str) -> None:
+        """A flow's own queues are one key, so its oldest trigger is only known from all of them."""
+        own = subjects.queue_kind(queue) != "webhook"
+        self._unread.update([window.queue for window in self._own] if own else [queue])
+
+    def pick(self) -> Pick | None:
+        """Returns the key whose trigger is the oldest that may start."""
+        tick = self._tick
+        # A tick stays first while it lasts, even as the flow's other queues are read again.
+        own = tick if tick and tick.seqs and self.active else self._own_first()
+        if own and (trigger := own.window.bodies.get(own.first)) and drains(trigger):
+            if own is not self._tick and self.fed:
+                # No signal wakes a scheduled flow for a delivery.
+                self._unread.add(self.fed.queue)
+            self._tick = own
+            return Pick(self._fed_first() or own, own)
+        self._tick, fed = None, None if self._terms.definition.schedule else self._fed_first()
+        first = fed if fed and not (own and own.first < fed.first) else own
+        return Pick(first) if first else None
+
+    def _fed_first(self) -> Key | None:
+        fed = self.fed
+        while fed and self.active and (key := fed.top()):
+            if key.failure or not self.is_saturated:
+                return key
+            fed.set_top_aside()
+        return None
+
+    def _own_first(self) -> Key | None:
+        first = None
+        for window in self._own:
+            if key := next(iter(window.keys.values()), None):
+                if key.busy:
+                    return None
+                if self._is_open(window) and (first is None or key.first < first.first):
+                    first = key
+            elif self.is_undecided(window):
+                return None
+        return first.window.top() if first else None
+
+    def _is_open(self, window: Window) -> bool:
+        if window is self.fed:
+            return self.active and bool(self._tick or not self._terms.definition.schedule)
+        return self.active or ignores_switch(window.queue)
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.fed is not None and self.fed.retrying >= self._terms.most_retrying
+
+    def is_undecided(self, window: Window) -> bool:
+        """Tells whether a read may yet bring a trigger that can start."""
+        reading = (window.queue, False) in self._reading or self._may_read(window)
+        fetching = self._fetching and window.keys
+        return self._is_open(window) and bool(reading or window.needy or fetching)
+
+    def _may_read(self, window: Window) -> bool:
+        if window.queue not in self._unread or not self._is_open(window):
+            return False
+        if window is not self.fed:
+            return not window.keys
+        return not ((window.strict and window.blocked) or self.is_saturated)
+
+    def need(self, key: Key, *, ahead: bool) -> TriggerEvent | None:
+        """Returns the key's first trigger, or else has it fetched."""
+        trigger = key.window.bodies.get(key.first)
+        if trigger is None and not self._fetching:
+            seqs = key.window.lacking(MAX_CYCLES if ahead else _FIRST_READ)
+            self._fetch, self._fetching = Fetch(key.window.queue, seqs), True
+        return trigger
+
+    def orders(self, wanted: int, *, free: bool) -> Iterator[Read | Fetch]:
+        """`wanted` triggers should be at hand. `free` says that one could start now."""
+        if fetch := self._fetch:
+            self._fetch = None
+            yield fetch
+        for window in self._own:
+            if self._may_read(window):
+                yield from self._read(window, _FIRST_READ)
+        if (fed := self.fed) is None or not self._is_open(fed):
+            return
+        limit = min(max(wanted, _FIRST_READ), KNOWN_PER_KEY)
+        # A busy key's triggers are at hand for the slot that it has, and for no other.
+        at_hand = fed.ready if free else max(fed.ready, len(fed.bodies))
+        has_room = fed.bytes < 4 * CACHE_BYTES or not fed.ready
+        if at_hand < max(wanted, 1) and has_room and self._may_read(fed):
+            # Passing over triggers is cheaper in large reads.
+            yield from self._read(fed, KNOWN_PER_KEY if fed.moved else limit)
+        if fed.needy and (fed.queue, True) not in self._reading:
+            self._reading.add((fed.queue, True))
+            yield Read(fed.queue, fed.reread_from, KNOWN_PER_KEY, again=fed.read)
+
+    def _read(self, window: Window, limit: int) -> Iterator[Read]:
+        if (window.queue, False) not in self._reading:
+            self._reading.add((window.queue, False))
+            self._unread.discard(window.queue)
+            yield Read(window.queue, window.read_from, limit)
+
+    def found(
+        self, read: Read, found: Sequence[Waiting], until: int, more: bool, now: Moment
+    ) -> None:
+        """`until` is the last sequence that was read, and `more` says that others may follow."""
+        window = self.windows[read.queue]
+        self._reading.discard((read.queue, bool(read.again)))
+        if read.again:
+            # If the queue ends early, it has lost triggers that had been read before.
+            window.add_again(found, read.after, until if more else max(until, read.again), now)
+            return
+        window.add(found, until)
+        if more:
+            self._unread.add(read.queue)
+
+    def fetched(self, fetch: Fetch, found: Mapping[int, TriggerEvent | None], now: Moment) -> None:
+        self._fetching = False
+        self.windows[fetch.queue].fill(found, now)
+
+    def unload(self) -> None:
+        """A lane at rest holds no bodies."""
+        for window in self.windows.values():
+            window.unload()
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reading or self._fetching)
+
+
+def drains(trigger: TriggerEvent) -> bool:
+    """Tells whether this is a tick on which the flow takes from its webhook's queue."""
+    return trigger.kind == "schedule" and trigger.webhook is not None

@@ -1,0 +1,78 @@
+"""Takes over the runs that a dead runner has left open, and the failures that format 1 stored."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent, TriggerReceived
+from tidegate_runner.engine import verdicts
+from tidegate_runner.engine.engine import Engine, Report
+from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Manner, Phase, Run, Strand
+from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.protocol import Ended
+
+KILLS_THE_RUNNER = "the runner died during this cycle again, while nothing else ran"
+
+
+class Abandoned(NamedTuple):
+    events: Sequence[RunEvent]
+    # These are the triggers whose cycles were in progress, and the ids of those cancelled.
+    triggers: Mapping[int, TriggerEvent]
+    cancelled: Collection[str | None]
+
+
+def needed(engine: Engine, runs: Sequence[Sequence[RunEvent]]) -> dict[str, int]:
+    """Returns how far each queue must have been read before `adopt`."""
+    reach = {queue: one.seq for queue, one in engine.recorder.state.failures.items()}
+    for *_, last in runs:
+        reach[last.queue] = max(reach.get(last.queue, 0), *last.running, 0)
+    return {queue: seq for queue, seq in reach.items() if queue in engine.terms.queues}
+
+
+def adopt(engine: Engine, abandoned: Sequence[Abandoned], cause: Cause, now: Moment) -> None:
+    windows = engine.queues.windows.values()
+    firsts = {key.seqs[0]: key for window in windows for key in window.keys.values() if key.seqs}
+    if failures := engine.recorder.state.failures:
+        for failure in failures.values():
+            if key := firsts.get(failure.seq):
+                key.window.fail(key, failure)
+        engine.recorder.change(failures={})
+        engine.queues.follow(engine.terms, now)
+    for one in abandoned:
+        _adopt_run(engine, one, firsts, cause, now)
+    engine.admission.careful = MAX_CYCLES * len(abandoned) if cause is Cause.RUNNER_DIED else 0
+
+
+def _adopt_run(
+    engine: Engine, abandoned: Abandoned, firsts: dict[int, Key], cause: Cause, now: Moment
+) -> None:
+    started, last = abandoned.events[0], abandoned.events[-1]
+    assert isinstance(started, RunStarted)
+    # Its tick, if it has one, stays in its queue and goes on in another run.
+    stand_in = TriggerReceived("", "webhook", started.started_at, 0)
+    manner = Manner(started.queue, shared=False)
+    run = Run(started.run_id, engine.terms, manner, stand_in, None, 0, False, started.started_at)
+    run.phase, run.started, run.closed, run.cause = Phase.OPEN, started, True, cause
+    run.opened = engine.recorder.ledger.runs[run.id][0]
+    for event in abandoned.events:
+        run.outcomes += event.triggers if isinstance(event, RunProgressed) else ()
+    run.reported, engine.runs[run.id] = len(run.outcomes), run
+    engine.recorder.announce(run, now, at_once=True)
+    if started.tick:
+        engine.recorder.change(prepaid=started.tick)
+    began = max((o.finished_at for o in run.outcomes), default=started.started_at)
+    for seq in last.running:
+        # A trigger is not its key's first if the outcome of an earlier one died with the runner.
+        key, trigger = firsts.pop(seq, None), abandoned.triggers.get(seq)
+        if key is None or trigger is None or key.name in key.window.blocked:
+            continue
+        key.busy = True
+        engine.admission.add(strand := Strand(run, [Taken(key, seq, trigger)]))
+        ended = Ended(0, began, now.time, interrupted=True)
+        died = cause is Cause.RUNNER_DIED
+        if None in abandoned.cancelled or trigger.trigger_id in abandoned.cancelled:
+            strand.cause = Cause.CANCELLED
+        elif died and verdicts.manner(key, engine.terms).alone:
+            engine.report(Report(strand, Ended(0, began, now.time, error=KILLS_THE_RUNNER), True))
+            continue
+        engine.report(Report(strand, ended, True, cause, crashed=died))

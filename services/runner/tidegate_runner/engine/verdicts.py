@@ -1,0 +1,76 @@
+"""Judges how a cycle ended, and how a trigger that has been in crashes may run again."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from tidegate.basics.statuses import Status
+from tidegate.model import outcomes
+from tidegate.model.events import Failure, Outcome
+from tidegate_runner.engine import retries
+from tidegate_runner.engine.runs import Cause, Manner
+from tidegate_runner.engine.terms import Terms
+from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.protocol import Ended
+
+FILTERED = "it does not match `when`"
+SUCCEEDED = (Status.SUCCESS, Status.WARNING)
+# After this many deaths of a runner during its cycle, a trigger runs alone.
+ALONE_AFTER = 4
+
+
+def outcome(
+    taken: Taken, ended: Ended, cause: Cause | None, terms: Terms, chance: float
+) -> Outcome | None:
+    """Returns None if Tidegate's own trouble ended the cycle, since that uses up no attempt."""
+    key, seq, trigger = taken
+    before = key.failure
+    more: dict[str, Any] = {"attempt": before.attempts + 1 if before else 1, "steps": ended.steps}
+    if ended.filtered:
+        status, more["reason"] = Status.SKIPPED, FILTERED
+    elif not (ended.error or ended.interrupted):
+        status = Status.WARNING if ended.warned else Status.SUCCESS
+    elif cause is Cause.CANCELLED:
+        status = Status.CANCELLED
+    elif cause and cause.is_ours:
+        return None
+    else:
+        more["error"] = cause.value if cause else ended.error or "was interrupted by a signal"
+        if (retry := terms.retry(trigger)) and not ended.permanent:
+            now, before = ended.finished_at, before or Failure(seq, 0)
+            since = min(before.since or now, now)
+            next_try = partial(retries.next_try, retry, before.retries, since, now)
+            more["retry_at"] = next_try(chance, ended.least_wait)
+            if not more["retry_at"] and next_try(chance):
+                more["error"] += "; that wait would end after the retry's `for`"
+        on_error = "retry" if more.get("retry_at") else terms.on_error(trigger)
+        status = Status.ERROR if on_error in (None, "park") else Status.QUEUED
+        more |= {"parked": on_error == "park", "held": on_error == "hold"}
+    return outcomes.of(seq, trigger, status, ended.started_at, ended.finished_at, **more)
+
+
+def failure(before: Failure | None, failed: Outcome, revision: int) -> Failure:
+    """Returns what to remember of a trigger that goes back into its queue."""
+    if not failed.retry_at:
+        return Failure(failed.seq, failed.attempt, activation=revision, held=failed.held)
+    before = before or Failure(failed.seq, 0)
+    # A first failure in the future was timed by a wrong clock.
+    since = min(before.since or failed.finished_at, failed.finished_at)
+    return Failure(failed.seq, failed.attempt, failed.retry_at, before.retries + 1, since, revision)
+
+
+def crashed(key: Key, cause: Cause) -> Failure:
+    before = key.failure or Failure(key.first, 0)
+    deaths = before.deaths + (cause is Cause.RUNNER_DIED)
+    return replace(before, crashes=before.crashes + 1, deaths=deaths)
+
+
+def manner(key: Key, terms: Terms) -> Manner:
+    """After one crash cycles just run again. Each further one leaves an eighth of the company."""
+    queue, before = key.window.queue, key.failure
+    if before is None or before.crashes < 2:
+        return Manner(queue, terms.shared)
+    alone = before.deaths >= ALONE_AFTER
+    company = 1 if alone else max(terms.limit >> 3 * (before.crashes - 1), 1)
+    return Manner(queue, terms.shared, company, alone)

@@ -1,0 +1,226 @@
+"""Borrows workers for a lane's runs, sends them strands, and stores what those print."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+
+from tidegate.model.events import Failure, LaneState, RunStarted
+from tidegate.steps import values
+from tidegate.store.troubles import Holdup, Trouble, persist
+from tidegate_runner import protocol
+from tidegate_runner.engine import orders
+from tidegate_runner.engine.engine import Engine, Report
+from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.runs import Cause, Run, Strand
+from tidegate_runner.lanes.responder import Responder
+from tidegate_runner.lanes.run_log import RunLog
+from tidegate_runner.lanes.strand_listener import Post, StrandListener, Ways
+from tidegate_runner.lanes.surroundings import Surroundings
+from tidegate_runner.pool.pool import Claim, Request
+from tidegate_runner.pool.worker_process import WorkerProcess
+from tidegate_runner.protocol import Assignment, Job, Work
+
+Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
+
+# Most output is stored just before its cycle's outcome. That of a long cycle waits this long.
+_OUTPUT_SECONDS = 0.1
+_LONG_WAIT = 5.0
+_HOLDERS_NAMED = 5
+# Lanes of one flow share a worker, so strands are numbered across the runner.
+_numbers = itertools.count(1)
+
+
+class Crew:
+    def __init__(
+        self,
+        around: Surroundings,
+        engine: Engine,
+        step_soon: Callable[[], None],
+        spawn: Spawn,
+        now: Callable[[], Moment],
+    ) -> None:
+        self._around = around
+        self._engine = engine
+        self._step_soon = step_soon
+        self._spawn = spawn
+        self._now = now
+        self._requests: dict[Run, Request | asyncio.Task[None]] = {}
+        self._posts: dict[Run, Post] = {}
+        self._leaving: list[Run] = []
+        self._listeners: dict[Strand, StrandListener] = {}
+        self._printed: set[RunLog] = set()
+        self._writing = asyncio.Lock()
+        self._write_due = False
+        self._holdup = Holdup()
+
+    def carry_out(self, order: orders.Order) -> None:
+        match order:
+            case orders.Start():
+                self._start(order.run, order.strands)
+            case orders.Borrow() if order.run.counted:
+                self._requests[order.run] = self._spawn(self._borrow_within_plan(order.run))
+            case orders.Borrow():
+                self._borrow(order.run)
+            case orders.GiveBack():
+                self._give_back(order.run)
+            case orders.Confirm() | orders.Halt() | orders.Interrupt():
+                if listener := self._listeners.get(order.strand):
+                    listener.carry_out(order)
+
+    def _claim(self, run: Run) -> Claim:
+        flow, manner = run.terms.flow, run.manner
+        owners = protocol.owners(flow.id, flow.definition)
+        depth = run.terms.catalog.depths.get(flow.name, 0)
+        shared = manner.shared and not manner.suspects
+        return Claim(flow.id, flow.name, owners, depth, shared, manner.alone)
+
+    async def _borrow_within_plan(self, run: Run) -> None:
+        plan, zone = run.terms.plan, run.terms.catalog.timezone
+        assert plan
+        used_up = partial(self._around.quota.used_up, plan, zone)
+        if not await persist("start a run", used_up, holds_triggers=True):
+            return self._borrow(run)
+        del self._requests[run]
+        return self._engine.admission.over_limit(run, self._now())
+
+    def _borrow(self, run: Run) -> None:
+        request = self._requests[run] = self._around.pool.ask(self._claim(run))
+        if request.lent.done():
+            self._lent(run, request)
+        else:
+            request.lent.add_done_callback(lambda _: self._lent(run, request))
+
+    def _lent(self, run: Run, request: Request) -> None:
+        if self._requests.pop(run, None) is None:
+            return
+        self._holdup.set(None)
+        around, lane = self._around, self._engine.recorder.ledger.lane
+        self._engine.admission.lent(run, self._now())
+        job = _job(run, self._engine.recorder.state, around)
+        output = RunLog(around.log, lane, run.id, around.masks.covering(run.terms.catalog.secrets))
+        worker, responder = request.lent.result(), Responder(around.log)
+        self._posts[run] = Post(worker, request.claim, job, output, responder, time.monotonic())
+        self._step_soon()
+
+    def _give_back(self, run: Run) -> None:
+        request = self._requests.pop(run, None)
+        if isinstance(request, asyncio.Task):
+            request.cancel()
+        elif request and not request.lent.cancel():
+            self._around.pool.give_back(request.lent.result())
+        if request:
+            self._holdup.set(None)
+        if post := self._posts.get(run):
+            self._around.pool.give_back(post.worker)
+            # Its last outcomes are still to be stored, and their senders to be answered.
+            self._leaving.append(run) if run.outcomes else self._posts.pop(run)
+
+    def check_worker(self, now: Moment) -> None:
+        """Closes the run that is filling if its worker must get no more."""
+        run = self._engine.admission.filling
+        post = self._posts.get(run) if run else None
+        if post and not self._around.pool.suits(post.worker, post.claim):
+            self._engine.admission.close(now, cut_short=True)
+
+    def report_long_wait(self) -> None:
+        """Says who holds the workers, if the lane has waited long and its flow has none."""
+        waits = (one.since for one in self._requests.values() if isinstance(one, Request))
+        holders, lane = self._around.pool.holders(), self._engine.recorder.ledger.lane
+        if time.monotonic() - min(waits, default=float("inf")) < _LONG_WAIT:
+            return
+        if holders and lane.flow not in holders:
+            named = ", ".join(f"{flow} ({n})" for flow, n in holders.most_common(_HOLDERS_NAMED))
+            advice = "cancel runs that hang, give slow flows `concurrency`, or raise --workers"
+            cause = f"the workers are held by {named}"
+            self._holdup.set(Trouble("cannot get a worker", cause, advice, True, lane.subject))
+
+    def _start(self, run: Run, strands: list[Strand]) -> None:
+        post, assignments = self._posts[run], []
+        if not post.worker.is_usable:
+            for strand in strands:
+                self._report(Report(strand, over=True, trouble=Cause.WORKER_DIED))
+            return
+        for strand in strands:
+            number = next(_numbers)
+            listener = StrandListener(number, strand, post, self._around, self._ways)
+            self._listeners[strand] = post.worker.strands[number] = listener
+            taken = strand.taken if strand.halted_at is None else strand.taken[:1]
+            attempts = [_attempt(one.key.failure, one.seq) for one in taken]
+            assignments.append(Assignment(number, [one.trigger for one in taken], attempts))
+        post.worker.send(Work(post.job, assignments))
+
+    @cached_property
+    def _ways(self) -> Ways:
+        return Ways(self._report, self._note_output, self._around.service.spawn)
+
+    def _report(self, report: Report) -> None:
+        if report.over:
+            self._listeners.pop(report.strand, None)
+        self._engine.report(report)
+        self._step_soon()
+
+    def _note_output(self, output: RunLog) -> None:
+        self._printed.add(output)
+        if not self._write_due:
+            self._write_due = True
+            self._around.service.spawn(self._write_later())
+
+    async def _write_later(self) -> None:
+        await asyncio.sleep(_OUTPUT_SECONDS)
+        self._write_due = False
+        await self._write_output()
+
+    async def _write_output(self) -> None:
+        async with self._writing:
+            printed, self._printed = self._printed, set()
+            await asyncio.gather(*(output.write() for output in printed))
+
+    async def before(self, append: orders.Append) -> None:
+        # The output is stored first, so that a final status never shows without its whole log.
+        if (self._printed or self._writing.locked()) and type(append.events[0]) is not RunStarted:
+            await self._write_output()
+
+    async def after(self, append: orders.Append) -> None:
+        owed = [(self._posts.get(one.run), one) for one in append.judged]
+        for run in self._leaving:
+            del self._posts[run]
+        self._leaving.clear()
+        for post, (_, trigger, outcome, step) in owed:
+            if post and trigger.reply_to:
+                await post.responder.settle(trigger, outcome, step)
+
+    async def abandon(self) -> None:
+        """Returns once no cycle of the lane is in progress any more."""
+        self._step_soon = lambda: None
+        workers: set[WorkerProcess] = {one.post.worker for one in self._listeners.values()}
+        for worker in workers:
+            worker.kill()
+        while self._listeners:
+            await asyncio.sleep(0.01)
+        for run in {*self._requests, *self._posts} - set(self._leaving):
+            self._give_back(run)
+
+
+def _attempt(failure: Failure | None, seq: int) -> int:
+    return failure.attempts + 1 if failure and failure.seq == seq else 1
+
+
+def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
+    terms, trigger = run.terms, run.trigger
+    catalog, flow = terms.catalog, terms.flow
+    stored = catalog.last_runtime(flow, state)
+    return Job(
+        run_id=run.id,
+        flow_id=flow.id,
+        name=flow.name,
+        definition=msgspec.json.encode(flow.definition),
+        values=values.pick(catalog.variables, flow.definition, around.masks.secrets),
+        actual_runtime=run.actual_runtime,
+        last_runtime=trigger.last_runtime if trigger.kind == "backfill" else stored,
+        shared=run.manner.shared,
+    )

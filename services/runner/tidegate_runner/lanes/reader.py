@@ -1,0 +1,77 @@
+"""Reads the triggers that a lane's engine asks for."""
+
+import asyncio
+from collections.abc import Callable
+
+from tidegate.basics import ranges
+from tidegate.model import subjects
+from tidegate.model.cloudevents import Unreadable
+from tidegate.model.events import TriggerEvent
+from tidegate.store import streams
+from tidegate.store.log import is_dense
+from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.orders import Fetch, Read
+from tidegate_runner.engine.window import Waiting
+from tidegate_runner.lanes.surroundings import Surroundings
+
+
+class Reader:
+    def __init__(self, around: Surroundings, engine: Engine, now: Callable[[], Moment]) -> None:
+        self._around = around
+        self._engine = engine
+        self._now = now
+        self._dense: set[str] = set()
+
+    async def carry_out(self, order: Read | Fetch) -> None:
+        if isinstance(order, Fetch):
+            found = await self.fetch(order.seqs)
+            self._engine.queues.fetched(order, found, self._now())
+        else:
+            await self._read(order)
+
+    async def fetch(self, seqs: list[int]) -> dict[int, TriggerEvent | None]:
+        async with self._around.reading:
+            reads = (self._around.log.at(streams.TRIGGERS, seq) for seq in seqs)
+            entries = await asyncio.gather(*reads)
+        return {seq: e and e.expect(TriggerEvent) for seq, e in zip(seqs, entries, strict=True)}
+
+    async def _read(self, read: Read) -> None:
+        around, queue, until, found = self._around, read.queue, read.after, []
+        async with around.reading:
+            entries, more = await around.log.read_on(
+                streams.TRIGGERS, queue, read.after, read.limit, dense=queue in self._dense
+            )
+        if entries:
+            (self._dense.add if is_dense(read.after, entries) else self._dense.discard)(queue)
+        for entry in entries:
+            if isinstance(event := entry.decode(), TriggerEvent):
+                found.append(Waiting(entry.seq, event))
+            elif isinstance(event, Unreadable) and self._is_wanted(queue, entry.seq):
+                # What lies before it can run. Then it holds its queue up, and is reported.
+                if until == read.after:
+                    entry.expect(TriggerEvent)
+                more = True
+                break
+            until = entry.seq
+        # No trigger is run under older definitions than its gateway knew.
+        revision = max((trigger.revision for _, trigger in found), default=0)
+        await around.catalog.at_least(revision)
+        self.follow_catalog()
+        self._engine.queues.found(read, found, until, more, self._now())
+
+    def follow_catalog(self) -> None:
+        engine, catalog = self._engine, self._around.catalog.current
+        if engine.terms.catalog is not catalog:
+            engine.follow(catalog, self._now())
+            # No signal comes for what is stored while a flow is inactive.
+            self.wake_own()
+
+    def wake_own(self) -> None:
+        terms = self._engine.terms
+        if terms.fed is None or terms.flow.id in self._around.with_own_triggers:
+            self._engine.queues.wake(subjects.manual_queue(terms.flow.id))
+
+    def _is_wanted(self, queue: str, seq: int) -> bool:
+        flow_id = self._engine.terms.flow.id
+        return ranges.cover(self._around.catalog.current.kept(queue, flow_id), seq)

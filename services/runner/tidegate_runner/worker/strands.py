@@ -1,0 +1,172 @@
+"""Keeps a worker's strands: runs each one's cycles in turn, and takes the runner's news of it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from inspect import iscoroutinefunction
+
+from tidegate.context import Context
+from tidegate.model.events import TriggerEvent
+from tidegate.steps import python_step
+from tidegate.steps.cycle import Call, Calls
+from tidegate.steps.flow_step import ChildResult, ChildWanted
+from tidegate.steps.kinds import Kinds
+from tidegate_runner.protocol import (
+    MAX_UNRECORDED_SECONDS,
+    Assignment,
+    ChildAnswered,
+    ChildAsked,
+    Done,
+    Ended,
+    Halt,
+    Interrupt,
+    Job,
+    Payload,
+    PayloadWanted,
+    Recorded,
+    Responded,
+    ToRunner,
+    Work,
+)
+from tidegate_runner.worker import interruption, job_cycle, project_imports
+from tidegate_runner.worker.channel import Channel
+from tidegate_runner.worker.marks import Marks
+from tidegate_runner.worker.output import CycleLog, Output
+
+
+class Strand:
+    def __init__(self, job: Job, assignment: Assignment) -> None:
+        self.job = job
+        self.id = assignment.strand
+        self.work = list(zip(assignment.triggers, assignment.attempts, strict=True))
+        self.halted = self.interrupted = False
+        self.recorded = 0
+        self.answer: Payload | ChildAnswered | None = None
+        self.news: asyncio.Future[None] | None = None
+        self.on_interrupt: Callable[[], None] | None = None
+        self.log: CycleLog | None = None
+        # The last cycle's end waits here, to leave in one write with the strand's own.
+        self.unsent: list[ToRunner] = []
+
+
+class Strands:
+    def __init__(self, channel: Channel, output: Output, marks: Marks) -> None:
+        self.channel = channel
+        self.output = output
+        self.new: deque[Strand] = deque()
+        self.present: dict[int, Strand] = {}
+        self.on_work: Callable[[], None] | None = None
+        self._marks = marks
+        self._functions: dict[str, Callable[[Context], object]] = {}
+        self._async: set[str] = set()
+
+    def listen(self, *, block: bool = False) -> None:
+        with interruption.shielded:
+            messages = self.channel.receive(block=block)
+        for message in messages:
+            if isinstance(message, Work):
+                for assignment in message.strands:
+                    self.present[assignment.strand] = fresh = Strand(message.job, assignment)
+                    self.new.append(fresh)
+                if self.on_work:
+                    self.on_work()
+            elif strand := self.present.get(message.strand):
+                _tell(strand, message)
+
+    def load(self, flow_id: str, target: str) -> Callable[[Context], object]:
+        if target not in self._functions:
+            with self._marks.importing(flow_id, target.partition(":")[0]):
+                self._functions[target] = python_step.load(target, project_imports.name_of)
+            if iscoroutinefunction(self._functions[target]):
+                self._async.add(target)
+        return self._functions[target]
+
+    def calls(self, strand: Strand) -> Calls[None]:
+        job, ended_at = strand.job, list[float]()
+        kinds = Kinds(
+            partial(self._start_child, strand), partial(self.load, job.flow_id), self.output.feed
+        )
+        outside = job_cycle.Outside(
+            kinds, self._async, lambda response: self.channel.send(Responded(strand.id, response))
+        )
+        for trigger, attempt in strand.work:
+            if ended_at:
+                self.channel.send(strand.unsent.pop())
+                self.listen()
+                if not _may_go_on(strand, ended_at):
+                    yield Call(partial(self._until, strand, partial(_may_go_on, strand, ended_at)))
+                if strand.halted or self._marks.spent or interruption.requested():
+                    return
+            body = trigger.body
+            if (
+                trigger.object
+                and (body := (yield Call(partial(self._body, strand, trigger)))) is None
+            ):
+                now, error = datetime.now(UTC), "Failed to read file from storage"
+                strand.unsent.append(Ended(strand.id, now, now, error=error, permanent=True))
+                return
+            strand.log = self.output.begin_cycle(strand.id, job.flow_id)
+            ended = yield from job_cycle.run(job, trigger, body, attempt, strand.log, outside)
+            self.output.end_cycle(strand.log)
+            strand.unsent.append(ended)
+            ended_at.append(time.monotonic())
+            self._marks.weigh(job.flow_id)
+            if ended.error or ended.interrupted:
+                return
+
+    def finish(self, strand: Strand) -> None:
+        """Tells the runner of any marks first, as it may lend the worker to another flow next."""
+        del self.present[strand.id]
+        if not self.present:
+            self._marks.inspect(strand.job.flow_id)
+        self.channel.send(*self._marks.news(), *strand.unsent, Done(strand.id))
+
+    async def _until(self, strand: Strand, condition: Callable[[], object]) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self.channel.fileno(), self.listen)
+        while not condition():
+            strand.news = loop.create_future()
+            await strand.news
+
+    async def _ask(self, strand: Strand, question: ToRunner) -> Payload | ChildAnswered | None:
+        strand.answer = None
+        with interruption.shielded:
+            self.channel.send(question)
+        await self._until(strand, lambda: strand.answer)
+        answer, strand.answer = strand.answer, None
+        return answer
+
+    async def _body(self, strand: Strand, trigger: TriggerEvent) -> bytes | None:
+        answer = await self._ask(strand, PayloadWanted(strand.id, trigger.object or ""))
+        assert isinstance(answer, Payload)
+        return answer.body
+
+    async def _start_child(self, strand: Strand, wanted: ChildWanted) -> ChildResult:
+        answer = await self._ask(strand, ChildAsked(strand.id, wanted))
+        assert isinstance(answer, ChildAnswered)
+        return answer.result
+
+
+def _may_go_on(strand: Strand, ended_at: list[float]) -> bool:
+    if strand.halted or strand.recorded >= len(ended_at):
+        return True
+    return time.monotonic() - ended_at[strand.recorded] < MAX_UNRECORDED_SECONDS
+
+
+def _tell(strand: Strand, message: Recorded | Halt | Interrupt | Payload | ChildAnswered) -> None:
+    match message:
+        case Recorded():
+            strand.recorded = message.count
+        case Halt():
+            strand.halted = True
+        case Interrupt():
+            strand.halted = strand.interrupted = True
+            if strand.on_interrupt:
+                strand.on_interrupt()
+        case _:
+            strand.answer = message
+    if strand.news and not strand.news.done():
+        strand.news.set_result(None)
