@@ -206,7 +206,7 @@ def test_a_gateway_that_stops_answers_a_long_poll(project, broker):
 
 def test_a_long_poll_outlasts_a_moment_in_which_status_cannot_be_had(project, broker):
     stack = project(flow("orders"))
-    stack.serve_all(broker, services=("gateway", "runner"))
+    stack.process = stack.serve_all(broker, services=("gateway", "runner"))["gateway"]
     stack.settled(stack.send("orders"))
     os.kill(projector := stack.pid("projection.projector"), signal.SIGSTOP)
     path = f"triggers/{stack.send('orders')}"
