@@ -1,10 +1,11 @@
 """Checks that the code which steps name is there, without running any of it."""
 
 import ast
+import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -12,9 +13,24 @@ from pathlib import Path
 
 from tidegate.basics.errors import Fault, suggest
 from tidegate.project.definitions import Project
+from tidegate.steps import scripts
 
 
-def check(project: Project, folder: Path) -> Iterator[Fault]:
+def check(project: Project, folder: Path) -> list[Fault]:
+    """Gives the faults that the code would have on any machine."""
+    return [*missing(project, folder), *_script_faults(project, folder, scripts.text_fault)]
+
+
+def warnings(project: Project, folder: Path) -> list[Fault]:
+    """Gives the interpreters that this machine lacks. The runner's machine may have them."""
+
+    def only_here(program: Path) -> str | None:
+        return None if scripts.text_fault(program) else scripts.fault(program)
+
+    return _script_faults(project, folder, only_here)
+
+
+def missing(project: Project, folder: Path) -> Iterator[Fault]:
     function = cache(lambda target: _function_fault(target, folder))
     for name, flow in project.flows.items():
         for index, step in enumerate(flow.steps):
@@ -59,9 +75,30 @@ def _names(tree: ast.AST) -> Iterator[str]:
             yield node.id
 
 
+def _script_faults(
+    project: Project, folder: Path, fault: Callable[[Path], str | None]
+) -> list[Fault]:
+    faults = []
+    for name, flow in project.flows.items():
+        for index, step in enumerate(flow.steps):
+            program = step.command[0] if step.command else ""
+            if "/" not in program or _may_be_elsewhere(program) or _program_fault(program, folder):
+                continue
+            # Steps run in the project's folder, and a #! line may name a path from there.
+            with contextlib.chdir(folder):
+                if cause := fault(Path(program)):
+                    path = f"flows.{name}.steps[{index}].command"
+                    faults.append(Fault(path, f"{program} {cause}"))
+    return faults
+
+
+def _may_be_elsewhere(program: str) -> bool:
+    """A program outside the project may exist only on the runner's machine."""
+    return "${" in program or Path(program).is_absolute()
+
+
 def _program_fault(program: str, folder: Path) -> str | None:
-    # A program outside the project may exist only on the runner's machine, so it is not checked.
-    if "${" in program or os.path.isabs(program):  # noqa: PTH117
+    if _may_be_elsewhere(program):
         return None
     path = folder / program
     if "/" not in program:

@@ -18,7 +18,7 @@ _SIGNS = {"added": "+", "changed": "~", "removed": "-"}
 
 def _load(folder: Path) -> Project:
     project = project_file.load(folder)
-    if faults := list(step_code.check(project, folder)):
+    if faults := step_code.check(project, folder):
         raise Invalid(faults)
     return project
 
@@ -45,6 +45,7 @@ def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
         for name, variable in table.items()
         if variable.type == "secret" and secrets.value(variable) is None
     ]
+    warnings += map(str, step_code.warnings(project, folder))
     counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
     if json:
         return show.as_json({"ok": True, **counts, "warnings": warnings})

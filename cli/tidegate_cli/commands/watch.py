@@ -91,6 +91,8 @@ def _check_file(folder: Path) -> tuple[Project | None, list[Finding]]:
         return None, [Finding("problem", str(fault), advice) for fault in error.faults]
     faults = step_code.check(project, folder)
     found = [Finding("problem", str(fault), "mend the step") for fault in faults]
+    advice = "make sure that the runner's machine has it"
+    found += [Finding("warning", str(one), advice) for one in step_code.warnings(project, folder)]
     return project, found or [Finding("ok", f"{project_file.NAME} is valid")]
 
 

@@ -40,7 +40,8 @@ class StartFile:
             self._refusal = error
             return
         # These are only warnings, because one flow's broken code must not hold back other changes.
-        for fault in step_code.check(self._project, settings.project):
+        code = (self._project, self._folder)
+        for fault in step_code.check(*code) + step_code.warnings(*code):
             print(f"Warning: {fault}", file=sys.stderr)
 
     async def apply(self, log: Log) -> tuple[Catalog, str]:
@@ -67,7 +68,7 @@ class StartFile:
 
     def _missing_code(self, catalog: Catalog) -> Fault | None:
         """Gives a fault if all the code seems missing, as a runner would fail every trigger."""
-        faults = list(step_code.check(catalog.project, self._folder))
+        faults = list(step_code.missing(catalog.project, self._folder))
         steps = (step for flow in catalog.flows.values() for step in flow.definition.steps)
         return faults[0] if faults and len(faults) >= sum(bool(s.python) for s in steps) else None
 
