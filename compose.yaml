@@ -6,6 +6,8 @@ x-environment: &environment
   TIDEGATE_NATS: nats://tidegate:${NATS_PASSWORD:?set it in .env}@nats:4222
   TIDEGATE_MAX_STORE: ${TIDEGATE_MAX_STORE:-8GiB}
   TIDEGATE_HEALTH_PORT: "8081"
+  # Keep stop_grace_period 15 s above this, or Docker kills a runner that still waits for steps.
+  TIDEGATE_STOP_TIMEOUT: 30s
 
 x-project: &project ${TIDEGATE_PROJECT:-./examples/shop}:/project
 
@@ -15,7 +17,7 @@ x-service: &service
   init: true
   user: ${TIDEGATE_USER:-1000:1000}
   restart: unless-stopped
-  stop_grace_period: 15s
+  stop_grace_period: 45s
   environment: *environment
   volumes: [*project]
   depends_on:
@@ -70,6 +72,10 @@ services:
     <<: *service
     command: [serve, runner]
     volumes: [*project, "runner:/data"]
+    depends_on:
+      nats: { condition: service_healthy }
+      # Compose stops in the reverse order, so the gateway accepts until the runner has ended.
+      gateway: { condition: service_started }
 
   queue:
     <<: *service

@@ -15,6 +15,7 @@ import yaml
 
 from tests.harness import ROOT
 from tests.harness.brokers import IMAGE
+from tidegate.basics import units
 from tidegate.project import project_file
 from tidegate.service.settings import SERVICES
 from tidegate_cli import step_code
@@ -39,6 +40,8 @@ def test_compose_runs_each_service_with_a_health_check_and_a_synced_broker():
     for name in SERVICES:
         assert services[name]["command"][:2] == ["serve", name]
         assert "/readyz" in " ".join(services[name]["healthcheck"]["test"])
+    waits = units.seconds(services["runner"]["environment"]["TIDEGATE_STOP_TIMEOUT"])
+    assert units.seconds(services["runner"]["stop_grace_period"]) >= waits + 15
     assert services["nats"]["image"] == IMAGE
     config = ROOT / "deploy/nats.conf"
     assert "sync_interval: always" in config.read_text()

@@ -27,6 +27,14 @@ def _size(text: str) -> int:
     return size
 
 
+def _seconds(given: str | float) -> float:
+    try:
+        # Typer passes the default through here too, and that is a number already.
+        return units.seconds(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 Folder = Annotated[
     Path, typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder.")
 ]
@@ -52,7 +60,27 @@ AcceptUnsynced = Annotated[
     bool, flag("accept-unsynced", "Accept a broker that can lose triggers in a power cut.")
 ]
 PublicUrl = Annotated[str | None, flag("public-url", "The gateway's address as senders see it.")]
-Workers = Annotated[int, flag("workers", "How many runs a runner does at once.", min=1)]
+Workers = Annotated[int, flag("workers", "How many worker processes a runner keeps.", min=1)]
+WorkerMemory = Annotated[
+    int,
+    flag(
+        "worker-memory",
+        "How much a worker may grow before it is replaced.",
+        parser=_size,
+        metavar="SIZE",
+        show_default=f"{Settings.worker_memory // units.MIB}MiB",
+    ),
+]
+StopTimeout = Annotated[
+    float,
+    flag(
+        "stop-timeout",
+        "How long a stopping runner lets cycles in progress go on.",
+        parser=_seconds,
+        metavar="DURATION",
+        show_default=f"{Settings.stop_timeout:g}s",
+    ),
+]
 MaxStore = Annotated[
     int | None,
     flag(

@@ -89,12 +89,24 @@ class _Up:
                 name = supervisor.gave_up.result()
                 said = self._embedded.last_words() if self._embedded and name == "broker" else ""
                 raise CannotStart(f"the {name} could not start\n{said}".strip())
+            self._say_stopping()
         finally:
             working.cancel()
+            # The runner goes first, so that deliveries are accepted while its steps end.
+            await supervisor.stop("runner", patience=self._settings.stop_timeout)
             await supervisor.stop(*SERVICES)
             await self._connection.close()
             await supervisor.stop("broker")
             supervisor.close()
+
+    def _say_stopping(self) -> None:
+        text = (
+            f"Stopping. Steps in progress get up to {self._settings.stop_timeout:g} s to end; "
+            "a second Ctrl-C ends everything at once.\n"
+        )
+        # The terminal or pipe may be gone. print() would keep the text, and fail again at exit.
+        with contextlib.suppress(OSError):
+            os.write(1, text.encode())
 
     async def _work(self, supervisor: Supervisor) -> None:
         connection = self._connection
@@ -151,6 +163,7 @@ class _Up:
     def _environment(self) -> dict[str, str]:
         """Passes settings in the environment, because other users can see a process's arguments."""
         values = asdict(replace(self._settings, health_port=None))
+        values["stop_timeout"] = f"{self._settings.stop_timeout:.9f}s"
         given = {f"TIDEGATE_{name.upper()}": value for name, value in values.items()}
         inherited = {name: value for name, value in os.environ.items() if name not in given}
         return inherited | {name: str(value) for name, value in given.items() if value is not None}

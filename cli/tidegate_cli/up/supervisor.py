@@ -68,12 +68,13 @@ class Supervisor:
         self._keepers[name] = asyncio.create_task(keep())
         self._keepers[name].add_done_callback(lambda task: self._on_keeper_done(name, task))
 
-    async def stop(self, *names: str) -> None:
+    async def stop(self, *names: str, patience: float = 0) -> None:
+        """Kills the processes that have not ended STOP_SECONDS after the `patience` has passed."""
         self._stopped.update(names)
         for name in names:
             self.terminate(name)
         if keepers := [self._keepers[name] for name in names if name in self._keepers]:
-            await asyncio.wait(keepers, timeout=STOP_SECONDS)
+            await asyncio.wait(keepers, timeout=patience + STOP_SECONDS)
             self.kill(*names)
             await asyncio.wait(keepers)
 

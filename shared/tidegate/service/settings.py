@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tidegate.basics.errors import CannotStart
 from tidegate.basics.private_files import kept_secret
+from tidegate.basics.units import MIB
 
 SERVICES = ("gateway", "scheduler", "runner", "queue")
 # This is EX_CONFIG of sysexits.h, and tells a supervisor that starting again will not help.
@@ -22,6 +23,8 @@ class Settings:
     public_url: str | None = None
     health_port: int | None = None
     workers: int = 32
+    worker_memory: int = 512 * MIB
+    stop_timeout: float = 30.0
     max_store: int | None = None
     nats_creds: Path | None = None
     nats_ca: Path | None = None

@@ -12,11 +12,13 @@ import psutil
 from tests.harness.brokers import stored_events
 from tests.harness.stack import alive, flow
 from tests.harness.waiting import free_port, listening, until
+from tidegate.basics import units
 from tidegate_cli.up import nats_binary
+from tidegate_cli.up.supervisor import STOP_SECONDS
 
 
 def test_ctrl_c_stops_everything_and_a_cut_off_cycle_runs_again_without_an_error(project):
-    stack = project(flow("orders") + flow("quick") + flow("paused")).up()
+    stack = project(flow("orders") + flow("quick") + flow("paused")).up("--stop-timeout", "2s")
     stack.cli("deactivate", "paused")
     (stack.folder / "hold").touch()
     hanging = stack.send("orders", {"do": "hang", "while": "hold"})
@@ -41,7 +43,7 @@ def test_ctrl_c_stops_everything_and_a_cut_off_cycle_runs_again_without_an_error
 
 
 def test_a_signal_to_every_process_at_once_is_not_the_flows_error(project):
-    stack = project(flow("orders")).up()
+    stack = project(flow("orders")).up("--stop-timeout", "2s")
     (stack.folder / "hold").touch()
     trigger = stack.send("orders", {"do": "hang", "while": "hold"})
     until(lambda: stack.journal("start"))
@@ -51,6 +53,45 @@ def test_a_signal_to_every_process_at_once_is_not_the_flows_error(project):
     (stack.folder / "hold").unlink()
     assert stack.up().settled(trigger)["status"] == "SUCCESS"
     assert not stored_events(stack.nats, "TIDEGATE_DEFINITIONS", "FlowDeactivated")
+
+
+def test_a_stop_waits_for_steps_and_accepts_deliveries_meanwhile(project):
+    stack = project(flow("orders")).up("--stop-timeout", "1.5m", "--worker-memory", "1GiB")
+    (stack.folder / "hold").touch()
+    slow = stack.send("orders", {"do": "hang", "while": "hold"})
+    until(lambda: stack.journal("start"))
+    passed_on = psutil.Process(stack.pid("serve runner")).environ()
+    assert units.seconds(passed_on["TIDEGATE_STOP_TIMEOUT"]) == 90
+    assert units.size(passed_on["TIDEGATE_WORKER_MEMORY"]) == units.GIB
+
+    stack.process.terminate()
+    until(lambda: "up to 90 s to end; a second Ctrl-C" in stack.output())
+    # The step outlasts the time that the supervisor gives to any other process.
+    assert stack.get(f"triggers/{slow}", wait=int(STOP_SECONDS) + 1)["status"] == "RUNNING"
+    late = stack.send("orders")
+    (stack.folder / "hold").unlink()
+    assert stack.process.wait(20) == 0
+    assert [entry["what"] for entry in stack.journal()] == ["start", "end", "commit"]
+    assert stack.up().settled(late)["status"] == "SUCCESS"
+    assert [start["id"] for start in stack.journal("start")] == [slow, late]
+
+
+def test_a_second_ctrl_c_does_not_wait_for_steps(project):
+    stack = project(flow("orders")).up()
+    stack.send("orders", {"do": "hang"})
+    until(lambda: stack.journal("start"))
+    pids = [process.pid for process in stack.tree()]
+    stack.process.send_signal(signal.SIGINT)
+    until(lambda: "second Ctrl-C" in stack.output())
+    stack.process.send_signal(signal.SIGINT)
+    assert stack.process.wait(10) == 0
+    until(lambda: not any(map(alive, pids)), 5)
+
+
+def test_a_bad_duration_or_size_is_refused(project):
+    stack = project(flow("orders"))
+    assert "not a duration" in stack.cli("up", "--stop-timeout", "30", ok=False)
+    assert "at least 1MiB" in stack.cli("serve", "runner", "--worker-memory", "512", ok=False)
 
 
 def test_up_names_what_is_in_its_way(project):

@@ -22,7 +22,6 @@ from tidegate_runner.presence import Presence
 
 _SWEEP_SECONDS = 2.0
 _LONGEST_REST = 60.0
-SHUTDOWN_SECONDS = 5.0
 
 
 class Dispatcher:
@@ -95,7 +94,7 @@ class Dispatcher:
         """Gives running cycles a few seconds to end. Any that is cut off runs again later."""
         for run in self._driver.runs.values():
             run.halt()
-        await self._runs_ended(SHUTDOWN_SECONDS)
+        await self._runs_ended(self._service.settings.stop_timeout)
         for run in self._driver.runs.values():
             run.interrupt(Cause.SHUTDOWN)
         await self._runs_ended(ROLLBACK_SECONDS + 1)
