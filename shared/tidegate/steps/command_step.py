@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from tidegate.basics.processes import kill_tree
 from tidegate.basics.units import KIB, MIB
 from tidegate.context import Context
+from tidegate.steps import scripts
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.scope import Scope
 
@@ -34,7 +37,8 @@ async def run(
                 process_group=0,
             )
         except OSError as error:
-            raise StepFailed(f"cannot run {argv[0]}: {error.strerror}") from None
+            cause = _script_fault(argv[0]) or error.strerror
+            raise StepFailed(f"cannot run {argv[0]}: {cause}") from None
         except ValueError as error:
             raise StepFailed(f"cannot run {argv[0]}: {error}") from None
         try:
@@ -46,7 +50,15 @@ async def run(
             kill_tree(process.pid)
             raise
     if code := process.returncode:
-        raise StepFailed(describe_exit(code))
+        # With 126 and 127, env and shells say that they could not start a program.
+        fault = _script_fault(argv[0]) if code in (126, 127) else None
+        raise StepFailed(f"cannot run {argv[0]}: {fault}" if fault else describe_exit(code))
+
+
+def _script_fault(program: str) -> str | None:
+    found = shutil.which(program)
+    fault = found and scripts.fault(Path(found))
+    return f"it {fault}" if fault else None
 
 
 @contextlib.contextmanager

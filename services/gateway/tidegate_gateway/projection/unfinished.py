@@ -65,7 +65,10 @@ def held(view: Snapshot, flow: AppliedFlow) -> list[Key]:
 
 def retrying(view: Snapshot, flow: AppliedFlow, queue: str | None = None) -> int:
     """Counts the keys whose first trigger is being retried."""
-    query = "SELECT count(*) FROM unfinished WHERE flow_id = ? AND retrying AND queue = coalesce(?, queue)"
+    query = (
+        "SELECT count(*) FROM unfinished"
+        " WHERE flow_id = ? AND retrying AND queue = coalesce(?, queue)"
+    )
     return int(view.db.execute(query, (flow.id, queue)).fetchone()[0])
 
 

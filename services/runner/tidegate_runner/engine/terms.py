@@ -35,13 +35,8 @@ class Terms:
         discards = [catalog.dropped.get(queue) for queue in self.queues]
         self.requests = catalog.retries.get(flow.id)
         # A run starts no further cycle once one of these has changed.
-        self.binding = (
-            flow,
-            webhook,
-            self.switch,
-            catalog.code_revision_of(flow.id),
-            self.discards,
-        )
+        code = catalog.code_revision_of(flow.id)
+        self.binding = (flow, webhook, self.switch, code, discards)
 
     def left(self, queue: str) -> list[Range]:
         """Returns the ranges of a queue that are for this flow and have not been discarded."""
