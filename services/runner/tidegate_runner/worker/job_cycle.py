@@ -112,6 +112,7 @@ def run(
         _close_old_connections(job)
         yield from cycle.run(context, steps, host, auto_commit=flow.auto_commit)
         _close_old_connections(job)
+    log.flush()
     context.trigger.close()
     ended.finished_at, ended.warned = datetime.now(UTC), context.warned
     return ended

@@ -105,7 +105,7 @@ class Output:
 
     def end_cycle(self, log: CycleLog) -> None:
         with self._lock:
-            self.flush(log)
+            log.end_line()
             log.is_open, self._only = False, None
 
     def write(self, level: Level, text: str, log: CycleLog | None = None) -> None:
