@@ -1,0 +1,1 @@
+"""The engine's rules, in a simulated world with a given clock."""

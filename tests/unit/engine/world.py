@@ -1,0 +1,314 @@
+"""A lane's engine with a log, workers and a clock that are all simulated, beside a simple model.
+
+The model knows only which triggers arrived, and what each cycle did. It is checked whenever a
+cycle starts and whenever something is stored. A seed decides in which order things happen.
+"""
+
+import itertools
+import random
+from collections import Counter
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from tests.harness.contexts import NOON
+from tidegate.basics import ranges
+from tidegate.model import cloudevents, events, keys, subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.catalog_fold import evolve
+from tidegate.model.ledger import Ledger
+from tidegate.model.subjects import Lane
+from tidegate.project.definitions import Flow, Webhook
+from tidegate_runner.engine import orders, takeover
+from tidegate_runner.engine.engine import Engine, Outlook, Report
+from tidegate_runner.engine.moments import NEVER, Moment
+from tidegate_runner.engine.runs import Cause
+from tidegate_runner.engine.window import Waiting
+from tidegate_runner.protocol import Ended
+
+LANE = Lane("orders", "f1")
+QUEUE, MANUAL, TICKS = (
+    subjects.webhook_queue("w1"),
+    subjects.manual_queue("f1"),
+    subjects.tick_queue("f1"),
+)
+ALWAYS = 10**6
+
+
+class Busy:
+    """A strand in a worker."""
+
+    def __init__(self, strand):
+        self.strand, self.ended, self.began = strand, 0, False
+        self.taken = strand.taken if strand.halted_at is None else strand.taken[:1]
+        self.halted = self.interrupted = False
+
+    @property
+    def seq(self):
+        return self.taken[self.ended].seq
+
+
+class World:
+    def __init__(self, seed=0, keyed=True, **flow):
+        self.random, self.clock, self.ids = random.Random(seed), 0.0, itertools.count()
+        self.keyed, self.catalog = keyed, Catalog()
+        self.triggers, self.key_of, self.failures_left, self.seconds = {}, {}, {}, {}
+        self.log, self.parked, self.alarms = [], [], []
+        # The model: what is final in the log, what has ended since, and each start of a cycle.
+        self.final, self.ended, self.starts = {}, set(), []
+        self.confirmed_discards, self.discards = set(), {}
+        self.engine, self.reads, self.append_seconds = None, 0, None
+        # These checks take time in the square of the triggers.
+        self.checks_ledger = self.checks_order = True
+        self.define(**flow)
+        self.start_runner()
+
+    @property
+    def now(self):
+        return Moment(NOON + timedelta(seconds=self.clock), self.clock)
+
+    @property
+    def flow(self):
+        return self.catalog.flows["orders"]
+
+    @property
+    def state(self):
+        return self.log[-1].state if self.log else events.LaneState()
+
+    def stored(self, kind):
+        return [event for event in self.log if isinstance(event, kind)]
+
+    # What senders and operators do
+
+    def change(self, event):
+        self.catalog = evolve(self.catalog, event, self.catalog.revision + 1)
+        if self.engine:
+            self.engine.follow(self.catalog, self.now)
+            self.engine.queues.wake(MANUAL)
+
+    def define(self, **changes):
+        old = self.catalog.flows.get("orders")
+        flow = replace(old.definition if old else Flow([], webhook="orders"), **changes)
+        hook = Webhook(key="json:key" if self.keyed else None)
+        webhooks = {"orders": events.AppliedWebhook("w1", "orders", "orders", hook)}
+        flows = {"orders": events.AppliedFlow("f1", "orders", flow)}
+        self.change(events.DefinitionsChanged("file", webhooks=webhooks, flows=flows))
+        self.ordered = getattr(self, "ordered", True) and (self.keyed or not flow.concurrency)
+
+    def send(self, key=None, fails=0, seconds=0.001, queue=QUEUE, short=False, **fields):
+        seq = 2 * len(self.triggers) + 2
+        if self.keyed and key is not None and queue == QUEUE:
+            head, tail = keys.hashed(str(key))
+            fields |= {"key": head, "key_tail": "" if short else tail}
+        kind = {QUEUE: "webhook", MANUAL: "manual", TICKS: "schedule"}[queue]
+        trigger = events.TriggerReceived(f"t{seq}", kind, self.now.time, 0, **fields)
+        self.triggers[seq] = (queue, trigger)
+        self.key_of[seq] = (key if self.keyed else None) if queue == QUEUE else "own"
+        self.failures_left[seq], self.seconds[seq] = fails, seconds
+        self.engine.queues.wake(queue)
+        return seq
+
+    def tick(self):
+        return self.send(
+            queue=TICKS, webhook="orders", due_at=self.now.time, sets_last_runtime=True
+        )
+
+    def discard(self, seq):
+        drop = events.Discard(self.triggers[seq][0], seq - 1, seq, "orders", "f1")
+        self.change(events.TriggersDiscarded([drop]))
+        self.discards.setdefault(seq, self.catalog.revision)
+
+    def activate(self):
+        self.change(events.FlowActivated("orders", "f1", self.now.time))
+
+    def deactivate(self):
+        self.change(events.FlowDeactivated("orders", "f1", "by hand", self.now.time))
+
+    def retry(self, seq):
+        self.change(events.RetryRequested("orders", "f1", f"t{seq}", seq))
+
+    def cancel(self, seq):
+        for run in list(self.engine.runs.values()):
+            self.engine.cancel(run.id, f"t{seq}", self.now)
+
+    # Crashes
+
+    def kill_workers(self):
+        for busy in list(self.busy.values()):
+            del self.busy[busy.strand]
+            ended = Ended(0, self.now.time, self.now.time, error="died")
+            self.engine.report(Report(busy.strand, ended, True, Cause.WORKER_DIED, True))
+
+    def load(self):
+        ledger, head = Ledger(LANE), Ledger(LANE)
+        if self.log:
+            head.evolve(len(self.log), self.log[-1])
+            after = len(self.log) if head.head.base is None else head.head.base
+            for seq, event in enumerate(self.log[after:], after + 1):
+                ledger.evolve(seq, event)
+        ledger.head = head.head
+        return ledger
+
+    def start_runner(self):
+        """Whatever the last runner had not stored is lost."""
+        self.agenda, self.busy, self.ended, self.failed, ledger = [], {}, set(), [], self.load()
+        self.engine = engine = Engine(
+            ledger, self.catalog, "r", self.now, lambda: f"r{next(self.ids)}", self.random.random
+        )
+        runs = [[self.log[seq - 1] for seq in seqs] for seqs in ledger.runs.values()]
+        for queue, until in takeover.needed(engine, runs).items():
+            window, before = engine.queues.windows[queue], -1
+            while before < window.read < until:
+                before = window.read
+                self._read(orders.Read(queue, window.read_from, 7))
+        found = [{seq: self.triggers[seq][1] for seq in run[-1].running} for run in runs]
+        abandoned = [takeover.Abandoned(*one, ()) for one in zip(runs, found, strict=True)]
+        takeover.adopt(engine, abandoned, Cause.RUNNER_DIED, self.now)
+        engine.queues.wake(QUEUE)
+        engine.queues.wake(MANUAL)
+
+    # Time
+
+    def run(self, seconds):
+        end = self.clock + seconds
+        for _ in range(2_000_000):
+            for order in self.engine.decide(self.now, Outlook()):
+                self._carry_out(order)
+            if self.engine.is_at_rest:
+                self.engine.queues.unload()
+            wait = self.engine.wait(self.now)
+            timer = self.clock + max(wait, 0) + 1e-4 if wait < NEVER else NEVER
+            self.agenda.sort(key=lambda item: item[0])
+            soonest = min(timer, self.agenda[0][0] if self.agenda else NEVER)
+            if soonest > end:
+                self.clock = end
+                return
+            self.clock = max(self.clock, soonest)
+            while self.agenda and self.agenda[0][0] <= self.clock:
+                self.agenda.pop(0)[1]()
+        raise AssertionError("the engine spins")
+
+    def _later(self, act, seconds=None):
+        seconds = self.random.choice((0.0005, 0.002, 0.01)) if seconds is None else seconds
+        self.agenda.append((self.clock + seconds, act))
+
+    def _carry_out(self, order):
+        engine = self.engine
+        match order:
+            case orders.Read():
+                self._later(lambda: self._read(order))
+            case orders.Fetch():
+                found = {seq: self.triggers[seq][1] for seq in order.seqs}
+                self._later(lambda: engine.queues.fetched(order, found, self.now))
+            case orders.Borrow(run=run):
+                self._later(lambda: run.id in engine.runs and engine.admission.lent(run, self.now))
+            case orders.AskPermit(waiting=waiting):
+                self._later(lambda: engine.admission.permitted(waiting.seq, None, self.now))
+            case orders.Append():
+                self._later(lambda: self._store(order), self.append_seconds)
+            case orders.Raise():
+                self.alarms += order.alarms
+                self._later(lambda: engine.recorder.raised(order, order.alarms, self.now))
+            case orders.Start():
+                for strand in order.strands:
+                    self.busy[strand] = Busy(strand)
+                    self._begin(self.busy[strand])
+            case orders.Halt() if order.strand in self.busy:
+                self.busy[order.strand].halted = True
+            case orders.Interrupt() if busy := self.busy.get(order.strand):
+                busy.halted = busy.interrupted = True
+                self._later(lambda ended=busy.ended: self._end(busy, ended))
+
+    def _read(self, read):
+        seqs = [s for s, (queue, _) in self.triggers.items() if queue == read.queue]
+        seqs = [seq for seq in seqs if seq > read.after]
+        found = [Waiting(seq, self.triggers[seq][1]) for seq in seqs[: read.limit]]
+        self.reads += len(found)
+        until = found[-1].seq if found else read.after
+        self.engine.queues.found(read, found, until, len(seqs) > len(found), self.now)
+
+    # Cycles, and what the model asks of each start
+
+    def _begin(self, busy):
+        # A failure can be final too, which the run knows before the log does.
+        self.ended.update(o.seq for run in self.failed for o in run.outcomes if o.status.final)
+        self.failed = [run for run in self.failed if run.id in self.engine.runs]
+        seq, others = busy.seq, [other.seq for other in self.busy.values() if other is not busy]
+        assert seq not in self.final and seq not in self.ended, "it has run already"
+        assert seq not in self.confirmed_discards, "its discard was confirmed"
+        assert seq not in others
+        if self.checks_order and (self.ordered or self.key_of[seq] == "own"):
+            key, done = self.key_of[seq], {*self.final, *self.ended, *self.discards}
+            assert key not in [self.key_of[other] for other in others], "its key is busy"
+            earlier = [s for s in range(2, seq, 2) if self.key_of[s] == key and s not in done]
+            assert not [s for s in earlier if self.triggers[s][0] != TICKS], "out of order"
+        self.starts.append((seq, self.clock, len(others) + 1))
+        self._later(lambda ended=busy.ended: self._end(busy, ended), self.seconds[seq])
+
+    def _end(self, busy, number):
+        if self.busy.get(busy.strand) is not busy or busy.ended != number:
+            return
+        seq, at = busy.seq, self.now.time
+        fails = self.failures_left[seq] > 0 and not busy.interrupted
+        self.failures_left[seq] -= fails
+        ended = Ended(0, at, at, error="boom" if fails else None, interrupted=busy.interrupted)
+        ended.steps = [1234.56] * len(self.flow.definition.steps)
+        self.engine.report(Report(busy.strand, ended))
+        busy.ended += 1
+        if not (fails or busy.interrupted):
+            self.ended.add(seq)
+        else:
+            self.failed.append(busy.strand.run)
+        if fails or busy.halted or busy.ended == len(busy.taken):
+            del self.busy[busy.strand]
+            self.engine.report(Report(busy.strand, over=True))
+        else:
+            self._begin(busy)
+
+    # The log, and what the model asks of each append
+
+    def _store(self, append):
+        assert len(append.events) + len(append.parked) <= 1000
+        for event in append.events:
+            document = cloudevents.encode(event, "runner")
+            assert len(document) < 2**20
+            self.log.append(cloudevents.decode(document))
+            for outcome in getattr(event, "triggers", [])[getattr(event, "reported", 0) :]:
+                assert outcome.seq not in self.final, "an outcome is recorded twice"
+                if outcome.status.final:
+                    self.final[outcome.seq] = outcome
+        self.parked += append.parked
+        self.engine.stored(len(self.log), self.now)
+        in_progress = {busy.seq for busy in self.busy.values()}
+        for run in self.engine.runs.values():
+            in_progress.update(run.running)
+        for seq, revision in self.discards.items():
+            if revision <= self.state.revision and seq not in in_progress:
+                self.confirmed_discards.add(seq)
+        if self.checks_ledger:
+            self.check_ledger()
+
+    def check_ledger(self):
+        ledger, live = self.load(), self.engine.recorder.ledger
+        assert (ledger.alarms, ledger.runs) == (live.alarms, live.runs)
+        assert bool(ledger.runs) == bool(ledger.head.owner)
+        counted = Counter()
+        for seq, (queue, trigger) in self.triggers.items():
+            table, key = ledger.keys.get(queue, {}), keys.of(trigger)
+            assert table == live.keys.get(queue, {})
+            read = self.catalog.read(self.flow, self.state, queue)
+            unfinished = seq > read or keys.is_unfinished(table, seq, key)
+            if queue != TICKS and seq not in self.discards:
+                assert unfinished == (seq not in self.final), f"the ledger is wrong about {seq}"
+            assert not (unfinished and seq <= self.state.places.get(queue, 0))
+            counted[queue] += unfinished and seq <= read
+        for queue, table in ledger.keys.items():
+            assert sum(entry.count for entry in table.values()) == counted[queue]
+
+    def waiting(self):
+        kept = {queue: self.catalog.kept(queue, "f1") for queue in (QUEUE, MANUAL)}
+        left = ((s, q) for s, (q, _) in self.triggers.items() if q in kept and s not in self.final)
+        return [seq for seq, queue in left if ranges.cover(kept[queue], seq)]
+
+    def started(self):
+        return [seq for seq, *_ in self.starts]
