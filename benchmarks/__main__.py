@@ -1,12 +1,15 @@
 """Runs the benchmarks and prints the median of each figure, with every round beside it."""
 
 import argparse
+import functools
+import resource
 import shutil
 import statistics
 import sys
 
 from benchmarks import (
     clients,
+    concurrency,
     endurance,
     footprint,
     readers,
@@ -19,6 +22,12 @@ from benchmarks import (
 
 BENCHMARKS = {
     "spine": throughput.spine,
+    "async-step": concurrency.async_step,
+    "http-step": concurrency.http_step,
+    "sync-step": concurrency.sync_step,
+    "steady": concurrency.steady,
+    "steady-empty": concurrency.steady_empty,
+    "held-key": concurrency.held_key,
     "sustained": endurance.sustained,
     "overload": endurance.overload,
     "stored": scale.stored,
@@ -48,13 +57,21 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of: {', '.join(BENCHMARKS)}; default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=10, help="of load in each round")
+    parser.add_argument(
+        "--backlog", type=int, default=concurrency.BACKLOG, help="triggers behind the held key"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if missing := [tool for tool in ("wrk", "redis-server", "strace") if not shutil.which(tool)]:
         sys.exit(f"The benchmarks need these programs: apt-get install {' '.join(missing)}")
-    for name in options.names or BENCHMARKS:
-        rounds = [BENCHMARKS[name](options.seconds) for _ in range(options.rounds)]
+    # A thousand requests in flight need more open files than many systems allow by default.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    held_key = functools.partial(concurrency.held_key, backlog=options.backlog)
+    benchmarks = BENCHMARKS | {"held-key": held_key}
+    for name in options.names or benchmarks:
+        rounds = [benchmarks[name](options.seconds) for _ in range(options.rounds)]
         print(name)
         for figure in rounds[0]:
             values = [figures[figure] for figures in rounds]

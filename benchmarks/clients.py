@@ -7,43 +7,18 @@ worker does, with no limit on its pool. No client can pass 10,000 requests a sec
 import asyncio
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
 
 import psutil
 
+from benchmarks.slow_server import slow_server
+
 IN_FLIGHT = 1000
-LATENCY = 0.1
 WARM_UP = 2
 _BODY = b'{"note": "%s"}' % (b"x" * 1012)
 _HEADERS = {"Content-Type": "application/json"}
-_REPLY = b'HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"id": 7}'
-
-
-class _SlowServer(asyncio.Protocol):
-    """It parses nothing, so that it leaves the processor to the client."""
-
-    def connection_made(self, transport):
-        self.transport, self.received = transport, b""
-
-    def data_received(self, data):
-        self.received += data
-        if self.received.endswith(_BODY):
-            self.received = b""
-            asyncio.get_running_loop().call_later(LATENCY, self.answer)
-
-    def answer(self):
-        if not self.transport.is_closing():
-            self.transport.write(_REPLY)
-
-
-async def _serve():
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(_SlowServer, "127.0.0.1", 0, backlog=2 * IN_FLIGHT)
-    print(server.sockets[0].getsockname()[1], flush=True)
-    await server.serve_forever()
 
 
 def _aiohttp(url):
@@ -121,27 +96,17 @@ async def _load(name, url, seconds):
 
 
 def clients(seconds):
-    program, figures = [sys.executable, "-m", __name__], {}
-    with subprocess.Popen(program, stdout=subprocess.PIPE) as server:
-        try:
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}/"
-            for name in _CLIENTS:
-                said = subprocess.check_output(
-                    [*program, name, url, str(seconds)],
-                    env=os.environ | {"no_proxy": "*"},
-                    timeout=seconds + 120,
-                )
-                figures |= json.loads(said)
-        finally:
-            server.kill()
+    figures = {}
+    with slow_server() as url:
+        for name in _CLIENTS:
+            said = subprocess.check_output(
+                [sys.executable, "-m", __name__, name, url, str(seconds)],
+                env=os.environ | {"no_proxy": "*"},
+                timeout=seconds + 120,
+            )
+            figures |= json.loads(said)
     return figures
 
 
 if __name__ == "__main__":
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * IN_FLIGHT, hard))
-    match sys.argv[1:]:
-        case [name, url, seconds]:
-            asyncio.run(_load(name, url, int(seconds)))
-        case _:
-            asyncio.run(_serve())
+    asyncio.run(_load(sys.argv[1], sys.argv[2], int(sys.argv[3])))

@@ -28,7 +28,7 @@ def _watched(sample, *load):
 
 def sustained(seconds):
     rate = 0.7 * end_to_end(contenders.tidegate(), seconds)
-    with contenders.tidegate() as (port, finished, stack):
+    with contenders.tidegate() as (port, finished, stack, *_):
         broker, used = stack.pid("nats-server"), {}
 
         def sample():
@@ -46,7 +46,7 @@ def sustained(seconds):
 
         sample()
         before = sum(used.values())
-        answers, thirds = _watched(sample, port, PATH, json_body(), rate, 6 * seconds)
+        answers, thirds = _watched(sample, port, [(PATH, json_body())], rate, 6 * seconds)
         assert {status for status, _ in answers} == {200}
         until(lambda: finished() > len(answers))
         sample()
@@ -64,9 +64,10 @@ def sustained(seconds):
 
 def overload(seconds):
     """4,000 connections offer 60 KB bodies as fast as they can, to a broker with slow syncs."""
-    with contenders.tidegate(active=False, slow=contenders.SLOW_O_SYNC_TOO) as (port, _, stack):
+    with contenders.tidegate(active=False, slow=contenders.SLOW_O_SYNC_TOO) as contender:
+        port, stack = contender.port, contender.stack
         gateway = [psutil.Process(stack.pid("serve gateway"))]
-        load = (port, PATH, json_body(60_000), 10**6, 2 * seconds, 4000)
+        load = (port, [(PATH, json_body(60_000))], 10**6, 2 * seconds, 4000)
         answers, thirds = _watched(lambda: pss_mib(gateway), *load)
         statuses = [status for status, _ in answers]
         assert set(statuses) <= {200, 503}

@@ -26,9 +26,10 @@ class Load(NamedTuple):
         return self.requests / self.seconds
 
 
-def json_body(size=1024):
-    empty = json.dumps({"order": 1001, "note": ""})
-    return json.dumps({"order": 1001, "note": "x" * (size - len(empty))})
+def json_body(size=1024, **fields):
+    fields = {"order": 1001, **fields}
+    empty = json.dumps(fields | {"note": ""})
+    return json.dumps(fields | {"note": "x" * (size - len(empty))})
 
 
 def posting(body):
@@ -38,17 +39,25 @@ def posting(body):
     )
 
 
-def spread(body, path, count):
-    """Posts to `path` followed by each number below `count`, in turn."""
-    return f"""{posting(body)}
-        requests, n = {{}}, 0
+def in_turn(requests):
+    """Posts each pair of a path and a body in turn."""
+    pairs = ",\n".join(f'{{"{path}", [==[{body}]==]}}' for path, body in requests)
+    return f"""{posting("")}
+        requests, n = {{{pairs}}}, 0
         init = function()
-          for i = 1, {count} do requests[i] = wrk.format(nil, "{path}" .. (i - 1)) end
+          for i, pair in ipairs(requests) do
+            requests[i] = wrk.format(nil, pair[1], nil, pair[2])
+          end
         end
         request = function()
-          n = n % {count} + 1
+          n = n % #requests + 1
           return requests[n]
         end"""
+
+
+def spread(body, path, count):
+    """Posts to `path` followed by each number below `count`, in turn."""
+    return in_turn((f"{path}{number}", body) for number in range(count))
 
 
 def wrk(port, path, seconds, setup, connections=64):

@@ -31,14 +31,14 @@ class _Connection(asyncio.Protocol):
             self._idle.append(self)
 
 
-async def _send(port, request, rate, seconds, connections):
+async def _send(port, requests, rate, seconds, connections):
     loop, idle, answers = asyncio.get_running_loop(), deque(), []
     for _ in range(connections):
         await loop.create_connection(lambda: _Connection(idle, answers), "127.0.0.1", port)
     began, sent = time.monotonic(), 0
     while (now := time.monotonic()) < began + seconds:
         while idle and (due := began + sent / rate) <= now:
-            idle.popleft().send(request, due)
+            idle.popleft().send(requests[sent % len(requests)], due)
             sent += 1
         await asyncio.sleep(0.001)
     async with asyncio.timeout(30):
@@ -49,10 +49,14 @@ async def _send(port, request, rate, seconds, connections):
     return answers
 
 
-def paced(port, path, body, rate, seconds, connections=512):
-    """Each request's status, and its milliseconds from when it was due."""
-    request = (
+def paced(port, requests, rate, seconds, connections=512):
+    """Posts each pair of a path and a body in turn.
+
+    Gives each request's status, and its milliseconds from when it was due.
+    """
+    encoded = [
         f"POST {path} HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\n\r\n{body}"
-    )
-    return uvloop.run(_send(port, request.encode(), rate, seconds, connections))
+        f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        for path, body in requests
+    ]
+    return uvloop.run(_send(port, encoded, rate, seconds, connections))

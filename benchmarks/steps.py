@@ -1,7 +1,10 @@
 """The steps that the benchmarks run. The file is copied into each project as `bench.py`."""
 
+import asyncio
 import time
 from pathlib import Path
+
+WAIT = 0.1
 
 
 def nothing(ctx):
@@ -10,6 +13,20 @@ def nothing(ctx):
 
 def sleep(ctx):
     time.sleep(0.02)
+
+
+def block(ctx):
+    time.sleep(WAIT)
+
+
+async def wait(ctx):
+    await asyncio.sleep(WAIT)
+
+
+async def wait_unless_held(ctx):
+    if ctx.trigger.json()["key"] == "held":
+        raise RuntimeError("this key always fails")
+    await asyncio.sleep(WAIT)
 
 
 def reply(ctx):
