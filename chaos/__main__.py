@@ -27,9 +27,9 @@ def main():
     evidence = trial.run(
         folder, options.seed, options.faults, options.triggers, say, options.broken_by
     )
-    slowest = max((seconds for _, seconds in evidence.recoveries), default=0)
-    say(f"Faults: {len(evidence.recoveries)}. Slowest recovery: {slowest:.1f} s.")
-    say(f"Accepted: {len(evidence.accepted)}. Cycles that ran again: {evidence.reruns}.")
+    slowest = max((fault.recovery for fault in evidence.faults), default=0)
+    say(f"Faults: {len(evidence.faults)}. Slowest recovery: {slowest:.1f} s.")
+    say(f"Accepted: {len(evidence.accepted)}. Cycles that ran again: {len(evidence.repeats)}.")
     if broken := checker.broken(evidence):
         for promise, found in broken.items():
             say(f"Promise {promise} is broken {len(found)} times:", *found[:5], sep="\n  ")

@@ -3,6 +3,7 @@
 `python breaks.py NAME serve ...` patches one method, then runs the `tidegate` command.
 """
 
+import asyncio
 import itertools
 import pkgutil
 import runpy
@@ -28,11 +29,19 @@ def _store_most(store):
     return patched
 
 
-def _last_first(job):
-    def patched(*arguments, **options):
-        made = job(*arguments, **options)
-        made.triggers.reverse()
-        return made
+def _store_some_late(store):
+    """The sender has its answer at once, so the next trigger of that key gets ahead."""
+    count, late = itertools.count(1), set()
+
+    async def store_late(*arguments, **options):
+        await asyncio.sleep(1)
+        await store(*arguments, **options)
+
+    async def patched(*arguments, **options):
+        if next(count) % 20:
+            await store(*arguments, **options)
+        else:
+            late.add(asyncio.create_task(store_late(*arguments, **options)))
 
     return patched
 
@@ -49,9 +58,10 @@ def _mask_nothing(_mask):
     return lambda _self, text: text
 
 
+_INTAKE = "tidegate_gateway.ingress.intake:Intake"
 ALL = {
-    "lose": Break("gateway", "tidegate_gateway.ingress.intake:Intake", "store", _store_most),
-    "reorder": Break("runner", "tidegate_runner.lanes.turn:Turn", "job", _last_first),
+    "lose": Break("gateway", _INTAKE, "store", _store_most),
+    "reorder": Break("gateway", _INTAKE, "store", _store_some_late),
     "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
     "leak": Break("runner", "tidegate.project.secrets:Mask", "__call__", _mask_nothing),
 }

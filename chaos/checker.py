@@ -9,21 +9,40 @@ from itertools import pairwise
 from typing import NamedTuple
 
 RESUME_SECONDS = 15
+# The promise says about 100 ms. The rest allows for a dozen processes that share a few cores.
+UNRECORDED_SECONDS = 0.5
 
 
 class Accepted(NamedTuple):
     flow: str
     id: str
-    key: int | None
+    key: int | str | None
 
 
 class Cycle(NamedTuple):
     flow: str
     id: str
-    key: int | None
+    key: int | str | None
     instant: str | None
+    attempt: int
     began: float
-    ended: float
+    # A cycle that was killed has no end.
+    ended: float | None = None
+    succeeded: bool = False
+
+
+class Fault(NamedTuple):
+    label: str
+    # Only a fault of a runner or of the broker can cut cycles off.
+    cuts_cycles: bool
+    began: float
+    cured: float
+    # By this time every key had done new work.
+    resumed: float
+
+    @property
+    def recovery(self):
+        return self.resumed - self.cured
 
 
 @dataclass
@@ -33,20 +52,33 @@ class Evidence:
     cycles: list[Cycle]
     # Each trigger's status by id: from every gateway, and from a projection that was rebuilt.
     statuses: list[dict[str, str]]
-    # How many final outcomes the log holds for each trigger.
-    outcomes: Counter
-    # For each fault: seconds from its end until every lane had done new work.
-    recoveries: list[tuple[str, float]]
+    # For each trigger, the times at which the log stored a final outcome.
+    outcomes: dict[str, list[float]]
+    faults: list[Fault]
     # The files in which the secret's value was found.
     leaks: list[str]
 
     @property
-    def reruns(self):
-        return len(self.cycles) - len({cycle.id for cycle in self.cycles})
+    def repeats(self):
+        """Each pair of a trigger's cycles in which the second is not a retry of the first."""
+        return [
+            (first, second)
+            for cycles in _grouped(self.cycles, lambda cycle: cycle.id)
+            for first, second in pairwise(cycles)
+            if first.succeeded or first.ended is None or second.attempt <= first.attempt
+        ]
+
+
+def _grouped(cycles, group):
+    """Each group's cycles, in the order in which they began."""
+    groups = defaultdict(list)
+    for cycle in sorted(cycles, key=lambda cycle: cycle.began):
+        groups[group(cycle)].append(cycle)
+    return groups.values()
 
 
 def _lost(evidence):
-    ran = {cycle.id for cycle in evidence.cycles}
+    ran = {cycle.id for cycle in evidence.cycles if cycle.succeeded}
     for trigger in evidence.accepted:
         status = evidence.statuses[0].get(trigger.id)
         if trigger.id not in ran or status != "SUCCESS":
@@ -54,28 +86,39 @@ def _lost(evidence):
 
 
 def _disordered(evidence):
-    """A lane may go back to run cycles again, but never passes one over."""
+    """A key may go back to run cycles again, but only a success lets it go on, and by one."""
     counts, place = Counter(), {}
     for trigger in evidence.accepted:
         place[trigger.id] = counts[trigger.flow, trigger.key]
         counts[trigger.flow, trigger.key] += 1
-    lines = defaultdict(list)
-    for cycle in sorted(evidence.cycles, key=lambda cycle: cycle.began):
-        lines[cycle.flow, cycle.key].append(cycle)
-    for cycles in lines.values():
-        places = [(-1, None), *((place[c.id], c.id) for c in cycles if c.id in place)]
-        for (before, _), (after, trigger_id) in pairwise(places):
-            if after > before + 1:
-                yield f"{trigger_id} ran as number {after} of its key, right after {before}"
+    for cycles in _grouped(evidence.cycles, lambda cycle: (cycle.flow, cycle.key)):
+        due = 0
+        for cycle in (cycle for cycle in cycles if cycle.id in place):
+            if place[cycle.id] > due:
+                yield f"{cycle.id} ran as number {place[cycle.id]} of its key when {due} was due"
+            due = place[cycle.id] + cycle.succeeded
         for first, second in pairwise(cycles):
-            if second.began < first.ended:
+            if first.ended and second.began < first.ended:
                 yield f"{second.id} began while {first.id} ran"
 
 
-def _recorded_twice(evidence):
+def _explains(fault, first, second):
+    """Whether the fault can have cost the first cycle its outcome, so that the second ran."""
+    unrecorded = first.ended is None or first.ended > fault.began - UNRECORDED_SECONDS
+    met = first.began < fault.resumed and fault.began < second.began
+    return fault.cuts_cycles and unrecorded and met
+
+
+def _repeated(evidence):
     for trigger_id in {cycle.id for cycle in evidence.cycles} & evidence.statuses[0].keys():
-        if (count := evidence.outcomes[trigger_id]) != 1:
+        if (count := len(evidence.outcomes.get(trigger_id, []))) != 1:
             yield f"{trigger_id} has {count} outcomes"
+    for cycle in evidence.cycles:
+        if any(stored < cycle.began for stored in evidence.outcomes.get(cycle.id, [])):
+            yield f"{cycle.id} ran after its outcome was stored"
+    for first, second in evidence.repeats:
+        if not any(_explains(fault, first, second) for fault in evidence.faults):
+            yield f"no fault explains why {first} ran again at {second.began}"
 
 
 def _fired_twice(evidence):
@@ -86,9 +129,9 @@ def _fired_twice(evidence):
 
 
 def _stuck(evidence):
-    for fault, seconds in evidence.recoveries:
-        if seconds > RESUME_SECONDS:
-            yield f"work resumed {seconds:.1f} s after: {fault}"
+    for fault in evidence.faults:
+        if fault.recovery > RESUME_SECONDS:
+            yield f"work resumed {fault.recovery:.1f} s after: {fault.label}"
     for trigger_id, status in evidence.statuses[0].items():
         if status in ("QUEUED", "RUNNING"):
             yield f"{trigger_id} is still {status}"
@@ -105,7 +148,7 @@ def _leaked(evidence):
     return (f"the secret is in {place}" for place in evidence.leaks)
 
 
-_PROMISES = (_lost, _disordered, _recorded_twice, _fired_twice, _stuck, _disagreeing, _leaked)
+_PROMISES = (_lost, _disordered, _repeated, _fired_twice, _stuck, _disagreeing, _leaked)
 
 
 def broken(evidence):

@@ -99,6 +99,13 @@ def fill_store(site, _dice):
     _patiently(lambda: asyncio.run(cap(before)))
 
 
+def cuts_cycles(fault, target):
+    """Losing the broker can cost a runner its lanes. Losing another service cannot."""
+    if fault in (kill_service, freeze_service):
+        return target.startswith("runner")
+    return fault is not fill_store
+
+
 ALL = (kill_service, freeze_service, kill_node, freeze_node, cut_connections, fill_store)
 # Services are the project's own code, so they get the most.
 WEIGHTS = (6, 4, 1, 1, 2, 1)

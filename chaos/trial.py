@@ -5,37 +5,42 @@ import json
 import random
 import shutil
 import time
-from collections import Counter
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 from chaos import breaks, faults
-from chaos.checker import Cycle, Evidence
-from chaos.senders import KEYS, Senders
+from chaos.checker import UNRECORDED_SECONDS, Cycle, Evidence, Fault
+from chaos.senders import MOVING_KEYS, Senders
 from tests.harness.brokers import Cluster, stored_events
 from tests.harness.site import Site
 from tests.harness.stack import Stack, flow, url_flow
 from tests.harness.waiting import until
 
 SECRET = "value-of-the-chaos-secret"
-_STEPS = '[{ python = "steps:note" }]'
-_SECRETS = 'secrets = ["secret"]'
+_SYNC, _ASYNC = '[{ python = "steps:block" }]', '[{ python = "steps:wait" }]'
+# The attempts outlast a step's own failures, and those that many deaths of runners count as.
+_COMMON = 'secrets = ["secret"]\nretry = { attempts = 20, delay = "0.1s", max_delay = "0.4s" }'
+_KEY = 'key = "json:key"'
 _PROJECT = (
     '[variables]\nsecret = { type = "secret", env = "CHAOS_SECRET" }\n'
-    + flow("orders", steps=_STEPS, webhook='key = "json:key"\nlanes = 4')
-    + url_flow("calls", _SECRETS, steps=_STEPS, trigger='when_busy = "queue"')
-    + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_STEPS}\n{_SECRETS}\n'
+    + flow("orders", _COMMON, "concurrency = 48", steps=_ASYNC, webhook=f"{_KEY}\nlanes = 3")
+    + flow("invoices", _COMMON, "concurrency = 24", steps=_SYNC, webhook=_KEY)
+    + flow("ledger", _COMMON, steps=_SYNC)
+    + url_flow("calls", _COMMON, steps=_SYNC, trigger='when_busy = "queue"')
+    + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_SYNC}\n{_COMMON}\n'
 )
-_LINES = KEYS + 2
 # Longer than a runner's lease, so that another one takes over.
 _LONG_SECONDS = 14
 _GIVE_UP_SECONDS = 60
 
 
-class _Journal:
+class _Notes:
+    """What the steps have written down."""
+
     def __init__(self, path):
         path.touch()
-        self.cycles, self._path, self._read = [], path, 0
+        self.cycles, self._path, self._read = {}, path, 0
 
     def catch_up(self):
         with self._path.open("rb") as file:
@@ -43,16 +48,17 @@ class _Journal:
             whole = file.read().rpartition(b"\n")[0]
         self._read += len(whole) + bool(whole)
         fresh = [Cycle(*json.loads(line)) for line in whole.splitlines()]
-        self.cycles += fresh
+        # The note of a cycle's end replaces that of its start.
+        self.cycles |= {(cycle.id, cycle.began): cycle for cycle in fresh}
         return fresh
 
     def until_all_work(self):
-        """The seconds until each key, the URL trigger and the schedule have run again."""
-        began, seen = time.time(), set()
-        while len(seen) < _LINES and time.time() - began < _GIVE_UP_SECONDS:
+        """Waits until every key but the held one has run again, and gives those that have not."""
+        began, idle = time.time(), MOVING_KEYS | {("ticks", None)}
+        while idle and time.time() - began < _GIVE_UP_SECONDS:
             time.sleep(0.05)
-            seen |= {(cycle.flow, cycle.key) for cycle in self.catch_up() if cycle.began > began}
-        return time.time() - began
+            idle -= {(cycle.flow, cycle.key) for cycle in self.catch_up() if cycle.began > began}
+        return idle
 
 
 def _statuses(gateway):
@@ -76,10 +82,21 @@ def _let_drain(site):
             return
 
 
-def _evidence(site, folder, accepted, journal, recoveries):
+def _outcomes(site):
+    stored = defaultdict(list)
+    for event in stored_events(site.cluster.nodes[0].url, faults.RUNS):
+        # RunFinished repeats for subscribers what the run has reported already.
+        for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]:
+            if outcome["status"] != "QUEUED":
+                stored[outcome["id"]].append(event["storedAt"].timestamp())
+    return dict(stored)
+
+
+def _evidence(site, folder, accepted, notes, suffered):
+    (site.stack.folder / "released").touch()
+    site.stack.post("flows/orders/activate")
     assert site.stack.admin("DELETE", "flows/ticks/schedule").is_success
     _let_drain(site)
-    journal.catch_up()
     statuses = [until(lambda g=g: _statuses(g), 120) for g in site.gateways]
     shutil.rmtree(site.stack.folder / "data0" / "projection")
     time.sleep(2)
@@ -87,14 +104,9 @@ def _evidence(site, folder, accepted, journal, recoveries):
     until(lambda: site.stack.admin("GET", "triggers/none").status_code == 404, 300)
     _let_drain(site)
     statuses.append(until(lambda: _statuses(site.stack), 120))
-    outcomes = Counter(
-        outcome["id"]
-        for event in stored_events(site.cluster.nodes[0].url, faults.RUNS)
-        # RunFinished repeats for subscribers what the run has reported already.
-        for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]
-        if outcome["status"] != "QUEUED"
-    )
-    return Evidence(accepted, journal.cycles, statuses, outcomes, recoveries, leaks(folder))
+    notes.catch_up()
+    cycles = list(notes.cycles.values())
+    return Evidence(accepted, cycles, statuses, _outcomes(site), suffered, leaks(folder))
 
 
 def leaks(folder):
@@ -109,9 +121,22 @@ def _content(path):
     return b""
 
 
+def _suffer(fault, site, notes, dice):
+    # With no calm between faults, one of them would explain any repeat.
+    time.sleep(2 * UNRECORDED_SECONDS)
+    seconds = _LONG_SECONDS if dice.random() < 0.04 else dice.uniform(0.1, 2)
+    began = time.time()
+    with fault(site, dice) as target:
+        time.sleep(seconds)
+    cured = time.time()
+    notes.until_all_work()
+    label = f"{fault.__name__} ({target}) for {seconds:.1f} s"
+    return Fault(label, faults.cuts_cycles(fault, target), began, cured, time.time())
+
+
 def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
     """Every kind of fault comes once before the dice choose."""
-    dice, recoveries = random.Random(seed), []
+    dice, suffered = random.Random(seed), []
     plan = [*faults.ALL, *dice.choices(faults.ALL, faults.WEIGHTS, k=fault_count)][:fault_count]
     with (
         contextlib.closing(Cluster(folder / "cluster")) as cluster,
@@ -120,18 +145,14 @@ def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
         shutil.copy(Path(__file__).with_name("steps.py"), stack.folder)
         if broken_by:
             stack.start = partial(stack.start, command=breaks.command(broken_by))
-        journal, site = _Journal(stack.folder / "cycles"), Site(stack, cluster)
+        notes, site = _Notes(stack.folder / "cycles"), Site(stack, cluster)
         senders = Senders([gateway.port for gateway in site.gateways], seed)
         with senders.running():
-            assert journal.until_all_work() < _GIVE_UP_SECONDS, stack.output()
+            assert not notes.until_all_work(), stack.output()
             for number, fault in enumerate(plan, 1):
-                seconds = _LONG_SECONDS if dice.random() < 0.04 else dice.uniform(0.1, 2)
-                with fault(site, dice) as target:
-                    time.sleep(seconds)
-                label = f"{fault.__name__} ({target}) for {seconds:.1f} s"
-                recoveries.append((label, journal.until_all_work()))
+                suffered.append(last := _suffer(fault, site, notes, dice))
                 site.restart_the_dead()
-                say(f"{number}. {label}; all at work after {recoveries[-1][1]:.1f} s")
+                say(f"{number}. {last.label}; all at work after {last.recovery:.1f} s")
             until(lambda: len(senders.accepted) >= triggers, 3600)
         say(f"Answers: {dict(senders.answers)}")
-        return _evidence(site, folder, senders.accepted, journal, recoveries)
+        return _evidence(site, folder, senders.accepted, notes, suffered)

@@ -1,11 +1,14 @@
 """A short trial of faults on a cluster, and that its checker can fail."""
 
-from collections import Counter
+import time
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from chaos import checker, faults, trial
+from chaos.checker import Fault
+from chaos.senders import HELD
 
 
 @pytest.fixture(scope="module")
@@ -13,11 +16,26 @@ def evidence(tmp_path_factory):
     return trial.run(tmp_path_factory.mktemp("chaos"), 1, len(faults.ALL), 1000)
 
 
+def untimed(evidence):
+    """Only `just chaos` judges when cycles repeat and work resumes, as load changes both."""
+    now = time.time()
+    return replace(evidence, faults=[Fault("the whole trial", True, 0, now, now)])
+
+
 def test_one_fault_of_each_kind_breaks_no_promise(evidence):
-    assert len(evidence.recoveries) == len(faults.ALL)
-    assert {trigger.flow for trigger in evidence.accepted} == {"orders", "calls"}
-    # How soon work resumes depends on the machine's load, so only `just chaos` judges that.
-    assert checker.broken(replace(evidence, recoveries=[])) == {}
+    assert len(evidence.faults) == len(faults.ALL)
+    assert checker.broken(untimed(evidence)) == {}
+
+
+def test_the_trial_has_retries_a_held_key_and_keys_that_run_at_once(evidence):
+    retried = {cycle.flow for cycle in evidence.cycles if cycle.attempt > 1}
+    assert {"orders", "invoices"} <= retried
+    assert {trigger.flow for trigger in evidence.accepted} > {"ledger", "calls"}
+    released = min(c.began for c in evidence.cycles if c.key == HELD and c.succeeded)
+    assert released > evidence.faults[-1].resumed
+    # This flow has one lane, so only its concurrency lets cycles overlap.
+    spans = sorted((c.began, c.ended) for c in evidence.cycles if c.flow == "invoices" and c.ended)
+    assert any(began < ended for (_, ended), (began, _) in pairwise(spans))
 
 
 def test_the_checker_finds_what_a_patched_gateway_accepts_and_does_not_store(tmp_path):
@@ -34,11 +52,12 @@ def swap(evidence, first, second):
 
 
 def overlap(evidence, first, _second):
-    return {"cycles": [c._replace(ended=c.ended + 600 * (c.id == first)) for c in evidence.cycles]}
+    late = time.time()
+    return {"cycles": [c._replace(ended=late) if c.id == first else c for c in evidence.cycles]}
 
 
 def record_twice(evidence, first, _second):
-    return {"outcomes": evidence.outcomes + Counter([first])}
+    return {"outcomes": evidence.outcomes | {first: 2 * evidence.outcomes[first]}}
 
 
 def fire_twice(evidence, *_):
@@ -47,7 +66,7 @@ def fire_twice(evidence, *_):
 
 
 def stall(*_):
-    return {"recoveries": [("a fault", 15.1)]}
+    return {"faults": [Fault("a fault", True, 0, 1, 16.1)]}
 
 
 def disagree(evidence, first, _second):
@@ -67,8 +86,8 @@ def disagree(evidence, first, _second):
     ],
 )
 def test_the_checker_finds_a_broken_promise_in_spoiled_evidence(evidence, spoil, promise):
-    first, second, *_ = (trigger.id for trigger in evidence.accepted if trigger.key == 0)
-    spoiled = replace(evidence, **{"recoveries": [], **spoil(evidence, first, second)})
+    first, second, *_ = (t.id for t in evidence.accepted if (t.flow, t.key) == ("orders", 0))
+    spoiled = replace(untimed(evidence), **spoil(evidence, first, second))
     assert promise in checker.broken(spoiled)
 
 
