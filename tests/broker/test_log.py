@@ -18,14 +18,15 @@ from tidegate.service.settings import Settings
 from tidegate.store import streams
 from tidegate.store.errors import Conflict, NotDone, Unavailable
 from tidegate.store.group_commit import GroupCommit
-from tidegate.store.lanes import Head
 from tidegate.store.log import guard, unique
 from tidegate.store.objects import Gone, Objects
 from tidegate.store.requester import Message
 from tidegate.store.troubles import persist
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.http.stalls import STALL_SECONDS, Stalls
+from tidegate_runner.engine.orders import Append
 from tidegate_runner.lanes import ownership
+from tidegate_runner.lanes.quota import Quota
 
 A, B = subjects.webhook_queue("a"), subjects.webhook_queue("b")
 
@@ -60,25 +61,30 @@ async def test_an_oversized_event_is_refused_and_the_connection_survives(log):
     assert await log.store(A, b"next") == 1
 
 
+def append(log, *events):
+    return ownership.append(log, Quota(log), 0, Append(list(events)))
+
+
 async def test_one_of_two_guarded_appends_wins(log):
-    rivals = [ownership.append(log, Head(), replace(STARTED, run_id=run)) for run in "ab"]
+    rivals = [append(log, replace(STARTED, run_id=run)) for run in "ab"]
     results = await asyncio.gather(*rivals, return_exceptions=True)
-    assert sorted(type(result).__name__ for result in results) == ["Conflict", "Head"]
+    assert sorted(type(result).__name__ for result in results) == ["Conflict", "int"]
 
 
-async def test_an_append_whose_answer_was_lost_finds_itself(log, monkeypatch):
-    real = log.append
+@pytest.mark.parametrize(("method", "count"), [("append", 1), ("append_together", 3)])
+async def test_an_append_whose_answer_was_lost_finds_itself(log, monkeypatch, method, count):
+    real = getattr(log, method)
 
     async def stored_but_unanswered(*arguments, **guard):
         monkeypatch.undo()
         await real(*arguments, **guard)
         raise Unavailable
 
-    monkeypatch.setattr(log, "append", stored_but_unanswered)
-    event = replace(STARTED, started_at=datetime.now(UTC))
-    assert await ownership.append(log, Head(), event) == Head(1, event)
+    monkeypatch.setattr(log, method, stored_but_unanswered)
+    events = [replace(STARTED, run_id=str(n), started_at=datetime.now(UTC)) for n in range(count)]
+    assert await append(log, *events) == await log.end(streams.RUNS) == count
     with pytest.raises(Conflict):
-        await ownership.append(log, Head(), event)
+        await append(log, *events)
 
 
 async def test_group_commit_keeps_order_and_falls_back_to_single_writes(log):

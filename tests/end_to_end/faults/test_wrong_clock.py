@@ -31,17 +31,22 @@ def test_a_schedule_and_a_throttle_resume_with_the_right_clock(project):
     assert len(set(instants)) == len(instants)
 
 
+def failure_in(event):
+    (of_queue,) = event["data"]["changes"]["keys"].values()
+    (entry,) = of_queue.values()
+    return entry["failure"]
+
+
 def test_a_retry_that_a_wrong_clock_timed_is_made_once_and_then_waits_again(project):
     stack = project(flow("orders", 'retry = { for = "1h", delay = "10m" }')).up()
     trigger = stack.send("orders", {"do": "fail"})
     (event,) = until(lambda: stored_events(stack.nats, streams.RUNS, "RunFinished"))
     subject, _ = event.pop("natsSubject"), event.pop("storedAt")
-    (failure,) = event["data"]["state"]["failures"].values()
+    failure = failure_in(event)
     failure["since"] = failure["retryAt"] = (datetime.now(UTC) + timedelta(days=1)).isoformat()
     on_broker(stack.nats, lambda js: js.publish(subject, json.dumps(event).encode()))
     stack.send("orders")
     until(lambda: len(stored_events(stack.nats, streams.RUNS, "RunFinished")) > 2)
-    last = stored_events(stack.nats, streams.RUNS, "RunFinished")[-1]["data"]
-    (failure,) = last["state"]["failures"].values()
+    failure = failure_in(stored_events(stack.nats, streams.RUNS, "RunFinished")[-1])
     assert datetime.fromisoformat(failure["since"]) < datetime.now(UTC)
     assert len(stack.journal("start", id=trigger)) == 2

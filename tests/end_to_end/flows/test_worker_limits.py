@@ -57,7 +57,8 @@ logging.basicConfig(filename="own.log", level=logging.INFO, format="%(levelname)
 def step(ctx): logging.info("to both")
 """
 DJANGO = """
-from scripted import Path
+from pathlib import Path
+def step(ctx): pass
 def close_old_connections():
     with Path("closed").open("a") as file: file.write("x")
 """
@@ -117,15 +118,13 @@ def test_a_flow_that_always_fails_starts_only_a_few_workers(stack):
     assert 2 <= len({start["pid"] for start in starts}) <= 8
 
 
-def test_djangos_old_connections_are_closed_around_each_cycle(project):
-    steps = '[{ python = "django.db:close_old_connections" }]'.replace(
-        "close_old_connections", "step"
-    )
-    stack = project(flow("plain", steps=steps) + flow("shared", "concurrency = 5", steps=steps))
-    (stack.folder / "django").mkdir()
-    (stack.folder / "django" / "__init__.py").touch()
-    (stack.folder / "django" / "db.py").write_text(f"{DJANGO}\ndef step(ctx): pass\n")
-    closed = stack.up().folder / "closed"
+def test_djangos_old_connections_are_closed_around_each_cycle(project, tmp_path):
+    (tmp_path / "django").mkdir()
+    (tmp_path / "django" / "db.py").write_text(DJANGO)
+    steps = python("django.db:step")
+    toml = flow("plain", steps=steps) + flow("shared", "concurrency = 5", steps=steps)
+    stack = project(toml, {"PYTHONPATH": str(tmp_path)}).up()
+    closed = stack.folder / "closed"
     for name in ("plain", "shared"):
         stack.settled(stack.send(name))
         closed.write_text("")

@@ -40,13 +40,13 @@ def test_apply_shows_its_changes_and_the_addresses_answer_at_once(stack):
 
 
 def test_a_broken_file_changes_nothing(stack):
-    before = stored_events(stack.nats, "TIDEGATE_DEFINITIONS")
+    before = stored_events(stack.nats, "TIDEGATE_DEFINITIONS", "DefinitionsChanged")
     assert "flows.bad.max_runtime" in stack.apply(
         flow("good") + flow("bad", "max_runtime = 1"), ok=False
     )
     unset = '[variables.t]\ntype = "secret"\nenv = "UNSET"\n[webhooks.a]\ntoken = "${t}"'
     assert "UNSET is not set" in stack.apply(unset, ok=False)
-    assert stored_events(stack.nats, "TIDEGATE_DEFINITIONS") == before
+    assert stored_events(stack.nats, "TIDEGATE_DEFINITIONS", "DefinitionsChanged") == before
 
 
 def test_an_edit_stands_until_the_file_changes_that_key_and_then_needs_force(stack):

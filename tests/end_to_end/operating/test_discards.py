@@ -36,7 +36,7 @@ def test_a_discard_behind_a_hanging_cycle_does_not_wait_for_it(project):
     stack.running(hanging)
     assert stack.post("triggers/discard", json={"ids": [behind]})["count"] == 1
     # The runner has confirmed it, so the gateway did not have to outwait the runner's lease.
-    assert stored_events(stack.nats, streams.RUNS, "RunProgressed")
+    assert stored_events(stack.nats, streams.RUNS, "LaneRestated")[-1]["data"]["state"]["owner"]
     (stack.folder / "hold").unlink()
     assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
     assert not stack.journal(id=behind)

@@ -74,7 +74,10 @@ class Admission:
         return len(self._recorder.ledger.alarms) < _MOST_ALARMS
 
     def _pick(self, now: Moment) -> Pick | None:
-        while not self._recorder.is_full and (pick := self._queues.pick()):
+        def may_deliver(key: Key) -> bool:
+            return now.clock >= self._over_limit_until or self._is_prepaid(key)
+
+        while not self._recorder.is_full and (pick := self._queues.pick(may_deliver)):
             key, tick = pick
             own = tick or (key if key.window is not self._queues.fed else None)
             if tick and any(run.tick and run is not self.filling for run in self.runs.values()):
@@ -83,14 +86,11 @@ class Admission:
                 continue
             if key is tick:
                 return None
-            if self._suspects and self._suspects is not self.filling and key.crashes > 1:
-                if own or key.window.strict:
-                    return None
-                key.window.set_top_aside()
-            elif own or now.clock >= self._over_limit_until or self._is_prepaid(key):
+            if key.crashes < 2 or self._suspects in (None, self.filling):
                 return pick
-            else:
+            if own or key.window.strict:
                 return None
+            key.window.set_top_aside()
         return None
 
     def _skips(self, own: Key, pick: Pick, now: Moment) -> bool:
@@ -150,9 +150,9 @@ class Admission:
     def over_limit(self, run: Run, now: Moment) -> None:
         """Makes a delivery wait. Any other trigger gets a run that ends ERROR_SKIP."""
         self.forget(run, now)
-        pick = self._queues.pick()
+        pick = self._queues.pick(lambda _: False)
         own = pick and (pick.tick or pick.key)
-        if not own or own.window.bodies.get(own.first) is not run.trigger or _is_fed(own.window):
+        if not own or own.window.bodies.get(own.first) != run.trigger:
             self._over_limit_until = now.clock + _LOOK_AGAIN_SECONDS
             return
         manner = Manner(own.window.queue, shared=False)

@@ -56,6 +56,7 @@ class Append(NamedTuple):
     parked: tuple[TriggerParked, ...] = ()
     # The run that starts is counted against this plan, in the same batch.
     plan: Plan | None = None
+    zone: str = "UTC"
     # These are the outcomes for which a sender or a trace waits.
     judged: tuple[Judged, ...] = ()
 

@@ -1,6 +1,6 @@
 """Chooses a lane's next trigger from among its queues, and decides what to read for that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tidegate.model import subjects
@@ -54,7 +54,7 @@ class Queues:
         own = subjects.queue_kind(queue) != "webhook"
         self._unread.update([window.queue for window in self._own] if own else [queue])
 
-    def pick(self) -> Pick | None:
+    def pick(self, may_deliver: Callable[[Key], bool]) -> Pick | None:
         """Returns the key whose trigger is the oldest that may start."""
         tick = self._tick
         # A tick stays first while it lasts, even as the flow's other queues are read again.
@@ -66,6 +66,7 @@ class Queues:
             self._tick = own
             return Pick(self._fed_first() or own, own)
         self._tick, fed = None, None if self._terms.definition.schedule else self._fed_first()
+        fed = fed if fed and may_deliver(fed) else None
         first = fed if fed and not (own and own.first < fed.first) else own
         return Pick(first) if first else None
 

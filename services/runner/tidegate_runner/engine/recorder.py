@@ -151,8 +151,9 @@ class Recorder:
                 state=state,
                 base=base,
             )
-        plan = runs[0].terms.plan if runs[0].counted else None
-        return self._send(Append([run.started for run in runs if run.started], plan=plan))
+        terms, events = runs[0].terms, [run.started for run in runs if run.started]
+        plan = terms.plan if runs[0].counted else None
+        return self._send(Append([*events], plan=plan, zone=terms.catalog.timezone))
 
     def take_runs(self) -> list[Run]:
         """Returns the runs for the next `progress`, which has every outcome noted so far."""

@@ -195,7 +195,7 @@ class LaneLoop:
         around, before = self._around, engine.recorder.ledger.head
         await self._crew.before(append)
         try:
-            seq = await ownership.append(around, before.seq, append)
+            seq = await ownership.append(around.log, around.quota, before.seq, append)
         except Conflict:
             return await self._give_up()
         if seq is None:

@@ -16,18 +16,19 @@ from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Append, Read
 from tidegate_runner.engine.runs import Cause
 from tidegate_runner.engine.window import KNOWN_PER_KEY
+from tidegate_runner.lanes.quota import Quota
 from tidegate_runner.lanes.reader import Reader
 from tidegate_runner.lanes.surroundings import Surroundings
 
 logger = structlog.get_logger()
 
 
-async def append(around: Surroundings, after: int, order: Append) -> int | None:
+async def append(log: Log, quota: Quota, after: int, order: Append) -> int | None:
     """Tries until the events are stored, and returns the last sequence.
 
     Raises Conflict if another append came first. Returns None if the plan allows no further run.
     """
-    log, events, tries = around.log, order.events, 0
+    events, tries = order.events, 0
     parked = [(f"{subjects.parked(p.flow_id)}.{p.outcome.id}", p, None) for p in order.parked]
 
     async def store(*also: tuple[str, Event, int | None]) -> int:
@@ -40,11 +41,13 @@ async def append(around: Surroundings, after: int, order: Append) -> int | None:
             return stored
         try:
             if order.plan and isinstance(started := events[0], RunStarted):
-                zone = around.catalog.current.timezone
-                return await around.quota.count(order.plan, zone, started, store)
+                return await quota.count(order.plan, order.zone, started, store)
             return await store()
         except Conflict:
-            if stored := await _earlier_try(log, after, order):
+            # At a first try, even an equal event is another runner's.
+            if (stored := await _earlier_try(log, after, order)) and tries == 1:
+                raise
+            if stored:
                 return stored
         if order.plan and tries == 1:
             # Another runner has counted a run meanwhile.

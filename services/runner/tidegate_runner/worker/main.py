@@ -1,44 +1,13 @@
-"""Runs a worker's main loop, which takes strands from the runner."""
+"""Starts a worker: takes over its output and its imports, and then serves the runner."""
 
 import faulthandler
-import os
 import sys
 
-from tidegate.steps import cycle, python_step
-from tidegate.steps.cycle import Call
-from tidegate_runner.protocol import Ready
-from tidegate_runner.worker import interruption, job_cycle, project_imports
+# Steps count on asyncio and what it loads, so no file of the project may stand in for those.
+from tidegate.steps import python_step  # noqa: F401
+from tidegate_runner.worker import interruption, project_imports
 from tidegate_runner.worker.channel import Channel
-from tidegate_runner.worker.marks import Marks
 from tidegate_runner.worker.output import Output
-from tidegate_runner.worker.shared_loop import SharedLoop
-from tidegate_runner.worker.strands import Strands
-
-
-def serve(strands: Strands, output: Output) -> None:
-    """A flow without `concurrency` runs on the main thread, and its event loop only as needed."""
-    shared_loop = SharedLoop(strands)
-    while True:
-        while not strands.new:
-            strands.listen(block=True)
-        os.chdir(job_cycle.PROJECT)
-        interruption.reset()
-        output.is_shared = strands.new[0].job.shared
-        if output.is_shared:
-            shared_loop.run_until_idle()
-        else:
-            strand = strands.new.popleft()
-            cycle.drive(strands.calls(strand), _make)
-            strands.finish(strand)
-
-
-def _make(call: Call) -> object:
-    if not call.is_step:
-        return python_step.settle(python_step.call(call.function), python_step.kept_loop)
-    # Each step starts in the project's folder, even if an earlier one has left it.
-    os.chdir(job_cycle.PROJECT)
-    with interruption.interruptible:
-        return python_step.settle(python_step.call(call.function), python_step.kept_loop)
 
 
 def main() -> None:
@@ -49,9 +18,10 @@ def main() -> None:
     output = Output(channel, int(sys.argv.pop()))
     output.install()
     project_imports.install(int(sys.argv.pop()))
-    strands = Strands(channel, output, Marks(memory_limit))
-    channel.send(Ready())
-    serve(strands, output)
+    # This comes last, so that a project's `queue.py` or `resource.py` stays the project's.
+    from tidegate_runner.worker.serving import serve
+
+    serve(output, memory_limit)
 
 
 if __name__ == "__main__":

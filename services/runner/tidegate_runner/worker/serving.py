@@ -1,0 +1,40 @@
+"""Runs a worker's main loop, which takes strands from the runner."""
+
+import os
+
+from tidegate.steps import cycle, python_step
+from tidegate.steps.cycle import Call
+from tidegate_runner.protocol import Ready
+from tidegate_runner.worker import interruption, job_cycle
+from tidegate_runner.worker.marks import Marks
+from tidegate_runner.worker.output import Output
+from tidegate_runner.worker.shared_loop import SharedLoop
+from tidegate_runner.worker.strands import Strands
+
+
+def serve(output: Output, memory_limit: int) -> None:
+    """A flow without `concurrency` runs on the main thread, and its event loop only as needed."""
+    strands = Strands(output.channel, output, Marks(memory_limit))
+    shared_loop = SharedLoop(strands)
+    output.channel.send(Ready())
+    while True:
+        while not strands.new:
+            strands.listen(block=True)
+        os.chdir(job_cycle.PROJECT)
+        interruption.reset()
+        output.is_shared = strands.new[0].job.shared
+        if output.is_shared:
+            shared_loop.run_until_idle()
+        else:
+            strand = strands.new.popleft()
+            cycle.drive(strands.calls(strand), _make)
+            strands.finish(strand)
+
+
+def _make(call: Call) -> object:
+    if not call.is_step:
+        return python_step.settle(python_step.call(call.function), python_step.kept_loop)
+    # Each step starts in the project's folder, even if an earlier one has left it.
+    os.chdir(job_cycle.PROJECT)
+    with interruption.interruptible:
+        return python_step.settle(python_step.call(call.function), python_step.kept_loop)
