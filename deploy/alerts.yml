@@ -46,6 +46,13 @@ groups:
         annotations:
           summary: "A trigger of {{ $labels.flow }} has waited {{ $value | humanizeDuration }}."
 
+      - alert: TidegateKeysHeld
+        expr: max by (flow) (tidegate_held_keys) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.flow }} has held keys. `tidegate held {{ $labels.flow }}` lists them."
+
       - alert: TidegateTriggersParked
         expr: max by (flow) (tidegate_parked) > 0
         for: 15m

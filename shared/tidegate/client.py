@@ -96,10 +96,14 @@ class Client:
             time.sleep(1)
 
     def flows(self) -> Iterator[replies.FlowStatus]:
-        return self._pages("flows", Page[replies.FlowStatus])
+        return self._pages(Page[replies.FlowStatus], "flows")
 
     def flow(self, name: str) -> replies.FlowStatus:
         return _decode(self._send("GET", "flows", name), replies.FlowStatus)
+
+    def held(self, flow: str) -> Iterator[replies.HeldKey]:
+        """Yields the flow's held keys, oldest first."""
+        return self._pages(Page[replies.HeldKey], "flows", flow, "held")
 
     def activate(self, name: str) -> replies.FlowStatus:
         return _decode(self._send("POST", "flows", name, "activate"), replies.FlowStatus)
@@ -141,14 +145,19 @@ class Client:
         return _decode(self._send("GET", "usage"), replies.Usage)
 
     def webhooks(self) -> Iterator[replies.WebhookStatus]:
-        return self._pages("webhooks", Page[replies.WebhookStatus])
+        return self._pages(Page[replies.WebhookStatus], "webhooks")
 
     def triggers(self, **filters: str | None) -> Iterator[replies.TriggerStatus]:
         """Yields triggers, newest first, filtered by flow, webhook, status, since and until."""
-        return self._pages("triggers", Page[replies.TriggerStatus], **filters)
+        return self._pages(Page[replies.TriggerStatus], "triggers", **filters)
 
     def trigger(self, trigger_id: str, wait: float = 0) -> replies.TriggerDetail:
         reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
+        return _decode(reply, replies.TriggerDetail)
+
+    def retry(self, trigger_id: str, flow: str | None = None) -> replies.TriggerDetail:
+        """Has a trigger tried now that is held or waits for a retry. It does not await the end."""
+        reply = self._send("POST", "triggers", trigger_id, "retry", params={"flow": flow})
         return _decode(reply, replies.TriggerDetail)
 
     def replay(self, *, idempotency_key: str | None = None, **selection: object) -> replies.Handled:
@@ -170,7 +179,7 @@ class Client:
 
     def runs(self, **filters: str | None) -> Iterator[replies.RunStatus]:
         """Yields runs, newest first, filtered by flow and status."""
-        return self._pages("runs", Page[replies.RunStatus], **filters)
+        return self._pages(Page[replies.RunStatus], "runs", **filters)
 
     def run(self, run_id: str) -> replies.RunDetail:
         return _decode(self._send("GET", "runs", run_id), replies.RunDetail)
@@ -184,10 +193,10 @@ class Client:
         reply = self._send("POST", "triggers", verb, json=selection, headers=_key_header(key))
         return _decode(reply, replies.Handled)
 
-    def _pages(self, route: str, kind: type[Page[T]], **filters: str | None) -> Iterator[T]:
+    def _pages(self, kind: type[Page[T]], *route: str, **filters: str | None) -> Iterator[T]:
         params = {name: value for name, value in filters.items() if value is not None}
         while True:
-            page = _decode(self._send("GET", route, params=params), kind)
+            page = _decode(self._send("GET", *route, params=params), kind)
             yield from page.items
             if page.next is None:
                 return

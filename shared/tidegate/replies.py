@@ -67,6 +67,19 @@ class FlowStatus(Reply):
     definition: Flow | None
 
 
+class HeldKey(Reply):
+    """Describes a key whose first trigger has failed for good."""
+
+    # This is the key's value. It is null if the delivery had none, or it can no longer be read.
+    key: str | None
+    trigger_id: str
+    last_error: str | None
+    attempts: int
+    failed_at: datetime | None
+    # This many later triggers of the key wait.
+    behind: int
+
+
 class Refusal(Reply):
     """Stands for `count` requests in a row refused for one reason, the last at `time`."""
 
@@ -102,6 +115,8 @@ class TriggerRun(Reply):
     retry_at: datetime | None = None
     # The trigger has failed for good, and later ones of its key wait behind it.
     held: bool = False
+    # This is the id of the earlier trigger of its key that it waits for.
+    behind: str | None = None
 
 
 class TriggerStatus(Reply):
@@ -124,7 +139,7 @@ class TriggerStatus(Reply):
 
     @property
     def at_rest(self) -> bool:
-        """Tells whether the status is final, or every flow yet to finish has stopped."""
+        """Tells whether the status is final, or nothing more will happen until someone acts."""
         moving = any(not (run.status.final or run.stopped) for run in self.runs)
         return self.status.final or bool(self.runs and not moving)
 

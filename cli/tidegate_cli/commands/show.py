@@ -10,6 +10,7 @@ import msgspec
 from tidegate.basics.statuses import Status
 from tidegate.replies import (
     FlowStatus,
+    HeldKey,
     LogLine,
     RunDetail,
     RunStatus,
@@ -73,11 +74,32 @@ def flows(items: list[FlowStatus]) -> None:
     for flow in items:
         state = "active" if flow.active else "inactive"
         counts = [flow.waiting, *(flow.counts[status] for status in counted)]
-        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, flow.url))
-    table(("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted, "URL"), rows, "No flows.")
+        keys = [flow.held or None, flow.retrying or None]
+        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, *keys, flow.url))
+    headings = ("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted)
+    table((*headings, "HELD KEYS", "RETRYING KEYS", "URL"), rows, "No flows.")
     for flow in items:
         if flow.reason:
             say(f"\n{flow.name}: {flow.reason}\nResume it with: tidegate activate {flow.name}")
+        if flow.held:
+            say(f"\n{flow.name} has held keys. List them with: tidegate held {flow.name}")
+
+
+def held(items: Sequence[HeldKey]) -> None:
+    rows = [
+        (
+            _brief(k.key) or "-",
+            k.trigger_id,
+            k.attempts,
+            k.behind,
+            k.failed_at,
+            _brief(k.last_error),
+        )
+        for k in items
+    ]
+    table(("KEY", "TRIGGER", "ATTEMPTS", "BEHIND IT", "FAILED", "ERROR"), rows, "No held keys.")
+    if items:
+        say("\nTry one again with `tidegate retry ID`, or free its key with `tidegate discard ID`.")
 
 
 def webhooks(items: list[WebhookStatus]) -> None:

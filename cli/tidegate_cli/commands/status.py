@@ -20,9 +20,16 @@ Limit = Annotated[int, options.flag("limit", "How many at most.", min=1)]
 
 @commands.command()
 def flows(json: options.Json = False) -> None:
-    """List flows: whether they are active, and what waits."""
+    """List flows: whether they are active, what waits or runs, and how many keys are held."""
     items = list(connect.client().flows())
     return show.as_json(Page(items, None)) if json else show.flows(items)
+
+
+@commands.command()
+def held(flow: options.FlowName, json: options.Json = False) -> None:
+    """List a flow's held keys, oldest first, each with the trigger that has failed."""
+    items = list(connect.client().held(flow))
+    return show.as_json(Page(items, None)) if json else show.held(items)
 
 
 @commands.command()
@@ -74,7 +81,7 @@ def status(
 
 @commands.command()
 def activate(flow: options.FlowName, json: options.Json = False) -> None:
-    """Reload Python code and resume a flow at the head of its queue."""
+    """Reload Python code, resume a flow at the head of its queue, and try its held keys."""
     result = connect.client().activate(flow)
     return show.as_json(result) if json else show.flows([result])
 
@@ -87,6 +94,21 @@ def deactivate(flow: options.FlowName, json: options.Json = False) -> None:
 
 
 @commands.command()
+def retry(
+    identifier: Annotated[str, typer.Argument(metavar="ID", help="A trigger's id.")],
+    flow: Annotated[str | None, typer.Option(help="Only in this flow.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Try a trigger now that is held or waits for a retry."""
+    trigger = connect.client().retry(identifier.strip(), flow)
+    if json:
+        return show.as_json(trigger)
+    return show.say(
+        f"It is being tried again. See how with: tidegate status {trigger.id} --wait 60"
+    )
+
+
+@commands.command()
 def cancel(
     identifier: Annotated[
         str, typer.Argument(metavar="ID", help="A run's id, or that of its running trigger.")
@@ -96,7 +118,7 @@ def cancel(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """End a run. Its cycle in progress is rolled back and ends CANCELLED."""
+    """Roll back a trigger's cycle, or all that a run has in progress. They end CANCELLED."""
     client = connect.client()
     found = _look_up(client, identifier.strip())
     if isinstance(found, TriggerDetail):
@@ -106,7 +128,7 @@ def cancel(
     else:
         raise ApiError(409, f"that is a run of {found.flow}; nothing was cancelled")
     (show.as_json if json else show.run)(run)
-    if not run.status.final:
+    if not (run.status.final or any(cycle.id == found.id for cycle in run.triggers)):
         show.complain("Not cancelled yet. The request stands until the run's runner answers.")
 
 

@@ -18,6 +18,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "8"))
 PROJECT = (
     flow("good")
     + flow("bad", 'on_error = "park"')
+    + flow("keyed", webhook='key = "json:do"')
     + url_flow("timed", 'schedule = { every = "1h" }', 'variables = { n = { type = "number" } }')
 )
 REDEFINING = ("POST /api/apply", "PUT /api/flows/{name}", "DELETE /api/flows/{name}")
@@ -77,6 +78,7 @@ def stack(module_project, tmp_path_factory):
         stack = module_project(PROJECT)
         runner = stack.serve_all(broker)["runner"]
         stack.triggers = [stack.send("good", {}), stack.send("bad", {"do": "permanent"})]
+        stack.triggers.append(stack.send("keyed", {"do": "permanent"}))
         stack.runs = [stack.settled(one)["runs"][0]["runId"] for one in stack.triggers]
         # Only a runner executes steps. Without one, no generated command or address is used.
         runner.terminate()
@@ -96,7 +98,7 @@ def restore(stack):
 
 def real_values(stack):
     """What random text never hits, by the name of the parameter or field."""
-    names = ["good", "bad", "timed"]
+    names = ["good", "bad", "keyed", "timed"]
     return {
         **dict.fromkeys(("name", "flow", "webhook"), names),
         **dict.fromkeys(("since", "until", "from", "to", "at", "after", "nextRun"), TIMES),

@@ -13,6 +13,8 @@ PROJECT = (
     flow("stops")
     + flow("parks", 'on_error = "park"')
     + flow("hangs")
+    + flow("many", "concurrency = 10")
+    + flow("keyed", 'retry = { for = "1d", delay = "1h" }', webhook='key = "json:key"')
     + flow("pair")
     + f'[flows.pair_too]\nwebhook = "pair"\nsteps = {DESCRIBE}\n'
     + flow("mixed", 'on_error = "park"')
@@ -182,6 +184,45 @@ def test_a_run_is_cancelled(page, stack):
     press(page, "Cancel the run")
     expect(page.locator("h1")).to_contain_text("CANCELLED")
     assert stack.settled(trigger_id)["status"] == "CANCELLED"
+
+
+def test_one_of_a_runs_cycles_is_cancelled_and_then_all(page, stack):
+    stack.post("flows/many/deactivate")
+    ids = [stack.send("many", {"do": "hang"}) for _ in range(3)]
+    stack.post("flows/many/activate")
+    (run_id,) = {stack.running(trigger_id) for trigger_id in ids}
+    page.goto(f"/runs/{run_id}")
+    press(page.locator(f"#cycle-{ids[1]}"), "Cancel this cycle")
+    expect(page.locator("#notice")).to_have_text("Cancelled")
+    statuses = [stack.get(f"triggers/{trigger_id}")["status"] for trigger_id in ids]
+    assert statuses == ["RUNNING", "CANCELLED", "RUNNING"]
+    press(page, "Cancel all")
+    expect(page.locator("h1")).to_contain_text("CANCELLED")
+    assert {stack.settled(trigger_id)["status"] for trigger_id in ids} == {"CANCELLED"}
+
+
+def test_a_held_key_stays_text_and_its_later_trigger_leads_to_the_retry(page, stack):
+    key = f'"{MARKUP}'
+    (stack.folder / "keyed").touch()
+    stack.send("keyed", {"key": key, "do": "permanent", "while": "keyed"})
+    later = stack.settled(stack.send("keyed", {"key": key}))["id"]
+    page.goto("/flows/keyed")
+    expect(page.locator("#held .key")).to_have_text(key)
+    expect(page.locator("#injected")).to_have_count(0)
+    page.goto(f"/triggers/{later}")
+    expect(page.locator(".actions button")).to_have_text(["Discard"])
+    page.locator("dt:text('Waits behind') + dd a").click()
+    expect(page.locator(".actions button")).to_have_text(["Retry", "Discard"])
+    (stack.folder / "keyed").unlink()
+    press(page, "Retry")
+    expect(page.locator("h1")).to_contain_text("SUCCESS")
+    assert stack.settled(later)["status"] == "SUCCESS"
+
+
+def test_a_trigger_that_waits_for_a_retry_is_tried_now(page, stack):
+    page.goto(f"/triggers/{stack.send('keyed', {'key': 1, 'do': 'flaky', 'times': 1})}")
+    press(page, "Retry")
+    expect(page.locator("h1")).to_contain_text("SUCCESS")
 
 
 @pytest.mark.parametrize("button", ["Cancel the run", "Cancel"])

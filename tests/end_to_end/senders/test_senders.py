@@ -338,7 +338,7 @@ def test_the_shopify_example_survives_an_outage_with_nothing_lost_doubled_or_reo
     with receiver() as erp:
         erp.status = 503
         stack.write(
-            (stack.folder / "tidegate.toml").read_text().replace("https://erp.example.com", erp.url)
+            (stack.folder / "tidegate.toml").read_text().replace("http://127.0.0.1:9090", erp.url)
         )
         stack.up()
         ids = [order(n // 2) for n in range(60)]

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
@@ -19,6 +19,7 @@ from tidegate.replies import Page
 from tidegate.service.life_cycle import Service
 from tidegate.store.apply import Applier
 from tidegate_gateway.access.gate import Access, Gate
+from tidegate_gateway.api.key_values import KeyValues
 from tidegate_gateway.feed.event_feed import EventFeed
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress.intake import Intake
@@ -43,6 +44,7 @@ class Gateway:
     events: EventFeed
     secrets: Secrets
     backlog: BacklogHistory
+    key_values: KeyValues = field(default_factory=KeyValues)
 
     def base_url(self, request: AnyRequest) -> str:
         return (self.service.settings.public_url or str(request.base_url)).rstrip("/")

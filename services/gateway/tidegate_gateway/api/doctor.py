@@ -10,6 +10,7 @@ from litestar import Router, get
 
 from tidegate.basics import times
 from tidegate.basics.units import GIB
+from tidegate.model.catalog import TOO_MANY_HELD
 from tidegate.replies import Finding, Page
 from tidegate.service import process_starts
 from tidegate.store import run_counts, streams
@@ -120,15 +121,25 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
     for name, backlog in backlogs.of_all(view).items():
         scheduled = view.catalog.flows[name].definition.schedule
         if reason := backlog.inactive_because:
-            failed = reason.startswith("trigger ")
+            failed = reason.startswith("trigger ") or reason == TOO_MANY_HELD
             what = f"flow {name} is inactive, with {backlog.waiting} waiting: {reason}"
             advice = f"{'fix the cause, then ' if failed else ''}`tidegate activate {name}`"
             yield Finding("problem" if failed else "warning", what, advice)
+        elif backlog.saturated:
+            what = f"flow {name} takes no new key while {backlog.retrying:,} keys wait for a retry"
+            advice = f"fix what `tidegate runs {name}` shows; `tidegate activate {name}` tries all"
+            yield Finding("problem", what, advice)
         elif backlog.oldest_seconds > _LONG_WAIT and not scheduled:
             minutes = backlog.oldest_seconds / 60
             what = f"flow {name} has {backlog.waiting} waiting, the oldest for {minutes:.0f} min"
             advice = f"`tidegate status --flow {name} --status queued` says why"
             yield Finding("warning", what, advice)
+        if backlog.held:
+            advice = (
+                f"`tidegate held {name}` lists them; then `tidegate retry ID` or"
+                f" `tidegate discard ID`, or `tidegate activate {name}` to try them all"
+            )
+            yield Finding("warning", f"flow {name} has held keys: {backlog.held}", advice)
     for name, count in backlogs.parked(view).items():
         advice = f"`tidegate replay --flow {name} --status error`, or discard them"
         yield Finding("warning", f"flow {name} has parked triggers: {count}", advice)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 
 from litestar import Response, Router, delete, get, post, put
 from litestar.params import FromPath
@@ -11,7 +12,7 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow, FlowActivated, FlowDeactivated
 from tidegate.project import conversion
 from tidegate.project.definitions import Flow, Project, Schedule
-from tidegate.replies import FlowStatus, Page
+from tidegate.replies import FlowStatus, HeldKey, Page
 from tidegate_gateway.api import etags
 from tidegate_gateway.api.backend import (
     AnyRequest,
@@ -21,12 +22,14 @@ from tidegate_gateway.api.backend import (
     Gateway,
     Limit,
     access,
+    before,
     json_body,
     named,
     page_by_name,
     takes,
 )
 from tidegate_gateway.api.etags import IfMatch
+from tidegate_gateway.projection import held_keys
 from tidegate_gateway.projection.flows import flow_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -75,6 +78,31 @@ async def get_flow(
     gateway: Backend, request: AnyRequest, name: FromPath[str]
 ) -> Response[FlowStatus]:
     return _tagged(await status_of(gateway, request, name))
+
+
+async def held_of(gateway: Gateway, name: str, limit: int, cursor: str | None) -> Page[HeldKey]:
+    after = before(cursor) if cursor else 0
+
+    def read(view: Snapshot) -> tuple[str | None, dict[int, HeldKey]]:
+        flow = named(view.catalog.flows, "flow", name)
+        webhook = view.catalog.webhook_of(flow)
+        selector = webhook.definition.key if webhook else None
+        return selector, held_keys.after(view, flow, after, limit + 1)
+
+    selector, found = await gateway.projection.search(read)
+    seqs = list(found)[:limit]
+    if selector:
+        value_of = partial(gateway.key_values.of, gateway.service.log)
+        for seq in seqs:
+            found[seq].key = await value_of(seq, found[seq].trigger_id, selector)
+    return Page([found[seq] for seq in seqs], str(seqs[-1]) if len(found) > limit else None)
+
+
+@get("/{name:str}/held", summary="List a flow's held keys, oldest first")
+async def list_held(
+    gateway: Backend, name: FromPath[str], limit: Limit = 100, cursor: Cursor = None
+) -> Page[HeldKey]:
+    return await held_of(gateway, name, limit, cursor)
 
 
 @put("/{name:str}", summary="Create or replace a flow", operation_class=takes(Flow))
@@ -177,6 +205,7 @@ router = Router(
     route_handlers=[
         list_flows,
         get_flow,
+        list_held,
         put_flow,
         delete_flow,
         get_schedule,

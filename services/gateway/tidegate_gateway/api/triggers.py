@@ -1,4 +1,4 @@
-"""Serves the routes that search triggers and show one with its log or its payload."""
+"""Serves the routes that search triggers, show one with its log or payload, and retry one."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated
 
-from litestar import Response, Router, get
+from litestar import Response, Router, get, post
 from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 
@@ -17,6 +17,7 @@ from tidegate.replies import Page, TriggerDetail, TriggerStatus
 from tidegate.store.objects import Objects
 from tidegate.store.troubles import RETRY_PAUSE
 from tidegate_gateway.access.gate import Access
+from tidegate_gateway.actions import retries
 from tidegate_gateway.actions.replays import stored_trigger
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.http.problems import HttpError
@@ -85,7 +86,7 @@ async def get_trigger(
     trigger_id: FromPath[str],
     wait: Annotated[
         float,
-        QueryParameter(ge=0, description="Seconds to hold until it is final or its flow stops"),
+        QueryParameter(ge=0, description="Seconds to wait until it is final or needs an operator"),
     ] = 0,
 ) -> TriggerDetail:
     if wait:
@@ -115,6 +116,17 @@ async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, secon
         await projection.catch_up()
 
 
+@post("/{trigger_id:str}/retry", status_code=200, summary="Try a held or waiting trigger now")
+async def retry(
+    gateway: Backend,
+    request: AnyRequest,
+    trigger_id: FromPath[str],
+    flow: Annotated[str | None, QueryParameter(description="Only in this flow")] = None,
+) -> TriggerDetail:
+    await retries.request(gateway.service.catalog, gateway.projection, trigger_id, flow)
+    return await detail_of(gateway, access(request), trigger_id)
+
+
 async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
     row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
     if row is None:
@@ -136,5 +148,5 @@ async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[b
 
 
 router = Router(
-    "/triggers", route_handlers=[list_triggers, get_trigger, get_payload], tags=["triggers"]
+    "/triggers", route_handlers=[list_triggers, get_trigger, retry, get_payload], tags=["triggers"]
 )

@@ -47,6 +47,7 @@ async def overview(gateway: Backend, request: AnyRequest) -> Page:
         return {
             "charts": charts.overview(view, gateway.backlog.now, gateway.backlog.peaks),
             "stopped": [flow_status(view, flow, "") for flow in islice(off, 10)],
+            "held": backlogs.held(view),
             "parked": backlogs.parked(view),
             "runs": run_queries.search(view, None, None, END, 10).items,
             "schedules": _schedules(view.catalog, [flow.name for flow in listed.items]),
@@ -63,7 +64,9 @@ async def flow_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None
 
 
 @get("/flows/{name:str}")
-async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Page:
+async def flow_page(
+    gateway: Backend, request: AnyRequest, name: FromPath[str], cursor: Cursor = None
+) -> Page:
     flow = await flows.status_of(gateway, request, name)
     definition = flow.definition or Flow([])
 
@@ -80,6 +83,7 @@ async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) 
                 (n, v, variables.default_text(v)) for n, v in scope.items() if not slots[n].secret
             ],
             "webhook_url": webhook.url(gateway.base_url(request)) if webhook else None,
+            "lanes": webhook.definition.lanes if webhook else 1,
             "timezone": catalog.timezone,
         }
 
@@ -88,6 +92,7 @@ async def flow_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) 
         request,
         "flow",
         flow=flow,
+        held=await flows.held_of(gateway, name, ROWS, cursor),
         presets=PRESETS,
         schedule_tag=etags.of(schedule),
         weekdays=weekday_times.ENGLISH,
@@ -162,14 +167,18 @@ def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
 async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
     run = await runs.detail_of(gateway, access(request), run_id)
     running = gateway.projection.read(lambda view: run_queries.in_progress(view, run_id))
-    current = running[0] if len(running) == 1 else None
-    return page(request, "run", run=run, lines=_by_cycle(run), current=current)
+    return page(request, "run", run=run, lines=_by_cycle(run), running=running)
 
 
 @get("/triggers/{trigger_id:str}")
 async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPath[str]) -> Page:
     trigger = await triggers.detail_of(gateway, access(request), trigger_id)
-    return page(request, "trigger", trigger=trigger)
+
+    def inactive(view: Snapshot) -> list[str]:
+        stopped = (view.catalog.flows.get(run.flow) for run in trigger.runs if run.stopped)
+        return [flow.name for flow in stopped if flow and view.why_inactive(flow)]
+
+    return page(request, "trigger", trigger=trigger, inactive=gateway.projection.read(inactive))
 
 
 @get("/triggers/{trigger_id:str}/request")

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 from litestar import Response
 
+from tidegate.model.catalog import TOO_MANY_HELD
 from tidegate_gateway.api.backend import AnyRequest
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _templates() -> "Environment":
         auto_reload=False,
     )
     templates.filters.update(duration=duration, number="{:,}".format)
-    templates.globals.update(took=took, query=query)
+    templates.globals.update(took=took, query=query, TOO_MANY_HELD=TOO_MANY_HELD)
     return templates
 
 

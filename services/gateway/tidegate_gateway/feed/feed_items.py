@@ -15,6 +15,8 @@ STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
 _ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged")
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
 _CONTENT = ("body", "headers", "query", "object")
+# These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
+_KEY_HASHES = ("key", "keyTail", "changes")
 
 
 class Item(NamedTuple):
@@ -72,11 +74,13 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
 def _for_readers(event: _Envelope, document: bytes) -> bytes:
     if event.type in _ADMIN_ONLY:
         return b""
+    holder = event.data.get("trigger", event.data)
+    hashes = [holder.pop(name) for name in _KEY_HASHES if name in holder]
     if event.type == "FlowDeactivated":
         event.data["reason"] = without_cause(event.data["reason"])
     elif event.type == "RunStarted":
         event.data.pop("steps", None)
-    elif b'"error"' not in document:
+    elif not hashes and b'"error"' not in document:
         return document
     _withhold_errors(event.data)
     return msgspec.json.encode(event)

@@ -37,6 +37,8 @@ def _standing(run: TriggerRun) -> str:
         return "parked"
     if run.status is not Status.QUEUED:
         return run.status
+    if run.held or run.behind:
+        return "held" if run.held else "waiting"
     if run.last_error:
         return "stopped by it" if run.stopped else "to be retried"
     return "inactive" if run.stopped else "waiting"

@@ -143,7 +143,7 @@ def _runs(
             run = _running(view, flow.name, flow.id, seq, cycle)
             if run is None and (wait := waits.of(view, flow, lane, row, cycle, count_ahead)):
                 run = _entry(flow.name, Status.QUEUED, cycle)
-                run.waiting_for, run.stopped, run.held, run.retry_at = wait
+                run.waiting_for, run.stopped, run.held, run.retry_at, run.behind = wait
             if run and not (run.stopped or run.held) and (trouble := view.trouble(queue, lane)):
                 run.waiting_for = f"Tidegate to recover ({trouble})"
             yield from [run] if run else ()

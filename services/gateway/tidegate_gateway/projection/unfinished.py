@@ -8,7 +8,7 @@ import msgspec
 
 from tidegate.basics import ranges
 from tidegate.basics.ranges import END
-from tidegate.model import keys
+from tidegate.model import keys, subjects
 from tidegate.model.events import AppliedFlow, Failure
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -25,6 +25,8 @@ _IS_UNFINISHED = (
 class Key(NamedTuple):
     """Describes a key that has unfinished triggers. `first` is the sequence of the oldest."""
 
+    queue: str
+    name: str
     first: int
     last: int
     size: int
@@ -32,9 +34,16 @@ class Key(NamedTuple):
 
 
 def _key(row: sqlite3.Row) -> Key:
-    return Key(
-        row["first"], row["last"], row["count"], row["failure"] and _failure.decode(row["failure"])
-    )
+    failure = row["failure"] and _failure.decode(row["failure"])
+    return Key(row["queue"], row["name"], row["first"], row["last"], row["count"], failure)
+
+
+def is_one_key(view: Snapshot, flow: AppliedFlow, queue: str) -> bool:
+    """Tells whether the queue is strictly ordered. Each trigger then has a name of its own."""
+    webhook = view.catalog.webhook_of(flow)
+    if webhook is None or subjects.queue_kind(queue) != "webhook":
+        return True
+    return not webhook.definition.key and flow.definition.concurrency is None
 
 
 def key_of(view: Snapshot, flow: AppliedFlow, queue: str, seq: int, key: str | None) -> Key | None:
@@ -57,10 +66,15 @@ def held(view: Snapshot, flow: AppliedFlow) -> list[Key]:
     """Returns the flow's held keys, oldest first."""
     queues = {queue for _, queue in view.queues(flow)}
     query = "SELECT * FROM unfinished WHERE flow_id = ? AND held ORDER BY first"
-    found = ((row["queue"], _key(row)) for row in view.db.execute(query, (flow.id,)))
-    return [
-        key for queue, key in found if queue in queues and is_held(view, flow, queue, key.failure)
-    ]
+    found = map(_key, view.db.execute(query, (flow.id,)))
+    return [k for k in found if k.queue in queues and is_held(view, flow, k.queue, k.failure)]
+
+
+def holding_all(view: Snapshot, flow: AppliedFlow, queue: str) -> Key | None:
+    """Returns the held key of a queue that is one key, since everything there waits behind it."""
+    query = "SELECT * FROM unfinished WHERE flow_id = ? AND queue = ? AND held ORDER BY first"
+    rows = view.db.execute(query, (flow.id, queue)) if is_one_key(view, flow, queue) else ()
+    return next((key for key in map(_key, rows) if is_held(view, flow, queue, key.failure)), None)
 
 
 def retrying(view: Snapshot, flow: AppliedFlow, queue: str | None = None) -> int:

@@ -20,6 +20,7 @@ class Wait(NamedTuple):
     stopped: bool = False
     held: bool = False
     retry_at: datetime | None = None
+    behind: str | None = None
 
 
 def of(
@@ -47,29 +48,30 @@ def of(
     if cycle and cycle["retry_at"] and not released:
         retry_at = moment(cycle["retry_at"])
         return Wait(f"a retry at {retry_at.isoformat(timespec='seconds')}", retry_at=retry_at)
-    if key and not is_first and (wait := _behind(view, flow, queue, key)):
-        return wait
-    if not (key and key.failure) and _is_saturated(view, flow, lane, queue):
+    if (first := unfinished.holding_all(view, flow, queue) or key) and first.first < seq:
+        return _behind(view, flow, queue, first)
+    if not (key and key.failure) and is_saturated(view, flow, lane.number, queue):
         return Wait(f"fewer than {keys.MAX_RETRYING:,} of the flow's keys to wait for a retry")
     ahead = _ahead(view, flow, lane, queue, seq) if count_ahead and not passed else 0
     return Wait(_for_its_turn(view, flow, queue, ahead))
 
 
-def _behind(view: Snapshot, flow: AppliedFlow, queue: str, key: Key) -> Wait | None:
+def _behind(view: Snapshot, flow: AppliedFlow, queue: str, key: Key) -> Wait:
     row = view.db.execute("SELECT id FROM triggers WHERE seq = ?", (key.first,)).fetchone()
     if row is None or not ranges.cover(view.catalog.kept(queue, flow.id), key.first):
         return Wait("earlier triggers of its key")
     if unfinished.is_held(view, flow, queue, key.failure):
-        return Wait(f"trigger {row[0]}, which holds its key", stopped=True)
+        return Wait(f"trigger {row[0]}, which holds its key", stopped=True, behind=row[0])
     retried = ", which is being retried" if key.failure and key.failure.retry_at else ""
-    return Wait(f"trigger {row[0]} of its key{retried}")
+    return Wait(f"trigger {row[0]} of its key{retried}", behind=row[0])
 
 
-def _is_saturated(view: Snapshot, flow: AppliedFlow, lane: Lane, queue: str) -> bool:
+def is_saturated(view: Snapshot, flow: AppliedFlow, lane: int, queue: str) -> bool:
+    """Tells whether the lane takes no new key, as too many of its keys wait for a retry."""
     webhook = view.catalog.webhook_of(flow)
     if webhook is None or subjects.queue_kind(queue) != "webhook":
         return False
-    most = keys.share(keys.MAX_RETRYING, webhook.definition.lanes, lane.number)
+    most = keys.share(keys.MAX_RETRYING, webhook.definition.lanes, lane)
     return (
         view.once(("retrying", flow.id, queue), lambda: unfinished.retrying(view, flow, queue))
         >= most

@@ -138,7 +138,9 @@ async function act(button) {
     one("#new-token code").textContent = answer.token;
     one("#new-token").hidden = false;
   } else if ("cancel" in button.dataset) {
-    say(answer.status === "RUNNING" ? "Not cancelled yet. The request stands until the runner answers." : "Cancelled");
+    // The run's other cycles may go on.
+    const ended = answer.status !== "RUNNING" || answer.triggers.some(({ id }) => id === button.dataset.cancel);
+    say(ended ? "Cancelled" : "Not cancelled yet. The request stands until the runner answers.");
   } else say(done);
   await refresh();
 }

@@ -1,0 +1,51 @@
+"""Reads a key's value from its trigger's stored request, since the log has only the key's hash."""
+
+import asyncio
+import io
+
+from tidegate.model import keys
+from tidegate.model.events import TriggerReceived
+from tidegate.project.selectors import Request
+from tidegate.store.log import Log
+from tidegate.store.objects import Gone, Objects
+from tidegate_gateway.actions.replays import stored_trigger
+
+MAX_LENGTH = 1000
+_KEPT = 2 * keys.MAX_HELD
+
+
+class KeyValues:
+    """Remembers what it has read, as an open console asks for the same keys again and again."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], str | None] = {}
+        # This keeps only one large body in memory at a time.
+        self._reading = asyncio.Lock()
+
+    async def of(self, log: Log, seq: int, trigger_id: str, selector: str) -> str | None:
+        name = (trigger_id, selector)
+        async with self._reading:
+            if name not in self._known:
+                if len(self._known) >= _KEPT:
+                    del self._known[next(iter(self._known))]
+                self._known[name] = await _read(log, seq, trigger_id, selector)
+            return self._known[name]
+
+
+async def _read(log: Log, seq: int, trigger_id: str, selector: str) -> str | None:
+    try:
+        event = await stored_trigger(log, seq, trigger_id, [])
+        if event.object is None:
+            return _value(event, event.body, selector)
+        body = await Objects(log).get(event.object)
+        return await asyncio.to_thread(_value, event, body, selector)
+    except (Gone, ValueError):
+        return None
+
+
+def _value(event: TriggerReceived, body: bytes, selector: str) -> str | None:
+    value = Request(event.headers, event.query, io.BytesIO(body), contents=False).key(selector)
+    # The hash differs if the webhook has had its `key` changed since, or a secret was masked.
+    if not value or keys.hashed(value)[0] != event.key:
+        return None
+    return value[:MAX_LENGTH].encode(errors="replace").decode()
