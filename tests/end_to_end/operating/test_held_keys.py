@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
 
 import pytest
 
@@ -11,9 +12,10 @@ from tests.harness.waiting import until
 from tidegate.client import ApiError, Client
 from tidegate.model import keys
 
-KEY = 'key = "json:key"'
+KEY, OTHER_KEY = 'key = "json:key"', 'key = "json:do"'
 READER = "reader-token-0123456789"
 LATER = 'retry = { for = "1d", delay = "1h", max_delay = "1h" }'
+FAILS = '[{ python = "failing:step" }]'
 PLAIN = ("one", "off", "values", "counted", "seen", "rekeyed", "shared")
 PROJECT = (
     f'[readers.all]\ntoken = "{READER}"\n'
@@ -23,13 +25,17 @@ PROJECT = (
     + flow("waits", LATER, webhook=KEY)
     + flow("parks", 'on_error = "park"', webhook=KEY)
     + flow("keyless", 'on_error = "hold"')
+    + flow("crowded", LATER, "concurrency = 640", webhook=f"{KEY}\nlanes = 64", steps=FAILS)
+    + flow("broken", "concurrency = 200", webhook=f"{KEY}\nlanes = 2", steps=FAILS)
     + flow("raw", webhook='key = "body"')
 )
 
 
 @pytest.fixture(scope="module")
 def stack(module_project):
-    return module_project(PROJECT).up()
+    stack = module_project(PROJECT)
+    (stack.folder / "failing.py").write_text("async def step(ctx):\n    raise RuntimeError\n")
+    return stack.up()
 
 
 @pytest.fixture(scope="module")
@@ -143,10 +149,10 @@ def test_held_keys_are_listed_by_value_in_pages(stack, client):
 
 
 def test_a_key_is_not_named_by_a_selector_that_did_not_make_it(stack, client):
-    hold(stack, "rekeyed", "ada")
-    stack.apply(
-        PROJECT.replace(flow("rekeyed", webhook=KEY), flow("rekeyed", webhook='key = "json:do"'))
-    )
+    done = stack.settled(stack.send("rekeyed", {"key": "ada", "do": "fail", "while": "rekeyed"}))
+    stack.apply(PROJECT.replace(flow("rekeyed", webhook=KEY), flow("rekeyed", webhook=OTHER_KEY)))
+    (stack.folder / "rekeyed").touch()
+    stack.settled(client.replay(ids=[done["id"]]).items[0].trigger_ids[0])
     assert [key.key for key in client.held("rekeyed")] == [None]
 
 
@@ -176,6 +182,24 @@ def test_what_waits_behind_a_key_is_counted_and_a_discard_frees_it(stack, client
     client.deactivate("counted")
     stack.send("counted", {"key": "bob"})
     assert behind() == {"bob": 1}
+
+
+def test_a_lane_that_takes_no_new_key_is_a_problem(stack):
+    most = keys.share(keys.MAX_RETRYING, 64, 0)
+    in_lane = (n for n in count() if keys.hashed(str(n))[0] % 64 == 0)
+    for key in islice(in_lane, most):
+        stack.send("crowded", {"key": key})
+    until(lambda: f"problem: flow crowded takes no new key while {most} keys" in stack.findings())
+    late = stack.send("crowded", {"key": next(in_lane)})
+    assert "fewer than 10,000" in stack.get(f"triggers/{late}")["waitingFor"]
+
+
+def test_a_flow_that_too_many_held_keys_deactivate_is_a_problem(stack, client):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: stack.send("broken", {"key": n}), range(keys.MAX_HELD)))
+    until(lambda: not client.flow("broken").active, 60)
+    assert "problem: flow broken is inactive" in stack.findings()
+    assert {key.key for key in client.held("broken")} == set(map(str, range(keys.MAX_HELD)))
 
 
 def metrics(stack):

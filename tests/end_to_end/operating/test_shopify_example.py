@@ -42,7 +42,7 @@ def test_one_customers_order_is_held_while_all_others_pass_and_the_console_frees
         row = page.locator("#held tbody tr")
         key, _, error, attempts, behind = (row.locator("td").nth(n) for n in range(5))
         expect(key).to_have_text("1007")
-        expect(error).to_contain_text("unknown article SAMOVAR")
+        expect(error).to_contain_text("answered 422")
         expect(behind).to_have_text("2")
         row.get_by_role("button", name="Retry").click()
         expect(attempts).to_have_text("2")

@@ -45,7 +45,7 @@ async def _read(log: Log, seq: int, trigger_id: str, selector: str) -> str | Non
 
 def _value(event: TriggerReceived, body: bytes, selector: str) -> str | None:
     value = Request(event.headers, event.query, io.BytesIO(body), contents=False).key(selector)
-    # The hash differs if the webhook has had its `key` changed since, or a secret was masked.
+    # The hash differs if a secret was masked, or for a replay from before `key` was changed.
     if not value or keys.hashed(value)[0] != event.key:
         return None
     return value[:MAX_LENGTH].encode(errors="replace").decode()
