@@ -292,7 +292,9 @@ class Engine:
             elif trigger.sets_last_runtime and outcome.status in SUCCEEDED:
                 recorder.change(last_runtime=run.actual_runtime)
         else:
-            key.window.fail(key, verdicts.failure(key.failure, outcome, run.terms.catalog.revision))
+            # The run may be older than the request to retry that this attempt has answered.
+            revision = max(run.terms.catalog.revision, (self.terms.requests or {}).get(seq, 0))
+            key.window.fail(key, verdicts.failure(key.failure, outcome, revision))
         if outcome.error and not outcome.retry_at:
             stops = self._stops(run, taken, outcome, now)
             if run.terms.definition.on_failure and (stops or outcome.held or outcome.status.final):
