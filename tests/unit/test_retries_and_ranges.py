@@ -4,11 +4,11 @@ from datetime import timedelta
 
 from hypothesis import given
 from hypothesis import strategies as st
-from tidegate_runner.lanes.retries import next_try
 
 from tests.harness.contexts import NOON
 from tidegate.basics import ranges
 from tidegate.project.definitions import Retry
+from tidegate_runner.engine.retries import next_try
 
 
 @given(st.floats(0, 1), st.integers(0, 200))

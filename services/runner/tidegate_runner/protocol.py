@@ -1,5 +1,7 @@
 """Holds all that a runner and its workers share: messages, their framing and a few conventions."""
 
+import mmap
+import os
 import signal
 from datetime import datetime
 from functools import lru_cache
@@ -199,6 +201,24 @@ class Frames(Generic[T]):
                 start = end
         del buffer[:start]
         return messages
+
+
+class HaltCount:
+    """Counts in shared memory the halts sent to a worker, as one can be stuck behind much work.
+
+    A strand goes on only once its worker has read that many. A confirmed discard relies on this.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, 8)
+        self._count = memoryview(mmap.mmap(descriptor, 8)).cast("q")
+
+    @property
+    def sent(self) -> int:
+        return self._count[0]
+
+    def add(self) -> None:
+        self._count[0] += 1
 
 
 def clean(text: str) -> str:

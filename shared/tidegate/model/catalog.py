@@ -206,14 +206,22 @@ class Catalog:
             return "park"
         return "hold" if webhook.definition.key and not definition.schedule else "stop"
 
+    @cached_property
+    def _active_lanes(self) -> dict[str, list[Lane]]:
+        return {}
+
     def active_lanes(self, queue: str) -> list[Lane]:
         """Returns the lanes that a new trigger in this queue gives work to."""
-        return [
-            lane
-            for flow, lane in self.readers(queue)
-            if starts_run(flow, queue)
-            and (not self.switch(flow).off_because or ignores_switch(queue))
-        ]
+        if (lanes := self._active_lanes.get(queue)) is None:
+            lanes = [
+                lane
+                for flow, lane in self.readers(queue)
+                if starts_run(flow, queue)
+                and (not self.switch(flow).off_because or ignores_switch(queue))
+            ]
+            # Each delayed trigger has a subject of its own, so empty answers are not kept.
+            self._active_lanes.update({queue: lanes} if lanes else {})
+        return lanes
 
     def timetable(self, flow: AppliedFlow) -> Timetable | None:
         schedule = flow.definition.schedule

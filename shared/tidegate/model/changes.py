@@ -41,7 +41,7 @@ class QueueState(NamedTuple):
     running: Collection[str] = ()
     # An affected flow is listed here if one of its runs has set the last run time.
     last_runtimes: Mapping[str, datetime] = MappingProxyType({})
-    # A flow that has gone past triggers which still wait has here how far it has read.
+    # A flow that has gone past triggers which still wait has the last one that it finished here.
     ahead: Mapping[str, Places] = MappingProxyType({})
 
 
@@ -149,7 +149,7 @@ def _places_left(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -
 
 
 def _places_after(state: QueueState, flow: str) -> Places:
-    """A place cannot say which keys wait, so a successor starts past all that may be finished."""
+    """A place cannot say which keys wait, so a successor starts past all that is finished."""
     return state.places[flow] | state.ahead.get(flow, {})
 
 

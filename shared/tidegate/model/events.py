@@ -282,6 +282,8 @@ class LaneState(Record, frozen=True):
     places: Places = {}
     # Between its place and this sequence, a queue's triggers are final unless their key says not.
     read: Places = {}
+    # This is the last trigger of a queue that has finished, if it lies past the place.
+    finished: Places = {}
     # While a run is open, this is the id of its runner.
     owner: str | None = None
     # This many keys are held.

@@ -42,8 +42,9 @@ class Head(NamedTuple):
     @property
     def owner(self) -> str | None:
         # In format 1, a run was open exactly if the last event was one of these.
-        is_open = isinstance(event := self.event, RunStarted | RunProgressed)
-        return getattr(event, "runner", None) if is_open else self.state.owner
+        if self.state.owner is None and isinstance(self.event, RunStarted | RunProgressed):
+            return self.event.runner
+        return self.state.owner
 
     @property
     def base(self) -> int | None:

@@ -133,8 +133,8 @@ class Applier:
                 for queue in catalog.queues(flow, lane):
                     left = catalog.waiting(flow, head.state, queue)
                     places[flow.name][queue] = left[0][0]
-                    if (read := catalog.read(flow, head.state, queue)) > left[0][0]:
-                        ahead.setdefault(flow.name, {})[queue] = read
+                    if (finished := head.state.finished.get(queue, 0)) > left[0][0]:
+                        ahead.setdefault(flow.name, {})[queue] = finished
                     # Ticks do not count: no sender was promised one, and one is often waiting.
                     promised = subjects.queue_kind(queue) != "ticks"
                     if promised and await first_within(self._log, queue, left):

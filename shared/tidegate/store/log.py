@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -31,7 +32,8 @@ TIMEOUT = 2.0
 _HEADER_ROOM = KIB
 _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
-_DENSE_GAP = 50
+# One read lets the broker scan about this many sequences, which takes it up to 40 ms.
+_SCANNED_PER_READ = 80_000
 _IDLE_POLL = 2.0
 _REPLICATION_PAUSE = 0.02
 
@@ -174,10 +176,10 @@ class Log:
         return (await self.read_on(stream, subject, after, limit))[0]
 
     async def read_on(
-        self, stream: str, subject: str, after: int, limit: int, *, dense: bool = False
+        self, stream: str, subject: str, after: int, limit: int, spacing: float = inf
     ) -> tuple[list[Entry], bool]:
-        """Also tells whether there may be more. `dense` says that the last read was dense."""
-        entries, more = await self._prefetch(stream, subject, after, limit, dense)
+        """Also tells whether there may be more. `spacing` is what `spacing_of` last gave."""
+        entries, more = await self._prefetch(stream, subject, after, limit, spacing)
         if stream in self.unreplicated and not more:
             return entries, False
         if not entries and (first := await self.next(stream, subject, after)):
@@ -185,26 +187,27 @@ class Log:
         return entries, bool(entries)
 
     async def read_all(self, stream: str, subject: str, after: int = 0) -> AsyncIterator[Entry]:
-        more, dense = True, False
+        more, spacing = True, inf
         while more:
-            entries, more = await self.read_on(stream, subject, after, 100, dense=dense)
+            entries, more = await self.read_on(stream, subject, after, 100, spacing)
             for entry in entries:
                 yield entry
-            dense, after = is_dense(after, entries), entries[-1].seq if entries else after
+            spacing, after = spacing_of(after, entries), entries[-1].seq if entries else after
 
     async def _prefetch(
-        self, stream: str, subject: str, after: int, limit: int, dense: bool
+        self, stream: str, subject: str, after: int, limit: int, spacing: float
     ) -> tuple[list[Entry], bool]:
-        # A large read of a sparse subject stalls every publisher, so it grows only when dense.
+        # A large read of a sparse subject stalls every publisher, so its size follows the spacing.
         entries: list[Entry] = []
         more = True
         while more and (room := limit - len(entries)) > 0:
-            batch = room if dense or subject == ">" else min(room, _SPARSE_BATCH)
+            fitting = max(int(_SCANNED_PER_READ / spacing), _SPARSE_BATCH)
+            batch = room if subject == ">" else min(room, fitting)
             found, more = await self._direct(stream, subject, after, batch)
             entries += found
             if not found or sum(len(e.data) for e in entries) > 4 * _READ_BYTES:
                 break
-            dense, after = is_dense(after, found), found[-1].seq
+            spacing, after = spacing_of(after, found), found[-1].seq
         return entries, more
 
     async def follow(
@@ -346,8 +349,9 @@ def _next_query(subject: str, after: int) -> dict[str, Any]:
     return {"seq": after + 1, "next_by_subj": subject}
 
 
-def is_dense(after: int, read: Sequence[Entry]) -> bool:
-    return len(read) >= _SPARSE_BATCH and read[-1].seq - after <= _DENSE_GAP * len(read)
+def spacing_of(after: int, read: Sequence[Entry]) -> float:
+    """Returns how far apart the subject's messages lie, or infinity if too few were read to say."""
+    return (read[-1].seq - after) / len(read) if len(read) >= _SPARSE_BATCH // 2 else inf
 
 
 def _in_batch(message: Message, batch: str, place: int) -> Message:

@@ -36,6 +36,10 @@ async def talks_async(ctx):
 async def blocks(ctx):
     time.sleep(ctx.trigger.json()["sleep"])
 
+async def child_blocks(ctx):
+    note(ctx, "start")
+    await asyncio.gather(blocks(ctx))
+
 async def hands_off(ctx):
     ctx.on_rollback(lambda: note(ctx, "rollback"))
     note(ctx, "start")
@@ -63,6 +67,8 @@ TOML = "".join(
         flow("commands", MANY, steps=SLEEPS),
         flow("stubborn", MANY, 'max_runtime = "4s"', webhook=KEY),
         flow("blocks", MANY, 'max_runtime = "3s"', steps=python("blocks")),
+        flow("child_blocks", MANY, 'max_runtime = "3s"', steps=python("child_blocks"), webhook=KEY),
+        flow("stays", MANY, webhook=KEY),
         flow("dies", MANY, webhook=KEY),
         flow("killed", MANY, webhook=KEY),
         flow("replies", MANY, webhook=f'{KEY}\nreply = "flow"'),
@@ -220,6 +226,23 @@ def test_a_step_that_blocks_the_loop_is_named_and_costs_the_others_no_run_time(s
     assert any(named in message for message in stack.messages(sent[0]))
 
 
+def test_a_task_of_a_step_that_blocks_the_loop_runs_out_of_time(stack):
+    trigger = stack.send("child_blocks", {"sleep": 100})
+    assert "max_runtime" in stack.settled(trigger)["lastError"]
+    assert any("blocks the event loop" in message for message in stack.messages(trigger))
+    stack.post("triggers/discard", json={"ids": [trigger]})
+
+
+def test_a_confirmed_discard_holds_though_the_worker_has_much_to_read(stack):
+    first, second = together(stack, "child_blocks", [{"key": 1, "sleep": s} for s in (2, 0)])
+    until(lambda: stack.journal("start", id=first))
+    large = [{"key": key, "sleep": 0, "pad": "x" * 60_000} for key in range(2, 22)]
+    others = [stack.send("child_blocks", script) for script in large]
+    assert stack.post("triggers/discard", json={"ids": [second]})["count"] == 1
+    assert set(statuses(stack, [first, *others])) == {"SUCCESS"}
+    assert (story(stack, second), statuses(stack, [second])) == ([], ["SKIPPED"])
+
+
 def test_only_the_cycle_that_also_kills_a_worker_alone_uses_an_attempt(stack):
     scripts = [{"key": n, "sleep": 0.3} for n in range(8)]
     scripts[3] = {"key": 3, "sleep": 0.1, "do": "die"}
@@ -267,6 +290,22 @@ def test_a_throttle_spaces_the_starts_and_when_skips_without_a_permit(stack):
 def test_many_cycles_wait_for_their_children_at_once(stack):
     assert set(statuses(stack, together(stack, "parent", [{}] * 40))) == {"SUCCESS"}
     assert len(stack.journal("commit", flow="child")) == 40
+
+
+def test_a_successor_gets_a_held_key_that_nothing_has_passed(stack):
+    (stack.folder / "broken").touch()
+    sent = [stack.send("stays", {"key": 1, "do": "fail", "while": "broken"}) for _ in range(3)]
+    assert statuses(stack, sent) == ["QUEUED"] * 3
+    (stack.folder / "broken").unlink()
+    stack.apply(TOML.replace("[flows.stays]", "[flows.heir]"))
+    assert statuses(stack, sent) == ["SUCCESS"] * 3
+
+
+def test_a_failure_keeps_no_key_waiting_for_a_fresh_worker_when_there_is_none(project):
+    stack = project(flow("orders", MANY, webhook=KEY)).up("--workers", 1)
+    stack.running(stack.send("orders", {"key": 1, "do": "hang"}))
+    assert stack.settled(stack.send("orders", {"key": 2, "do": "fail"}))["lastError"]
+    assert stack.settled(stack.send("orders", {"key": 3}))["status"] == "SUCCESS"
 
 
 def test_a_successor_never_runs_what_has_passed_a_held_key(stack):

@@ -36,8 +36,15 @@ PROJECT = (
     + url_flow("later")
 )
 OF_SCHEDULES_AND_RETENTION = {
-    *("RunDue", "TickSkipped", "RunCounted", "WebhookDeactivated", "WebhookDeleted"),
-    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff"),
+    *(
+        "RunDue",
+        "TickSkipped",
+        "TriggersSkipped",
+        "RunCounted",
+        "WebhookDeactivated",
+        "WebhookDeleted",
+    ),
+    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "TriggersSkipped"),
 }
 OF_DAMAGE_AND_OLD_DISCARDS = {"LogDamaged", "SequenceFilled", "DiscardsForgotten"}
 PLAIN_READER = """
@@ -89,6 +96,9 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     delayed = stack.called("later", delayMinutes=5)
     failed, skipped = stack.send("stops", {"do": "fail"}), stack.send("picky", {"n": 2})
     stack.settled(failed), stack.settled(skipped)
+    stack.apply(PROJECT + flow("holds", 'on_error = "hold"'))
+    held = stack.settled(stack.send("holds", {"do": "flaky", "times": 1}))["id"]
+    stack.post(f"triggers/{held}/retry")
     stack.post("triggers/discard", json={"ids": [failed, delayed, stack.parked]})
     stack.post("flows/stops/activate")
     stack.post("triggers/replay", json={"ids": [skipped], "flow": "twin"})

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.engine.world import ALWAYS, MANUAL, World
-from tidegate.project.definitions import Retry
+from tidegate.project.definitions import Retry, Schedule
 from tidegate_runner.engine import queues, window
 
 CONCURRENCY = st.sampled_from([None, 1, 3, 50])
@@ -17,13 +17,15 @@ FLOWS = st.fixed_dictionaries(
         "on_error": st.sampled_from([None, "park", "hold", "stop"]),
         "on_failure": st.sampled_from([None, "alarm"]),
         "throttle": st.sampled_from([None, None, None, "1000/s"]),
+        "schedule": st.sampled_from([None, None, None, Schedule(every="1m")]),
+        "max_cycles": st.sampled_from([5, 1000]),
     }
 )
 ACTS = st.lists(
     st.sampled_from(
         ["burst"] * 4
         + ["manual", "discard", "edit", "cancel", "retry", "activate", "deactivate"]
-        + ["kill_workers", "start_runner"]
+        + ["kill_workers", "start_runner", "lose_lease", "crowd", "use_up_plan", "tick"]
     ),
     min_size=5,
     max_size=25,
@@ -53,14 +55,19 @@ def play(seed, keyed, flow, acts):
     for number, what in enumerate(acts):
         # The first triggers have the short keys of format 1.
         act(world, what, short=number < 2)
+    world.used_up = False
     world.run(60)
-    if keyed and flow["on_error"] in (None, "hold") and world.engine.queues.active:
+    holds = keyed and flow["on_error"] in (None, "hold") and not flow["schedule"]
+    if holds and world.engine.queues.active:
         held = {world.key_of[key.first] for key in world.engine.queues.fed.keys.values()}
         assert {world.key_of[seq] for seq in world.waiting()} <= held
         assert len(held) == world.state.held, "only held keys have anything left"
     world.failures_left = dict.fromkeys(world.failures_left, 0)
     world.activate()
     world.run(60)
+    for _ in range(len(world.waiting()) if flow["schedule"] else 0):
+        world.tick()
+        world.run(5)
     ledger = world.load()
     assert (world.waiting(), ledger.size, ledger.head.base) == ([], 0, None)
     assert world.engine.is_at_rest
@@ -69,7 +76,7 @@ def play(seed, keyed, flow, acts):
     }
 
 
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(st.integers(0, 10**6), st.booleans(), FLOWS, ACTS)
 def test_keys_keep_their_order_and_each_trigger_ends_once(seed, keyed, flow, acts):
     # With so little known of each key, most of its triggers have to be read again.

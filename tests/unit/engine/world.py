@@ -18,7 +18,7 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.catalog_fold import evolve
 from tidegate.model.ledger import Ledger
 from tidegate.model.subjects import Lane
-from tidegate.project.definitions import Flow, Webhook
+from tidegate.project.definitions import Flow, General, Plan, Webhook
 from tidegate_runner.engine import orders, takeover
 from tidegate_runner.engine.engine import Engine, Outlook, Report
 from tidegate_runner.engine.moments import NEVER, Moment
@@ -60,6 +60,8 @@ class World:
         self.engine, self.reads, self.append_seconds = None, 0, None
         # These checks take time in the square of the triggers.
         self.checks_ledger = self.checks_order = True
+        # The runner's other lanes wait for workers, the plan is used up, or permits are scarce.
+        self.contended = self.used_up = self.throttled = False
         self.define(**flow)
         self.start_runner()
 
@@ -84,7 +86,7 @@ class World:
         self.catalog = evolve(self.catalog, event, self.catalog.revision + 1)
         if self.engine:
             self.engine.follow(self.catalog, self.now)
-            self.engine.queues.wake(MANUAL)
+            self.engine.queues.wake(MANUAL, self.now)
 
     def define(self, **changes):
         old = self.catalog.flows.get("orders")
@@ -105,7 +107,7 @@ class World:
         self.triggers[seq] = (queue, trigger)
         self.key_of[seq] = (key if self.keyed else None) if queue == QUEUE else "own"
         self.failures_left[seq], self.seconds[seq] = fails, seconds
-        self.engine.queues.wake(queue)
+        self.engine.queues.wake(queue, self.now)
         return seq
 
     def tick(self):
@@ -131,7 +133,19 @@ class World:
         for run in list(self.engine.runs.values()):
             self.engine.cancel(run.id, f"t{seq}", self.now)
 
-    # Crashes
+    def use_up_plan(self):
+        general = General(plan="small", plans={"small": Plan(monthly_runs=5)})
+        self.change(events.DefinitionsChanged("api", general=general))
+        self.used_up = True
+
+    # The runner's own troubles
+
+    def crowd(self):
+        self.contended = self.throttled = not self.contended
+        self.engine.yield_workers(self.now)
+
+    def lose_lease(self):
+        self.engine.cut_off(Cause.LEASE_LOST, self.now)
 
     def kill_workers(self):
         for busy in list(self.busy.values()):
@@ -157,6 +171,7 @@ class World:
         )
         runs = [[self.log[seq - 1] for seq in seqs] for seqs in ledger.runs.values()]
         for queue, until in takeover.needed(engine, runs).items():
+            engine.queues.wake(queue, self.now)
             window, before = engine.queues.windows[queue], -1
             while before < window.read < until:
                 before = window.read
@@ -164,15 +179,15 @@ class World:
         found = [{seq: self.triggers[seq][1] for seq in run[-1].running} for run in runs]
         abandoned = [takeover.Abandoned(*one, ()) for one in zip(runs, found, strict=True)]
         takeover.adopt(engine, abandoned, Cause.RUNNER_DIED, self.now)
-        engine.queues.wake(QUEUE)
-        engine.queues.wake(MANUAL)
+        engine.queues.wake(QUEUE, self.now)
+        engine.queues.wake(MANUAL, self.now)
 
     # Time
 
     def run(self, seconds):
         end = self.clock + seconds
         for _ in range(2_000_000):
-            for order in self.engine.decide(self.now, Outlook()):
+            for order in self.engine.decide(self.now, Outlook(contended=self.contended)):
                 self._carry_out(order)
             if self.engine.is_at_rest:
                 self.engine.queues.unload()
@@ -188,6 +203,9 @@ class World:
                 self.agenda.pop(0)[1]()
         raise AssertionError("the engine spins")
 
+    def _maybe(self):
+        return self.random.random() < 0.7
+
     def _later(self, act, seconds=None):
         seconds = self.random.choice((0.0005, 0.002, 0.01)) if seconds is None else seconds
         self.agenda.append((self.clock + seconds, act))
@@ -200,10 +218,17 @@ class World:
             case orders.Fetch():
                 found = {seq: self.triggers[seq][1] for seq in order.seqs}
                 self._later(lambda: engine.queues.fetched(order, found, self.now))
+            case orders.Borrow(run=run) if (
+                run.counted and self.used_up and self.random.random() < 0.7
+            ):
+                self._later(lambda: engine.admission.over_limit(run, self.now))
             case orders.Borrow(run=run):
                 self._later(lambda: run.id in engine.runs and engine.admission.lent(run, self.now))
             case orders.AskPermit(waiting=waiting):
-                self._later(lambda: engine.admission.permitted(waiting.seq, None, self.now))
+                wait = 0.02 if self.throttled and not self._maybe() else None
+                self._later(lambda: engine.admission.permitted(waiting.seq, wait, self.now))
+            case orders.Append() if order.plan and self.used_up:
+                self._later(lambda: engine.refused(self.now))
             case orders.Append():
                 self._later(lambda: self._store(order), self.append_seconds)
             case orders.Raise():

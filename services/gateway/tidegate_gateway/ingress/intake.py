@@ -30,6 +30,7 @@ from tidegate_gateway.ingress import intake_metrics
 from tidegate_gateway.ingress.admission import Admission
 from tidegate_gateway.ingress.credentials import Credentials
 from tidegate_gateway.ingress.parsing_slots import ParsingSlots
+from tidegate_gateway.ingress.wakes import Wakes
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Intake:
         self._catalog = service.catalog
         self._parsing = ParsingSlots()
         self._objects = Objects(service.log)
-        self._commit = GroupCommit(service.log, self._wake_runners)
+        self._commit = GroupCommit(service.log, Wakes(service).written)
         self._admission = Admission(self._commit.has_room)
         self._spool = service.settings.folder("spool")
         self.credentials = credentials
@@ -131,9 +132,6 @@ class Intake:
                     await self._objects.drop(event.object)
             raise
         intake_metrics.accepted(event.kind, event.webhook or event.flow).inc()
-
-    async def _wake_runners(self, queues: set[str]) -> None:
-        await signals.wake(self._log, *filter(self._catalog.current.active_lanes, queues))
 
     @contextlib.contextmanager
     def _upload(self, address: str) -> Iterator[None]:

@@ -45,27 +45,39 @@ class Admission:
         self._throttled_until = self._over_limit_until = 0.0
         self._idle_since = NEVER
         self._last_end = -NEVER
+        self._reads_when_lent = 0
 
     def follow(self, terms: Terms) -> None:
         self.terms = terms
         self._throttled_until = self._over_limit_until = 0
 
     def admit(self, now: Moment) -> None:
-        if self._queues.fed and not (self._suspects or self._queues.is_saturated):
-            self._queues.fed.bring_back()
+        fed = self._queues.fed
+        if fed and fed.aside and not (self._suspects or self._queues.is_saturated):
+            fed.bring_back()
+        if self.filling and self.filling.phase is Phase.WANTED:
+            return
         while self._may_start(now) and (pick := self._pick(now)):
             key, run = pick.key, self.filling
             if (trigger := self._queues.need(key, ahead=bool(self.runs))) is None:
                 return
             manner = verdicts.manner(key, self.terms)
-            if run and run.phase is Phase.WANTED:
-                return
             if not (run and _takes(run, manner, pick, trigger)):
                 self.close(now, cut_short=bool(run and run.manner != manner))
                 return self._open(manner, pick, trigger, now)
+            if not (run.manner.shared or run.strands or run.outcomes or self._has_read(run, now)):
+                return
             if not self._has_permit(Waiting(key.first, trigger)):
                 return
             self._add_strand(run, key, now)
+
+    def _has_read(self, run: Run, now: Moment) -> bool:
+        """A lane reads little until it has a worker, and one strand is cheaper than two."""
+        window = self._queues.windows[run.manner.queue]
+        if max(window.ready, len(window.bodies)) >= run.room:
+            return True
+        done = self._queues.reads > self._reads_when_lent or not self._queues.is_undecided(window)
+        return done or now.clock >= self._idle_since + OPEN_SECONDS
 
     def _may_start(self, now: Moment) -> bool:
         room = self.in_progress < self.terms.limit and self._bytes < _MOST_BYTES
@@ -117,7 +129,7 @@ class Admission:
         if tick.seqs:
             tick.window.drop_first(tick)
             tick.window.offer(tick, now)
-        self._queues.wake(tick.window.queue)
+        self._queues.wake_own(now)
 
     def _is_prepaid(self, key: Key) -> bool:
         """A plan counts neither a retry nor what Tidegate itself has cut off."""
@@ -145,10 +157,12 @@ class Admission:
         busy = len(self.runs) > 1 or now.clock - self._last_end < OPEN_SECONDS
         if busy and run.room > 1 and not (run.tick or run.manner.suspects):
             run.lingers_until = now.clock + OPEN_SECONDS
-        self._idle_since = now.clock
+        self._idle_since, self._reads_when_lent = now.clock, self._queues.reads
 
     def over_limit(self, run: Run, now: Moment) -> None:
         """Makes a delivery wait. Any other trigger gets a run that ends ERROR_SKIP."""
+        if run.id not in self.runs:
+            return
         self.forget(run, now)
         pick = self._queues.pick(lambda _: False)
         own = pick and (pick.tick or pick.key)
@@ -207,20 +221,21 @@ class Admission:
         self._idle_since = now.clock
         first.key.window.give_back(strand.taken, strand.ended, now)
         if not _is_fed(first.key.window):
-            self._queues.wake(first.key.window.queue)
+            self._queues.wake_own(now)
         if strand.ended < len(strand.taken):
             run.cut_short = True
             if run is self.filling:
                 self.close(now)
         if run.phase is Phase.OPEN:
-            self._recorder.announce(run, now, at_once=run.is_over and len(self.runs) == 1)
+            self._recorder.announce(run, now, at_once=False)
 
     def close_if_idle(self, now: Moment, *, contended: bool) -> None:
         run = self.filling
         if run is None or run.strands or run.phase is Phase.WANTED or self._asking:
             return
         undecided = self._queues.is_undecided(self._queues.windows[run.manner.queue])
-        if undecided and now.clock < self._idle_since + OPEN_SECONDS:
+        yields = contended and run.outcomes
+        if undecided and not yields and now.clock < self._idle_since + OPEN_SECONDS:
             return
         if contended or now.clock >= run.lingers_until or run.phase is Phase.LENT:
             self.close(now, cut_short=undecided or not self._may_start(now))
@@ -233,7 +248,7 @@ class Admission:
         self.filling, run.closed, run.lingers_until = None, True, 0
         run.cut_short |= cut_short
         if run.phase is Phase.OPEN and run.is_over:
-            self._recorder.announce(run, now, at_once=len(self.runs) == 1)
+            self._recorder.announce(run, now, at_once=False)
         elif run.is_over:
             self.forget(run, now)
 
@@ -249,10 +264,13 @@ class Admission:
         self._orders.append(GiveBack(run))
 
     def wakes_at(self, now: Moment) -> float:
-        times = [self._throttled_until, self._over_limit_until]
-        if (run := self.filling) and not run.strands:
+        times: tuple[float, ...] = (self._throttled_until, self._over_limit_until)
+        if (run := self.filling) and not run.strands and run.phase is not Phase.WANTED:
             times += (run.lingers_until, self._idle_since + OPEN_SECONDS)
-        return min((time for time in times if time > now.clock), default=NEVER)
+        soonest = NEVER
+        for time in times:
+            soonest = time if now.clock < time < soonest else soonest
+        return soonest
 
 
 def _takes(run: Run, manner: Manner, pick: Pick, trigger: TriggerEvent) -> bool:

@@ -40,6 +40,8 @@ class Report(NamedTuple):
     trouble: Cause | None = None
     # A process died during the cycle, which may have been the cycle's doing.
     crashed: bool = False
+    # Another cycle has kept this one from running for so many seconds.
+    delayed: float = 0
 
 
 class Outlook(NamedTuple):
@@ -154,19 +156,25 @@ class Engine:
             self._take(self._reports.popleft(), now)
         self._interruptions.watch(now)
         terms = self.terms
-        self.queues.active = not terms.catalog.why_inactive(terms.flow, recorder.state)
+        stopped = recorder.state.stop and terms.catalog.stop(terms.flow, recorder.state)
+        self.queues.active = not (stopped or terms.switch.off_because)
         for window in self.queues.windows.values():
-            window.wake(now)
+            if window.blocked:
+                window.wake(now)
+            if window.moved:
+                recorder.soon(now.clock + _MOVED_SECONDS)
         if outlook.may_start:
             admission.admit(now)
         admission.close_if_idle(now, contended=outlook.contended or not outlook.may_start)
-        self._send(now)
+        if admission.unsent:
+            self._send(now)
         if not recorder.in_flight and (append := self._next_append(now)):
             self._orders.append(append)
         if outlook.may_start:
             free = admission.in_progress < terms.limit and bool(self.runs or terms.shared)
             self._orders += self.queues.orders(self._wanted(outlook), free=free)
-            self._orders += recorder.to_raise(now)
+            if recorder.ledger.alarms:
+                self._orders += recorder.to_raise(now)
         orders = self._orders.copy()
         self._orders.clear()
         return orders
@@ -175,12 +183,18 @@ class Engine:
         """Returns the seconds after which to decide again, even if nothing has happened."""
         if self._reports and not self.recorder.is_full:
             return 0
-        times = [self.recorder.wakes_at(now), self.admission.wakes_at(now)]
-        times.append(self._interruptions.wakes_at)
-        times.append(NEVER if self.recorder.in_flight else self._confirm_at)
-        retries = (window.wakes_at for window in self.queues.windows.values())
-        retry = min(filter(None, retries), default=NEVER) - now.time.timestamp()
-        return min(min(times) - now.clock, retry)
+        confirm = NEVER if self.recorder.in_flight else self._confirm_at
+        soonest = min(self.recorder.wakes_at(now), self.admission.wakes_at(now), confirm)
+        wait = min(soonest, self._interruptions.wakes_at) - now.clock
+        for window in self.queues.windows.values():
+            if window.blocked and (retry := window.wakes_at):
+                wait = min(wait, retry - now.time.timestamp())
+        return wait
+
+    @property
+    def waits_for_a_worker(self) -> bool:
+        filling = self.admission.filling
+        return len(self.runs) == 1 and filling is not None and filling.phase is Phase.WANTED
 
     @property
     def is_at_rest(self) -> bool:
@@ -190,12 +204,14 @@ class Engine:
 
     def _wanted(self, outlook: Outlook) -> int:
         """Returns how many triggers to have at hand. A lane that waits for a worker wants none."""
-        if not any(run.phase is not Phase.WANTED for run in self.runs.values()):
+        if not self.runs or self.waits_for_a_worker:
             return 0
         if self.terms.shared:
             return max(self.terms.limit // 2, MAX_CYCLES)
+        if not outlook.contended:
+            return MAX_CYCLES
         filling = self.admission.filling
-        return (filling.room if filling else 0) if outlook.contended else MAX_CYCLES
+        return filling.room if filling and not (filling.strands or filling.outcomes) else 0
 
     def _send(self, now: Moment) -> None:
         admission = self.admission
@@ -228,9 +244,8 @@ class Engine:
     def _next_append(self, now: Moment) -> Append | None:
         recorder = self.recorder
         if now.clock >= self._confirm_at:
-            self._confirm_at, recorder.due = NEVER, 0
-        if any(window.moved for window in self.queues.windows.values()):
-            recorder.soon(now.clock + _MOVED_SECONDS)
+            self._confirm_at = NEVER
+            recorder.announce_all()
         starting = [run for run in self.admission.unsent if run.phase is Phase.LENT]
         # Starts and progress take turns, so that neither can starve the other.
         first = self._started_last or self.admission.careful or not starting
@@ -255,8 +270,13 @@ class Engine:
         return self.recorder.progress(runs, now)
 
     def _take(self, report: Report, now: Moment) -> None:
-        strand, ended, over, trouble, crashed = report
+        strand, ended, over, trouble, crashed, delayed = report
         run, current = strand.run, strand.current
+        if delayed and strand.began is not None:
+            strand.began += delayed
+        if strand.cause is Cause.OVERTIME and trouble is Cause.WORKER_DIED:
+            # It never got to hear of its interruption, so the time may have been another's.
+            strand.cause = None
         if current and ended:
             cause = None
             if ended.error or ended.interrupted:
@@ -328,11 +348,11 @@ class Engine:
             ended = run.failed or run.cause is Cause.CANCELLED or self.admission.tick_room <= 0
             left = fed and run.cut_short and (fed.top() or self.queues.is_undecided(fed))
             if (left or (fed and fed.wakes_at)) and not ended:
-                return recorder.change(prepaid=run.tick.last)
+                recorder.change(prepaid=run.tick.last)
+                return
             self.admission.pass_tick(run.tick, now)
             if went_well and run.trigger.sets_last_runtime:
                 recorder.change(last_runtime=run.actual_runtime)
         delivered = went_well and not retried and run.started and run.started.kind == "webhook"
         if delivered and self.queues.active and (recorder.state.failed_runs or recorder.state.stop):
             recorder.change(failed_runs=0, stop=None)
-        return None

@@ -72,4 +72,5 @@ class Interruptions:
 
     @property
     def wakes_at(self) -> float:
-        return min([self._scan_at if self._runs else NEVER, *map(self._fires_at, self._doomed)])
+        scan = self._scan_at if self._runs else NEVER
+        return min(scan, *map(self._fires_at, self._doomed)) if self._doomed else scan

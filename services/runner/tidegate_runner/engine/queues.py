@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tidegate.model import subjects
 from tidegate.model.catalog import ignores_switch
 from tidegate.model.events import TriggerEvent
 from tidegate.model.ledger import Ledger
@@ -14,7 +13,7 @@ from tidegate_runner.engine.terms import Terms
 from tidegate_runner.engine.window import CACHE_BYTES, KNOWN_PER_KEY, Key, Waiting, Window
 
 # A lane without a worker reads only this many triggers, since thousands of lanes may wait for one.
-_FIRST_READ = 8
+_FIRST_READ = 1
 
 
 class Pick(NamedTuple):
@@ -36,23 +35,38 @@ class Queues:
         self._fetching = False
         self._tick: Key | None = None
         self.active = False
+        self.reads = 0
 
     def follow(self, terms: Terms, now: Moment) -> None:
-        self._terms, state, stored = terms, self._ledger.head.state, self._ledger.keys
-        for queue in (*terms.queues, *stored):
-            if queue not in self.windows:
-                read = terms.catalog.read(terms.flow, state, queue)
-                self.windows[queue] = Window(queue, read, stored.get(queue, {}))
+        self._terms = terms
         for window in self.windows.values():
             window.follow(terms, now)
-        self.fed = self.windows[terms.fed] if terms.fed else None
-        self._own = [self.windows[queue] for queue in terms.queues if queue != terms.fed]
+        for queue in self._ledger.keys:
+            self._window(queue, now)
+        self.fed = self._window(terms.fed, now) if terms.fed else None
         self._unread.update(filter(None, [terms.fed]))
+        self._own = []
+        if any(queue in self.windows for queue in terms.own):
+            self.wake_own(now)
 
-    def wake(self, queue: str) -> None:
+    def _window(self, queue: str, now: Moment) -> Window:
+        if queue not in self.windows:
+            terms, ledger = self._terms, self._ledger
+            read = terms.catalog.read(terms.flow, ledger.head.state, queue)
+            self.windows[queue] = Window(queue, read, ledger.keys.get(queue, {}))
+            self.windows[queue].follow(terms, now)
+        return self.windows[queue]
+
+    def wake(self, queue: str, now: Moment) -> None:
+        if queue in self._terms.own:
+            self.wake_own(now)
+        else:
+            self._unread.add(queue)
+
+    def wake_own(self, now: Moment) -> None:
         """A flow's own queues are one key, so its oldest trigger is only known from all of them."""
-        own = subjects.queue_kind(queue) != "webhook"
-        self._unread.update([window.queue for window in self._own] if own else [queue])
+        self._own = self._own or [self._window(queue, now) for queue in self._terms.own]
+        self._unread.update(self._terms.own)
 
     def pick(self, may_deliver: Callable[[Key], bool]) -> Pick | None:
         """Returns the key whose trigger is the oldest that may start."""
@@ -125,7 +139,7 @@ class Queues:
         if fetch := self._fetch:
             self._fetch = None
             yield fetch
-        for window in self._own:
+        for window in self._own if self._unread else ():
             if self._may_read(window):
                 yield from self._read(window, _FIRST_READ)
         if (fed := self.fed) is None or not self._is_open(fed):
@@ -152,6 +166,7 @@ class Queues:
     ) -> None:
         """`until` is the last sequence that was read, and `more` says that others may follow."""
         window = self.windows[read.queue]
+        self.reads += 1
         self._reading.discard((read.queue, bool(read.again)))
         if read.again:
             # If the queue ends early, it has lost triggers that had been read before.

@@ -28,6 +28,7 @@ from tidegate_runner.protocol import MAX_UNRECORDED_SECONDS
 
 # Cycles that end within this time share an append.
 SHARING_SECONDS = 0.025
+_QUIET_SECONDS = 0.15
 # An atomic batch holds up to 1,000 messages. A parked trigger counts for several, as it is large.
 _MOST_EVENTS, _PARKED_WEIGHT = 300, 3
 # More step times could take RunFinished over an event's 1 MiB. RunProgressed has them already.
@@ -46,6 +47,8 @@ class Recorder:
         self.due = NEVER
         self.in_flight: Append | None = None
         self._runs: dict[Run, None] = {}
+        # In these runs only cycles have begun, which most often end before that is worth storing.
+        self._quiet: dict[Run, float] = {}
         self._skips: list[TriggersSkipped] = []
         self._parked: list[TriggerParked] = []
         self._judged: list[Judged] = []
@@ -64,16 +67,32 @@ class Recorder:
 
     def announce(self, run: Run, now: Moment, *, at_once: bool) -> None:
         """Has the log say which of the run's cycles are in progress, or that it has ended."""
-        # While a run waits for further triggers, its news waits for its RunFinished.
-        self.soon(now.clock if at_once else max(now.clock + SHARING_SECONDS, run.lingers_until))
-        self._runs[run] = None
+        if at_once or run.is_over:
+            # The ends of runs share an append if outcomes of other runs have to go with it anyway.
+            alone = at_once or self._runs.keys() <= {run}
+            self.soon(now.clock if alone else now.clock + SHARING_SECONDS)
+            self._runs[run] = None
+            self._quiet.pop(run, None)
+        elif run not in self._runs:
+            self._quiet.setdefault(run, now.clock + _QUIET_SECONDS)
+
+    def announce_all(self) -> None:
+        self._runs |= dict.fromkeys(self._quiet)
+        self._quiet, self.due = {}, 0
+
+    @property
+    def _quiet_due(self) -> float:
+        return next(iter(self._quiet.values()), NEVER)
 
     def note(
         self, run: Run, trigger: TriggerEvent, outcome: Outcome, step: str, now: Moment
     ) -> None:
         run.outcomes.append(outcome)
         self._since = min(self._since, now.clock)
-        self.announce(run, now, at_once=False)
+        self._runs[run] = None
+        self._quiet.pop(run, None)
+        # While a run waits for further triggers, its outcomes wait for its RunFinished.
+        self.soon(max(now.clock + SHARING_SECONDS, run.lingers_until))
         if trigger.reply_to or trigger.traceparent:
             self._judged.append(Judged(run, trigger, outcome, step))
         if outcome.parked:
@@ -97,6 +116,8 @@ class Recorder:
         return now.clock - min(self._since, self._sent_since) >= MAX_UNRECORDED_SECONDS
 
     def is_due(self, now: Moment) -> bool:
+        if self._quiet_due <= now.clock:
+            self.announce_all()
         return self.due <= now.clock or self.is_full
 
     # Alarms
@@ -122,7 +143,7 @@ class Recorder:
 
     def wakes_at(self, now: Moment) -> float:
         again = self._raise_at if self.ledger.alarms and self._raise_at > now.clock else NEVER
-        return NEVER if self.in_flight else min(self.due, again)
+        return NEVER if self.in_flight else min(self.due, self._quiet_due, again)
 
     # Appends
 
@@ -202,16 +223,19 @@ class Recorder:
         return {"flow": flow, "flow_id": flow_id, "lane_number": number}
 
     def _state_and_changes(self) -> tuple[LaneState, Changes]:
-        places, read, keys = dict(self.state.places), dict[str, int](), {}
+        places, keys = dict(self.state.places), {}
+        read, finished = dict[str, int](), dict[str, int]()
         for queue, window in self._queues.windows.items():
             place, settled = window.positions()
             places |= {queue: place} if place else {}
             read |= {queue: settled} if settled > place else {}
+            last = max(window.finished, self.state.finished.get(queue, 0))
+            finished |= {queue: last} if last > place else {}
             if changed := window.changes(self.ledger.keys.get(queue, {})):
                 keys[queue] = changed
         held = len(self._queues.fed.held) if self._queues.fed else 0
         revision = max(self.state.revision, self.ledger.head.state.revision)
-        self.change(places=places, read=read, held=held, revision=revision)
+        self.change(places=places, read=read, finished=finished, held=held, revision=revision)
         return self.state, Changes(keys, self._alarms)
 
     def _size_after(self, changes: Changes) -> int:

@@ -23,6 +23,7 @@ class Terms:
         webhook = catalog.webhook_of(flow)
         # This is the queue by which the flow's webhook feeds the lane.
         self.fed = self.queues[0] if webhook else None
+        self.own = self.queues[1:] if webhook else self.queues
         self.keyed = bool(webhook and webhook.definition.key)
         # The cycles of such a flow share a worker.
         self.shared = flow.definition.concurrency is not None

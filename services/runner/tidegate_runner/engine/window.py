@@ -63,6 +63,7 @@ class Window:
         self.read = read
         # Only this much of `read` is stored, so that triggers read ahead need no entries.
         self._settled = read
+        self.finished = 0
         self.keys: dict[str, Key] = {}
         self.bodies: dict[int, TriggerEvent] = {}
         self.bytes = 0
@@ -77,7 +78,7 @@ class Window:
         self.moved = False
         self._lagging: set[str] = set()
         self._ready: list[tuple[int, str]] = []
-        self._aside: list[tuple[int, str]] = []
+        self.aside: list[tuple[int, str]] = []
         self._asleep: list[tuple[float, str]] = []
         self._changed: set[str] = set()
         for name, entry in stored.items():
@@ -99,7 +100,7 @@ class Window:
         # In such a queue each trigger is a key of its own, and none passes an earlier one.
         self.strict = self.queue != terms.fed or not (terms.keyed or terms.shared)
         self.read = max(self.read, terms.flow.places.get(self.queue, 0))
-        self._ready, self._aside, self._asleep = [], [], []
+        self._ready, self.aside, self._asleep = [], [], []
         self.blocked, self.held, self.needy = set(), set(), set()
         for key in list(self.keys.values()):
             self.offer(key, now)
@@ -227,11 +228,11 @@ class Window:
         return key if current and entry[1] not in self.blocked else None
 
     def set_top_aside(self) -> None:
-        self._aside.append(heappop(self._ready))
+        self.aside.append(heappop(self._ready))
 
     def bring_back(self) -> None:
-        while self._aside:
-            heappush(self._ready, self._aside.pop())
+        while self.aside:
+            heappush(self._ready, self.aside.pop())
 
     def take(
         self, first: Key, most: int, fits: Callable[[TriggerEvent], bool], *, any_key: bool
@@ -303,7 +304,7 @@ class Window:
 
     def drop_first(self, key: Key) -> None:
         self._uncache(key.seqs[0])
-        self.finish(key)
+        self._pass_first(key)
         self.moved = True
 
     @property
@@ -323,6 +324,10 @@ class Window:
 
     def finish(self, key: Key) -> None:
         """Makes the key's first trigger final."""
+        self.finished = max(self.finished, key.seqs[0])
+        self._pass_first(key)
+
+    def _pass_first(self, key: Key) -> None:
         self._settled = max(self._settled, key.seqs.pop(0))
         self._changed.add(key.name)
         if key.failure:

@@ -19,7 +19,7 @@ from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.lanes.responder import Responder
 from tidegate_runner.lanes.run_log import RunLog
-from tidegate_runner.lanes.strand_listener import Post, StrandListener, Ways
+from tidegate_runner.lanes.strand_listener import Callbacks, Loan, StrandListener
 from tidegate_runner.lanes.surroundings import Surroundings
 from tidegate_runner.pool.pool import Claim, Request
 from tidegate_runner.pool.worker_process import WorkerProcess
@@ -50,7 +50,7 @@ class Crew:
         self._spawn = spawn
         self._now = now
         self._requests: dict[Run, Request | asyncio.Task[None]] = {}
-        self._posts: dict[Run, Post] = {}
+        self._loans: dict[Run, Loan] = {}
         self._leaving: list[Run] = []
         self._listeners: dict[Strand, StrandListener] = {}
         self._printed: set[RunLog] = set()
@@ -104,7 +104,7 @@ class Crew:
         job = _job(run, self._engine.recorder.state, around)
         output = RunLog(around.log, lane, run.id, around.masks.covering(run.terms.catalog.secrets))
         worker, responder = request.lent.result(), Responder(around.log)
-        self._posts[run] = Post(worker, request.claim, job, output, responder, time.monotonic())
+        self._loans[run] = Loan(worker, request.claim, job, output, responder, time.monotonic())
         self._step_soon()
 
     def _give_back(self, run: Run) -> None:
@@ -115,16 +115,20 @@ class Crew:
             self._around.pool.give_back(request.lent.result())
         if request:
             self._holdup.set(None)
-        if post := self._posts.get(run):
-            self._around.pool.give_back(post.worker)
+        if loan := self._loans.get(run):
+            self._around.pool.give_back(loan.worker)
             # Its last outcomes are still to be stored, and their senders to be answered.
-            self._leaving.append(run) if run.outcomes else self._posts.pop(run)
+            if run.outcomes:
+                self._leaving.append(run)
+            else:
+                del self._loans[run]
 
     def check_worker(self, now: Moment) -> None:
         """Closes the run that is filling if its worker must get no more."""
         run = self._engine.admission.filling
-        post = self._posts.get(run) if run else None
-        if post and not self._around.pool.suits(post.worker, post.claim):
+        # A worker that the flow has to itself matters only between two strands.
+        loan = self._loans.get(run) if run and (run.manner.shared or not run.strands) else None
+        if loan and not self._around.pool.suits(loan.worker, loan.claim):
             self._engine.admission.close(now, cut_short=True)
 
     def report_long_wait(self) -> None:
@@ -140,23 +144,23 @@ class Crew:
             self._holdup.set(Trouble("cannot get a worker", cause, advice, True, lane.subject))
 
     def _start(self, run: Run, strands: list[Strand]) -> None:
-        post, assignments = self._posts[run], []
-        if not post.worker.is_usable:
+        loan, assignments = self._loans[run], []
+        if not loan.worker.is_usable:
             for strand in strands:
                 self._report(Report(strand, over=True, trouble=Cause.WORKER_DIED))
             return
         for strand in strands:
             number = next(_numbers)
-            listener = StrandListener(number, strand, post, self._around, self._ways)
-            self._listeners[strand] = post.worker.strands[number] = listener
+            listener = StrandListener(number, strand, loan, self._around, self._callbacks)
+            self._listeners[strand] = loan.worker.strands[number] = listener
             taken = strand.taken if strand.halted_at is None else strand.taken[:1]
             attempts = [_attempt(one.key.failure, one.seq) for one in taken]
             assignments.append(Assignment(number, [one.trigger for one in taken], attempts))
-        post.worker.send(Work(post.job, assignments))
+        loan.worker.send(Work(loan.job, assignments))
 
     @cached_property
-    def _ways(self) -> Ways:
-        return Ways(self._report, self._note_output, self._around.service.spawn)
+    def _callbacks(self) -> Callbacks:
+        return Callbacks(self._report, self._note_output, self._around.service.spawn)
 
     def _report(self, report: Report) -> None:
         if report.over:
@@ -186,23 +190,23 @@ class Crew:
             await self._write_output()
 
     async def after(self, append: orders.Append) -> None:
-        owed = [(self._posts.get(one.run), one) for one in append.judged]
+        owed = [(self._loans.get(one.run), one) for one in append.judged]
         for run in self._leaving:
-            del self._posts[run]
+            del self._loans[run]
         self._leaving.clear()
-        for post, (_, trigger, outcome, step) in owed:
-            if post and trigger.reply_to:
-                await post.responder.settle(trigger, outcome, step)
+        for loan, (_, trigger, outcome, step) in owed:
+            if loan and trigger.reply_to:
+                await loan.responder.settle(trigger, outcome, step)
 
     async def abandon(self) -> None:
         """Returns once no cycle of the lane is in progress any more."""
         self._step_soon = lambda: None
-        workers: set[WorkerProcess] = {one.post.worker for one in self._listeners.values()}
+        workers: set[WorkerProcess] = {one.loan.worker for one in self._listeners.values()}
         for worker in workers:
-            worker.kill()
+            worker.dismiss()
         while self._listeners:
             await asyncio.sleep(0.01)
-        for run in {*self._requests, *self._posts} - set(self._leaving):
+        for run in {*self._requests, *self._loans} - set(self._leaving):
             self._give_back(run)
 
 

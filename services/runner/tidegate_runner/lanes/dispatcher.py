@@ -49,7 +49,11 @@ class Dispatcher:
     def on_forwarded_wake(self, signal: Wake) -> None:
         for queue in signal.queues:
             for loop in self._fed_by(queue):
-                loop.poke() if loop.owner else loop.wake(queue)
+                # It is not passed on again, or two runners could do that for ever.
+                if loop.owner:
+                    loop.poke()
+                else:
+                    loop.wake(queue)
 
     def on_cancel(self, _: Message) -> None:
         async def heed() -> None:

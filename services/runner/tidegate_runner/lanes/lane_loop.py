@@ -50,7 +50,8 @@ class LaneLoop:
 
     def wake(self, queue: str) -> None:
         self._woken.add(queue)
-        self.poke()
+        if not (self.engine and self.engine.waits_for_a_worker):
+            self.poke()
 
     def poke(self) -> None:
         """Has the lane looked at. Another runner may have worked it while it was at rest."""
@@ -141,7 +142,7 @@ class LaneLoop:
             return
         self._reader.follow_catalog()
         while self._woken:
-            engine.queues.wake(self._woken.pop())
+            engine.queues.wake(self._woken.pop(), moment)
         self._crew.check_worker(moment)
         for order in engine.decide(moment, Outlook(around.may_start, around.pool.is_contended)):
             self._carry_out(engine, order)
@@ -204,7 +205,8 @@ class LaneLoop:
         await self._crew.after(append)
         run_metrics.note(append.events)
         for run, trigger, outcome, _ in append.judged:
-            step_spans.emit(run.started, trigger, outcome) if run.started else None
+            assert run.started
+            step_spans.emit(run.started, trigger, outcome)
         state = append.events[-1].state
         if state.held > before.state.held or (state.stop and state.stop != before.state.stop):
             await signals.send(around.log, subjects.FAILED, LaneFailed(self.lane))

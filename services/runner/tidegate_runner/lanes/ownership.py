@@ -86,11 +86,11 @@ async def take_over(
     log, ledger = around.log, engine.recorder.ledger
     runs = [events async for events in lanes.open_runs(log, ledger)]
     for queue, until in takeover.needed(engine, runs).items():
+        engine.queues.wake(queue, now())
         window, before = engine.queues.windows[queue], -1
         while before < window.read < until:
             before = window.read
             await reader.carry_out(Read(queue, window.read_from, KNOWN_PER_KEY))
-        engine.queues.wake(queue)
     abandoned = []
     for events in runs:
         run_id, found = events[0].run_id, await reader.fetch(events[-1].running)

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 
 from tidegate.basics import ranges
-from tidegate.model import subjects
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import TriggerEvent
 from tidegate.store import streams
-from tidegate.store.log import is_dense
+from tidegate.store.log import spacing_of
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
@@ -21,7 +21,7 @@ class Reader:
         self._around = around
         self._engine = engine
         self._now = now
-        self._dense: set[str] = set()
+        self._spacing: dict[str, float] = {}
 
     async def carry_out(self, order: Read | Fetch) -> None:
         if isinstance(order, Fetch):
@@ -40,10 +40,10 @@ class Reader:
         around, queue, until, found = self._around, read.queue, read.after, []
         async with around.reading:
             entries, more = await around.log.read_on(
-                streams.TRIGGERS, queue, read.after, read.limit, dense=queue in self._dense
+                streams.TRIGGERS, queue, read.after, read.limit, self._spacing.get(queue, inf)
             )
-        if entries:
-            (self._dense.add if is_dense(read.after, entries) else self._dense.discard)(queue)
+        if (spacing := spacing_of(read.after, entries)) < inf:
+            self._spacing[queue] = spacing
         for entry in entries:
             if isinstance(event := entry.decode(), TriggerEvent):
                 found.append(Waiting(entry.seq, event))
@@ -70,7 +70,7 @@ class Reader:
     def wake_own(self) -> None:
         terms = self._engine.terms
         if terms.fed is None or terms.flow.id in self._around.with_own_triggers:
-            self._engine.queues.wake(subjects.manual_queue(terms.flow.id))
+            self._engine.queues.wake_own(self._now())
 
     def _is_wanted(self, queue: str, seq: int) -> bool:
         flow_id = self._engine.terms.flow.id

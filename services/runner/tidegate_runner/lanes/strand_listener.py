@@ -40,8 +40,8 @@ from tidegate_runner.protocol import (
 _SIGNAL_LAG_SECONDS = 0.2
 
 
-class Post(NamedTuple):
-    """Holds what the strands of one run share."""
+class Loan(NamedTuple):
+    """Holds a run's worker, and all else that its strands share."""
 
     worker: WorkerProcess
     claim: Claim
@@ -51,23 +51,23 @@ class Post(NamedTuple):
     since: float
 
 
-class Ways(NamedTuple):
+class Callbacks(NamedTuple):
     report: Callable[[Report], None]
     printed: Callable[[RunLog], None]
     spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 
 class StrandListener:
-    __slots__ = ("_around", "_asked", "_ended", "_last", "_number", "_strand", "_ways", "post")
+    __slots__ = ("_around", "_asked", "_callbacks", "_ended", "_last", "_number", "_strand", "loan")
 
     def __init__(
-        self, number: int, strand: Strand, post: Post, around: Surroundings, ways: Ways
+        self, number: int, strand: Strand, loan: Loan, around: Surroundings, callbacks: Callbacks
     ) -> None:
-        self.post = post
+        self.loan = loan
         self._number = number
         self._strand = strand
         self._around = around
-        self._ways = ways
+        self._callbacks = callbacks
         # The engine may hear of a cycle's end a little later, so they are counted here too.
         self._ended = 0
         self._last: Ended | None = None
@@ -78,15 +78,15 @@ class StrandListener:
         return self._strand.taken[min(self._ended, len(self._strand.taken) - 1)]
 
     def carry_out(self, order: orders.Confirm | orders.Halt | orders.Interrupt) -> None:
-        worker = self.post.worker
+        worker = self.loan.worker
         match order:
             case orders.Confirm():
                 worker.send(protocol.Recorded(self._number, order.cycles))
             case orders.Halt():
-                worker.send(protocol.Halt(self._number))
+                worker.halt(self._number)
             case orders.Interrupt(cause=Cause.LEASE_LOST):
-                worker.kill()
-            case orders.Interrupt() if self.post.job.shared:
+                worker.dismiss()
+            case orders.Interrupt() if self.loan.job.shared:
                 worker.interrupt(self._number)
             case orders.Interrupt():
                 worker.interrupt_only_cycle()
@@ -98,33 +98,32 @@ class StrandListener:
             case Done():
                 self._finish(Report(self._strand, over=True))
             case Printed():
-                self.post.output.add(message, self._current.seq)
-                self._ways.printed(self.post.output)
+                self.loan.output.add(message, self._current.seq)
+                self._callbacks.printed(self.loan.output)
             case Responded():
                 trigger = self._current.trigger
-                self._ways.spawn(self.post.responder.respond(trigger, message.response))
+                self._callbacks.spawn(self.loan.responder.respond(trigger, message.response))
             case PayloadWanted() | ChildAsked():
-                self._asked = self._ways.spawn(self._answer(message))
+                self._asked = self._callbacks.spawn(self._answer(message))
 
     def delayed(self, seconds: float) -> None:
-        if self._strand.began is not None:
-            self._strand.began += seconds
+        self._callbacks.report(Report(self._strand, delayed=seconds))
 
     def _cycle_ended(self, ended: Ended) -> None:
-        post, trouble = self.post, None
-        post.worker.worked += (ended.finished_at - ended.started_at).total_seconds()
+        loan, trouble = self.loan, None
+        loan.worker.worked += (ended.finished_at - ended.started_at).total_seconds()
         if ended.error or ended.interrupted:
-            ended = replace(ended, error=ended.error and post.output.error(ended.error))
-            trouble = self._around.trouble_since(post.since)
+            ended = replace(ended, error=ended.error and loan.output.error(ended.error))
+            trouble = self._around.trouble_since(loan.since)
         if ended.raised:
-            self._around.pool.renewals.failed(post.claim.flow_id)
+            self._around.pool.renewals.failed(loan.claim.flow_id)
         self._ended, self._last = self._ended + 1, ended
-        self._ways.report(Report(self._strand, ended, trouble=trouble))
+        self._callbacks.report(Report(self._strand, ended, trouble=trouble))
 
     def _finish(self, report: Report) -> None:
         if self._asked:
             self._asked.cancel()
-        self._ways.report(report)
+        self._callbacks.report(report)
 
     def died(self, death: Died) -> None:
         # A service manager signals every process, and may reach the runner a moment later.
@@ -132,21 +131,20 @@ class StrandListener:
         asyncio.get_running_loop().call_later(lag, self._report_death, death)
 
     def _report_death(self, death: Died) -> None:
-        strand, post, last = self._strand, self.post, self._last
+        strand, loan, last = self._strand, self.loan, self._last
         if self._ended == len(strand.taken) or (last and (last.error or last.interrupted)):
             return self._finish(Report(strand, over=True))
         if death.alone and death.output:
-            post.output.add_last_words(death.output, self._current.seq)
-            self._ways.printed(post.output)
+            loan.output.add_last_words(death.output, self._current.seq)
+            self._callbacks.printed(loan.output)
         began = last.finished_at if last else datetime.now(UTC) - self._age()
         error = f"the step's process {describe_exit(death.code)}"
         ended = Ended(self._number, began, datetime.now(UTC), error=error)
-        trouble, crashed = self._around.trouble_since(post.since), False
+        trouble, crashed = self._around.trouble_since(loan.since), False
         # Among others, a cycle is at fault only if it would not stop. Else it runs again.
-        had_it = not post.job.shared or (death.alone and (strand.cause or not post.claim.shared))
+        had_it = not loan.job.shared or (death.alone and (strand.cause or not loan.claim.shared))
         if not (trouble or had_it or self._number in death.stubborn):
-            trouble, crashed = Cause.WORKER_DIED, not death.stubborn
-            strand.cause = None if strand.cause is Cause.OVERTIME else strand.cause
+            trouble, crashed = Cause.WORKER_DIED, death.unexplained
         return self._finish(Report(strand, ended, True, trouble, crashed))
 
     def _age(self) -> timedelta:
@@ -155,8 +153,8 @@ class StrandListener:
     async def _answer(self, question: PayloadWanted | ChildAsked) -> None:
         if isinstance(question, ChildAsked):
             result = await self._around.children.start(question.wanted)
-            return self.post.worker.send(ChildAnswered(self._number, result))
+            return self.loan.worker.send(ChildAnswered(self._number, result))
         read, body = partial(Objects(self._around.log).get, question.name), None
         with contextlib.suppress(Gone):
             body = await persist("read a large body", read, holds_triggers=True)
-        return self.post.worker.send(Payload(self._number, body))
+        return self.loan.worker.send(Payload(self._number, body))

@@ -28,7 +28,7 @@ class Code:
         self._release = Path(os.path.realpath(project))
         files = python_files.read(self._release)
         self.digest = python_files.digest(files)
-        self.descriptor = _nameless_file()
+        self.descriptor = nameless_file()
         weakref.finalize(self, os.close, self.descriptor)
         with open(self.descriptor, "wb", closefd=False) as file:
             file.write(msgspec.msgpack.encode(PackedCode(files, own_modules.names())))
@@ -42,10 +42,10 @@ class Code:
         return (self.digest, self._release) == (other.digest, other._release)
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     if sys.platform == "linux":
         # The file is in memory, so that a full disk keeps no step from running.
-        return os.memfd_create("tidegate-code")
+        return os.memfd_create("tidegate")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

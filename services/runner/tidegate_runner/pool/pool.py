@@ -28,7 +28,7 @@ _IDLE_SECONDS = 60
 _SOLITUDE_SECONDS = 10
 # While others wait, a shared worker takes no new run for a time, so that it can become free.
 _DRAINING_SECONDS, _DRAINS_EVERY = 2.0, 4.0
-_MOST_RENEWED = 2
+_MOST_RENEWING = 3
 
 
 class Claim(NamedTuple):
@@ -129,9 +129,11 @@ class Pool:
         return worker.marked.by <= claim.owners and not self._is_stale(worker, claim.flow_id)
 
     def _is_stale(self, worker: WorkerProcess, flow_id: str) -> bool:
-        # Long cycles keep a replaced worker busy, so only few may be on their way out.
-        if worker in self._loans and self._held[flow_id] > _MOST_RENEWED:
-            return False
+        if loan := self._loans.get(worker):
+            # Long cycles can keep it busy, and the flow's other keys must not wait for those.
+            few = self._held[flow_id] < min(self._share, _MOST_RENEWING)
+            if loan.claim.shared and not (few and len(self._loans) < self._size):
+                return False
         since = self.renewals.fresh_since(flow_id, time.monotonic())
         return worker.flows.get(flow_id, since) < since
 
@@ -235,8 +237,9 @@ class Pool:
 
     def _lend(self, request: Request) -> bool:
         claim = request.claim
-        # The worker that was used last most likely has the flow's modules imported.
-        idle = next((one for one in reversed(self._idle) if self.suits(one[0], claim)), None)
+        # A worker that has run the flow has its modules imported, and one used lately may have.
+        known = sorted(self._idle, key=lambda one: claim.flow_id in one[0].flows)
+        idle = next((one for one in reversed(known) if self.suits(one[0], claim)), None)
         if idle is None:
             return False
         self._idle.remove(idle)

@@ -15,13 +15,14 @@ from tidegate.basics.processes import descendants, kill_group, kill_tree
 from tidegate.basics.units import MIB
 from tidegate.service.warden import Warden
 from tidegate_runner import protocol
-from tidegate_runner.pool.codebase import Loadout, step_environment
+from tidegate_runner.pool.codebase import Loadout, nameless_file, step_environment
 from tidegate_runner.protocol import (
     Delayed,
     Done,
     Frames,
     FromStrand,
     Halt,
+    HaltCount,
     Heard,
     Interrupt,
     Marked,
@@ -44,8 +45,10 @@ class Died(NamedTuple):
     output: str
     # No other strand was in the worker.
     alone: bool
-    # The worker was killed because of these strands, which would not stop.
+    # The runner killed the worker because of these strands, which would not stop.
     stubborn: frozenset[int]
+    # It died by itself, or was killed for not answering. Any of its cycles may be the cause.
+    unexplained: bool
 
 
 class Listener(Protocol):
@@ -59,7 +62,7 @@ class Listener(Protocol):
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, loadout: Loadout, warden: Warden, output: int) -> None:
+    def __init__(self, loadout: Loadout, warden: Warden, output: int, halts: HaltCount) -> None:
         self.loadout = loadout
         self.alive = True
         # Each flow that it has run has the time of the first loan here, by its id.
@@ -71,6 +74,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self.on_untied: Callable[[Printed], None] = lambda line: None
         self._warden = warden
         self._output = output
+        self._halts = halts
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
         self._children: list[psutil.Process] = []
         self._loop = asyncio.get_running_loop()
@@ -78,24 +82,25 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         # These strands are past their time for rollback, and these are known to be at fault.
         self._overdue: set[int] = set()
         self._heard: set[int] = set()
-        self._doomed = self._exited = self._drained = self._death_reported = False
+        self._doomed = self._dismissed = self._killed = False
+        self._exited = self._drained = self._death_reported = False
 
     @classmethod
     async def start(
         cls, loadout: Loadout, warden: Warden, lock: int, memory_limit: int
     ) -> "WorkerProcess":
-        reading, writing = os.pipe()
-        worker, code = cls(loadout, warden, reading), loadout.code
+        (reading, writing), halts = os.pipe(), nameless_file()
+        worker, code = cls(loadout, warden, reading, HaltCount(halts)), loadout.code
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: worker,
                 # -P keeps a project file named like a standard module from breaking the start.
                 *(sys.executable, "-P", "-m", "tidegate_runner.worker.main"),
-                *(str(code.descriptor), str(reading), str(memory_limit)),
+                *map(str, (code.descriptor, reading, halts, memory_limit)),
                 stderr=writing,
                 cwd=code.folder,
                 env=step_environment(loadout.hidden),
-                pass_fds=(code.descriptor, reading, lock),
+                pass_fds=(code.descriptor, reading, halts, lock),
                 start_new_session=True,
             )
         except OSError:
@@ -103,6 +108,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             raise
         finally:
             os.close(writing)
+            os.close(halts)
         if (last_words := await worker._ready) is not None:
             raise OSError(f"a worker ended as it started: {last_words}")
         return worker
@@ -115,6 +121,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
         if self.alive and not pipe.is_closing():
             pipe.write(frame(message))
+
+    def halt(self, strand: int) -> None:
+        self._halts.add()
+        self.send(Halt(strand))
 
     def interrupt_only_cycle(self) -> None:
         """Gives rollback a moment, then kills the worker and its children in any case."""
@@ -135,13 +145,18 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             if not self._overdue:
                 self._deadline = self._loop.call_later(OTHERS_SECONDS, self.kill)
                 for other in self.strands:
-                    self.send(Halt(other))
+                    self.halt(other)
             self._overdue.add(strand)
             self._kill_if_all_overdue()
 
     def _kill_if_all_overdue(self) -> None:
         if self._overdue and len(self._overdue) == len(self.strands):
             self.kill()
+
+    def dismiss(self) -> None:
+        """Kills the worker for a reason that is none of its cycles' doing."""
+        self._dismissed = True
+        self.kill()
 
     def kill(self) -> None:
         if self._children or not self._exited:
@@ -174,8 +189,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 self.marked = message
             case Delayed():
                 self._heard.add(message.culprit)
-                for strand, other in self.strands.items():
-                    other.delayed(0 if strand == message.culprit else message.seconds)
+                for strand in self.strands.keys() - {message.culprit}:
+                    self.strands[strand].delayed(message.seconds)
             case Heard():
                 self._heard.add(message.strand)
             case _ if listener := self.strands.get(message.strand):
@@ -230,5 +245,6 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         stubborn = frozenset(self._overdue & self._heard if self._killed else ())
         if len(listeners) > 1 and output:
             self.on_untied(Printed(0, datetime.now(UTC), "ERROR", output, None, False))
+        unexplained = not (stubborn or self._dismissed)
         for listener in listeners:
-            listener.died(Died(code, output, len(listeners) == 1, stubborn))
+            listener.died(Died(code, output, len(listeners) == 1, stubborn, unexplained))

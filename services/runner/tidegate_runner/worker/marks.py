@@ -27,7 +27,8 @@ from tidegate_runner.protocol import INTERRUPT, Marked
 _SIGNALS = (INTERRUPT, signal.SIGALRM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGTERM)
 # These threads are Tidegate's and asyncio's own, and do nothing between cycles.
 _OWN_THREADS = ("tidegate-", "asyncio", "waitpid-")
-_WEIGH_SECONDS = 0.02
+# `signal.getsignal` looks each answer up in an enum, which takes most of an inspection's time.
+_handler_of = vars(signal)["_signal"].getsignal
 
 
 class Marks:
@@ -40,7 +41,7 @@ class Marks:
         self._process = psutil.Process()
         self._size = self._process.memory_info().rss
         self._limit = self._size + memory_limit
-        self._weighed_at = 0.0
+        self._peak = 0
         self._flows: set[str] = set()
 
     @contextlib.contextmanager
@@ -63,11 +64,13 @@ class Marks:
 
     def weigh(self, flow_id: str) -> None:
         """What a flow loads in its first cycle is no growth, or each new worker would be spent."""
-        is_first, now = flow_id not in self._flows, time.monotonic()
-        if is_first or now - self._weighed_at > _WEIGH_SECONDS:
-            before, self._size, self._weighed_at = self._size, self._process.memory_info().rss, now
+        is_first = flow_id not in self._flows
+        self._flows.add(flow_id)
+        # The peak is far cheaper to get than the size, which need not be known while that stands.
+        if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > self._peak:
+            self._peak = peak
+            before, self._size = self._size, self._process.memory_info().rss
             self._limit += max(self._size - before, 0) if is_first else 0
-            self._flows.add(flow_id)
             self.spent |= self._size > self._limit
 
     def news(self) -> list[Marked]:
@@ -96,7 +99,7 @@ def _settings() -> tuple[object, ...]:
         (decimal.DefaultContext.prec, decimal.DefaultContext.rounding),
         # The public copy would decode every entry, which takes longer than a short cycle.
         (vars(os.environ)["_data"].copy(), umask, locale.setlocale(locale.LC_ALL), time.tzname),
-        (*map(signal.getsignal, _SIGNALS), signal.getitimer(signal.ITIMER_REAL)[0] > 0),
+        (*map(_handler_of, _SIGNALS), signal.getitimer(signal.ITIMER_REAL)[0] > 0),
         [thread for thread in threading.enumerate() if not thread.name.startswith(_OWN_THREADS)],
         asyncio.all_tasks(loop) if loop else set(),
         (*sys.path, sys.getrecursionlimit(), socket.getdefaulttimeout()),

@@ -1,10 +1,11 @@
 """Runs a worker's main loop, which takes strands from the runner."""
 
+import gc
 import os
 
 from tidegate.steps import cycle, python_step
 from tidegate.steps.cycle import Call
-from tidegate_runner.protocol import Ready
+from tidegate_runner.protocol import HaltCount, Ready
 from tidegate_runner.worker import interruption, job_cycle
 from tidegate_runner.worker.marks import Marks
 from tidegate_runner.worker.output import Output
@@ -12,10 +13,11 @@ from tidegate_runner.worker.shared_loop import SharedLoop
 from tidegate_runner.worker.strands import Strands
 
 
-def serve(output: Output, memory_limit: int) -> None:
+def serve(output: Output, halts: HaltCount, memory_limit: int) -> None:
     """A flow without `concurrency` runs on the main thread, and its event loop only as needed."""
-    strands = Strands(output.channel, output, Marks(memory_limit))
+    strands = Strands(output.channel, output, halts, Marks(memory_limit))
     shared_loop = SharedLoop(strands)
+    gc.freeze()
     output.channel.send(Ready())
     while True:
         while not strands.new:

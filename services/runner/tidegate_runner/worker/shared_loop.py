@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import resource
 from collections.abc import Awaitable, Callable
@@ -43,6 +44,9 @@ class SharedLoop:
     def _prepare(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         if loop is not self._loop:
             self._loop = loop
+            # With thousands of cycles in progress, the usual threshold costs a fifth of the time.
+            gc.set_threshold(20_000)
+            loop.set_task_factory(self._stalls.create_task)
             loop.set_default_executor(Executor())
             loop.add_reader(self._strands.channel.fileno(), self._strands.listen)
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -64,7 +68,7 @@ class SharedLoop:
         # Once the worker is idle, its next work may be another flow's, which must be prepared.
         while new and not self._idle.done():
             strand = new.popleft()
-            task = loop.create_task(_Runner(strand, self._strands).run())
+            task = asyncio.Task(_Runner(strand, self._strands).run(), loop=loop)
             self._tasks[task] = strand
             task.add_done_callback(self._finish)
 

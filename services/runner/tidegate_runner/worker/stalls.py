@@ -7,10 +7,13 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from tidegate_runner.protocol import Delayed
 from tidegate_runner.worker import job_cycle
 from tidegate_runner.worker.channel import Channel
+from tidegate_runner.worker.output import CycleLog, cycle_log
 from tidegate_runner.worker.strands import Strand
 
 _LOOK_SECONDS = 0.25
@@ -23,6 +26,7 @@ class StallWatch:
         self._channel = channel
         self._tasks = tasks
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._started_by = WeakKeyDictionary[asyncio.Task[Any], CycleLog | None]()
         self._answered = True
         self._thread: threading.Thread | None = None
 
@@ -36,6 +40,21 @@ class StallWatch:
             yield
         finally:
             self._loop = None
+
+    def create_task(
+        self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any
+    ) -> "asyncio.Task[Any]":
+        """Serves as the loop's task factory, to note which cycle has started each task."""
+        task = asyncio.Task(work, loop=loop, **options)
+        self._started_by[task] = cycle_log.get()
+        return task
+
+    def _strand_of(self, task: "asyncio.Task[Any] | None") -> Strand | None:
+        if task is None or task in self._tasks:
+            return self._tasks.get(task) if task else None
+        log = self._started_by.get(task)
+        strands = list(self._tasks.values()) if log and log.is_open else []
+        return next((strand for strand in strands if strand.log is log), None)
 
     def _answer(self) -> None:
         self._answered = True
@@ -51,8 +70,9 @@ class StallWatch:
                 loop.call_soon_threadsafe(self._answer)
                 continue
             task = asyncio.current_task(loop)
-            strand = self._tasks.get(task) if task else None
-            self._channel.send(Delayed(_LOOK_SECONDS, strand.id if strand else 0))
+            # Without a culprit that will run out of time, no one gains any, or none would end.
+            if strand := self._strand_of(task):
+                self._channel.send(Delayed(_LOOK_SECONDS, strand.id))
             suspect, looks = task, looks + 1 if task is suspect else 1
             if looks == _NAMED_AFTER:
                 _name(strand)

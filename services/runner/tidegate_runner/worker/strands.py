@@ -22,6 +22,7 @@ from tidegate_runner.protocol import (
     Done,
     Ended,
     Halt,
+    HaltCount,
     Interrupt,
     Job,
     Payload,
@@ -45,7 +46,6 @@ class Strand:
         self.halted = self.interrupted = False
         self.recorded = 0
         self.answer: Payload | ChildAnswered | None = None
-        self.news: asyncio.Future[None] | None = None
         self.on_interrupt: Callable[[], None] | None = None
         self.log: CycleLog | None = None
         # The last cycle's end waits here, to leave in one write with the strand's own.
@@ -53,20 +53,27 @@ class Strand:
 
 
 class Strands:
-    def __init__(self, channel: Channel, output: Output, marks: Marks) -> None:
+    def __init__(self, channel: Channel, output: Output, halts: HaltCount, marks: Marks) -> None:
         self.channel = channel
         self.output = output
         self.new: deque[Strand] = deque()
         self.present: dict[int, Strand] = {}
         self.on_work: Callable[[], None] | None = None
         self._marks = marks
+        self._halts = halts
+        self._halts_read = 0
+        self._news = list[asyncio.Future[None]]()
         self._functions: dict[str, Callable[[Context], object]] = {}
         self._async: set[str] = set()
 
     def listen(self, *, block: bool = False) -> None:
         with interruption.shielded:
             messages = self.channel.receive(block=block)
+        while messages and self._news:
+            if not (news := self._news.pop()).done():
+                news.set_result(None)
         for message in messages:
+            self._halts_read += isinstance(message, Halt)
             if isinstance(message, Work):
                 for assignment in message.strands:
                     self.present[assignment.strand] = fresh = Strand(message.job, assignment)
@@ -95,9 +102,11 @@ class Strands:
         for trigger, attempt in strand.work:
             if ended_at:
                 self.channel.send(strand.unsent.pop())
-                self.listen()
-                if not _may_go_on(strand, ended_at):
-                    yield Call(partial(self._until, strand, partial(_may_go_on, strand, ended_at)))
+                is_decided = partial(self._is_decided, strand, ended_at)
+                if not is_decided():
+                    self.listen()
+                if not is_decided():
+                    yield Call(partial(self._until, is_decided))
                 if strand.halted or self._marks.spent or interruption.requested():
                     return
             body = trigger.body
@@ -124,18 +133,26 @@ class Strands:
             self._marks.inspect(strand.job.flow_id)
         self.channel.send(*self._marks.news(), *strand.unsent, Done(strand.id))
 
-    async def _until(self, strand: Strand, condition: Callable[[], object]) -> None:
+    def _is_decided(self, strand: Strand, ended_at: list[float]) -> bool:
+        """Tells whether the strand knows if it may start its next cycle."""
+        if strand.halted or self._halts_read < self._halts.sent:
+            return strand.halted
+        if strand.recorded >= len(ended_at):
+            return True
+        return time.monotonic() - ended_at[strand.recorded] < MAX_UNRECORDED_SECONDS
+
+    async def _until(self, condition: Callable[[], object]) -> None:
         loop = asyncio.get_running_loop()
         loop.add_reader(self.channel.fileno(), self.listen)
         while not condition():
-            strand.news = loop.create_future()
-            await strand.news
+            self._news.append(news := loop.create_future())
+            await news
 
     async def _ask(self, strand: Strand, question: ToRunner) -> Payload | ChildAnswered | None:
         strand.answer = None
         with interruption.shielded:
             self.channel.send(question)
-        await self._until(strand, lambda: strand.answer)
+        await self._until(lambda: strand.answer)
         answer, strand.answer = strand.answer, None
         return answer
 
@@ -150,12 +167,6 @@ class Strands:
         return answer.result
 
 
-def _may_go_on(strand: Strand, ended_at: list[float]) -> bool:
-    if strand.halted or strand.recorded >= len(ended_at):
-        return True
-    return time.monotonic() - ended_at[strand.recorded] < MAX_UNRECORDED_SECONDS
-
-
 def _tell(strand: Strand, message: Recorded | Halt | Interrupt | Payload | ChildAnswered) -> None:
     match message:
         case Recorded():
@@ -168,5 +179,3 @@ def _tell(strand: Strand, message: Recorded | Halt | Interrupt | Payload | Child
                 strand.on_interrupt()
         case _:
             strand.answer = message
-    if strand.news and not strand.news.done():
-        strand.news.set_result(None)

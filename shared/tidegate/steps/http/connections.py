@@ -44,6 +44,8 @@ class Connections:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.proxies = Proxies(environment)
         self._authorities = environment.get("SSL_CERT_FILE"), environment.get("SSL_CERT_DIR")
+        # While one is under way, the loop is running.
+        self._exchanges = 0
         self._pooled = _session(_Connector(keepalive_timeout=_KEEP_SECONDS))
         self._unpooled = _session(_Connector(force_close=True))
 
@@ -57,8 +59,9 @@ class Connections:
         """Sends the request, to the first reachable of the `pinned` addresses if there are any."""
         proxy = self.proxies.choose(request.url)
         # The loop stands still between cycles, and has yet to see what servers closed meanwhile.
-        for _ in range(_TURNS_TO_SEE_A_CLOSE):
+        for _ in range(0 if self._exchanges else _TURNS_TO_SEE_A_CLOSE):
             await asyncio.sleep(0)
+        self._exchanges += 1
         try:
             try:
                 return await self._reach(self._pooled, request, pinned, proxy)
@@ -70,6 +73,8 @@ class Connections:
         except (_Dropped, aiohttp.ClientError, OSError, ValueError) as error:
             route = f" through {proxy}" if proxy else ""
             raise StepFailed(f"{request} failed{route}: {_cause(error)}") from None
+        finally:
+            self._exchanges -= 1
 
     async def _reach(
         self, session: ClientSession, request: Request, pinned: list[str], proxy: Proxy | None
