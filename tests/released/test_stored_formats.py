@@ -101,3 +101,18 @@ def test_a_released_store_opens_with_every_kind_of_unfinished_work(project, fold
     hook = expected["webhook"]
     assert stack.http.post(hook, params={"t": expected["token"]}).status_code == 200
     assert stack.http.post(hook, params={"t": "from-the-file"}).status_code == 401
+
+
+def test_triggers_under_32_bit_keys_stay_ahead_of_new_ones_with_the_same_key(project):
+    folder = Path(__file__).with_name("stored") / "format-1"
+    stack, expected = project(), json.loads((folder / "expected.json").read_text())
+    with tarfile.open(folder / "project.tar.gz") as tar:
+        tar.extractall(stack.folder, filter="data")
+    (stack.folder / "mended").touch()
+    flow = stack.up().get("flows/orders")["definition"] | {"concurrency": 100}
+    assert stack.admin("PUT", "flows/orders", json=flow).is_success
+    keys = dict(expected["waiting"]["orders"])
+    keys |= {stack.send("orders", {"key": n % 6}): n % 6 for n in range(12)}
+    stack.post("flows/orders/activate")
+    until(lambda: all(stack.settled(one)["status"] == "SUCCESS" for one in keys))
+    assert sorted(ran(stack, "orders"), key=keys.get) == sorted(keys, key=keys.get)

@@ -267,6 +267,7 @@ def test_the_events_of_schedules_and_retention_fit_too(stack):
         'plan = "tiny"\nplans.tiny.monthly_runs = 1\n'
         + PROJECT
         + '[flows.slow]\nschedule = { every = "1s" }\nsteps = [{ command = ["sleep", "2.2"] }]\n'
+        + flow("drains", 'schedule = { every = "1s" }')
         + "[policies]\n"
         + "".join(f'{key} = "2s"\n' for key in periods)
     )

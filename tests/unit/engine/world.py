@@ -20,7 +20,8 @@ from tidegate.model.ledger import Ledger
 from tidegate.model.subjects import Lane
 from tidegate.project.definitions import Flow, General, Plan, Webhook
 from tidegate_runner.engine import orders, takeover
-from tidegate_runner.engine.engine import Engine, Outlook, Report
+from tidegate_runner.engine.consequences import Report
+from tidegate_runner.engine.engine import Engine, Outlook
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.runs import Cause
 from tidegate_runner.engine.window import Waiting

@@ -1,19 +1,18 @@
 """Works one lane of any flow. It is told what has happened, and `decide` gives the next orders.
 
 A flow without `concurrency` is the plainest case: one strand at a time, in a worker of its own.
+`queues` chooses the next trigger, `admission` gives it a run, `interruptions` cuts cycles off,
+`consequences` judges their ends, and `recorder` makes the events.
 """
 
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tidegate.basics.statuses import Status
-from tidegate.model import keys, outcomes
 from tidegate.model.catalog import Catalog
-from tidegate.model.events import Alarm, Outcome, Stop
 from tidegate.model.ledger import Ledger
-from tidegate_runner.engine import verdicts
 from tidegate_runner.engine.admission import Admission
+from tidegate_runner.engine.consequences import Consequences, Report
 from tidegate_runner.engine.interruptions import SETTLING_SECONDS, Interruptions
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.orders import Append, Confirm, Order, Start
@@ -21,27 +20,9 @@ from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Phase, Run, Strand
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.verdicts import SUCCEEDED
-from tidegate_runner.engine.window import Taken
-from tidegate_runner.protocol import Ended
 
-OVER_LIMIT = "the plan's monthly runs are used up"
 # Progress without an outcome, as when a held key's triggers are passed over, is stored this late.
 _MOVED_SECONDS = 0.25
-
-
-class Report(NamedTuple):
-    """Says what has become of a strand: its cycle has ended, or it is over, or both."""
-
-    strand: Strand
-    ended: Ended | None = None
-    over: bool = False
-    # This was wrong with the runner or the worker, and excuses a failure.
-    trouble: Cause | None = None
-    # A process died during the cycle, which may have been the cycle's doing.
-    crashed: bool = False
-    # Another cycle has kept this one from running for so many seconds.
-    delayed: float = 0
 
 
 class Outlook(NamedTuple):
@@ -63,12 +44,13 @@ class Engine:
         chance: Callable[[], float],
     ) -> None:
         self._orders: list[Order] = []
-        self._chance = chance
         self.queues = Queues(ledger)
         self.recorder = Recorder(ledger, self.queues, runner)
         self.admission = Admission(self.queues, self.recorder, self._orders, new_id)
         self.runs = self.admission.runs
         self._interruptions = Interruptions(self.runs, self._orders)
+        parts = (self.queues, self.recorder, self.admission)
+        self._consequences = Consequences(*parts, self.halt, chance)
         self._reports: deque[Report] = deque()
         # These take effect when the append in flight is stored.
         self._starting: list[Run] = []
@@ -153,7 +135,7 @@ class Engine:
     def decide(self, now: Moment, outlook: Outlook) -> list[Order]:
         admission, recorder = self.admission, self.recorder
         while self._reports and not recorder.is_full:
-            self._take(self._reports.popleft(), now)
+            self._consequences.take(self._reports.popleft(), now)
         self._interruptions.watch(now)
         terms = self.terms
         stopped = recorder.state.stop and terms.catalog.stop(terms.flow, recorder.state)
@@ -231,15 +213,9 @@ class Engine:
                     self.report(Report(strand, over=True, trouble=strand.cause))
             admission.careful = max(admission.careful - len(going), 0)
             if going and run.over_limit:
-                self._skip_over_limit(going[0], now)
+                self._consequences.skip_over_limit(going[0], now)
             elif going:
                 self._orders.append(Start(run, going))
-
-    def _skip_over_limit(self, strand: Strand, now: Moment) -> None:
-        (taken,), at = strand.taken, now.time
-        outcome = outcomes.of(*taken[1:], Status.ERROR_SKIP, at, at, reason=OVER_LIMIT)
-        self._apply(strand, taken, outcome, "", now)
-        self.admission.release(strand, now)
 
     def _next_append(self, now: Moment) -> Append | None:
         recorder = self.recorder
@@ -263,96 +239,8 @@ class Engine:
         for run in runs:
             self._announcing += ((strand, strand.ended) for strand in run.strands)
             if run.is_over:
-                self._finish(run, now)
+                self._consequences.finish(run, now)
         if self._confirm_at == NEVER:
             self.recorder.change(revision=self.terms.catalog.revision)
         self._started_last = False
         return self.recorder.progress(runs, now)
-
-    def _take(self, report: Report, now: Moment) -> None:
-        strand, ended, over, trouble, crashed, delayed = report
-        run, current = strand.run, strand.current
-        if delayed and strand.began is not None:
-            strand.began += delayed
-        if strand.cause is Cause.OVERTIME and trouble is Cause.WORKER_DIED:
-            # It never got to hear of its interruption, so the time may have been another's.
-            strand.cause = None
-        if current and ended:
-            cause = None
-            if ended.error or ended.interrupted:
-                cause = strand.cause or trouble
-                strand.failed, run.cause = True, run.cause or cause
-            if outcome := verdicts.outcome(current, ended, cause, run.terms, self._chance()):
-                self._apply(strand, current, outcome, ended.step, now)
-            elif crashed and cause:
-                current.key.window.fail(current.key, verdicts.crashed(current.key, cause))
-            if strand.failed and run is self.admission.filling:
-                # A trigger has at most one cycle in a run, and this one may soon be tried again.
-                self.admission.close(now, cut_short=True)
-        if over:
-            if strand.ended < len(strand.taken):
-                run.cause = run.cause or trouble
-                if not run.outcomes or (run.cause and run.cause.is_ours):
-                    tick = run.started and run.started.tick
-                    self.recorder.change(prepaid=tick or strand.taken[strand.ended].seq)
-            self.admission.release(strand, now)
-
-    def _apply(
-        self, strand: Strand, taken: Taken, outcome: Outcome, step: str, now: Moment
-    ) -> None:
-        (key, seq, trigger), run, recorder = taken, strand.run, self.recorder
-        strand.ended, strand.began = strand.ended + 1, now.clock
-        recorder.note(run, trigger, outcome, step, now)
-        if recorder.state.prepaid == seq:
-            recorder.change(prepaid=None)
-        if outcome.status.final:
-            key.window.finish(key)
-            if run.tick:
-                recorder.change(tick_cycles=recorder.state.tick_cycles + 1)
-            elif trigger.sets_last_runtime and outcome.status in SUCCEEDED:
-                recorder.change(last_runtime=run.actual_runtime)
-        else:
-            # The run may be older than the request to retry that this attempt has answered.
-            revision = max(run.terms.catalog.revision, (self.terms.requests or {}).get(seq, 0))
-            key.window.fail(key, verdicts.failure(key.failure, outcome, revision))
-        if outcome.error and not outcome.retry_at:
-            stops = self._stops(run, taken, outcome, now)
-            if run.terms.definition.on_failure and (stops or outcome.held or outcome.status.final):
-                recorder.alarm(Alarm(run.id, outcome.id, outcome.error, stops))
-
-    def _stops(self, run: Run, taken: Taken, failed: Outcome, now: Moment) -> bool:
-        """Stops the lane if this trigger, which has failed for good, calls for it."""
-        state, terms = self.recorder.state, run.terms
-        if failed.status.final or terms.catalog.stop(terms.flow, state):
-            return False
-        if failed.held:
-            stops = len(taken.key.window.held) + 1 >= keys.MAX_HELD
-        else:
-            # A stop that an activation has ended starts the count afresh.
-            count = (0 if state.stop else state.failed_runs) + (not run.failed)
-            self.recorder.change(failed_runs=count, stop=None)
-            run.failed, stops = True, count >= (terms.definition.max_errors if run.tick else 1)
-        if stops:
-            stop = Stop(terms.switch.activation, run.id, failed.id, failed.error or "", failed.held)
-            self.recorder.change(stop=stop)
-            self.recorder.soon(now.clock)
-        if stops or run.failed:
-            self.halt(now)
-        return stops
-
-    def _finish(self, run: Run, now: Moment) -> None:
-        self.admission.forget(run, now)
-        recorder, fed, went_well = self.recorder, self.queues.fed, run.status in SUCCEEDED
-        retried = any(outcome.retry_at for outcome in run.outcomes)
-        if run.tick:
-            ended = run.failed or run.cause is Cause.CANCELLED or self.admission.tick_room <= 0
-            left = fed and run.cut_short and (fed.top() or self.queues.is_undecided(fed))
-            if (left or (fed and fed.wakes_at)) and not ended:
-                recorder.change(prepaid=run.tick.last)
-                return
-            self.admission.pass_tick(run.tick, now)
-            if went_well and run.trigger.sets_last_runtime:
-                recorder.change(last_runtime=run.actual_runtime)
-        delivered = went_well and not retried and run.started and run.started.kind == "webhook"
-        if delivered and self.queues.active and (recorder.state.failed_runs or recorder.state.stop):
-            recorder.change(failed_runs=0, stop=None)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent, TriggerReceived
 from tidegate_runner.engine import verdicts
-from tidegate_runner.engine.engine import Engine, Report
+from tidegate_runner.engine.consequences import Report
+from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Manner, Phase, Run, Strand
 from tidegate_runner.engine.window import Key, Taken

@@ -14,7 +14,8 @@ from tidegate.steps import values
 from tidegate.store.troubles import Holdup, Trouble, persist
 from tidegate_runner import protocol
 from tidegate_runner.engine import orders
-from tidegate_runner.engine.engine import Engine, Report
+from tidegate_runner.engine.consequences import Report
+from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.lanes.responder import Responder

@@ -16,7 +16,7 @@ from tidegate.store.objects import Gone, Objects
 from tidegate.store.troubles import persist
 from tidegate_runner import protocol
 from tidegate_runner.engine import orders
-from tidegate_runner.engine.engine import Report
+from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.runs import Cause, Strand
 from tidegate_runner.engine.window import Taken
 from tidegate_runner.lanes.responder import Responder
