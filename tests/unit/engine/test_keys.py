@@ -45,6 +45,21 @@ def test_one_request_to_retry_gives_one_attempt_and_a_discard_frees_the_key():
     assert (world.started()[2:], world.state.held) == ([behind], 0)
 
 
+def test_a_run_that_has_yet_to_start_does_not_take_a_discarded_trigger():
+    world = World(concurrency=5)
+    world.send("slow", seconds=100)
+    world.send("quick", seconds=0.2)
+    world.run(0.1)
+    world.append_seconds = 1
+    world.run(0.16)
+    dropped = world.send("a")
+    world.run(0.03)
+    assert [run.running for run in world.engine.runs.values()][1:] == [[dropped]]
+    world.discard(dropped)
+    world.run(10)
+    assert dropped not in world.started()
+
+
 def test_without_a_key_a_retry_holds_the_queue_unless_concurrency_gives_up_the_order():
     world = World(keyed=False, retry=Retry(delay="1h"))
     flaky, second, manual = world.send(fails=1), world.send(), world.send(queue=MANUAL)

@@ -307,7 +307,7 @@ class World:
         self.engine.stored(len(self.log), self.now)
         in_progress = {busy.seq for busy in self.busy.values()}
         for run in self.engine.runs.values():
-            in_progress.update(run.running)
+            in_progress.update(run.running if run.opened else ())
         for seq, revision in self.discards.items():
             if revision <= self.state.revision and seq not in in_progress:
                 self.confirmed_discards.add(seq)

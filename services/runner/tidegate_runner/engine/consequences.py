@@ -92,9 +92,8 @@ class Consequences:
                 recorder.change(last_runtime=run.actual_runtime)
         else:
             # The run may be older than the request to retry that this attempt has answered.
-            revision = max(
-                run.terms.catalog.revision, (self._admission.terms.requests or {}).get(seq, 0)
-            )
+            asked = (self._admission.terms.requests or {}).get(seq, 0)
+            revision = max(run.terms.catalog.revision, asked)
             key.window.fail(key, verdicts.failure(key.failure, outcome, revision))
         if outcome.error and not outcome.retry_at:
             stops = self._stops(run, taken, outcome, now)
