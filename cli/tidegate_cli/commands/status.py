@@ -128,7 +128,10 @@ def cancel(
     else:
         raise ApiError(409, f"that is a run of {found.flow}; nothing was cancelled")
     (show.as_json if json else show.run)(run)
-    if not (run.status.final or any(cycle.id == found.id for cycle in run.triggers)):
+    if any(cycle.id == found.id for cycle in run.triggers):
+        if not (json or run.status.final):
+            show.say(f"Trigger {found.id} is CANCELLED. The run goes on with its other cycles.")
+    elif not run.status.final:
         show.complain("Not cancelled yet. The request stands until the run's runner answers.")
 
 
@@ -141,7 +144,8 @@ def _running_run_id(trigger: TriggerDetail, flow: str | None) -> str:
     if not running:
         own = f"{runs[0].status} in {flow}" if runs else f"not for {flow}"
         state = own if flow else trigger.status
-        raise ApiError(409, f"the trigger is {state}, so there is no run to cancel")
+        hint = "" if trigger.status.final else "; `tidegate discard` drops one that waits"
+        raise ApiError(409, f"the trigger is {state}, so there is no run to cancel{hint}")
     return running.popitem()[1]
 
 

@@ -7,6 +7,7 @@ import structlog
 from tidegate.project.definitions import Variable
 from tidegate.project.secrets import Mask, Secrets
 from tidegate.service import broker
+from tidegate.service.process_log import printable
 from tidegate.service.settings import Settings
 from tidegate_runner.protocol import MAX_LINE, Printed
 
@@ -27,7 +28,7 @@ class Masks:
     def log_untied(self, secrets: frozenset[Variable], printed: Printed) -> None:
         """Puts output that belongs to no cycle into the process log."""
         structlog.get_logger().info(
-            "step_output", text=repr(masked(printed, self.covering(secrets)))
+            "step_output", text=printable(masked(printed, self.covering(secrets)))
         )
 
 

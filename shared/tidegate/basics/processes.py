@@ -28,6 +28,9 @@ def kill_tree(pid: int, known: Sequence[psutil.Process] = ()) -> None:
     """Kills a process with its group and session, and descendants that have left those."""
     processes = [*known, *descendants(pid)]
     kill_group(pid)
+    with contextlib.suppress(psutil.Error):
+        # It may lead no group of its own.
+        processes.append(psutil.Process(pid))
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
@@ -40,3 +43,9 @@ def kill_group(pid: int) -> None:
     for other in in_session(pid):
         with contextlib.suppress(OSError):
             os.killpg(os.getpgid(other), signal.SIGKILL)
+
+
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

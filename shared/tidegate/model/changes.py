@@ -100,7 +100,11 @@ def decide(
     checks.check(wanted)
     gone = {flow.name for flow in leaving(catalog, wanted)}
     webhooks = _webhooks(catalog, wanted, state, gone, now)
-    discards = _discards(catalog, wanted, state, gone)
+    shuffled = {webhook.name for webhook in reordered(catalog, wanted)}
+    # In one lane a new key misplaces nothing. It only loses the order between old and new triggers.
+    rekeyed = {n for n in shuffled if catalog.webhooks[n].lanes == wanted.webhooks[n].lanes == 1}
+    kept = rekeyed if force and not discard_waiting else set()
+    discards = _discards(catalog, wanted, state, gone, shuffled - kept)
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
@@ -108,6 +112,9 @@ def decide(
             f"triggers still wait for {', '.join(dict.fromkeys(stranded))}; let them finish, or "
             "drop them with --discard-waiting"
         )
+        if shuffled:
+            reasons[-1] += ". A new `key` or `lanes` cannot keep their order"
+            reasons[-1] += "; with --force, new triggers may pass them" if rekeyed else ""
     elif state.running and not (force or discard_waiting):
         reasons.append(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
@@ -242,10 +249,10 @@ def _addresses(
 
 
 def _discards(
-    catalog: Catalog, wanted: Project, state: QueueState, gone: set[str]
+    catalog: Catalog, wanted: Project, state: QueueState, gone: set[str], shuffled: set[str]
 ) -> list[Discard]:
     """Lists what no flow will take. A webhook that only loses its last flow keeps its triggers."""
-    discards, shuffled = [], {webhook.name for webhook in reordered(catalog, wanted)}
+    discards = []
     for webhook in catalog.webhooks.values():
         removed = webhook.name not in wanted.webhooks
         whole, until = removed or webhook.name in shuffled, None if removed else state.end

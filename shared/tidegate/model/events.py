@@ -397,6 +397,12 @@ class RunFinished(RunEvent, frozen=True, kw_only=True):
     reported: int = 0
     reason: str | None = None
 
+    @property
+    def error(self) -> str | None:
+        """Gives the last failure for good, or else the last one that will be retried."""
+        failed = sorted((o for o in self.triggers if o.error), key=lambda o: not o.retry_at)
+        return failed[-1].error if failed else None
+
 
 class RunCounted(Event, frozen=True):
     """This is stored in one batch with RunStarted. `runs` is the month's total so far."""

@@ -39,3 +39,8 @@ def configure(service: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=lambda *_: _StderrLogger(),
     )
+
+
+def printable(text: str) -> str:
+    """Escapes what a step's text could do to a terminal, or to the lines of a log."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -12,6 +12,7 @@ from tests.harness.waiting import until
 KEY = 'key = "json:key"'
 STEPS = """
 import asyncio, logging, os, subprocess, threading, time
+from concurrent.futures import ThreadPoolExecutor
 from scripted import note
 
 def thread(ctx):
@@ -40,10 +41,22 @@ async def child_blocks(ctx):
     note(ctx, "start")
     await asyncio.gather(blocks(ctx))
 
+POOL = ThreadPoolExecutor(2)
+
 async def hands_off(ctx):
+    def work():
+        time.sleep(1), note(ctx, "work ended")
     ctx.on_rollback(lambda: note(ctx, "rollback"))
     note(ctx, "start")
-    await asyncio.to_thread(lambda: (time.sleep(1), note(ctx, "thread ended")))
+    match ctx.trigger.json()["to"]:
+        case "asyncio": await asyncio.to_thread(work)
+        case "a pool": await asyncio.get_running_loop().run_in_executor(POOL, work)
+        case "a thread": threading.Thread(target=work).start()
+        case "a task": await asyncio.shield(asyncio.to_thread(work))
+        case "a process":
+            note(ctx, "process", pid=(await asyncio.create_subprocess_exec("sleep", "50")).pid)
+    await asyncio.sleep(100)
+
 """
 
 
@@ -184,11 +197,20 @@ def test_a_cancel_rolls_back_one_cycle_and_leaves_the_others(stack, name, hangs)
     assert story(stack, other).count("start") == 1
 
 
-def test_rollback_waits_for_what_an_async_step_has_handed_to_a_thread(stack):
-    trigger = stack.send("hands_off")
+@pytest.mark.parametrize("to", ["asyncio", "a pool", "a thread", "a task"])
+def test_an_interrupted_cycle_waits_for_the_work_that_it_has_handed_on(stack, to):
+    trigger = stack.send("hands_off", {"to": to})
     until(lambda: stack.journal("start", id=trigger))
     stack.post(f"runs/{stack.running(trigger)}/cancel")
-    assert story(stack, trigger) == ["start", "thread ended", "rollback"]
+    assert story(stack, trigger) == ["start", "work ended", "rollback"]
+
+
+def test_an_interrupted_cycles_process_is_killed_while_others_go_on(stack):
+    sent = together(stack, "hands_off", [{"to": "a process"}] * 2)
+    pids = [until(lambda one=one: stack.journal("process", id=one))[0]["pid"] for one in sent]
+    assert "goes on with its other cycles" in stack.cli("cancel", sent[0])
+    assert list(map(alive, pids)) == [False, True]
+    stack.cli("cancel", sent[1])
 
 
 def test_a_cancel_kills_one_command_with_its_children(stack):
@@ -222,8 +244,13 @@ def test_max_runtime_fails_one_cycle_and_the_others_in_its_worker_may_end(stack)
 def test_a_step_that_blocks_the_loop_is_named_and_costs_the_others_no_run_time(stack):
     sent = together(stack, "blocks", [{"sleep": 2.4}] * 3)
     assert statuses(stack, sent) == ["SUCCESS"] * 3
-    named = "Step 1 (more:blocks) blocks the event loop at more.py, line 25"
+    named = "Step 1 (more:blocks) blocks the event loop at more.py, line 26"
     assert any(named in message for message in stack.messages(sent[0]))
+
+
+def test_many_short_blocks_are_named_too(stack):
+    sent = together(stack, "blocks", [{"sleep": 0.3}] * 10)
+    assert any("blocks the event loop" in line for one in sent for line in stack.messages(one))
 
 
 def test_a_task_of_a_step_that_blocks_the_loop_runs_out_of_time(stack):
@@ -251,6 +278,7 @@ def test_only_the_cycle_that_also_kills_a_worker_alone_uses_an_attempt(stack):
     assert "killed by signal 9" in ended.pop(3)["lastError"]
     assert {(one["status"], one["runs"][0]["attempts"]) for one in ended} == {("SUCCESS", 1)}
     assert {start["attempt"] for start in stack.journal("start", flow="dies")} == {1}
+    assert "This cycle was cut off, because its worker died" in stack.messages(sent[0])
 
 
 @pytest.mark.parametrize("victim", ["worker", "runner"])
@@ -317,6 +345,19 @@ def test_a_successor_never_runs_what_has_passed_a_held_key(stack):
     fresh = stack.settled(stack.send("leaves", {"key": 1}))
     assert [start["id"] for start in stack.journal("start", flow="follows")] == [fresh["id"]]
     assert statuses(stack, [held, passed]) == ["SKIPPED", "SUCCESS"]
+
+
+def test_a_mistyped_key_is_named_and_can_be_corrected_while_triggers_wait(project):
+    stack = project(flow("orders", MANY, webhook='key = "json:$.key"')).up()
+    stack.post("flows/orders/deactivate")
+    sent = [stack.send("orders", {"key": number}) for number in range(20)]
+    assert "finds no json:$.key in its latest deliveries" in stack.findings()
+    corrected = flow("orders", MANY, webhook=KEY)
+    assert "with --force, new triggers may pass them" in stack.apply(corrected, ok=False)
+    stack.apply(corrected, "--force")
+    sent.append(stack.send("orders", {"key": 1}))
+    stack.post("flows/orders/activate")
+    assert (set(statuses(stack, sent)), stack.findings()) == ({"SUCCESS"}, "")
 
 
 def test_a_held_key_keeps_its_own_bodies_and_no_others_through_retention(project):

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.harness.contexts import NOON
 from tests.unit.engine.world import ALWAYS, QUEUE, World
@@ -189,3 +190,14 @@ def test_a_wait_that_a_server_asks_for_adds_no_attempt():
     for retry in (None, Retry(attempts=1)):
         failed = asked_to_wait(26, retry)
         assert (failed.retry_at, failed.parked, failed.error) == (None, True, "429")
+
+
+def test_a_run_names_the_failure_for_good_and_not_one_that_will_be_retried():
+    world = World(concurrency=2, retry=Retry(attempts=2))
+    world.send(1, fails=ALWAYS)
+    world.run(3)
+    for_good, retried = world.stored(events.RunFinished)[::-1]
+    both = replace(
+        for_good, triggers=[replace(for_good.triggers[0], error="held"), *retried.triggers]
+    )
+    assert (both.error, retried.error) == ("held", "boom")

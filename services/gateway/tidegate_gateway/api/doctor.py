@@ -31,6 +31,7 @@ _EFFECT_IF_MISSING = {
     "queue": "nothing is purged",
 }
 _LONG_WAIT = 300
+_MANY_RETRYING = 100
 _LARGE_LAG = 10_000
 _IF_IT_LASTS = "if it lasts, read the gateway's log"
 _MANY_RESTARTS = 3
@@ -129,6 +130,9 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
             what = f"flow {name} takes no new key while {backlog.retrying:,} keys wait for a retry"
             advice = f"fix what `tidegate runs {name}` shows; `tidegate activate {name}` tries all"
             yield Finding("problem", what, advice)
+        elif backlog.retrying >= _MANY_RETRYING:
+            what = f"flow {name} is retrying {backlog.retrying:,} keys"
+            yield Finding("warning", what, f"`tidegate runs {name}` shows the errors")
         elif backlog.oldest_seconds > _LONG_WAIT and not scheduled:
             minutes = backlog.oldest_seconds / 60
             what = f"flow {name} has {backlog.waiting} waiting, the oldest for {minutes:.0f} min"
@@ -143,6 +147,17 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
     for name, count in backlogs.parked(view).items():
         advice = f"`tidegate replay --flow {name} --status error`, or discard them"
         yield Finding("warning", f"flow {name} has parked triggers: {count}", advice)
+
+
+def _keys(view: Snapshot) -> Iterator[Finding]:
+    for name, webhook in view.catalog.webhooks.items():
+        if webhook.definition.key and backlogs.lack_their_key(view, webhook):
+            what = f"webhook {name} finds no {webhook.definition.key} in its latest deliveries"
+            yield Finding("warning", f"{what}, so they run one at a time", "check its `key`")
+
+
+def _projected(view: Snapshot) -> list[Finding]:
+    return [*_losses(view), *_flows(view), *_keys(view)]
 
 
 async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
@@ -184,7 +199,7 @@ async def doctor(gateway: Backend) -> Page[Finding]:
         found = [Finding("problem", f"senders get 503: {error}", advice)]
     found += _troubles(gateway)
     try:
-        found += await gateway.projection.search(lambda view: [*_losses(view), *_flows(view)])
+        found += await gateway.projection.search(_projected)
     except (Behind, sqlite3.DatabaseError) as error:
         found.append(Finding("warning", f"flows are not checked: {error}", _IF_IT_LASTS))
     found += [finding async for finding in _webhooks(gateway)]

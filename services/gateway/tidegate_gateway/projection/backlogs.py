@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tidegate.basics import ranges
-from tidegate.model.events import AppliedFlow
+from tidegate.model.events import AppliedFlow, AppliedWebhook
 from tidegate_gateway.projection import unfinished, waits
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -75,3 +75,14 @@ def parked(view: Snapshot) -> dict[str, int]:
         " WHERE status = 'ERROR' AND status != 'SUCCESS' AND parked = 1 GROUP BY flow"
     )
     return {flow: count for flow, count in rows if flow in view.catalog.flows}
+
+
+def lack_their_key(view: Snapshot, webhook: AppliedWebhook, latest: int = 20) -> bool:
+    """Tells whether none of the latest deliveries has a key."""
+    query = (
+        "SELECT seq, key FROM triggers WHERE queue = (SELECT id FROM queues WHERE subject = ?)"
+        " AND ordinal IS NOT NULL ORDER BY seq DESC LIMIT ?"
+    )
+    queues = view.catalog.webhook_queues(webhook)
+    rows = sorted(tuple(row) for q in queues for row in view.db.execute(query, (q, latest)))
+    return len(rows) >= latest and not any(key for _, key in rows[-latest:])

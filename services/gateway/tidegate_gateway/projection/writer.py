@@ -195,7 +195,7 @@ class Writer:
             seen = {row[0] for row in self._db.execute(query, (run,))} if cycles else set()
             fresh = [outcome for outcome in event.triggers if outcome.seq not in seen]
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
-            error = next((o.error for o in reversed(event.triggers) if o.error), None)
+            error = event.error
         row = (
             *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
             *(cycles + len(fresh), event.started_at.timestamp(), finished_at, error, reason, steps),

@@ -131,6 +131,7 @@ class Run:
     def reason(self) -> str | None:
         if self.cause:
             return self.cause.value
-        if retry_at := min(filter(None, (o.retry_at for o in self.outcomes)), default=None):
+        retry_at = min(filter(None, (o.retry_at for o in self.outcomes)), default=None)
+        if retry_at and self.status is not Status.ERROR:
             return f"to be retried at {retry_at.isoformat(timespec='seconds')}"
         return self.outcomes[-1].reason if self.over_limit and self.outcomes else None

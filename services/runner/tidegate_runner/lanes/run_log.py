@@ -36,6 +36,9 @@ class RunLog:
             cut = len(text) > MAX_LINE
             self.add(Printed(0, datetime.now(UTC), "ERROR", text[:MAX_LINE], None, cut), seq)
 
+    def add_own(self, text: str, seq: int) -> None:
+        self.unwritten.append(Line(datetime.now(UTC), "WARNING", text, seq))
+
     def error(self, text: str) -> str:
         text = self._mask(text)
         return text if len(text) <= _MAX_ERROR else text[:_MAX_ERROR] + " [cut]"

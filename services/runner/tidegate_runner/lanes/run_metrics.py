@@ -8,6 +8,7 @@ from prometheus_client import Counter, Histogram
 from tidegate.basics.statuses import Status
 from tidegate.model.events import LaneEvent, RunFinished
 from tidegate.service.metrics import SECONDS, registry
+from tidegate.service.process_log import printable
 
 logger = structlog.get_logger()
 
@@ -22,5 +23,5 @@ def note(events: Iterable[LaneEvent]) -> None:
         _cycles.labels(run.flow).inc(len(run.triggers))
         _seconds.observe((run.finished_at - run.started_at).total_seconds())
         if run.status is Status.ERROR:
-            error = next((o.error for o in reversed(run.triggers) if o.error), run.reason)
-            logger.warning("run_failed", flow=run.flow, run=run.run_id, error=repr(error))
+            error = printable(run.error or run.reason or "")
+            logger.warning("run_failed", flow=run.flow, run=run.run_id, error=error)

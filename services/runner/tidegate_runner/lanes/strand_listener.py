@@ -145,6 +145,11 @@ class StrandListener:
         had_it = not loan.job.shared or (death.alone and (strand.cause or not loan.claim.shared))
         if not (trouble or had_it or self._number in death.stubborn):
             trouble, crashed = Cause.WORKER_DIED, death.unexplained
+            why = "was killed for another cycle that would not stop" if death.stubborn else "died"
+            loan.output.add_own(
+                f"This cycle was cut off, because its worker {why}", self._current.seq
+            )
+            self._callbacks.printed(loan.output)
         return self._finish(Report(strand, ended, True, trouble, crashed))
 
     def _age(self) -> timedelta:

@@ -60,7 +60,8 @@ class Marks:
         if before != self._children or _has_children():
             # A process in the background ends with its worker, and that must not be left to chance.
             children = (child.pid for child in self._process.children())
-            self.spent |= any(map(_runs, {*children, *processes.in_session(os.getpid())}))
+            left = {*children, *processes.in_session(os.getpid())}
+            self.spent |= any(map(processes.is_running, left))
 
     def weigh(self, flow_id: str) -> None:
         """What a flow loads in its first cycle is no growth, or each new worker would be spent."""
@@ -133,9 +134,3 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _runs(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False

@@ -33,6 +33,8 @@ class CycleLog:
         self.flow_id = flow_id
         self.step: int | None = None
         self.is_open = True
+        # In a shared worker, this has the tasks, threads and processes that the cycle started.
+        self.offspring: list[object] = []
         self._output = output
         self._partial = b""
         self._skipping = False

@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable
 from tidegate.steps import python_step
 from tidegate.steps.cycle import Call
 from tidegate_runner.protocol import Heard, Job
+from tidegate_runner.worker import offspring
 from tidegate_runner.worker.interruption import Interrupted
 from tidegate_runner.worker.stalls import StallWatch
 from tidegate_runner.worker.strands import Strand, Strands
-from tidegate_runner.worker.threads import CycleThread, Executor, Made
+from tidegate_runner.worker.threads import CycleThread, Made
 
 # Each cycle may need a few connections, and the usual limit is 1,024 files.
 _OPEN_FILES = 65_536
@@ -46,8 +47,7 @@ class SharedLoop:
             self._loop = loop
             # With thousands of cycles in progress, the usual threshold costs a fifth of the time.
             gc.set_threshold(20_000)
-            loop.set_task_factory(self._stalls.create_task)
-            loop.set_default_executor(Executor())
+            offspring.install(loop)
             loop.add_reader(self._strands.channel.fileno(), self._strands.listen)
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             with contextlib.suppress(ValueError, OSError):
@@ -115,6 +115,9 @@ class _Runner:
         self._strands.channel.send(Heard(self._strand.id))
         if self._break_in:
             self._break_in()
+            if log := self._strand.log:
+                # A sync step that waits for its process gets to its next line only this way.
+                offspring.kill_processes(log)
 
     async def _make(self, call: Call) -> Made:
         if not call.is_step:
@@ -124,8 +127,8 @@ class _Runner:
             # A step that swallows the interruption does not undo it.
             if not self._strand.interrupted:
                 return made
-            # No one can stop what `asyncio.to_thread` runs, and rollback must not run beside it.
-            await Executor.left_by(self._strand.log)
+            if self._strand.log:
+                await offspring.end(self._strand.log)
         return Made(error=Interrupted())
 
     async def _call(self, call: Call) -> Made:

@@ -8,16 +8,14 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tidegate_runner.protocol import Delayed
 from tidegate_runner.worker import job_cycle
 from tidegate_runner.worker.channel import Channel
-from tidegate_runner.worker.output import CycleLog, cycle_log
 from tidegate_runner.worker.strands import Strand
 
 _LOOK_SECONDS = 0.25
-# A step is named once it has been found at the same place in this many looks.
+# A step is named once this many looks have found the loop blocked.
 _NAMED_AFTER = 6
 
 
@@ -26,7 +24,6 @@ class StallWatch:
         self._channel = channel
         self._tasks = tasks
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._started_by = WeakKeyDictionary[asyncio.Task[Any], CycleLog | None]()
         self._answered = True
         self._thread: threading.Thread | None = None
 
@@ -41,48 +38,50 @@ class StallWatch:
         finally:
             self._loop = None
 
-    def create_task(
-        self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any
-    ) -> "asyncio.Task[Any]":
-        """Serves as the loop's task factory, to note which cycle has started each task."""
-        task = asyncio.Task(work, loop=loop, **options)
-        self._started_by[task] = cycle_log.get()
-        return task
-
     def _strand_of(self, task: "asyncio.Task[Any] | None") -> Strand | None:
         if task is None or task in self._tasks:
             return self._tasks.get(task) if task else None
-        log = self._started_by.get(task)
-        strands = list(self._tasks.values()) if log and log.is_open else []
-        return next((strand for strand in strands if strand.log is log), None)
+        strands = list(self._tasks.values())
+        return next((one for one in strands if one.log and task in one.log.offspring), None)
 
     def _answer(self) -> None:
         self._answered = True
 
     def _watch(self) -> None:
-        suspect, looks = None, 0
+        # Many short stalls add up like a long one, unless the loop mostly answers in between.
+        stalled = 0.0
         while True:
             time.sleep(_LOOK_SECONDS)
             if (loop := self._loop) is None:
                 continue
             if self._answered:
-                self._answered, suspect = False, None
+                self._answered, stalled = False, max(stalled - 0.5, 0)
                 loop.call_soon_threadsafe(self._answer)
                 continue
-            task = asyncio.current_task(loop)
             # Without a culprit that will run out of time, no one gains any, or none would end.
-            if strand := self._strand_of(task):
+            if strand := self._strand_of(asyncio.current_task(loop)):
                 self._channel.send(Delayed(_LOOK_SECONDS, strand.id))
-            suspect, looks = task, looks + 1 if task is suspect else 1
-            if looks == _NAMED_AFTER:
-                _name(strand)
+            if (stalled := stalled + 1) >= _NAMED_AFTER and (frame := _users_frame()):
+                _name(strand, frame)
+                stalled = 0
 
 
-def _name(strand: Strand | None) -> None:
+def _users_frame() -> traceback.FrameSummary | None:
+    """Returns the line at which a step is. None means that the loop is merely busy."""
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     own = [frame for frame in stack if frame.filename.startswith(job_cycle.PROJECT)]
     own = [frame for frame in own if "site-packages" not in frame.filename]
-    frame = (own or stack)[-1]
+    # A step from an installed package is the first code that is neither ours nor Python's.
+    installed = (frame for frame in stack if _is_installed_step(frame.filename))
+    return own[-1] if own else next(installed, None)
+
+
+def _is_installed_step(filename: str) -> bool:
+    package = filename.partition("site-packages/")[2].partition("/")[0]
+    return bool(package) and not package.startswith(("tidegate", "aiohttp", "yarl", "multidict"))
+
+
+def _name(strand: Strand | None, frame: traceback.FrameSummary) -> None:
     place = f"{frame.filename.removeprefix(job_cycle.PROJECT + '/')}, line {frame.lineno}"
     advice = "all other cycles of the flow wait; await that call, or make the step a plain `def`"
     if strand and (log := strand.log) and (number := log.step):

@@ -6,20 +6,16 @@ import contextvars
 import ctypes
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from tidegate.steps import python_step
 from tidegate_runner.worker import django_connections
 from tidegate_runner.worker.interruption import Interrupted
-from tidegate_runner.worker.output import CycleLog, cycle_log
-
-T = TypeVar("T")
+from tidegate_runner.worker.output import CycleLog
 
 _IDLE_SECONDS = 60
-_MOST_THREADS = 10_000
 
 
 class Made(NamedTuple):
@@ -115,24 +111,3 @@ class CycleThread:
 def _resolve(future: "asyncio.Future[Made]", made: Made) -> None:
     if not future.done():
         future.set_result(made)
-
-
-class Executor(ThreadPoolExecutor):
-    """Serves `asyncio.to_thread`. The default has so few threads that cycles would queue for it."""
-
-    _running: ClassVar[dict["Future[Any]", CycleLog | None]] = {}
-
-    def __init__(self) -> None:
-        super().__init__(_MOST_THREADS, "asyncio")
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> "Future[T]":
-        future = super().submit(function, *arguments, **named)
-        self._running[future] = cycle_log.get()
-        future.add_done_callback(self._running.pop)
-        return future
-
-    @classmethod
-    async def left_by(cls, cycle: CycleLog | None) -> None:
-        """Waits until the calls that a cycle has handed to threads have ended."""
-        while cycle in list(cls._running.values()):
-            await asyncio.sleep(0.02)
