@@ -60,6 +60,18 @@ class Warden:
         )
 
 
+def _kill(pid: int) -> None:
+    try:
+        # The import is late, so that a warden is small for as long as all goes well.
+        from tidegate.basics.processes import kill_tree
+
+        kill_tree(pid)
+    except BaseException:
+        # The package may have been removed or replaced since the start.
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+
+
 def _keep_watch() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -74,10 +86,7 @@ def _keep_watch() -> None:
             deadline = float(first)
         if not news and (briefed or time.monotonic() >= deadline):
             for pid in wards:
-                # The import is late, so that a warden is small for as long as all goes well.
-                from tidegate.basics.processes import kill_tree
-
-                kill_tree(int(pid))
+                _kill(int(pid))
             wards = []
             if briefed:
                 return

@@ -71,6 +71,17 @@ class Admission:
                 return
             self._add_strand(run, key, now)
 
+    def queue_unread(self, now: Moment) -> None:
+        """Asks for a worker before it reads, since much more will have come once it gets one."""
+        fed, terms = self._queues.fed, self.terms
+        if self.runs or not fed or fed.keys or terms.plan or terms.definition.schedule:
+            return
+        if self._queues.is_unread(fed) and self._may_start(now):
+            manner = Manner(fed.queue, terms.shared)
+            run = Run(self._new_id(), terms, manner, None, None, MAX_CYCLES, False, now.time)
+            self.filling = self.runs[run.id] = run
+            self._orders.append(Borrow(run))
+
     def _has_read(self, run: Run, now: Moment) -> bool:
         """A lane reads little until it has a worker, and one strand is cheaper than two."""
         window = self._queues.windows[run.manner.queue]
@@ -279,7 +290,7 @@ def _takes(run: Run, manner: Manner, pick: Pick, trigger: TriggerEvent) -> bool:
     if not (run.strands or run.outcomes):
         # What a run is told, and whether a plan counts it, can depend on its first trigger.
         plain = _is_fed(pick.key.window) and (run.counted or not run.terms.plan)
-        return bool(run.tick) or plain or trigger.trigger_id == run.trigger.trigger_id
+        return bool(run.tick) or plain or trigger == run.trigger
     return run.fits(trigger)
 
 

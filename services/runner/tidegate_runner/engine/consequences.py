@@ -132,7 +132,7 @@ class Consequences:
                 recorder.change(prepaid=run.tick.last)
                 return
             self._admission.pass_tick(run.tick, now)
-            if went_well and run.trigger.sets_last_runtime:
+            if went_well and run.trigger and run.trigger.sets_last_runtime:
                 recorder.change(last_runtime=run.actual_runtime)
         delivered = went_well and not retried and run.started and run.started.kind == "webhook"
         if (

@@ -147,16 +147,18 @@ class Engine:
                 recorder.soon(now.clock + _MOVED_SECONDS)
         if outlook.may_start:
             admission.admit(now)
+            if outlook.contended:
+                admission.queue_unread(now)
         admission.close_if_idle(now, contended=outlook.contended or not outlook.may_start)
         if admission.unsent:
             self._send(now)
         if not recorder.in_flight and (append := self._next_append(now)):
             self._orders.append(append)
-        if outlook.may_start:
+        if outlook.may_start and not self.waits_for_a_worker:
             free = admission.in_progress < terms.limit and bool(self.runs or terms.shared)
             self._orders += self.queues.orders(self._wanted(outlook), free=free)
-            if recorder.ledger.alarms:
-                self._orders += recorder.to_raise(now)
+        if outlook.may_start and recorder.ledger.alarms:
+            self._orders += recorder.to_raise(now)
         orders = self._orders.copy()
         self._orders.clear()
         return orders
@@ -185,8 +187,8 @@ class Engine:
         return not busy and recorder.due == self._confirm_at == NEVER
 
     def _wanted(self, outlook: Outlook) -> int:
-        """Returns how many triggers to have at hand. A lane that waits for a worker wants none."""
-        if not self.runs or self.waits_for_a_worker:
+        """Returns how many triggers to have at hand. Without a run, one is enough."""
+        if not self.runs:
             return 0
         if self.terms.shared:
             return max(self.terms.limit // 2, MAX_CYCLES)

@@ -119,6 +119,9 @@ class Queues:
         fetching = self._fetching and window.keys
         return self._is_open(window) and bool(reading or window.needy or fetching)
 
+    def is_unread(self, window: Window) -> bool:
+        return self._may_read(window) and (window.queue, False) not in self._reading
+
     def _may_read(self, window: Window) -> bool:
         if window.queue not in self._unread or not self._is_open(window):
             return False

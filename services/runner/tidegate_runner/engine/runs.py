@@ -80,7 +80,8 @@ class Run:
     terms: Terms
     manner: Manner
     # This trigger starts the run. It is the tick, if a scheduled flow takes from its webhook.
-    trigger: TriggerEvent
+    # A run of deliveries needs none, and may be opened before any has been read.
+    trigger: TriggerEvent | None
     tick: Key | None
     room: int
     counted: bool
@@ -114,7 +115,7 @@ class Run:
 
     @property
     def actual_runtime(self) -> datetime:
-        return self.trigger.actual_runtime or self.started_at
+        return (self.trigger and self.trigger.actual_runtime) or self.started_at
 
     @property
     def status(self) -> Status:

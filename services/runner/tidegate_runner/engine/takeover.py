@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent, TriggerReceived
+from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent
 from tidegate_runner.engine import verdicts
 from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine
@@ -50,9 +50,8 @@ def _adopt_run(
     started, last = abandoned.events[0], abandoned.events[-1]
     assert isinstance(started, RunStarted)
     # Its tick, if it has one, stays in its queue and goes on in another run.
-    stand_in = TriggerReceived("", "webhook", started.started_at, 0)
     manner = Manner(started.queue, shared=False)
-    run = Run(started.run_id, engine.terms, manner, stand_in, None, 0, False, started.started_at)
+    run = Run(started.run_id, engine.terms, manner, None, None, 0, False, started.started_at)
     run.phase, run.started, run.closed, run.cause = Phase.OPEN, started, True, cause
     run.opened = engine.recorder.ledger.runs[run.id][0]
     for event in abandoned.events:

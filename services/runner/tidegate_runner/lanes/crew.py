@@ -226,6 +226,6 @@ def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
         definition=msgspec.json.encode(flow.definition),
         values=values.pick(catalog.variables, flow.definition, around.masks.secrets),
         actual_runtime=run.actual_runtime,
-        last_runtime=trigger.last_runtime if trigger.kind == "backfill" else stored,
+        last_runtime=trigger.last_runtime if trigger and trigger.kind == "backfill" else stored,
         shared=run.manner.shared,
     )
