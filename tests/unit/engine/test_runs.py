@@ -54,6 +54,15 @@ def test_a_lone_trigger_is_recorded_at_once_and_a_steady_stream_shares_runs():
         assert run.triggers[-1].received_at - run.started_at <= timedelta(milliseconds=50)
 
 
+def test_a_run_whose_sender_waits_does_not_wait_for_further_triggers():
+    world = World(keyed=False)
+    world.latencies = (0.001,)
+    for number in range(1, 6):
+        world.send(reply_to="a gateway")
+        world.run(0.02)
+        assert len(runs(world)) == number
+
+
 def test_no_cycle_starts_while_an_old_outcome_is_unrecorded():
     world = World(concurrency=2)
     for number in range(90):

@@ -52,6 +52,7 @@ class Busy:
 class World:
     def __init__(self, seed=0, keyed=True, **flow):
         self.random, self.clock, self.ids = random.Random(seed), 0.0, itertools.count()
+        self.latencies = (0.0005, 0.002, 0.01)
         self.keyed, self.catalog = keyed, Catalog()
         self.triggers, self.key_of, self.failures_left, self.seconds = {}, {}, {}, {}
         self.log, self.parked, self.alarms = [], [], []
@@ -208,7 +209,7 @@ class World:
         return self.random.random() < 0.7
 
     def _later(self, act, seconds=None):
-        seconds = self.random.choice((0.0005, 0.002, 0.01)) if seconds is None else seconds
+        seconds = self.random.choice(self.latencies) if seconds is None else seconds
         self.agenda.append((self.clock + seconds, act))
 
     def _carry_out(self, order):

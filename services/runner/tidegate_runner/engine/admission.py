@@ -164,9 +164,10 @@ class Admission:
 
     def lent(self, run: Run, now: Moment) -> None:
         run.phase, run.started_at = Phase.LENT, now.time
-        # Only a busy lane waits for further triggers, so that a lone one is recorded at once.
+        # Only a busy lane waits for further triggers, and not while a sender waits for its end.
         busy = len(self.runs) > 1 or now.clock - self._last_end < OPEN_SECONDS
-        if busy and run.room > 1 and not (run.tick or run.manner.suspects):
+        awaited = run.trigger and run.trigger.reply_to
+        if busy and run.room > 1 and not (run.tick or run.manner.suspects or awaited):
             run.lingers_until = now.clock + OPEN_SECONDS
         self._idle_since, self._reads_when_lent = now.clock, self._queues.reads
 
@@ -196,11 +197,8 @@ class Admission:
 
     def permitted(self, seq: int, wait: float | None, now: Moment) -> None:
         """With `wait`, there is no permit, and the lane asks again after so many seconds."""
-        self._asking, self._permit, self._idle_since = (
-            False,
-            seq if wait is None else None,
-            now.clock,
-        )
+        self._asking, self._idle_since = False, now.clock
+        self._permit = seq if wait is None else None
         if wait is not None:
             self._throttled_until = now.clock + wait
             self.close(now, cut_short=True)
