@@ -74,12 +74,14 @@ def _statuses(gateway):
 
 
 def _let_drain(site):
-    """What is left after that is for the checker to find."""
-    for _ in range(_GIVE_UP_SECONDS):
+    """Waits while the backlog shrinks. What is left after that is for the checker to find."""
+    least, since = None, time.monotonic()
+    while least != 0 and time.monotonic() - since < _GIVE_UP_SECONDS:
         time.sleep(1)
         flows = site.stack.get("flows")["items"]
-        if not any(flow["waiting"] or flow["counts"]["RUNNING"] for flow in flows):
-            return
+        left = sum(flow["waiting"] + flow["counts"]["RUNNING"] for flow in flows)
+        if least is None or left < least:
+            least, since = left, time.monotonic()
 
 
 def _outcomes(site):
