@@ -53,6 +53,11 @@ class Head(NamedTuple):
             return self.event.base if self.event else None
         return (self.event.opened if isinstance(self.event, RunProgressed) else self.seq) - 1
 
+    @property
+    def next_base(self) -> int:
+        """Returns the `base` of a next event that leaves something in the tables."""
+        return self.seq if self.base is None else self.base
+
 
 class Ledger:
     def __init__(self, lane: Lane) -> None:

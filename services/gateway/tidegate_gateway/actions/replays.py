@@ -46,16 +46,25 @@ def _targets(
     yield from ((queue(flow), [flow], []) for flow in chosen.flows if flow not in attached)
 
 
-def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -> TriggerReceived:
+def key_value(trigger: TriggerReceived, body: bytes, selector: str | None) -> str | None:
+    """Reads the value of a stored trigger's key again, as the log has only its hash."""
+    request = Request(trigger.headers, trigger.query, io.BytesIO(body), contents=False)
+    try:
+        value = request.key(selector) if selector else None
+    except ValueError:
+        return None
+    # The hash differs if a secret was masked, or if the webhook's `key` has been changed since.
+    return value if value and keys.hashed(value)[0] == trigger.key else None
+
+
+async def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -> TriggerReceived:
     """Completes a key of format 1, since a lane counts on short keys coming before whole ones."""
     if old.key_tail or not old.key:
         return old
-    key, tail = old.key, ""
-    if (webhook := catalog.webhooks.get(old.webhook or "")) and webhook.definition.key:
-        with contextlib.suppress(ValueError):
-            request = Request(old.headers, old.query, io.BytesIO(body), contents=False)
-            key, tail = keys.hashed(request.key(webhook.definition.key) or "")
-    return replace(old, key_tail=tail if tail and key == old.key else "0")
+    webhook = catalog.webhooks.get(old.webhook or "")
+    selector = webhook.definition.key if webhook else None
+    value = await asyncio.to_thread(key_value, old, body, selector)
+    return replace(old, key_tail=keys.hashed(value)[1] if value else "0")
 
 
 async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> list[str]:
@@ -66,7 +75,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
     old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
     # The body is copied, so that purging the old trigger does not take the new one's body.
     body = await objects.get(old.object) if old.object else old.body
-    old, new_ids = await asyncio.to_thread(_with_whole_key, catalog, old, body), []
+    old, new_ids = await _with_whole_key(catalog, old, body), []
     for queue, flows, only_for in _targets(catalog, chosen, old):
         fresh = replace(
             old,

@@ -1,14 +1,11 @@
 """Reads a key's value from its trigger's stored request, since the log has only the key's hash."""
 
 import asyncio
-import io
 
 from tidegate.model import keys
-from tidegate.model.events import TriggerReceived
-from tidegate.project.selectors import Request
 from tidegate.store.log import Log
 from tidegate.store.objects import Gone, Objects
-from tidegate_gateway.actions.replays import stored_trigger
+from tidegate_gateway.actions.replays import key_value, stored_trigger
 
 MAX_LENGTH = 1000
 _KEPT = 2 * keys.MAX_HELD
@@ -36,16 +33,10 @@ async def _read(log: Log, seq: int, trigger_id: str, selector: str) -> str | Non
     try:
         event = await stored_trigger(log, seq, trigger_id, [])
         if event.object is None:
-            return _value(event, event.body, selector)
-        body = await Objects(log).get(event.object)
-        return await asyncio.to_thread(_value, event, body, selector)
-    except (Gone, ValueError):
+            value = key_value(event, event.body, selector)
+        else:
+            body = await Objects(log).get(event.object)
+            value = await asyncio.to_thread(key_value, event, body, selector)
+    except Gone:
         return None
-
-
-def _value(event: TriggerReceived, body: bytes, selector: str) -> str | None:
-    value = Request(event.headers, event.query, io.BytesIO(body), contents=False).key(selector)
-    # The hash differs if a secret was masked, or for a replay from before `key` was changed.
-    if not value or keys.hashed(value)[0] != event.key:
-        return None
-    return value[:MAX_LENGTH].encode(errors="replace").decode()
+    return value and value[:MAX_LENGTH].encode(errors="replace").decode()

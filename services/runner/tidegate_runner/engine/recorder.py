@@ -150,7 +150,7 @@ class Recorder:
     def start(self, runs: list[Run]) -> Append:
         """Starts runs and changes nothing else, so that the plan can still refuse it."""
         head = self.ledger.head
-        base = head.seq if head.base is None else head.base
+        base = head.next_base
         state = replace(head.state, owner=self._runner)
         if not self.ledger.runs:
             state = replace(state, revision=max(state.revision, runs[0].terms.catalog.revision))
@@ -188,7 +188,7 @@ class Recorder:
         head, (state, changes) = self.ledger.head, self._state_and_changes()
         open_runs = len(self.ledger.runs) - sum(run.is_over for run in runs)
         state = replace(state, owner=self._runner if open_runs else None)
-        base = head.seq if head.base is None else head.base
+        base = head.next_base
         before = {"state": head.state, "base": base}
         events: list[LaneEvent] = [replace(skip, **before) for skip in self._skips]
         events += (_event(run, now, before) for run in runs)
