@@ -4,20 +4,23 @@ import io
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
+from tidegate.basics.errors import suggest
 from tidegate.bodies import charsets, flow_responses, forms, json_documents
 from tidegate.model.events import Level, TriggerEvent
 from tidegate.project import form_fields
 from tidegate.project.selectors import Request
 
 Callback = Callable[[], object]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Permanent(Exception):
@@ -27,8 +30,10 @@ class Permanent(Exception):
 class Trigger:
     """One request to do a flow's work. Repeated keys are reached with `getall(name)`."""
 
-    def __init__(self, event: TriggerEvent, body: bytes) -> None:
+    def __init__(self, event: TriggerEvent, body: bytes | None) -> None:
+        """Only a delivery that was waited for can be without its body."""
         self._event = event
+        self._body = body
         self._folder: Path | None = None
         self.id: str = event.trigger_id
         self.kind: str = event.kind
@@ -36,7 +41,20 @@ class Trigger:
         self.received_at: datetime = event.received_at
         self.due_at: datetime | None = event.due_at
         self.query_string: str = event.query
-        self.body: bytes = body
+
+    @property
+    def body(self) -> bytes:
+        if self._body is None:
+            raise Permanent("the delivery's body was too large for the journal, or has expired")
+        return self._body
+
+    @body.setter
+    def body(self, body: bytes) -> None:
+        self._body = body
+
+    @property
+    def stored(self) -> tuple[TriggerEvent, bytes | None]:
+        return self._event, self._body
 
     def text(self) -> str:
         """Returns the body, decoded in its declared charset and without a byte-order mark."""
@@ -59,7 +77,9 @@ class Trigger:
 
     @cached_property
     def query(self) -> MultiDictProxy[str]:
-        return form_fields.of(forms.pairs(self._event.query), self._request)
+        return form_fields.of(
+            forms.pairs(query := self._event.query), Request([], query, io.BytesIO())
+        )
 
     @cached_property
     def form(self) -> MultiDictProxy[str]:
@@ -88,6 +108,20 @@ class Trigger:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
+class Results(list[Any]):
+    """What the earlier steps returned, by index or by name."""
+
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        self._names = names
+
+    def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, str):
+            if which not in (earlier := self._names[: len(self)]):
+                raise KeyError(f'no earlier step is named "{which}"{suggest(which, earlier)}')
+            which = earlier.index(which)
+        return super().__getitem__(which)
+
+
 class Context:
     """One cycle of a flow: its trigger and variables, its log, and its commit and rollback."""
 
@@ -108,7 +142,8 @@ class Context:
         self.run_id = run_id
         self.attempt = attempt
         self.variables = variables
-        self.results: list[Any] = []
+        self.results = Results()
+        self.call_once: Callable[..., Any] = _outside_a_cycle
         # If traces are on, these two identify the span of the step in progress.
         self.traceparent: str | None = None
         self.tracestate: str | None = None
@@ -116,17 +151,17 @@ class Context:
         self.response: flow_responses.Response | None = None
         self.commits: list[Callback] = []
         self.rollbacks: list[Callback] = []
-        self._actual_runtime = actual_runtime
-        self._last_runtime = last_runtime
+        self.runtimes = (actual_runtime, last_runtime)
         self._write = write
 
     @property
     def props(self) -> dict[str, datetime | None]:
+        actual, last = self.runtimes
         return {
             "prop_current_timestamp": datetime.now(UTC),
-            "prop_actualruntime": self._actual_runtime,
-            "prop_actual_runtime": self._actual_runtime,
-            "prop_lastruntime": self._last_runtime,
+            "prop_actualruntime": actual,
+            "prop_actual_runtime": actual,
+            "prop_lastruntime": last,
         }
 
     def log(self, text: object) -> None:
@@ -143,6 +178,14 @@ class Context:
         """Sets the response that the sender gets after commit. A dict or list goes as JSON."""
         self.response = flow_responses.build(status, headers or {}, body)
 
+    def once(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls the function, unless an earlier attempt has, and returns its JSON result.
+
+        Await this if the function is async. A name that is used again in one attempt is numbered.
+        """
+        result: T = self.call_once(name, function, *args, **kwargs)
+        return result
+
     def on_commit(self, callback: Callback) -> Callback:
         """Calls `callback()` once every step has succeeded. It may be async."""
         self.commits.append(callback)
@@ -152,3 +195,7 @@ class Context:
         """Calls `callback()` if the cycle fails, latest first. It may be async."""
         self.rollbacks.append(callback)
         return callback
+
+
+def _outside_a_cycle(*_: object, **__: object) -> None:
+    raise RuntimeError("ctx.once needs a cycle; in a test, run the step with tidegate.testing.run")

@@ -1,13 +1,13 @@
 """Defines the replies of the admin API, for the gateway that sends them and for its clients."""
 
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 from tidegate.basics.statuses import Status
 from tidegate.model.changes import Change
-from tidegate.model.events import Level
+from tidegate.model.events import Level, Pause
 from tidegate.project.definitions import Flow
 
 T = TypeVar("T")
@@ -60,6 +60,8 @@ class FlowStatus(Reply):
     # These count the keys that are held, and those whose first trigger is being retried.
     held: int
     retrying: int
+    # This counts the triggers that are in a `sleep` or a `wait_for`.
+    paused: int
     next_run: datetime | None
     last_runtime: datetime | None
     counts: dict[Status, int]
@@ -100,6 +102,30 @@ class WebhookStatus(Reply):
     refusals: list[Refusal]
 
 
+StepWay = Literal["ran", "journal", "passed over", "paused", "failed", "cancelled"]
+
+
+class StepStatus(Reply):
+    name: str
+    # With "journal" it did not run, and its result came from the trigger's journal.
+    way: StepWay
+    milliseconds: float
+
+
+class Attempt(Reply):
+    """Describes one cycle of a trigger. `attempt` starts at 1 again after a pause."""
+
+    flow: str
+    run_id: str | None
+    attempt: int
+    status: Status
+    started_at: datetime
+    finished_at: datetime
+    error: str | None
+    # These are the steps that it reached.
+    steps: list[StepStatus]
+
+
 class TriggerRun(Reply):
     """Says how far one flow has got with a trigger. `run_id` is the latest run that took it."""
 
@@ -117,6 +143,9 @@ class TriggerRun(Reply):
     held: bool = False
     # This is the id of the earlier trigger of its key that it waits for.
     behind: str | None = None
+    pause: Pause | None = None
+    # This is the flow's `result`. Lists of triggers leave it out.
+    result: Any = None
 
 
 class TriggerStatus(Reply):
@@ -138,6 +167,10 @@ class TriggerStatus(Reply):
     runs: list[TriggerRun]
 
     @property
+    def first_result(self) -> Any:
+        return next((run.result for run in self.runs if run.result is not None), None)
+
+    @property
     def at_rest(self) -> bool:
         """Tells whether the status is final, or nothing more will happen until someone acts."""
         moving = any(not (run.status.final or run.stopped) for run in self.runs)
@@ -145,6 +178,10 @@ class TriggerStatus(Reply):
 
 
 class TriggerDetail(TriggerStatus):
+    # If several flows have a result, this is the first. `runs` has each.
+    result: Any = None
+    # Readers get none of these.
+    attempts: list[Attempt] = []
     log: list[LogLine] = []
 
 

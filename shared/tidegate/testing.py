@@ -10,7 +10,6 @@ import json as jsonlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -20,8 +19,16 @@ from tidegate.bodies import forms
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Trigger
 from tidegate.model.events import TriggerReceived
-from tidegate.steps import cycle, python_step
+from tidegate.project.definitions import Flow, Step
+from tidegate.steps import python_step
+from tidegate.steps.calls import drive
+from tidegate.steps.cycle import Cycle, Host, Resumed
+from tidegate.steps.flow_step import ChildResult, ChildWanted
+from tidegate.steps.journal import Journal, Storage
+from tidegate.steps.kinds import Kinds
+from tidegate.steps.outline import Outline
 from tidegate.steps.python_step import settle
+from tidegate.steps.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -75,16 +82,22 @@ def run(
     def rollback_failed(error: BaseException) -> None:
         log.append(f"A rollback callback failed: {_of_the_step(error)!r}")
 
+    # The steps are known by their places, since two of them may have the same name.
+    outline = Outline(Flow([Step(python=str(place)) for place in range(len(steps))]))
+    host = Host(
+        kinds=Kinds(_no_child, lambda place: steps[int(place)], lambda _output: None),
+        step_begins=lambda _number: None,
+        step_ends=lambda _number: None,
+        respond=responses.append,
+        failed=lambda error, _step: errors.append(error),
+        rollback_failed=rollback_failed,
+    )
+    journal = Journal({}, {}, Storage(), context.log)
     with asyncio.Runner() as runner, contextlib.closing(context.trigger):
-        host = cycle.Host(
-            step_begins=lambda _number: None,
-            step_ends=lambda _number: None,
-            respond=responses.append,
-            failed=errors.append,
-            rollback_failed=rollback_failed,
+        calls = Cycle(outline, context, Scope(context, {}), journal, host).run(
+            Resumed(event.trigger_id)
         )
-        calls = cycle.run(context, [cycle.Call(partial(step, context)) for step in steps], host)
-        cycle.drive(calls, lambda call: settle(python_step.call(call.function), runner.get_loop))
+        drive(calls, lambda call: settle(python_step.call(call.function), runner.get_loop))
     if errors:
         return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None)
     status = Status.WARNING if context.warned else Status.SUCCESS
@@ -96,3 +109,7 @@ def _of_the_step(error: BaseException) -> Exception:
     if not isinstance(error, Exception):
         raise error
     return error
+
+
+async def _no_child(_wanted: ChildWanted) -> ChildResult:
+    raise NotImplementedError("only Python steps run here")

@@ -18,7 +18,7 @@ def prepared(variables=None, from_caller=(), body=b"", content_type=""):
 
 
 def build(http, **variables):
-    return http_request.build(http, 1, *prepared(variables))
+    return http_request.build(http, "t1-orders-1", *prepared(variables))
 
 
 @contextlib.asynccontextmanager
@@ -27,7 +27,7 @@ async def worker(environment=None, **parts):
     client = http_step.Client(Connections(environment or {}), Tokens())._replace(**parts)
 
     async def run(http, **cycle):
-        return await http_step.run(http, 1, *prepared(**cycle), client=client)
+        return await http_step.run(http, "t1-orders-1", *prepared(**cycle), client=client)
 
     try:
         yield run

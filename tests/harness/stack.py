@@ -236,3 +236,8 @@ class Stack(Api):
         for process in self._started:
             process.kill()
             process.wait()
+
+
+def with_shop_steps(stack):
+    shutil.copy(Path(__file__).with_name("shop_steps.py"), stack.folder / "shop.py")
+    return stack

@@ -14,6 +14,7 @@ from tidegate.store import streams
 from tidegate.store.apply import Applier, missing_tokens
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
+from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.troubles import Holdup, Trouble, persist
 from tidegate_cli import step_code
 
@@ -25,6 +26,7 @@ class StartFile:
     def __init__(self, settings: Settings, *, force: bool, discard_waiting: bool) -> None:
         """Raises Invalid for a faulty file only if there is no earlier log to fall back on."""
         self.lacks_the_code = False
+        self._settings = settings
         self._folder = settings.project
         self._secrets = Secrets(settings.project)
         self._consent = {"force": force, "discard_waiting": discard_waiting}
@@ -46,8 +48,8 @@ class StartFile:
 
     async def apply(self, log: Log) -> tuple[Catalog, str]:
         """Gives the definitions in force, and what became of the file."""
-        live = LiveCatalog(log)
-        applier = Applier(log, live, self._secrets)
+        live, paused = LiveCatalog(log), OpenPauses(log, self._settings.folder("pauses"))
+        applier = Applier(log, live, self._secrets, paused)
         if self._refusal is None:
             try:
                 changes = await persist(
@@ -56,6 +58,8 @@ class StartFile:
                 return live.current, f"definitions changed: {len(changes)}"
             except (Invalid, NeedsConsent) as error:
                 self._refusal = error
+            finally:
+                paused.close()
         catalog = await persist("read the definitions", live.catch_up)
         if not (catalog.flows or catalog.webhooks):
             raise self._refusal

@@ -9,6 +9,7 @@ from tidegate.service import http_server
 from tidegate.service.life_cycle import Service
 from tidegate.store.apply import Applier
 from tidegate.store.group_commit import ANSWER_SECONDS
+from tidegate.store.open_pauses import OpenPauses
 from tidegate_gateway import app
 from tidegate_gateway.access.gate import Gate
 from tidegate_gateway.access.sign_outs import SignOuts
@@ -33,10 +34,12 @@ def _front(service: Service) -> asgi.Application:
     admin_token, secrets = service.settings.admin_token(), Secrets(service.settings.project)
     credentials = Credentials(secrets, admin_token)
     intake, projection = Intake(service, credentials), Projection(service)
+    paused = OpenPauses(service.log, service.settings.folder("pauses"))
     gateway = Gateway(
         service=service,
         projection=projection,
-        applier=Applier(service.log, service.catalog, secrets),
+        applier=Applier(service.log, service.catalog, secrets, paused),
+        paused=paused,
         refusals=RefusalHistory(service.log),
         intake=intake,
         gate=Gate(admin_token, credentials, SignOuts(service.log)),

@@ -42,6 +42,10 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     async for entry in parking.parked(log, catalog):
         restated = replace(entry.expect(TriggerParked), restated=True)
         needed.append((entry.subject, restated, entry.seq))
+    # Whatever their own retention has left of these is still needed.
+    for subject in (subjects.PAUSED, subjects.ALL_KEPT_JOURNALS):
+        if oldest := await log.next(streams.RUNS, subject, 0):
+            until = min(until, oldest.seq - 1)
     month = max(await log.counts(streams.RUNS, subjects.usage("*")), default=None)
     if month and (counter := await log.last(streams.RUNS, month)):
         needed.append((month, counter.expect(RunCounted), counter.seq))

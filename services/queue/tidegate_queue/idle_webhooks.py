@@ -28,7 +28,11 @@ def decide(
         return WebhookDeleted(webhook.name, webhook.id) if due else None
     if for_as_long(webhook.unattached_at, policies.unattached):
         reason = f"no flow has been attached for {policies.unattached}"
-    elif flows and all(for_as_long(catalog.switch(f).off_since, policies.inactive) for f in flows):
+    elif (
+        flows
+        and webhook.name not in catalog.awaited
+        and all(for_as_long(catalog.switch(f).off_since, policies.inactive) for f in flows)
+    ):
         reason = f"all its flows have been inactive for {policies.inactive}"
     else:
         return None

@@ -15,9 +15,10 @@ from tidegate.service.metrics import registry
 from tidegate.store import streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
+from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.signals import LaneFailed
 from tidegate.store.troubles import persist
-from tidegate_queue import history, idle_webhooks, old_discards, payloads, removed_flows
+from tidegate_queue import history, idle_webhooks, journals, old_discards, payloads, removed_flows
 from tidegate_queue.stopped_flows import StoppedFlows
 from tidegate_queue.stray_objects import StrayObjects
 
@@ -32,9 +33,12 @@ Policy = Callable[[Log, LiveCatalog, datetime], Awaitable[None]]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
 
 
-async def _retention(strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime) -> None:
+async def _retention(
+    paused: OpenPauses, strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime
+) -> None:
     # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
+    await journals.run_once(log, live, paused, now)
     await history.run_once(log, live, now)
     await strays.run_once(log, live, now)
 
@@ -75,7 +79,8 @@ def set_up(service: Service) -> None:
     for job in (removed_flows.watch, _keep_dedupe_window, old_discards.forget_forever):
         service.when_ready(partial(job, log, live))
     service.when_ready(live.save_forever)
-    retention, idle = partial(_retention, StrayObjects()), idle_webhooks.run_once
+    paused = OpenPauses(log, service.settings.folder("pauses"))
+    retention, idle = partial(_retention, paused, StrayObjects(paused)), idle_webhooks.run_once
     keep_applying = partial(_keep_applying, log, live)
     service.when_ready(partial(keep_applying, retention, "payload_retention", "history_retention"))
     service.when_ready(partial(keep_applying, idle, "unattached", "inactive", "delete_after"))

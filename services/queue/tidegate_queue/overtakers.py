@@ -34,7 +34,7 @@ async def purge(log: Log, live: LiveCatalog, catalog: Catalog, queue: str, old: 
     if not any(tables):
         return
     # These are read after the ledgers, since one append parks a trigger and finishes it.
-    parked = {entry.subject.rpartition(".")[2] async for entry in parking.parked(log, catalog)}
+    parked = await parking.objects(log, catalog)
     if await live.catch_up() is not catalog:
         return
     found: dict[int, TriggerEvent] = {}

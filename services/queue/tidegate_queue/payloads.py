@@ -11,7 +11,7 @@ from tidegate.basics import ranges, units
 from tidegate.model import events, outcomes, subjects
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.cloudevents import Unreadable
-from tidegate.store import lanes, parking, streams, waiting
+from tidegate.store import lanes, parking, pauses, streams, waiting
 from tidegate.store.errors import CannotRead
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Entry, Log
@@ -35,7 +35,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     catalog = await live.catch_up()
     floors, prefix, stuck = await _purge_limits(log, catalog, old)
     # These are read after the places, since one append parks a trigger and moves past it.
-    held = {entry.subject.rpartition(".")[2] async for entry in parking.parked(log, catalog)}
+    held = await parking.objects(log, catalog)
     if await live.catch_up() is not catalog:
         return
     bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
@@ -58,7 +58,7 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
             await log.purge(streams.TRIGGERS, floor, subject)
     for queue in stuck:
         await overtakers.purge(log, live, catalog, queue, old)
-    await _purge_unparked(log, held)
+    await _purge_unparked(log)
 
 
 async def _purge_limits(
@@ -90,6 +90,9 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         if last and isinstance(last.decode(), events.TriggerEvent | Unreadable):
             return [last] if waiting.still_wanted(catalog, last) else []
         return []
+    if subject == subjects.SETTLED:
+        unrepeated = await log.next(streams.TRIGGERS, subject, await pauses.last_repeated(log))
+        return [unrepeated] if unrepeated else []
     readers = catalog.readers(subject)
     for flow, lane in readers:
         try:
@@ -136,11 +139,11 @@ async def _write_off(
     return objects
 
 
-async def _purge_unparked(log: Log, held: set[str]) -> None:
+async def _purge_unparked(log: Log) -> None:
     """Purges the copy of a trigger that is no longer parked, once the trigger itself is purged."""
     for subject, count in (await log.counts(streams.RUNS, subjects.ALL_PARKED)).items():
         # One event alone is a trigger that is still parked, or one whose copy has gone.
-        if count == 1 or subject.rpartition(".")[2] in held:
+        if count == 1:
             continue
         first = await log.next(streams.RUNS, subject, 0)
         copy = first and first.decode()

@@ -4,12 +4,12 @@ import asyncio
 
 from tidegate.basics.statuses import Status
 from tidegate.model import subjects
+from tidegate.model.outcomes import FLOW_REMOVED
 from tidegate.store import parking, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
 
-REMOVED = "its flow was removed"
 _PAUSE = 0.5
 
 
@@ -20,7 +20,7 @@ async def end_parking(log: Log, live: LiveCatalog) -> None:
     for subject in parked:
         if (flow_id := subjects.queue_owner(subject)) not in catalog.flows_by_id:
             trigger_id = subject.rpartition(".")[2]
-            await parking.end_parking(log, flow_id, trigger_id, Status.SKIPPED, REMOVED)
+            await parking.end_parking(log, flow_id, trigger_id, Status.SKIPPED, FLOW_REMOVED)
 
 
 async def watch(log: Log, live: LiveCatalog) -> None:

@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 import msgspec
 
 from tidegate.model.cloudevents import Unreadable
-from tidegate.model.events import TriggerEvent, TriggerParked
+from tidegate.model.events import TriggerEvent
 from tidegate.store import parking, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.objects import Objects
+from tidegate.store.open_pauses import OpenPauses
 from tidegate_queue import payloads
 
 # An object is stored before its event, which must have time to follow however short retention is.
@@ -28,7 +29,8 @@ _description = msgspec.json.Decoder(_Description)
 
 
 class StrayObjects:
-    def __init__(self) -> None:
+    def __init__(self, paused: OpenPauses) -> None:
+        self._paused = paused
         # An object that a trigger names is purged with that trigger, so each is checked only once.
         self._checked = 0
 
@@ -41,15 +43,21 @@ class StrayObjects:
             if entry.seq > old:
                 break
             names.add(_description.decode(entry.data).name)
-        for name in await _unreferenced(log, live, names) if names else ():
+        for name in await _unreferenced(log, live, self._paused, names) if names else ():
             await Objects(log).drop(name)
         await _drop_unfinished(log, old)
         self._checked = old
 
 
-async def _unreferenced(log: Log, live: LiveCatalog, names: set[str]) -> set[str]:
+async def _unreferenced(
+    log: Log, live: LiveCatalog, paused: OpenPauses, names: set[str]
+) -> set[str]:
+    async def outside_queues() -> set[str]:
+        await paused.catch_up()
+        return paused.objects | await parking.objects(log, await live.catch_up())
+
     # A parked trigger has mostly left its queue, and looking for it there would read them all.
-    left = names - await _parked(log, live)
+    left = names - await outside_queues()
     async for entry in log.read_all(streams.TRIGGERS, ">"):
         if isinstance(event := entry.decode_without_body(), TriggerEvent) and event.object:
             left.discard(event.object)
@@ -58,12 +66,7 @@ async def _unreferenced(log: Log, live: LiveCatalog, names: set[str]) -> set[str
         if not left:
             return left
     # They are read again, since a trigger may have been parked and purged from its queue meanwhile.
-    return left - await _parked(log, live)
-
-
-async def _parked(log: Log, live: LiveCatalog) -> set[str | None]:
-    entries = parking.parked(log, await live.catch_up())
-    return {entry.expect(TriggerParked).trigger.object async for entry in entries}
+    return left - await outside_queues()
 
 
 async def _drop_unfinished(log: Log, old: int) -> None:

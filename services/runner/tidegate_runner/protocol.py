@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from tidegate.basics.units import KIB
 from tidegate.bodies.flow_responses import Response
-from tidegate.model.events import Level, TriggerEvent
+from tidegate.model.events import Journal, Level, TriggerEvent
 from tidegate.project.definitions import Flow
 from tidegate.service.traces import Span
 from tidegate.steps.flow_step import ChildResult, ChildWanted
+from tidegate.steps.outline import Outline
+from tidegate.steps.pause_step import PauseWanted
 from tidegate.steps.values import Value
 
 T = TypeVar("T")
@@ -24,7 +26,8 @@ Content = TypeVar("Content", bytes, memoryview)
 # The runner sends this signal to break into a step.
 INTERRUPT = signal.SIGUSR1
 MAX_LINE = 16 * KIB
-# No cycle starts while an outcome this old is unrecorded, which limits what a crash repeats.
+# Nothing starts while an outcome or a journal's entry this old is unrecorded, which limits what a
+# crash repeats.
 MAX_UNRECORDED_SECONDS = 0.1
 
 
@@ -51,15 +54,20 @@ class Job(Message):
     last_runtime: datetime | None
     # Other cycles may be in progress in the worker at the same time.
     shared: bool
+    zone: str
+
+    @property
+    def outline(self) -> Outline:
+        return _outline(self.definition)
 
     @property
     def flow(self) -> Flow:
-        return _flow(self.definition)
+        return self.outline.flow
 
 
 @lru_cache(maxsize=64)
-def _flow(definition: bytes) -> Flow:
-    return msgspec.json.decode(definition, type=Flow)
+def _outline(definition: bytes) -> Outline:
+    return Outline(msgspec.json.decode(definition, type=Flow))
 
 
 class OfStrand(Message):
@@ -73,6 +81,8 @@ class Assignment(OfStrand):
 
     triggers: list[TriggerEvent]
     attempts: list[int]
+    # The triggers at these places have had a cycle before, and so may have a journal in the log.
+    again: list[int]
 
 
 class Work(Message):
@@ -104,6 +114,12 @@ class ChildAnswered(OfStrand):
     result: ChildResult
 
 
+class Recalled(OfStrand):
+    """This brings what earlier attempts have added to the trigger's journal."""
+
+    journal: Journal
+
+
 class Ready(Message):
     """The worker has started."""
 
@@ -130,6 +146,20 @@ class Heard(OfStrand):
 
 class PayloadWanted(OfStrand):
     name: str
+
+
+class JournalWanted(OfStrand):
+    pass
+
+
+class CopyWanted(OfStrand):
+    """A trigger that pauses needs a large body of its own. An empty Payload confirms the copy."""
+
+
+class Noted(OfStrand):
+    """This adds to the journal of the cycle in progress."""
+
+    entries: Journal
 
 
 class ChildAsked(OfStrand):
@@ -167,14 +197,20 @@ class Ended(OfStrand):
     least_wait: float = 0
     # The user's Python has raised the error, which may be down to the state of the process.
     raised: bool = False
+    recalled: list[int] = []
+    passed_over: list[int] = []
+    pause: PauseWanted | None = None
+    result: bytes | None = None
 
 
 class Done(OfStrand):
     """The strand starts no further cycle."""
 
 
-ToWorker = Work | Recorded | Halt | Interrupt | Payload | ChildAnswered
-FromStrand = PayloadWanted | ChildAsked | Responded | Printed | Ended | Heard | Done
+Question = PayloadWanted | JournalWanted | CopyWanted | ChildAsked
+Answer = Payload | Recalled | ChildAnswered
+ToWorker = Work | Recorded | Halt | Interrupt | Answer
+FromStrand = Question | Noted | Responded | Printed | Ended | Heard | Done
 ToRunner = Ready | Marked | Delayed | FromStrand
 
 _encoder = msgspec.msgpack.Encoder()
@@ -203,22 +239,35 @@ class Frames(Generic[T]):
         return messages
 
 
-class HaltCount:
-    """Counts in shared memory the halts sent to a worker, as one can be stuck behind much work.
-
-    A strand goes on only once its worker has read that many. A confirmed discard relies on this.
-    """
+class Counts:
+    """Holds what the runner tells a worker through shared memory, as a message could come late."""
 
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, 8)
-        self._count = memoryview(mmap.mmap(descriptor, 8)).cast("q")
+        os.ftruncate(descriptor, 16)
+        self._counts = memoryview(mmap.mmap(descriptor, 16)).cast("q")
 
     @property
-    def sent(self) -> int:
-        return self._count[0]
+    def halts(self) -> int:
+        """A strand goes on only once its worker has read this many. Discards rely on that."""
+        return self._counts[0]
 
-    def add(self) -> None:
-        self._count[0] += 1
+    @halts.setter
+    def halts(self, count: int) -> None:
+        self._counts[0] = count
+
+    @property
+    def stored(self) -> int:
+        """This many `Noted` messages are in the log, or need not be. A sync step can see this."""
+        return self._counts[1]
+
+    @stored.setter
+    def stored(self, count: int) -> None:
+        self._counts[1] = count
+
+
+def paused_object(trigger: TriggerEvent, flow_id: str, seq: int) -> str | None:
+    """Names the copy of a large body that a trigger takes into its pause."""
+    return trigger.object and f"{trigger.trigger_id}.{flow_id}.{seq}"
 
 
 def clean(text: str) -> str:

@@ -1,6 +1,8 @@
 """Encodes the bodies that Tidegate sends, as their Content-Type says."""
 
 from collections.abc import Iterable, Iterator
+from datetime import date
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,12 +79,32 @@ def _part(value: Any) -> str | forms.Upload:
     return as_text(value)
 
 
-_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
+class Digits(Decimal):
+    """A number that is written out as it was read, where a Decimal would turn 0.0000001 to 1E-7."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def number(text: str) -> Decimal:
+    return plain if str(plain := Decimal(text)) == text else Digits(text)
+
+
+def _other(value: object) -> object:
+    return msgspec.Raw(str(value)) if isinstance(value, Digits) else str(value)
+
+
+_json = msgspec.json.Encoder(decimal_format="number", enc_hook=_other)
 
 
 def as_text(value: Any) -> str:
     if value is None:
         return ""
+    if isinstance(value, date):
+        return value.isoformat()
     return str(value) if isinstance(value, str | Path) else as_json(value)
 
 

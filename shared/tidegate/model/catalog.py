@@ -108,6 +108,15 @@ class Catalog:
     def attached(self, webhook: AppliedWebhook) -> list[AppliedFlow]:
         return self._attached.get(webhook.name, [])
 
+    @cached_property
+    def awaited(self) -> set[str]:
+        """Holds the names of the webhooks that a pause waits for."""
+        return {name for flow in self.flows.values() for name in flow.definition.awaited}
+
+    def is_unattached(self, webhook: AppliedWebhook) -> bool:
+        """Tells whether the webhook's deliveries wait for a flow to be attached."""
+        return not (self.attached(webhook) or webhook.name in self.awaited)
+
     def switch(self, flow: AppliedFlow) -> Switch:
         return self.switches.get(flow.id, Switch())
 
@@ -195,7 +204,8 @@ class Catalog:
 
     def unclaimed(self, webhook: AppliedWebhook, queue: str) -> list[Range]:
         """Returns the ranges of a webhook's queue that wait for a flow to be attached."""
-        return self.kept(queue, None, webhook.places.get(queue, 0))
+        after = webhook.places.get(queue, 0)
+        return self.kept(queue, None, after) if self.is_unattached(webhook) else []
 
     def on_error(self, flow: AppliedFlow) -> OnError:
         webhook, definition = self.webhook_of(flow), flow.definition

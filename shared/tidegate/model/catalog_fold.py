@@ -63,6 +63,9 @@ def _redefined(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
         renamed = (new.id for old, new in flows if _functions(new) - _functions(old))
         reloads = _merged(catalog.reloads, dict.fromkeys(renamed, catalog.revision))
         catalog = replace(catalog, reloads=reloads)
+    # A webhook that a pause has just begun to wait for is opened again, as if a flow took from it.
+    awaited = {name for _, new in flows for name in new.definition.awaited} - catalog.awaited
+    used = {webhook.id: None for webhook in filter(None, map(catalog.webhooks.get, awaited))}
     return replace(
         catalog,
         general=event.general or catalog.general,
@@ -70,7 +73,7 @@ def _redefined(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
         webhooks=_merged(catalog.webhooks, event.webhooks),
         flows=_merged(catalog.flows, event.flows),
         discards=(*catalog.discards, *event.discards),
-        closed=_revived(catalog, attached),
+        closed=_merged(_revived(catalog, attached), used),
     )
 
 

@@ -43,6 +43,8 @@ class QueueState(NamedTuple):
     last_runtimes: Mapping[str, datetime] = MappingProxyType({})
     # A flow that has gone past triggers which still wait has the last one that it finished here.
     ahead: Mapping[str, Places] = MappingProxyType({})
+    # Triggers are paused in these steps that the change removes. Each is a flow and a pause's name.
+    paused: Collection[tuple[str, str]] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -78,6 +80,15 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
         for name, flow in catalog.flows.items()
         if name not in wanted.flows or wanted.flows[name].webhook != flow.definition.webhook
     ]
+
+
+def removed_pauses(catalog: Catalog, wanted: Project) -> list[tuple[AppliedFlow, str]]:
+    removed = []
+    for name, flow in catalog.flows.items():
+        if (new := wanted.flows.get(name)) != flow.definition:
+            gone = flow.definition.pauses - (new.pauses if new else set())
+            removed += [(flow, pause) for pause in sorted(gone)]
+    return removed
 
 
 def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
@@ -120,6 +131,7 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
+    reasons += (_pause_is_used(*one) for one in state.paused if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))
     ids = _url_ids(catalog, wanted)
@@ -138,6 +150,13 @@ def decide(
     )
 
 
+def _pause_is_used(flow: str, pause: str) -> str:
+    return (
+        f'triggers are paused in the step "{pause}" of flow "{flow}", which this change removes; '
+        f'keep a pause with name = "{pause}" for them, or drop them with --discard-waiting'
+    )
+
+
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     removed = dict.fromkeys(before.keys() - after.keys())
     changed = {name: item for name, item in after.items() if not same(before.get(name), item)}
@@ -145,7 +164,11 @@ def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str
 
 
 def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> bool:
-    return any(flow.name not in gone for flow in catalog.attached(webhook))
+    """Pauses that wait for a webhook count as a flow that has taken all of its deliveries."""
+    flows = catalog.attached(webhook)
+    return (
+        any(flow.name not in gone for flow in flows) if flows else webhook.name in catalog.awaited
+    )
 
 
 def _places_left(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> Places:
@@ -163,7 +186,7 @@ def _places_after(state: QueueState, flow: str) -> Places:
 def _webhooks(
     catalog: Catalog, wanted: Project, state: QueueState, gone: set[str], now: datetime
 ) -> dict[str, AppliedWebhook]:
-    webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()}
+    webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()} | wanted.awaited
     paths = _paths(catalog, wanted)
     for name, definition in wanted.webhooks.items():
         old, path = catalog.webhooks.get(name), paths[name]
@@ -177,6 +200,9 @@ def _webhooks(
         )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
             webhooks[name] = replace(webhooks[name], places=_places_left(catalog, old, state))
+        elif name in catalog.awaited and name not in fed and not catalog.attached(old):
+            ends = dict.fromkeys(catalog.webhook_queues(old), state.end)
+            webhooks[name] = replace(webhooks[name], places=ends)
     return webhooks
 
 
@@ -256,14 +282,14 @@ def _discards(
     for webhook in catalog.webhooks.values():
         removed = webhook.name not in wanted.webhooks
         whole, until = removed or webhook.name in shuffled, None if removed else state.end
-        if not (whole or _keeps_a_flow(catalog, webhook, gone)):
+        if not whole and _waits_for_a_successor(catalog, wanted, webhook, gone):
             discards += _passed(catalog, webhook, state)
             continue
         flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
         for queue in catalog.webhook_queues(webhook):
             starts = [(flow, state.places[flow.name].get(queue, 0)) for flow in flows]
             discards += [Discard(queue, at, until, flow.name, flow.id) for flow, at in starts]
-            if whole:
+            if whole and (flows or catalog.is_unattached(webhook)):
                 least = min((at for _, at in starts), default=webhook.places.get(queue, 0))
                 discards.append(Discard(queue, least, until))
     for flow in catalog.flows.values():
@@ -272,6 +298,21 @@ def _discards(
                 after = state.places[flow.name].get(queue, 0)
                 discards.append(Discard(queue, after, None, flow.name, flow.id))
     return discards
+
+
+def _waits_for_a_successor(
+    catalog: Catalog, wanted: Project, webhook: AppliedWebhook, gone: set[str]
+) -> bool:
+    """Tells whether the triggers that the webhook's flows leave are kept for its next flow."""
+    if _keeps_a_flow(catalog, webhook, gone):
+        return False
+    # A trigger that was woken from a pause is of use only to its own flow.
+    if any(flow.definition.pauses for flow in catalog.attached(webhook)):
+        return False
+    fed = (flow.webhook for flow in wanted.flows.values())
+    return (
+        not catalog.attached(webhook) or webhook.name not in wanted.awaited or webhook.name in fed
+    )
 
 
 def _passed(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> list[Discard]:

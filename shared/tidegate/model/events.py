@@ -10,6 +10,8 @@ from tidegate.project.definitions import Flow, General, Kind, Project, Record, V
 
 # Places map each queue's subject to the sequence of the last trigger that has been dealt with.
 Places = dict[str, int]
+# A journal maps the name of each thing that has been done to its result. An empty one undoes that.
+Journal = dict[str, bytes]
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
@@ -134,6 +136,18 @@ class DiscardsForgotten(Event, frozen=True):
 # The trigger stream
 
 
+class Past(Record, frozen=True):
+    """Holds what a trigger brings along when it comes back from a pause, or from being parked."""
+
+    # It first had this id and sequence. Idempotency keys and `wait_for` go by them.
+    trigger_id: str
+    seq: int
+    journal: Journal = {}
+    # It goes on after the pause of this name, which this delivery may have ended.
+    pause: str | None = None
+    delivery: "TriggerReceived | None" = None
+
+
 class TriggerEvent(Event, frozen=True):
     trigger_id: str
     kind: Kind
@@ -165,6 +179,9 @@ class TriggerEvent(Event, frozen=True):
     only_for: list[str] = []
     # If traces are on, this identifies the span in which the gateway received the trigger.
     traceparent: str | None = None
+    past: Past | None = None
+    # Its pause ended at this time. It has kept its id, and is only for the flow that paused it.
+    woken_at: datetime | None = None
 
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
@@ -195,6 +212,20 @@ class RunDue(TriggerEvent, frozen=True):
     ticks: int = 1
     # If set, the schedule has been dealt with up to this time, which is later than `due_at`.
     through: datetime | None = None
+
+
+class TriggerWoken(TriggerEvent, frozen=True):
+    """Holds the whole of a trigger whose pause has ended, back in its queue."""
+
+
+class PausesSettled(Event, frozen=True):
+    """This is stored in one guarded batch with the woken triggers, so each pause ends once."""
+
+    # A pause is known by its flow's id, and by the sequence that its trigger had when it paused.
+    pauses: dict[str, list[int]]
+    settled_at: datetime
+    # With this, the triggers were dropped and not woken. They are then all of one flow.
+    reason: str | None = None
 
 
 class TickSkipped(Event, frozen=True):
@@ -312,8 +343,17 @@ class Changes(Record, frozen=True):
     runs: dict[str, list[int]] = {}
 
 
+class Pause(Record, frozen=True):
+    """Says in which step a trigger has paused, and until when at the latest."""
+
+    step: str
+    until: datetime
+    # A delivery to this webhook can end the pause earlier.
+    webhook: str | None = None
+
+
 class Outcome(Record, frozen=True):
-    """Says what one cycle made of its trigger. QUEUED with an error means it waits again."""
+    """Says what one cycle made of its trigger. QUEUED means it waits again; SCHEDULED, a pause."""
 
     id: str
     status: Status
@@ -335,6 +375,11 @@ class Outcome(Record, frozen=True):
     replay_of: str | None = None
     # Each step that the cycle reached has its duration here, in milliseconds.
     steps: list[float] = []
+    # The steps with these numbers were taken from the journal, or were passed over.
+    recalled: list[int] = []
+    passed_over: list[int] = []
+    pause: Pause | None = None
+    woken_at: datetime | None = None
 
 
 class LaneEvent(Event, frozen=True, kw_only=True):
@@ -435,6 +480,44 @@ class ParkingEnded(Event, frozen=True):
     kind: str = "webhook"
 
 
+class Awaited(Record, frozen=True):
+    """Stands for the first delivery with this key past the sequence `after`, or since `since`."""
+
+    webhook_id: str
+    key: str
+    after: int
+    since: datetime | None = None
+
+
+class TriggerPaused(Event, frozen=True):
+    """This is stored in one batch with its outcome. It holds the trigger as it will be woken."""
+
+    flow: str
+    flow_id: str
+    queue: str
+    outcome: Outcome
+    trigger: TriggerReceived
+    awaited: Awaited | None = None
+    # This is true if the event was only stored again, so that older events can be purged.
+    restated: bool = False
+
+
+class PausesEnded(Event, frozen=True):
+    """Repeats the PausesSettled at `settled`, so that this stream alone says which are open."""
+
+    settled: int
+    pauses: dict[str, list[int]] = {}
+    settled_at: datetime | None = None
+    reason: str | None = None
+
+
+class StepsJournalled(Event, frozen=True):
+    """Adds to the journals of these triggers of one queue, by their sequences."""
+
+    queue: str
+    journals: dict[int, Journal]
+
+
 class TriggersWrittenOff(Event, frozen=True):
     """Keeps the status of triggers that never had an outcome, before it could be lost."""
 
@@ -492,6 +575,14 @@ class OutputLogged(Event, frozen=True):
     # This numbers the first line within its run, which makes a repeated append harmless.
     first: int
     lines: list[Line]
+
+
+class ResultsStored(Event, frozen=True):
+    """Holds the flow's `result`, as JSON, for some of a run's triggers, by their sequences."""
+
+    run_id: str
+    flow: str
+    results: dict[int, str]
 
 
 class CancelRequested(Event, frozen=True):

@@ -20,6 +20,11 @@ def hashed(text: str) -> tuple[int, str]:
     return int.from_bytes(digest[:4]), digest[4:16].hex()
 
 
+def of_value(text: str) -> str:
+    head, tail = hashed(text)
+    return f"{head:08x}{tail}"
+
+
 def of(trigger: TriggerEvent) -> str:
     return f"{trigger.key:08x}{trigger.key_tail}" if trigger.key or trigger.key_tail else NONE
 

@@ -4,7 +4,7 @@ Each event repeats the small `LaneState`, and has only the changes to the three 
 keys, pending alarms and open runs. A snapshot is due once the changes outweigh the tables.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -85,6 +85,13 @@ class Ledger:
                 self._weight += _merge(self.keys.setdefault(queue, {}), changed)
             self._weight += _merge(self.alarms, changes.alarms)
             self.runs |= {run_id: list(seqs) for run_id, seqs in changes.runs.items()}
+
+    def next_test(self) -> Callable[[str, int], bool]:
+        """Returns a test for whether a trigger is its key's first unfinished one, or is unread."""
+        state = self.head.state
+        firsts = {entry.seq for table in self.keys.values() for entry in table.values()}
+        read = state.places | state.read
+        return lambda queue, seq: seq in firsts or seq > read.get(queue, 0)
 
     @property
     def size(self) -> int:

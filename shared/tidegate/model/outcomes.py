@@ -9,6 +9,7 @@ from tidegate.basics.statuses import Status
 from tidegate.model.events import Outcome, RunDue, TickSkipped, TriggerEvent
 
 DISCARDED = "discarded by an operator"
+FLOW_REMOVED = "its flow was removed"
 _LONGEST_CONTENT_TYPE = 200
 
 
@@ -27,6 +28,7 @@ def of(
         due_at=trigger.due_at,
         ticks=ticks(trigger),
         replay_of=trigger.replay_of,
+        woken_at=trigger.woken_at,
         **more,
     )
 

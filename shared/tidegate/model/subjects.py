@@ -12,6 +12,14 @@ ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
 # Events that fill lost sequences go here. It looks like a queue so that retention purges it.
 LOST = "tidegate.triggers.lost.log.0"
+# Pauses are settled in the trigger stream, under a subject that looks like a queue as well.
+SETTLED = "tidegate.triggers.settled.pauses.0"
+PAUSED = "tidegate.pauses.begun"
+PAUSES_ENDED = "tidegate.pauses.ended"
+ALL_PAUSES = "tidegate.pauses.*"
+ALL_JOURNALS = "tidegate.journals.>"
+ALL_LANE_JOURNALS = "tidegate.journals.lane.>"
+ALL_KEPT_JOURNALS = "tidegate.journals.trigger.>"
 RETENTION = "tidegate.retention"
 ALL_RUNS = "tidegate.runs.>"
 ALL_LANES = "tidegate.runs.*.*.*"
@@ -39,6 +47,11 @@ class Lane(NamedTuple):
     @property
     def output(self) -> str:
         return f"tidegate.output.{self.flow}.{self.flow_id}"
+
+    @property
+    def journal(self) -> str:
+        """The journals of cycles in progress go here, for whoever takes the lane over."""
+        return f"tidegate.journals.lane.{self.flow_id}.{self.number}"
 
     @classmethod
     def of(cls, subject: str) -> "Lane":
@@ -68,6 +81,15 @@ def tick_queue(flow_id: str) -> str:
 def parked(flow_id: str) -> str:
     """Each parked trigger has a subject below this one, named by its id."""
     return f"tidegate.parked.trigger.{flow_id}"
+
+
+def kept_journal(flow_id: str, seq: int) -> str:
+    """A trigger whose cycle did not succeed keeps its journal here."""
+    return f"tidegate.journals.trigger.{flow_id}.{seq}"
+
+
+def all_lanes_of(webhook_id: str) -> str:
+    return f"tidegate.triggers.webhook.{webhook_id}.*"
 
 
 def webhook_state(webhook: str) -> str:

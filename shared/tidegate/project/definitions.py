@@ -1,6 +1,7 @@
 """Defines what a project can hold. The file spells fields in snake_case, JSON in camelCase."""
 
 import hashlib
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -79,7 +80,16 @@ class Respond(Record, frozen=True):
     body: Any = None
 
 
+class WaitFor(Record, frozen=True):
+    webhook: str
+    key: str
+    # This is a duration or a time, as `sleep` takes them.
+    timeout: str
+    lookback: Duration | None = None
+
+
 class Step(Record, frozen=True):
+    name: str | None = None
     python: str | None = None
     command: list[str] | None = None
     http: Http | None = None
@@ -88,17 +98,37 @@ class Step(Record, frozen=True):
     # `variables` and `wait` are allowed only in a step that starts another flow.
     variables: dict[str, Any] = {}
     wait: bool = False
+    sleep: str | None = None
+    wait_for: WaitFor | None = None
+    args: dict[str, Any] = {}
+    once: bool | None = None
+    if_: str | None = field(default=None, name="if")
+    unless: str | None = None
+
+    @property
+    def action(self) -> str:
+        """Says what the step does, before any value is filled in."""
+        if self.http:
+            return f"{self.http.method.upper()} {self.http.url}"
+        if self.wait_for:
+            return f"wait_for {self.wait_for.webhook}"
+        if self.command:
+            return self.command[0]
+        if self.sleep:
+            return f"sleep {self.sleep}"
+        return self.python or (f"flow {self.flow}" if self.flow else "respond")
 
     @property
     def label(self) -> str:
-        """Names the step in logs and errors, before any value is filled in."""
-        if self.command:
-            return self.command[0]
-        built_in = f"flow {self.flow}" if self.flow else "http" if self.http else "respond"
-        return self.python or built_in
+        """Names the step in errors and run events, which must not give a URL away."""
+        return self.name or ("http" if self.http else self.action)
+
+    @property
+    def is_pause(self) -> bool:
+        return self.sleep is not None or self.wait_for is not None
 
 
-STEP_KINDS = ("python", "command", "http", "flow", "respond")
+STEP_KINDS = ("python", "command", "http", "flow", "respond", "sleep", "wait_for")
 
 
 class UrlTrigger(Record, frozen=True):
@@ -161,6 +191,26 @@ class Flow(Record, frozen=True):
     when: dict[str, Any] = {}
     throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    result: str | dict[str, Any] | None = None
+
+    @property
+    def identities(self) -> list[str]:
+        """Returns what each step is known by, which does not change when others are inserted."""
+        seen, identities = Counter(step.name for step in self.steps), []
+        for step in self.steps:
+            seen[action := step.action] += not step.name
+            numbered = action if seen[action] == 1 else f"{action} #{seen[action]}"
+            identities.append(step.name or numbered)
+        return identities
+
+    @property
+    def pauses(self) -> set[str]:
+        return {n for n, step in zip(self.identities, self.steps, strict=True) if step.is_pause}
+
+    @property
+    def awaited(self) -> set[str]:
+        """Returns the names of the webhooks that the flow's pauses wait for."""
+        return {step.wait_for.webhook for step in self.steps if step.wait_for}
 
 
 class Verify(Record, frozen=True):
@@ -265,6 +315,10 @@ class Project(General, frozen=True):
         schemes = (webhook.verify.scheme for webhook in deduped if webhook.verify)
         needed = max((_RETRY_FOR_DAYS.get(scheme, 1) for scheme in schemes), default=1)
         return units.seconds(self.policies.dedupe_window or f"{needed}d")
+
+    @property
+    def awaited(self) -> set[str]:
+        return {webhook for flow in self.flows.values() for webhook in flow.awaited}
 
     @property
     def general(self) -> General:

@@ -72,12 +72,12 @@ class Mask:
         return self._pattern.sub(MASK, text)
 
 
-def spellings(value: str) -> set[str]:
+def spellings(value: str) -> list[str]:
+    """Journals store places in this list, so a new spelling must not move the others."""
     raw = value.encode(errors="surrogateescape")
-    return {
+    return [
         value,
         value.lower(),
-        *_url_parts(value),
         quote(raw),
         quote(raw, safe=""),
         quote_plus(raw),
@@ -87,7 +87,8 @@ def spellings(value: str) -> set[str]:
         repr(raw)[2:-1],
         base64.b64encode(raw).decode().rstrip("="),
         *(line for line in value.splitlines() if len(line) >= _SHORTEST_PART),
-    }
+        *sorted(_url_parts(value)),
+    ]
 
 
 def _url_parts(value: str) -> set[str]:

@@ -26,7 +26,9 @@ def step_names(step: Step) -> set[str]:
     http, respond = step.http, step.respond
     response = respond and [respond.headers, respond.body]
     request = http and [http.url, http.headers, http.body, msgspec.to_builtins(http.auth)]
-    return templates.names([step.command, step.variables, response, request])
+    pause = [step.sleep, step.wait_for and [step.wait_for.key, step.wait_for.timeout]]
+    own = [step.command, step.variables, step.args, step.if_, step.unless]
+    return templates.names([own, response, request, pause])
 
 
 def default_names(variable: Variable) -> set[str]:

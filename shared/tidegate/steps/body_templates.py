@@ -16,6 +16,8 @@ def body(template: Any, content_type: str, scope: Scope) -> Any:
     """Returns text for a text template, and a table or list for `encoding.encode` otherwise."""
     if not isinstance(template, str):
         return scope.fill_json(template)
+    if (sole := templates.sole_name(template)) and isinstance(scope.value(sole), dict | list):
+        return scope.value(sole)
     kind = forms.media_type(content_type)
 
     def render(name: str, before: str) -> str:

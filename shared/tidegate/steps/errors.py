@@ -14,3 +14,14 @@ class StepFailed(Exception):
 
 class BadInput(StepFailed, Permanent):
     """A failure that is not retried, because the same trigger would fail again."""
+
+
+class NotKept(ValueError):
+    """A value cannot be stored. The message lacks a subject, as in "is not JSON"."""
+
+    def __init__(self, message: str, subject: str = "") -> None:
+        super().__init__(message)
+        self._subject = subject
+
+    def about(self, subject: str) -> str:
+        return f"{self._subject or subject} {self}"

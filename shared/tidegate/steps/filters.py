@@ -14,7 +14,9 @@ from tidegate.steps.errors import BadInput
 
 
 def applies(flow: Flow, event: TriggerEvent) -> bool:
-    return bool(flow.when) and event.kind in ("webhook", "url")
+    """A trigger that has been paused has passed the filter before."""
+    resumes = event.past is not None and event.past.pause is not None
+    return bool(flow.when) and event.kind in ("webhook", "url") and not resumes
 
 
 def skips(flow: Flow, event: TriggerEvent, body: bytes) -> bool:

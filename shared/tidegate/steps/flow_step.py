@@ -42,7 +42,9 @@ async def run(step: Step, context: Context, scope: Scope, start: StartChild) -> 
     # Files are sent by content, not by path, because the other flow may run later and elsewhere.
     for name, path in files.items():
         fields.append((overrides.PREFIX + name, forms.Upload(path.name, path.read_bytes())))
-    from_caller = [n for n, t in step.variables.items() if templates.names(t) & scope.from_caller]
+    from_caller = [
+        n for n, t in step.variables.items() if any(map(scope.is_from_caller, templates.names(t)))
+    ]
     child = await start(ChildWanted(step.flow or "", *forms.encode(fields), from_caller, step.wait))
     if child.error:
         raise StepFailed(child.error)

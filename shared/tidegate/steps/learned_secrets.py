@@ -9,14 +9,17 @@ _known: dict[str, list[str]] = {}
 
 def note(secret: str) -> None:
     spellings = _known.pop(secret, None)
-    _known[secret] = spellings or sorted(secrets.spellings(secret), key=len, reverse=True)
+    _known[secret] = spellings or sorted(set(secrets.spellings(secret)), key=len, reverse=True)
     if len(_known) > _MOST:
         del _known[next(iter(_known))]
 
 
-def mask(text: str) -> str:
+def spellings() -> list[str]:
     # The loop goes over a copy, because steps also print from other threads.
-    for spellings in list(_known.values()):
-        for spelling in spellings:
-            text = text.replace(spelling, secrets.MASK)
+    return [spelling for some in list(_known.values()) for spelling in some]
+
+
+def mask(text: str) -> str:
+    for spelling in spellings():
+        text = text.replace(spelling, secrets.MASK)
     return text

@@ -7,13 +7,17 @@ from typing import Any
 from tidegate.basics.errors import Invalid
 from tidegate.bodies import encoding
 from tidegate.bodies.forms import Upload
-from tidegate.context import Context
+from tidegate.context import Context, Permanent, Trigger
 from tidegate.model.events import TriggerEvent
-from tidegate.project import overrides, templates, variables
+from tidegate.project import overrides, references, templates, variables
 from tidegate.project.definitions import Flow
 from tidegate.project.overrides import Override, Slot
+from tidegate.project.references import TABLES, Reference
 from tidegate.project.selectors import Request
+from tidegate.project.variables import PROPS
 from tidegate.steps.errors import BadInput, StepFailed
+from tidegate.steps.http.http_reply import Reply
+from tidegate.steps.parts import Missing, Parts
 from tidegate.steps.values import Value
 
 
@@ -29,6 +33,7 @@ class Scope:
         self._values = values
         # These variables got their value from a caller, and so are not trusted to name a host.
         self.from_caller: set[str] = set()
+        self._parts = Parts()
 
     def assign(self, flow: Flow, event: TriggerEvent, request: Request) -> None:
         """Sets the variables afresh, so that no override or step affects the next cycle."""
@@ -57,8 +62,39 @@ class Scope:
             raise StepFailed(_no_value(name, value))
         return None if source is None else variables.parse(value.type, source)
 
+    def is_from_caller(self, name: str) -> bool:
+        return name in self.from_caller or references.parse(name) is not None
+
+    def _source(self, reference: Reference) -> Any:
+        return self._context.results[reference.step] if reference.step else self._context.trigger
+
+    def _follow(self, name: str, reference: Reference) -> Any:
+        try:
+            return self._parts.at(self._source(reference), reference.path)
+        except (ValueError, Permanent) as error:
+            raise BadInput(f"${{{name}}} cannot be read: {error}") from None
+
+    def holds(self, condition: str) -> bool:
+        """Decides an `if` or `unless`."""
+        name = templates.sole_name(condition) or ""
+        if (reference := references.parse(name)) is None:
+            return bool(self._context.variables.get(name) or (name in PROPS and self.value(name)))
+        source, path = self._source(reference), reference.path
+        try:
+            value = self._follow(name, reference) if path else source
+        except Missing:
+            return False
+        # A header or a query has no other way to say "false" or 0 than as text.
+        is_text = isinstance(source, Trigger | Reply) and len(path) > 1 and path[0] in TABLES
+        return value.strip().lower() not in ("", "0", "false", "null") if is_text else bool(value)
+
     def value(self, name: str) -> Any:
-        if name in variables.PROPS:
+        if reference := references.parse(name):
+            try:
+                return self._follow(name, reference)
+            except Missing as error:
+                raise BadInput(f"${{{name}}} is missing: {error}") from None
+        if name in PROPS:
             moment = self._context.props[name]
             return moment.isoformat() if isinstance(moment, datetime) else None
         value = self._context.variables.get(name)

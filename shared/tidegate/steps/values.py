@@ -19,6 +19,8 @@ class Value(Struct):
     # This is true if the variable is a secret or has one filled in.
     secret: bool = False
     why_empty: str = ""
+    # These are the secrets within it, by the name of each one's variable.
+    hidden: dict[str, str] = {}
 
 
 def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[str, Value]:
@@ -31,11 +33,12 @@ def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[
 
     values = {}
     for name, variable in variables.visible(project, flow).items():
-        text, sources = text_of(variable), [variable]
+        text, sources = text_of(variable), {name: variable}
         if name in flow.variables and variable.type == "text" and text:
-            sources = [project[other] for other in variables.default_names(variable)]
+            sources = {other: project[other] for other in variables.default_names(variable)}
             text = templates.fill(text, lambda other, _: text_of(project[other]) or "")
-        missing = [v for v in sources if v.type == "secret" and text_of(v) is None]
+        hidden = {n: text_of(v) or "" for n, v in sources.items() if v.type == "secret"}
+        missing = [sources[n] for n, secret in hidden.items() if not secret]
         values[name] = Value(
             type=variable.type,
             text=None if missing else text,
@@ -43,5 +46,6 @@ def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[
             public=variable.public,
             secret=variables.holds_secret(name, project, flow),
             why_empty=why_empty(missing[0]) if missing else "",
+            hidden=hidden,
         )
     return values

@@ -16,17 +16,22 @@ from tidegate.model.subjects import Lane
 from tidegate.project import checks, templates, tokens
 from tidegate.project.definitions import Project
 from tidegate.project.secrets import Secrets, why_empty
-from tidegate.store import lanes, parking, streams
+from tidegate.store import lanes, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
+from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.waiting import delayed, first_within
 
 _READS_AT_ONCE = 64
+_PAUSE_REMOVED = "an apply removed the step in which it was paused"
 
 
 class Applier:
-    def __init__(self, log: Log, catalog: LiveCatalog, secrets: Secrets) -> None:
+    def __init__(
+        self, log: Log, catalog: LiveCatalog, secrets: Secrets, paused: OpenPauses
+    ) -> None:
         self._log = log
+        self._paused = paused
         self._catalog = catalog
         self._secrets = secrets
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
@@ -85,6 +90,7 @@ class Applier:
         dry_run: bool,
     ) -> list[Change]:
         made: list[Change] = []
+        removed: list[tuple[AppliedFlow, str]] = []
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
@@ -100,12 +106,18 @@ class Applier:
                 discard_waiting=discard_waiting,
                 objections=changes.foreign(catalog, file, wanted) if file else (),
             )
+            removed[:] = changes.removed_pauses(catalog, wanted)
             made[:] = changes.compare(catalog.project, wanted)
             if file:
                 event = replace(event, by="file", filed=filed, file=unlike)
             return None if dry_run else event
 
         await self._catalog.change(decide)
+        # Without consent, a trigger that has paused just now is kept, and goes on from its journal.
+        for flow, step in removed if discard_waiting and not dry_run else ():
+            await self._paused.catch_up()
+            stranded = [one.seq for one in self._paused.in_step(flow.id, step)]
+            await pauses.discard(self._log, self._paused, flow.id, stranded, _PAUSE_REMOVED)
         return made
 
     async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
@@ -151,7 +163,10 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        return QueueState(end, waiting, places, running, last_runtimes, ahead)
+        if removed := changes.removed_pauses(catalog, wanted):
+            await pauses.up_to_date(self._log, self._paused)
+        paused = [(f.name, step) for f, step in removed if self._paused.in_step(f.id, step, 1)]
+        return QueueState(end, waiting, places, running, last_runtimes, ahead, paused)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

@@ -15,7 +15,7 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.events import LogDamaged, LostTrigger, RunEvent, SequenceFilled, TriggerEvent
 from tidegate.model.ledger import Head
 from tidegate.model.subjects import Lane
-from tidegate.store import lanes, streams
+from tidegate.store import lanes, pauses, streams
 from tidegate.store.errors import CannotRead, Conflict, NotDone, OtherLog
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
@@ -61,7 +61,7 @@ async def against_itself(log: Log) -> None:
     last = await log.last(streams.TRIGGERS, subjects.ALL_QUEUES)
     catalog = await LiveCatalog(log).catch_up()
     heads = await asyncio.gather(*map(furthest, await log.counts(streams.RUNS, subjects.ALL_LANES)))
-    await _fill(log, max([0, *heads, *_in_catalog(catalog)]))
+    await _fill(log, max([await pauses.last_repeated(log), *heads, *_in_catalog(catalog)]))
     trigger = last and last.decode_without_body()
     needed = trigger.revision if isinstance(trigger, TriggerEvent) else 0
     if (lost := needed - await log.end(streams.DEFINITIONS)) > 0:

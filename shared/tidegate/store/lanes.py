@@ -56,8 +56,6 @@ async def append(
 ) -> int:
     """Stores all or none, if the lane still ends at `after`. Returns the last event's sequence."""
     subject = events[0].lane.subject
-    if len(events) == 1 and not also:
-        return await log.append(subject, events[0], after=after)
     rest = ((subject, event, None) for event in events[1:])
     return await log.append_together(*also, (subject, events[0], after), *rest)
 

@@ -126,6 +126,9 @@ class Log:
             Message(subject, self.encode(event), None if after is None else guard(after))
             for subject, event, after in appends
         ]
+        # One message costs one sync, and a batch several.
+        if len(messages) == 1:
+            return await self.store(*messages[0])
         return await self.store_batch(messages)
 
     async def store_batch(self, messages: Sequence[Message], timeout: float = TIMEOUT) -> int:

@@ -22,6 +22,12 @@ async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
                 yield entry
 
 
+async def objects(log: Log, catalog: Catalog) -> set[str]:
+    """Returns the names of the parked triggers' large bodies."""
+    names = [entry.expect(TriggerParked).trigger.object async for entry in parked(log, catalog)]
+    return set(filter(None, names))
+
+
 async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:
     entry = await log.last(streams.RUNS, f"{subjects.parked(flow_id)}.{trigger_id}")
     event = entry and entry.decode()

@@ -81,11 +81,12 @@ def _configs(max_store: int) -> list[StreamConfig]:
     definitions = _events(DEFINITIONS, subjects.DEFINITIONS, subjects.DISCARDS, *states)
     triggers = _events(TRIGGERS, subjects.ALL_QUEUES)
     of_runs = (subjects.ALL_RUNS, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*"))
+    of_triggers = (subjects.ALL_PARKED, subjects.ALL_PAUSES, subjects.ALL_JOURNALS)
     # Only what senders fill is capped, so outcomes can be written when new work is refused.
     return [
         replace(definitions, metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)}),
         replace(triggers, max_bytes=max_store // 2, duplicate_window=Project().dedupe_window),
-        _events(RUNS, *of_runs, subjects.ALL_PARKED, subjects.RETENTION),
+        _events(RUNS, *of_runs, *of_triggers, subjects.RETENTION),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
         _latest_only(HEARTBEATS, subjects.heartbeat("*"), "1h"),
@@ -119,6 +120,8 @@ async def declare(
         existing = await _existing(js, config.name or "")
         if existing is None:
             await js.add_stream(replace(config, num_replicas=replicas))
+        elif set(config.subjects or ()) - set(existing.config.subjects or ()):
+            await js.update_stream(replace(existing.config, subjects=config.subjects))
         elif config.max_bytes and (max_store or default_store):
             # A cap below the stream's size would make the broker delete its oldest events.
             least = existing.state.bytes if max_store else existing.config.max_bytes or 0

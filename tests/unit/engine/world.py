@@ -295,7 +295,7 @@ class World:
     # The log, and what the model asks of each append
 
     def _store(self, append):
-        assert len(append.events) + len(append.parked) <= 1000
+        assert len(append.events) + len(append.copies) <= 1000
         for event in append.events:
             document = cloudevents.encode(event, "runner")
             assert len(document) < 2**20
@@ -304,7 +304,7 @@ class World:
                 assert outcome.seq not in self.final, "an outcome is recorded twice"
                 if outcome.status.final:
                     self.final[outcome.seq] = outcome
-        self.parked += append.parked
+        self.parked += append.copies
         self.engine.stored(len(self.log), self.now)
         in_progress = {busy.seq for busy in self.busy.values()}
         for run in self.engine.runs.values():

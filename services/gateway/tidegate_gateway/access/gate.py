@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tidegate.basics.statuses import worst
 from tidegate.model.catalog import Catalog
-from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerStatus
+from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerDetail, TriggerStatus
 from tidegate_gateway.access.sign_outs import SignOuts
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress.credentials import Credentials
@@ -79,7 +79,7 @@ class Access(NamedTuple):
         ]
         if not runs:
             return status if self.flows is None else None
-        return replace(
+        status = replace(
             status,
             runs=runs,
             status=worst(run.status for run in runs),
@@ -88,6 +88,9 @@ class Access(NamedTuple):
             last_error=next((run.last_error for run in runs if run.last_error), None),
             waiting_for=next((run.waiting_for for run in runs if run.waiting_for), None),
         )
+        if isinstance(status, TriggerDetail):
+            status.result = status.first_result
+        return status
 
 
 class Gate:

@@ -12,38 +12,56 @@ from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, subjects
 from tidegate.model.catalog import Catalog
-from tidegate.model.events import TriggerEvent, TriggerReceived
+from tidegate.model.events import Past, TriggerEvent, TriggerPaused, TriggerReceived
 from tidegate.project.selectors import Request
-from tidegate.store import parking, signals, streams
+from tidegate.store import journals, parking, signals, streams
 from tidegate.store.errors import Duplicate, NotDone, Unavailable
 from tidegate.store.log import Log, unique
 from tidegate.store.objects import Gone, Objects
 from tidegate_gateway.projection.selection import Chosen
+from tidegate_gateway.projection.triggers import Whereabouts
 
 
-async def stored_trigger(
-    log: Log, seq: int, trigger_id: str, parked_by: list[str]
-) -> TriggerReceived:
-    entry = await log.at(streams.TRIGGERS, seq)
-    if entry and isinstance(event := entry.decode(), TriggerEvent):
-        return event.as_received()
-    for flow_id in parked_by:
-        if parked := await parking.parked_copy(log, flow_id, trigger_id):
+async def stored_trigger(log: Log, where: Whereabouts) -> TriggerReceived:
+    for seq in where.seqs:
+        entry = await log.at(streams.TRIGGERS, seq)
+        if entry and isinstance(event := entry.decode(), TriggerEvent):
+            return event.as_received()
+    for flow_id in where.parked_by:
+        if parked := await parking.parked_copy(log, flow_id, where.id):
             return parked[1].trigger
+    for seq in where.records:
+        entry = await log.at(streams.RUNS, seq)
+        if entry and isinstance(paused := entry.decode(), TriggerPaused):
+            return paused.trigger
     raise Gone
 
 
+async def _past(log: Log, flow_id: str, trigger_id: str) -> Past | None:
+    """Returns what a parked trigger goes on from."""
+    if (parked := await parking.parked_copy(log, flow_id, trigger_id)) is None:
+        return None
+    seq = parked[1].outcome.seq
+    past = parked[1].trigger.past or Past(trigger_id, seq)
+    journal = past.journal | await journals.load(log, flow_id, seq)
+    return replace(past, journal={name: data for name, data in journal.items() if data})
+
+
 def _targets(
-    catalog: Catalog, chosen: Chosen, old: TriggerReceived
+    catalog: Catalog, pasts: dict[str, Past | None], old: TriggerReceived
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yields each queue that gets a copy, the flows that it reaches, and the copy's `only_for`."""
     webhook = catalog.webhooks.get(old.webhook or "")
     attached = {flow.id for flow in catalog.attached(webhook)} if webhook else set()
-    if webhook and (fed := sorted(attached.intersection(chosen.flows))):
+    left = sorted(attached.intersection(pasts))
+    while webhook and left:
+        # Flows share a copy unless their journals differ.
+        fed = [flow for flow in left if pasts[flow] == pasts[left[0]]]
+        left = [flow for flow in left if flow not in fed]
         lane = subjects.webhook_queue(webhook.id, old.key % webhook.definition.lanes)
         yield lane, fed, fed if len(fed) < len(attached) else []
     queue = subjects.manual_queue if old.kind == "manual" else subjects.call_queue
-    yield from ((queue(flow), [flow], []) for flow in chosen.flows if flow not in attached)
+    yield from ((queue(flow), [flow], []) for flow in pasts if flow not in attached)
 
 
 def key_value(trigger: TriggerReceived, body: bytes, selector: str | None) -> str | None:
@@ -67,16 +85,22 @@ async def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -
     return replace(old, key_tail=keys.hashed(value)[1] if value else "0")
 
 
-async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> list[str]:
+async def replay(
+    log: Log, catalog: Catalog, chosen: Chosen, occasion: str, *, from_start: bool
+) -> list[str]:
     """Returns the ids of the new triggers. Raises Gone if the payload has been purged.
 
     A trigger is replayed once for each `occasion`.
     """
-    old, objects = await stored_trigger(log, chosen.seq, chosen.id, chosen.parked_by), Objects(log)
+    where = Whereabouts(chosen.id, chosen.seqs, chosen.parked_by)
+    old, objects = await stored_trigger(log, where), Objects(log)
     # The body is copied, so that purging the old trigger does not take the new one's body.
     body = await objects.get(old.object) if old.object else old.body
     old, new_ids = await _with_whole_key(catalog, old, body), []
-    for queue, flows, only_for in _targets(catalog, chosen, old):
+    pasts = dict[str, Past | None].fromkeys(chosen.flows)
+    for flow_id in () if from_start else chosen.parked_by:
+        pasts[flow_id] = await _past(log, flow_id, chosen.id)
+    for queue, flows, only_for in _targets(catalog, pasts, old):
         fresh = replace(
             old,
             trigger_id=new_id(),
@@ -87,6 +111,8 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
             reply_to=None,
             due_at=None,
             sets_last_runtime=False,
+            past=pasts[flows[0]],
+            woken_at=None,
         )
         fresh = await objects.attach(fresh, body)
         # The broker refuses a second copy, be it from another operator or a retry after a crash.
@@ -99,7 +125,7 @@ async def replay(log: Log, catalog: Catalog, chosen: Chosen, occasion: str) -> l
             raise
         except Duplicate as repeat:
             await objects.drop(fresh.trigger_id)
-            fresh = await stored_trigger(log, repeat.seq, "", [])
+            fresh = await stored_trigger(log, Whereabouts("", [repeat.seq]))
         await signals.wake(log, queue)
         for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):
             await parking.end_parking(

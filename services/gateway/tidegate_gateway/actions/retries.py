@@ -43,12 +43,12 @@ def _failures(
     view: Snapshot, trigger_id: str, name: str | None
 ) -> list[tuple[AppliedFlow, Failure]]:
     """Returns each flow that can try the trigger now, with the failure that it waits after."""
-    row = triggers.row_of(view, trigger_id)
-    if not (row and (trigger := triggers.at(view, row["seq"]))):
+    if (known := triggers.by_id(view, trigger_id)) is None:
         raise HttpError(404, selection.UNKNOWN)
-    queue, seq = row["subject"], row["seq"]
-    found, refusals = [], []
+    trigger, found, refusals = known.status, [], []
     for run in (run for run in trigger.runs if name in (None, run.flow)):
+        row = known.row(run.flow)
+        queue, seq = row["subject"], row["seq"]
         flow = view.catalog.flows.get(run.flow) if run.status is Status.QUEUED else None
         key = flow and unfinished.key_of(view, flow, queue, seq, row["key"])
         failure = key.failure if key and key.first == seq else None

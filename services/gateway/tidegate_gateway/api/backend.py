@@ -18,6 +18,7 @@ from tidegate.project.secrets import Secrets
 from tidegate.replies import Page
 from tidegate.service.life_cycle import Service
 from tidegate.store.apply import Applier
+from tidegate.store.open_pauses import OpenPauses
 from tidegate_gateway.access.gate import Access, Gate
 from tidegate_gateway.api.key_values import KeyValues
 from tidegate_gateway.feed.event_feed import EventFeed
@@ -38,6 +39,7 @@ class Gateway:
     service: Service
     projection: Projection
     applier: Applier
+    paused: OpenPauses
     refusals: RefusalHistory
     intake: Intake
     gate: Gate

@@ -167,7 +167,7 @@ async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
         if closed := catalog.closed.get(webhook.id):
             what = f"webhook {name} answers 410: {closed.reason}"
             yield Finding("problem", what, "attach or activate a flow")
-        elif not catalog.attached(webhook):
+        elif catalog.is_unattached(webhook):
             advice = "attach one, or a policy will deactivate it"
             yield Finding("warning", f"webhook {name} feeds no flow", advice)
         if last := next((one for one in refusals.get(webhook.id, ()) if one.time > lately), None):

@@ -6,6 +6,7 @@ from tidegate.model import keys
 from tidegate.store.log import Log
 from tidegate.store.objects import Gone, Objects
 from tidegate_gateway.actions.replays import key_value, stored_trigger
+from tidegate_gateway.projection.triggers import Whereabouts
 
 MAX_LENGTH = 1000
 _KEPT = 2 * keys.MAX_HELD
@@ -31,7 +32,7 @@ class KeyValues:
 
 async def _read(log: Log, seq: int, trigger_id: str, selector: str) -> str | None:
     try:
-        event = await stored_trigger(log, seq, trigger_id, [])
+        event = await stored_trigger(log, Whereabouts(trigger_id, [seq]))
         if event.object is None:
             value = key_value(event, event.body, selector)
         else:

@@ -83,7 +83,7 @@ def _past_ticks(
 
 async def _already_stored(gateway: Gateway, ids: list[str]) -> list[str] | None:
     return await gateway.projection.find(
-        lambda view: [one for one in ids if triggers.row_of(view, one)] or None
+        lambda view: [one for one in ids if triggers.whereabouts(view, one)] or None
     )
 
 

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import itemgetter
 
 from litestar import Router, post
 
@@ -10,7 +12,7 @@ from tidegate.basics.statuses import Status
 from tidegate.model.outcomes import DISCARDED
 from tidegate.project import conversion
 from tidegate.replies import Affected, Handled, Passed
-from tidegate.store import parking
+from tidegate.store import parking, pauses
 from tidegate.store.log import TIMEOUT
 from tidegate.store.objects import Gone
 from tidegate_gateway.actions import discarding, replays
@@ -88,7 +90,9 @@ async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Hand
                 new_ids = []
                 if not wanted.dry_run:
                     catalog = service.catalog.current
-                    new_ids = await replays.replay(service.log, catalog, one, occasion)
+                    new_ids = await replays.replay(
+                        service.log, catalog, one, occasion, from_start=wanted.from_start
+                    )
                 items.append(Affected(one.id, new_ids, one.names))
             except Gone as error:
                 passed.append(Passed(one.id, str(error)))
@@ -100,7 +104,7 @@ async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Hand
 @post(
     "/discard",
     status_code=200,
-    summary="Drop waiting, delayed or parked triggers",
+    summary="Drop waiting, delayed, paused or parked triggers",
     operation_class=takes(Selection),
 )
 async def discard(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
@@ -119,6 +123,10 @@ async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
         for one in chosen:
             for flow_id in one.parked_by:
                 await parking.end_parking(service.log, flow_id, one.id, Status.SKIPPED, DISCARDED)
+        paused = sorted(pause for one in chosen for pause in one.paused)
+        for flow_id, some in groupby(paused, itemgetter(0)):
+            seqs = [seq for _, seq in some]
+            await pauses.discard(service.log, gateway.paused, flow_id, seqs, DISCARDED)
         if any(one.due_at and one.due_at <= datetime.now(UTC) for one in chosen):
             # A scheduler may be releasing a due trigger right now, so wait until that is over.
             await asyncio.sleep(TIMEOUT)

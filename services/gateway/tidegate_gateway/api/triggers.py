@@ -128,11 +128,10 @@ async def retry(
 
 
 async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
-    row = await gateway.projection.find(lambda view: triggers.row_of(view, trigger_id))
-    if row is None:
+    where = await gateway.projection.find(lambda view: triggers.whereabouts(view, trigger_id))
+    if where is None:
         raise HttpError(404, _UNKNOWN)
-    parked_by = gateway.projection.read(lambda view: triggers.parked_by(view, row["seq"]))
-    return await stored_trigger(gateway.service.log, row["seq"], trigger_id, parked_by)
+    return await stored_trigger(gateway.service.log, where)
 
 
 @get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)

@@ -12,9 +12,10 @@ from tidegate.store.log import Entry
 from tidegate_gateway.access.gate import WITHHELD, without_cause
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
-_ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged")
+_ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged", "ResultsStored", "StepsJournalled")
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
-_CONTENT = ("body", "headers", "query", "object")
+_CONTENT = ("body", "headers", "query", "object", "past")
+_PRIVATE = ("journals", "awaited")
 # These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
 _KEY_HASHES = ("key", "keyTail", "changes")
 
@@ -66,6 +67,8 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
         flows += [flow.name for flow in catalog.attached(webhook)] if webhook else []
     for key in _CONTENT:
         trigger.pop(key, None)
+    for key in _PRIVATE:
+        event.data.pop(key, None)
     document = msgspec.json.encode(event)
     for_readers = _for_readers(event, document)
     return Item(entry.seq, stream, event.time, event.type, flows, document, for_readers)

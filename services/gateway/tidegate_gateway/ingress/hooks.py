@@ -191,7 +191,8 @@ class Hooks:
         with contextlib.suppress(TimeoutError):
             current = await asyncio.wait_for(self._projection.catch_up(), _STATUS_SECONDS)
         with contextlib.suppress(Behind, sqlite3.DatabaseError):
-            if first := self._projection.read(lambda v: triggers.at(v, seq, count_ahead=False)):
+            if found := self._projection.read(lambda v: triggers.by_seq(v, seq, count_ahead=False)):
+                first = found.status
                 first_id, status = first.id, first.status if current or first.status.final else None
         if not (status or current) and webhook.definition.reply == "flow":
             detail = "this is a repeat, and the first delivery's status is not known yet"

@@ -16,7 +16,7 @@ _AS_ERROR = (Status.SKIPPED, Status.ERROR_SKIP, Status.CANCELLED)
 async def answer(
     projection: Projection, flow: AppliedFlow, run_id: str | None, trusted: bool
 ) -> bytes:
-    """Shows the steps' output only to `trusted` callers, as redirects hand the id to browsers."""
+    """Shows output and result only to `trusted` callers, as redirects hand the id to browsers."""
     if not run_id:
         raise HttpError(400, "runId: is missing from the query")
     try:
@@ -29,4 +29,6 @@ async def answer(
         raise HttpError(404, "this flow has no such runId")
     log = [{"time": e.time, "level": e.level, "message": e.message} for e in trigger.log]
     status = Status.ERROR if trigger.status in _AS_ERROR else trigger.status
-    return msgspec.json.encode({"runId": trigger.id, "status": status, "log": log[-EXCERPT_LINES:]})
+    polled = {"runId": trigger.id, "status": status, "log": log[-EXCERPT_LINES:]}
+    has_result = trusted and trigger.result is not None
+    return msgspec.json.encode(polled | {"result": trigger.result} if has_result else polled)

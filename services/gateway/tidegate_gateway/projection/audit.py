@@ -130,7 +130,7 @@ async def _record(
     projected = db.execute("SELECT runs FROM meta").fetchone()[0]
     async for entry in log.read_all(streams.RUNS, subjects.ALL_LANES, projected):
         if isinstance(event := entry.decode(), RunProgressed | RunFinished):
-            for outcome in filter(lambda outcome: outcome.status.final, event.triggers):
+            for outcome in filter(lambda one: one.status.final or one.pause, event.triggers):
                 waiting.pop(outcome.id, None)
     named = [LostTrigger(row[1], moment(row[2]), row[3]) for row in waiting.values()]
     await damage.record(log, stream, count, named)

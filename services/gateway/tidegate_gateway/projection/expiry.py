@@ -50,8 +50,8 @@ def history(db: sqlite3.Connection, until: int) -> None:
     db.execute(f"DELETE FROM runs WHERE seq IN ({_EXPIRED_RUNS})", bound)
     for table in ("damages", "lost"):
         db.execute(f"DELETE FROM {table} WHERE event <= :until", bound)
-    first_kept = db.execute(
-        "SELECT rowid FROM lines WHERE event > :until ORDER BY rowid LIMIT 1", bound
-    ).fetchone()
-    db.execute("DELETE FROM lines WHERE rowid < ?", first_kept or (2**62,))
+    for table in ("lines", "results"):
+        query = f"SELECT rowid FROM {table} WHERE event > :until ORDER BY rowid LIMIT 1"
+        first_kept = db.execute(query, bound).fetchone()
+        db.execute(f"DELETE FROM {table} WHERE rowid < ?", first_kept or (2**62,))
     db.execute("DELETE FROM minutes WHERE minute < (SELECT max(minute) - 1440 FROM minutes)")

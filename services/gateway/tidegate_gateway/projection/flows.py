@@ -23,6 +23,10 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
     counts[Status.QUEUED] = unfinished.count(view, flow)
     delayed = subjects.delayed(flow.id)
     counts[Status.SCHEDULED] = view.untouched(flow.id, delayed, view.catalog.kept(delayed, flow.id))
+    paused = view.db.execute(
+        "SELECT count(*) FROM pauses WHERE flow_id = ?", (flow.id,)
+    ).fetchone()[0]
+    counts[Status.SCHEDULED] += paused
     counts[Status.SKIPPED] += sum(view.untouched(flow.id, *found) for found in _skipped(view, flow))
     reason = view.why_inactive(flow)
     return FlowStatus(
@@ -34,6 +38,7 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         waiting=counts[Status.QUEUED],
         held=len(unfinished.held(view, flow)),
         retrying=unfinished.retrying(view, flow),
+        paused=paused,
         next_run=None if reason else _next_run(view, flow),
         last_runtime=view.catalog.last_runtime(flow, view.state(flow, 0)),
         counts=counts,

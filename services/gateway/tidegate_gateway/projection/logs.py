@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from tidegate.model.events import Level
 from tidegate.replies import LogLine
+from tidegate_gateway.projection import courses
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 # A reply holds at most this many of the latest lines. Each cycle stores up to 10,000.
@@ -16,6 +17,8 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     flow, status, error = cycle["flow"], cycle["status"], cycle["error"]
     started = "Cycle started" + (f", attempt {cycle['attempt']}" if cycle["attempt"] > 1 else "")
     ended = f"Cycle ended {status}"
+    if pause := courses.of(cycle).pause:
+        ended = f"Cycle committed, and paused for {courses.waiting_for(pause)}"
     if error:
         ended = f"Cycle failed: {error}" if errors else "Cycle failed"
     if cycle["retry_at"]:

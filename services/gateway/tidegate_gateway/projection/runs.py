@@ -54,7 +54,7 @@ def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:
     """Returns how the trigger's cycle in this run ended, or None if it has not ended."""
     row = view.db.execute(
         "SELECT status, error FROM cycles WHERE run = (SELECT seq FROM runs WHERE id = ?)"
-        " AND seq = (SELECT seq FROM triggers WHERE id = ?)",
+        " AND seq IN (SELECT seq FROM triggers WHERE id = ?) ORDER BY seq DESC",
         (run_id, trigger_id),
     ).fetchone()
     return (Status.ERROR if row["error"] else Status(row["status"])) if row else None

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FORMAT = 4
+FORMAT = 5
 BLOCK = 1024
 
 TABLES = """
@@ -20,13 +20,15 @@ CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER,
 
 -- A waiting trigger has no status of its own: it lies past its flow's place.
 -- `only_for` holds the ids of the flows that a replay is limited to, with spaces between.
+-- A trigger gets a further row each time it is woken. `leg` is 0 in its first, and else `seq`.
 -- `purged` is 1 if it was purged by itself, from behind one that still waits.
 -- `ordinal` counts within the queue, so that a backlog is a subtraction.
 -- `written_off` is the run-stream event that keeps one which never had an outcome.
 CREATE TABLE triggers (
-    seq INTEGER PRIMARY KEY, id TEXT UNIQUE, queue INTEGER, kind TEXT, webhook TEXT,
+    seq INTEGER PRIMARY KEY, id TEXT, queue INTEGER, kind TEXT, webhook TEXT,
     received_at REAL, size INTEGER, content_type TEXT, due_at REAL, ticks INTEGER, replay_of TEXT,
-    reason TEXT, only_for TEXT, key TEXT, ordinal INTEGER, written_off INTEGER, purged INTEGER
+    leg INTEGER, reason TEXT, only_for TEXT, key TEXT, ordinal INTEGER, written_off INTEGER,
+    purged INTEGER, UNIQUE (id, leg)
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
@@ -64,14 +66,22 @@ CREATE INDEX runs_by_flow ON runs (flow);
 CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 
 -- `parked` is 1 while the trigger is, and -1 once a later row speaks for it.
+-- `course` says which steps did not run, and where it paused. Most cycles have none.
 CREATE TABLE cycles (
     seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER, started_at REAL,
     finished_at REAL, error TEXT, reason TEXT, retry_at REAL, parked INTEGER, steps BLOB,
-    PRIMARY KEY (run, seq)
+    course BLOB, PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);
 CREATE INDEX cycles_by_flow ON cycles (flow, seq);
 CREATE INDEX cycles_by_status ON cycles (status, seq) WHERE status != 'SUCCESS';
+
+-- The open pauses. `record` is the event that holds the trigger.
+CREATE TABLE pauses (
+    flow_id TEXT, seq INTEGER, record INTEGER, PRIMARY KEY (flow_id, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE results (run_id TEXT, seq INTEGER, event INTEGER, value TEXT, UNIQUE (run_id, seq));
 
 CREATE TABLE counts (
     flow_id TEXT, status TEXT, count INTEGER, PRIMARY KEY (flow_id, status)

@@ -16,6 +16,7 @@ from tidegate_gateway.projection import schema, triggers, unfinished
 from tidegate_gateway.projection.flows import unclaimed
 from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import Part, Snapshot
+from tidegate_gateway.projection.triggers import Found
 
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
 
@@ -31,7 +32,7 @@ class Filter(NamedTuple):
 def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Page[TriggerStatus]:
     items: list[TriggerStatus] = []
     found = (matches(view, wanted, before) for wanted in any_of)
-    for seq, trigger in heapq.merge(*found, key=itemgetter(0), reverse=True):
+    for seq, (trigger, *_) in heapq.merge(*found, key=itemgetter(0), reverse=True):
         if seq == before:
             continue
         if len(items) == limit:
@@ -43,11 +44,18 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
 
 def matches(
     view: Snapshot, wanted: Filter, before: int, *, count_ahead: bool = True
-) -> Iterator[tuple[int, TriggerStatus]]:
+) -> Iterator[tuple[int, Found]]:
     for seq, _ in groupby(heapq.merge(*_candidates(view, wanted, before), reverse=True)):
-        trigger = triggers.at(view, seq, count_ahead=count_ahead)
-        if trigger and fits(trigger, wanted):
-            yield seq, trigger
+        found = triggers.by_seq(view, seq, count_ahead=count_ahead)
+        if found and fits(found.status, wanted) and seq == _listed_at(found, wanted):
+            yield seq, found
+
+
+def _listed_at(found: Found, wanted: Filter) -> int:
+    """A trigger that has been woken has several sequences, and must be listed only once."""
+    runs = (run for run in found.status.runs if wanted.flow in (None, run.flow))
+    seqs = (found.row(run.flow)["seq"] for run in runs if run.status is wanted.status)
+    return max(seqs, default=found.seqs[0])
 
 
 def fits(trigger: TriggerStatus, wanted: Filter) -> bool:
@@ -98,6 +106,9 @@ def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterato
             for lane, queue in view.queues(flow):
                 if queue in view.state(flow, lane).read:
                     yield unfinished.passed(view, flow, queue, values["before"])
+    for flow in _flows(view, wanted) if wanted.status is Status.SCHEDULED else ():
+        paused = "pauses CROSS JOIN triggers USING (seq)"
+        yield select(paused, "flow_id = :flow_id", flow_id=flow.id)
     if wanted.flow is None and wanted.status is Status.SKIPPED:
         yield select("triggers INDEXED BY triggers_written_off", "written_off IS NOT NULL")
     if wanted.flow is None and wanted.status is None:
@@ -125,6 +136,9 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
         for queue, by_flow in catalog.dropped.items():
             meant = (some for who, some in by_flow.items() if wanted.flow in (None, who.flow))
             yield from (Part(queue, *part) for part in ranges.merge(chain(*meant)))
+    if wanted.flow is None and wanted.status is Status.SUCCESS:
+        awaited = (catalog.webhooks[name] for name in catalog.awaited)
+        yield from (Part(q, 0) for webhook in awaited for q in catalog.webhook_queues(webhook))
     if wanted.status in (None, Status.SCHEDULED):
         yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):

@@ -16,6 +16,7 @@ from tidegate.project.definitions import Record, Time
 from tidegate.replies import Passed, TriggerRun, TriggerStatus
 from tidegate_gateway.projection import questions, search, triggers
 from tidegate_gateway.projection.snapshot import Snapshot
+from tidegate_gateway.projection.triggers import Found
 
 MAX_SELECTED = 100_000
 UNKNOWN = "there is no such trigger"
@@ -41,6 +42,8 @@ class Selection(Record, frozen=True):
     flows: list[str] | None = None
     # If set, named triggers are replayed even if they were before, or if a flow succeeded.
     again: bool = False
+    # If set, a parked trigger is replayed without its journal, and with new idempotency keys.
+    from_start: bool = False
     dry_run: bool = False
 
     @property
@@ -59,8 +62,7 @@ class Selection(Record, frozen=True):
 
 class Chosen(NamedTuple):
     id: str
-    seq: int
-    queue: str
+    seqs: list[int]
     # These hold the ids of the flows that it is taken for, and of those that have it parked.
     flows: list[str]
     parked_by: list[str]
@@ -72,11 +74,11 @@ class Chosen(NamedTuple):
     follows: str = ""
     # This is set only for a delayed trigger that has yet to be released.
     due_at: datetime | None = None
+    # These are its pauses, by each flow's id and the sequence at which it paused.
+    paused: tuple[tuple[str, int], ...] = ()
 
 
-def _matches(
-    view: Snapshot, wanted: Selection, passed: list[Passed]
-) -> list[tuple[int, TriggerStatus]]:
+def _matches(view: Snapshot, wanted: Selection, passed: list[Passed]) -> list[Found]:
     zone = view.catalog.timezone
     since, until = (times.parse(t, zone) if t else None for t in (wanted.since, wanted.until))
     status = Status(wanted.status) if wanted.status else None
@@ -86,37 +88,37 @@ def _matches(
             advice = "name ids, or at least one of flow, webhook, status, since and until"
             raise Invalid([Fault("", advice)])
         matches = search.matches(view, by_filter, END, count_ahead=False)
-        found = list(islice(matches, MAX_SELECTED + 1))
+        found = [one for _, one in islice(matches, MAX_SELECTED + 1)]
     else:
         found = []
         for trigger_id in dict.fromkeys(wanted.ids):
-            row = triggers.row_of(view, trigger_id)
-            if not (row and (trigger := triggers.at(view, row["seq"], count_ahead=False))):
+            if (one := triggers.by_id(view, trigger_id, count_ahead=False)) is None:
                 passed.append(Passed(trigger_id, UNKNOWN))
-            elif wanted.filtered and not search.fits(trigger, by_filter):
-                reason = f"it is {trigger.status}, and does not fit the filter"
+            elif wanted.filtered and not search.fits(one.status, by_filter):
+                reason = f"it is {one.status.status}, and does not fit the filter"
                 passed.append(Passed(trigger_id, reason))
             else:
-                found.append((row["seq"], trigger))
+                found.append(one)
     if len(found) > MAX_SELECTED:
         raise Invalid([Fault("", f"more than {MAX_SELECTED} triggers match; narrow it with until")])
-    return sorted(found, key=lambda item: item[0])
+    return sorted(found, key=lambda one: one.seqs)
 
 
 def _flow_ids(view: Snapshot, names: list[str]) -> list[str]:
     return [view.catalog.flows[name].id for name in names if name in view.catalog.flows]
 
 
-def _parked_by(view: Snapshot, seq: int, runs: list[TriggerRun]) -> list[str]:
+def _parked_by(found: Found, runs: list[TriggerRun]) -> list[str]:
     """Returns flow ids, since another flow may have taken the name of the one that parked it."""
     names = dict.fromkeys(run.flow for run in runs if run.parked)
-    return [flow_id for name in names for flow_id in triggers.parked_by(view, seq, name)]
+    return [flow_id for name in names for flow_id in found.parked_by(name)]
 
 
 def _latest_replay(view: Snapshot, trigger_id: str, flows: list[str]) -> TriggerStatus | None:
     query = "SELECT seq FROM triggers WHERE replay_of = ? ORDER BY seq DESC"
     for (seq,) in view.db.execute(query, (trigger_id,)).fetchall():
-        replay = triggers.at(view, seq, count_ahead=False)
+        found = triggers.by_seq(view, seq, count_ahead=False)
+        replay = found.status if found else None
         if replay and (not replay.runs or any(run.flow in flows for run in replay.runs)):
             return replay
     return None
@@ -126,9 +128,10 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
     chosen: list[Chosen] = []
     passed: list[Passed] = []
     present = view.catalog.flows_by_id
-    for seq, trigger in _matches(view, wanted, passed):
+    for found in _matches(view, wanted, passed):
+        trigger = found.status
         runs = [run for run in wanted.runs_of(trigger) if run.status.final]
-        parked = [flow_id for flow_id in _parked_by(view, seq, runs) if flow_id in present]
+        parked = [flow_id for flow_id in _parked_by(found, runs) if flow_id in present]
         earlier = None if parked else _latest_replay(view, trigger.id, [run.flow for run in runs])
         if earlier and earlier.runs and not wanted.names_flows:
             repeated = {run.flow for run in earlier.runs}
@@ -144,11 +147,11 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
         elif wanted.filtered and earlier:
             reason = f"it has been replayed as {earlier.id}; name its id to replay it again"
             passed.append(Passed(trigger.id, reason))
-        elif row := triggers.row_at(view, seq):
+        else:
             question = questions.before_replay(trigger, names, earlier, wanted.names_flows)
             question = None if wanted.again else question
-            queue, follows = row["subject"], earlier.id if earlier else ""
-            chosen.append(Chosen(trigger.id, seq, queue, flows, parked, names, question, follows))
+            follows = earlier.id if earlier else ""
+            chosen.append(Chosen(trigger.id, found.seqs, flows, parked, names, question, follows))
     return chosen, passed
 
 
@@ -159,45 +162,46 @@ def for_discard(
     passed: list[Passed] = []
     # This maps a queue and a flow to the ranges so far and the ordinal of their last trigger.
     ranges: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
-    for seq, trigger in _matches(view, wanted, passed):
-        runs = wanted.runs_of(trigger)
+    for found in _matches(view, wanted, passed):
+        trigger, runs = found.status, wanted.runs_of(found.status)
         waiting = [run for run in runs if run.status in (Status.QUEUED, Status.SCHEDULED)]
         parking = [run for run in runs if run.parked]
         if wanted.status == Status.ERROR:
             waiting = []
         elif wanted.status:
             parking = []
-        names: list[str | None] = [run.flow for run in waiting]
-        parked = _parked_by(view, seq, parking)
-        row = triggers.row_at(view, seq)
+        names: list[str | None] = [run.flow for run in waiting if not run.pause]
+        parked = _parked_by(found, parking)
+        paused = [found.pause_of(run.flow) for run in waiting if run.pause]
         still_open = sum(not run.status.final for run in trigger.runs)
-        fed = row and subjects.queue_kind(row["subject"]) == "webhook"
+        fed = subjects.queue_kind(found.rows[-1]["subject"]) == "webhook" and len(found.rows) == 1
         # A name of None drops it for all flows, including any that is attached later.
         for_every_flow = len(names) == still_open and (names or not (wanted.flow or wanted.flows))
         if fed and trigger.status is Status.QUEUED and for_every_flow:
             names.append(None)
-        if not (row and (names or parked)):
+        if not (names or parked or paused):
             reason = f"it is {trigger.status}, and neither waits nor is parked"
             passed.append(Passed(trigger.id, reason))
             continue
         taken = waiting + parking
         question = None if wanted.names_flows else questions.before_discard(trigger.id, taken)
         touched = [run.flow for run in taken]
-        due_at = trigger.due_at if trigger.status is Status.SCHEDULED else None
-        queue = row["subject"]
-        one = Chosen(trigger.id, seq, queue, parked, parked, touched, question, due_at=due_at)
-        chosen.append(one)
+        due_at = trigger.due_at if trigger.status is Status.SCHEDULED and not paused else None
+        one = Chosen(trigger.id, found.seqs, parked, parked, touched, question)
+        chosen.append(one._replace(due_at=due_at, paused=tuple(paused)))
         for name in names:
-            found, ordinal = ranges.get((queue, name), ([], -1))
-            if row["ordinal"] == ordinal + 1 and found:
-                found[-1][1] = seq
+            row = found.row(name)
+            queue, seq = row["subject"], row["seq"]
+            parts, ordinal = ranges.get((queue, name), ([], -1))
+            if row["ordinal"] == ordinal + 1 and parts:
+                parts[-1][1] = seq
             else:
-                found.append([seq - 1, seq])
-            ranges[queue, name] = (found, row["ordinal"] or -1)
+                parts.append([seq - 1, seq])
+            ranges[queue, name] = (parts, row["ordinal"] or -1)
     discards = [
         Discard(queue, after, until, name, view.catalog.flows[name].id if name else None)
-        for (queue, name), (found, _) in ranges.items()
-        for after, until in found
+        for (queue, name), (parts, _) in ranges.items()
+        for after, until in parts
     ]
     return chosen, passed, discards
 
@@ -206,15 +210,14 @@ def confirmed(view: Snapshot, chosen: list[Chosen]) -> tuple[list[Chosen], list[
     """Splits the triggers into those that a discard took and those that a flow got to first."""
     taken, passed = [], []
     for one in chosen:
-        row = triggers.row_of(view, one.id)
-        trigger = row and triggers.at(view, row["seq"], count_ahead=False)
-        runs = [run for run in trigger.runs if run.flow in one.names] if trigger else []
+        found = triggers.by_id(view, one.id, count_ahead=False)
+        runs = [run for run in found.status.runs if run.flow in one.names] if found else []
         dropped = [run.flow for run in runs if run.status is Status.SKIPPED]
         if dropped or not runs:
             taken.append(one._replace(names=dropped))
         for run in (run for run in runs if run.status is not Status.SKIPPED):
             reason = f'the discard came too late for flow "{run.flow}", where it is {run.status}'
-            if run.status is Status.RUNNING and row and row["seq"] == one.seq:
+            if run.status is Status.RUNNING and found and found.seqs == one.seqs:
                 reason += "; if that attempt fails, there is no other"
             passed.append(Passed(one.id, reason))
     return taken, passed

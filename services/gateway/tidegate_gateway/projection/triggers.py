@@ -2,7 +2,9 @@
 
 import sqlite3
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import asdict
 
 from tidegate.basics.statuses import Status, worst
@@ -10,47 +12,102 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.outcomes import DISCARDED
 from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
-from tidegate_gateway.projection import logs, waits
+from tidegate_gateway.projection import courses, logs, waits
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 _TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
 
 
-def row_of(view: Snapshot, trigger_id: str) -> sqlite3.Row | None:
-    query = f"{_TRIGGER} WHERE triggers.id = ?"
-    row: sqlite3.Row | None = view.db.execute(query, (trigger_id,)).fetchone()
-    return row
+_LEGS = f"{_TRIGGER} WHERE triggers.id = %s ORDER BY seq"
 
 
-def row_at(view: Snapshot, seq: int) -> sqlite3.Row | None:
-    row: sqlite3.Row | None = view.db.execute(f"{_TRIGGER} WHERE seq = ?", (seq,)).fetchone()
-    return row
+class Found(NamedTuple):
+    """A trigger has a row for its arrival, and one more each time that a flow's pause has ended."""
+
+    status: TriggerStatus
+    rows: list[sqlite3.Row]
+    # Each flow has the row here at which it has got to, by its name.
+    latest: dict[str, sqlite3.Row]
+    cycles: list[sqlite3.Row]
+
+    @property
+    def seqs(self) -> list[int]:
+        return [row["seq"] for row in self.rows]
+
+    def row(self, flow: str | None) -> sqlite3.Row:
+        return self.latest.get(flow or "", self.rows[0])
+
+    def pause_of(self, flow: str) -> tuple[str, int]:
+        """Returns the flow's id, and the sequence at which it has paused the trigger."""
+        return next((c["flow_id"], c["seq"]) for c in reversed(self.cycles) if c["flow"] == flow)
+
+    def parked_by(self, flow: str | None = None) -> list[str]:
+        """Returns the ids of the flows that have it parked. `flow` filters by name."""
+        return [c["flow_id"] for c in self.cycles if c["parked"] == 1 and flow in (None, c["flow"])]
 
 
-def at(view: Snapshot, seq: int, *, count_ahead: bool = True) -> TriggerStatus | None:
+class Whereabouts(NamedTuple):
+    """Says where the log may still have a trigger whole."""
+
+    id: str
+    seqs: list[int]
+    parked_by: list[str] = []
+    # These events of the run stream hold it while it is paused.
+    records: list[int] = []
+
+
+def by_id(view: Snapshot, trigger_id: str, *, count_ahead: bool = True) -> Found | None:
     """Without `count_ahead` this is faster, but `waiting_for` ignores the triggers ahead."""
-    row = row_at(view, seq)
-    return _status(view, row, _cycles(view, seq), count_ahead) if row else None
+    return _found(view, view.db.execute(_LEGS % "?", (trigger_id,)).fetchall(), count_ahead)
+
+
+def by_seq(view: Snapshot, seq: int, *, count_ahead: bool = True) -> Found | None:
+    query = _LEGS % "(SELECT id FROM triggers WHERE seq = ?)"
+    return _found(view, view.db.execute(query, (seq,)).fetchall(), count_ahead)
+
+
+def whereabouts(view: Snapshot, trigger_id: str) -> Whereabouts | None:
+    seqs = [row["seq"] for row in view.db.execute(_LEGS % "?", (trigger_id,))]
+    cycles = [cycle for seq in seqs for cycle in _cycles(view, seq)]
+    query = "SELECT record FROM pauses WHERE flow_id = ? AND seq = ?"
+    records = [r for c in cycles for (r,) in view.db.execute(query, (c["flow_id"], c["seq"]))]
+    parked_by = [cycle["flow_id"] for cycle in cycles if cycle["parked"] == 1]
+    return Whereabouts(trigger_id, seqs, parked_by, records) if seqs else None
 
 
 def detail(
     view: Snapshot, trigger_id: str, output: int = logs.MAX_LINES, owner: str | None = None
 ) -> TriggerDetail | None:
-    """If `output` is 0, the log omits error texts too. `owner` limits it to one flow's id."""
-    row = row_of(view, trigger_id)
-    if row is None or owner not in (None, subjects.queue_owner(row["subject"])):
+    """If `output` is 0, error texts and steps are left out too. `owner` is one flow's id."""
+    found = by_id(view, trigger_id)
+    if found is None or owner not in (None, subjects.queue_owner(found.rows[0]["subject"])):
         return None
-    cycles = _cycles(view, row["seq"])
-    if (status := _status(view, row, cycles)) is None:
-        return None
+    # Retention stores a pause again, which is no further cycle.
+    each_once = {(c["flow_id"], c["started_at"], c["status"]): c for c in reversed(found.cycles)}
+    status, cycles = found.status, list(reversed(each_once.values()))
     lines = [LogLine(status.received_at, "INFO", _arrival(status))]
     for cycle in cycles:
         lines += logs.cycle_lines(cycle, trigger_id, errors=output > 0)
     if status.status is Status.SKIPPED and not cycles:
         lines.append(LogLine(status.received_at, "WARNING", f"SKIPPED: {status.reason}"))
-    if output:
+    for row in found.rows if output else ():
         lines += logs.output(view, "lines.seq = ?", row["seq"], output)
-    return TriggerDetail(**asdict(status), log=logs.in_order(lines))
+    for run in status.runs:
+        if run.status in (Status.SUCCESS, Status.WARNING):
+            run.result = _result(view, run.run_id, found.row(run.flow)["seq"])
+    return TriggerDetail(
+        **asdict(status),
+        result=status.first_result,
+        attempts=[courses.attempt(c) for c in cycles if output and not c["reason"]],
+        log=logs.in_order(lines),
+    )
+
+
+def _result(view: Snapshot, run_id: str | None, seq: int) -> msgspec.Raw | None:
+    """Returns the JSON as it is, so that numbers keep their digits."""
+    query = "SELECT value FROM results WHERE run_id = ? AND seq = ?"
+    row = view.db.execute(query, (run_id, seq)).fetchone()
+    return msgspec.Raw(row[0]) if row else None
 
 
 def _arrival(trigger: TriggerStatus) -> str:
@@ -62,27 +119,31 @@ def _arrival(trigger: TriggerStatus) -> str:
     return f"Due at {trigger.due_at.isoformat()}{stands_for}"
 
 
-def parked_by(view: Snapshot, seq: int, flow: str | None = None) -> list[str]:
-    """Returns the ids of the flows that have this trigger parked. `flow` filters by name."""
-    cycles = _cycles(view, seq)
-    return [c["flow_id"] for c in cycles if c["parked"] == 1 and flow in (None, c["flow"])]
-
-
 def _cycles(view: Snapshot, seq: int) -> list[sqlite3.Row]:
     return view.db.execute(
-        "SELECT cycles.*, runs.id AS run_id, flow_id FROM cycles JOIN runs ON run = runs.seq"
-        " WHERE cycles.seq = ? ORDER BY run",
+        "SELECT cycles.*, runs.id AS run_id, flow_id, runs.steps AS labels FROM cycles"
+        " JOIN runs ON run = runs.seq WHERE cycles.seq = ? ORDER BY run",
         (seq,),
     ).fetchall()
 
 
+def _found(view: Snapshot, rows: list[sqlite3.Row], count_ahead: bool) -> Found | None:
+    runs, latest, cycles = list[TriggerRun](), dict[str, sqlite3.Row](), []
+    for row in rows:
+        cycles += (own := _cycles(view, row["seq"]))
+        newer = list(_runs(view, row, own, count_ahead))
+        latest |= {run.flow: row for run in newer}
+        runs = [run for run in runs if latest[run.flow] is not row] + newer
+    status = _status(view, rows[0], runs, cycles) if rows else None
+    return Found(status, rows, latest, cycles) if status else None
+
+
 def _status(
-    view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool = True
+    view: Snapshot, row: sqlite3.Row, runs: list[TriggerRun], cycles: list[sqlite3.Row]
 ) -> TriggerStatus | None:
     """Returns None for a trigger that is still stored after all of its history has expired."""
     queue, seq, catalog = row["subject"], row["seq"], view.catalog
-    runs = list(_runs(view, row, cycles, count_ahead))
-    due_at = row["due_at"] and moment(row["due_at"])
+    due_at: Any = moment(row["due_at"]) if row["due_at"] and not row["leg"] else None
     owner = catalog.flows_by_id.get(subjects.queue_owner(queue))
     webhook = catalog.webhooks_by_id.get(subjects.queue_owner(queue))
     if row["reason"]:
@@ -95,8 +156,11 @@ def _status(
         waiting_for = next((run.waiting_for for run in runs if run.waiting_for), None)
     elif row["written_off"] or Dropper() in view.discarded_for(queue, seq):
         status, waiting_for = Status.SKIPPED, None
-    elif webhook and not catalog.attached(webhook) and seq > webhook.places.get(queue, 0):
+    elif webhook and catalog.is_unattached(webhook) and seq > webhook.places.get(queue, 0):
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
+    elif webhook and webhook.name in catalog.awaited:
+        # Storing it was all there was to do: pauses that wait for it find it in the queue.
+        status, waiting_for = Status.SUCCESS, None
     else:
         return None
     reason = row["reason"] or (cycles[-1]["reason"] if cycles else None)
@@ -121,24 +185,26 @@ def _status(
 def _runs(
     view: Snapshot, row: sqlite3.Row, cycles: list[sqlite3.Row], count_ahead: bool
 ) -> Iterator[TriggerRun]:
-    """Yields an entry for each flow that has finished it, had it discarded, or has yet to."""
+    """Yields an entry for each flow that has ended or paused it, dropped it, or has yet to."""
     queue, seq, only_for = row["subject"], row["seq"], row["only_for"]
     last = {cycle["flow_id"]: cycle for cycle in cycles}
-    done = {flow_id for flow_id, cycle in last.items() if Status(cycle["status"]).final}
+    done = {flow_id for flow_id, cycle in last.items() if cycle["status"] != Status.QUEUED}
     for flow_id, final in last.items():
         if flow_id in done:
             entry = _entry(final["flow"], Status(final["status"]), final)
             run_ids = (c["run_id"] for c in reversed(cycles) if c["flow_id"] == flow_id)
             entry.run_id, entry.parked = next(filter(None, run_ids), None), final["parked"] == 1
+            if entry.status is Status.SCHEDULED and (pause := courses.of(final).pause):
+                entry.pause, entry.waiting_for = pause, courses.waiting_for(pause)
             yield entry
     for name, flow_id in view.discarded_for(queue, seq):
-        if name and flow_id and flow_id not in done:
+        if name and flow_id and flow_id not in done and not (row["leg"] and flow_id != only_for):
             done.add(flow_id)
             cycle = last.get(flow_id)
             running = _running(view, name, flow_id, seq, cycle)
             yield running or _entry(name, Status.SKIPPED, cycle)
     for flow, lane in view.catalog.readers(queue):
-        if flow.id not in done and (not only_for or flow.id in only_for.split()):
+        if flow.id not in done and (flow.id in only_for.split() if only_for else not row["leg"]):
             cycle = last.get(flow.id)
             run = _running(view, flow.name, flow.id, seq, cycle)
             if run is None and (wait := waits.of(view, flow, lane, row, cycle, count_ahead)):

@@ -24,7 +24,9 @@ from tidegate.model.events import (
     Outcome,
     OutputLogged,
     ParkingEnded,
+    PausesEnded,
     PayloadsExpired,
+    ResultsStored,
     RunEvent,
     RunFinished,
     RunProgressed,
@@ -32,22 +34,27 @@ from tidegate.model.events import (
     TickSkipped,
     TriggerEvent,
     TriggerParked,
+    TriggerPaused,
     TriggerReceived,
     TriggersSkipped,
     TriggersWrittenOff,
 )
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.projection import expiry, lane_rows, schema
+from tidegate_gateway.projection import courses, expiry, lane_rows, schema
 
-_TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 17)})"
+_TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 18)})"
 _DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
-_WithOutcomes = LaneEvent | TriggerParked | ParkingEnded | TriggersWrittenOff
+_WithOutcomes = LaneEvent | TriggerParked | TriggerPaused | ParkingEnded | TriggersWrittenOff
 
 
 def _stamp(time: datetime | None) -> float | None:
     return time.timestamp() if time else None
+
+
+def _only_for(event: _WithOutcomes, outcome: Outcome) -> str | None:
+    return event.flow_id if outcome.woken_at else None
 
 
 def _report(entry: Entry, event: Unreadable) -> None:
@@ -125,7 +132,8 @@ class Writer:
         return (
             *(entry.seq, event.trigger_id, queue, event.kind, event.webhook),
             *(event.received_at.timestamp(), event.size, outcomes.content_type(event)),
-            *(_stamp(event.due_at), outcomes.ticks(event), event.replay_of, None),
+            *(_stamp(event.woken_at or event.due_at), outcomes.ticks(event), event.replay_of),
+            *(entry.seq if event.woken_at else 0, None),
             " ".join(event.only_for) or None,
             keys.of(event) if event.key else None,
         )
@@ -133,7 +141,8 @@ class Writer:
     def _columns_of(self, queue: str, kind: str, webhook: str | None, o: Outcome) -> Row:
         return (
             *(o.seq, o.id, self._queue_id(queue), kind, webhook, o.received_at.timestamp()),
-            *(o.size, o.content_type, _stamp(o.due_at), o.ticks, o.replay_of),
+            *(o.size, o.content_type, _stamp(o.woken_at or o.due_at), o.ticks, o.replay_of),
+            o.seq if o.woken_at else 0,
         )
 
     def _insert(self, statement: str, triggers: list[Row]) -> None:
@@ -167,6 +176,13 @@ class Writer:
                 self._outcomes(seq, event, event.kind, event.webhook, event.triggers)
             case TriggerParked(restated=True):
                 self._supersede(seq, event, event.trigger.kind, event.trigger.webhook)
+            case TriggerPaused():
+                self._pause(seq, event)
+            case PausesEnded():
+                self._end_pauses(seq, event)
+            case ResultsStored():
+                rows = [(event.run_id, at, seq, value) for at, value in event.results.items()]
+                self._db.executemany("INSERT OR IGNORE INTO results VALUES (?,?,?,?)", rows)
             case ParkingEnded():
                 self._supersede(seq, event, event.kind, event.webhook)
             case TriggersWrittenOff():
@@ -227,6 +243,29 @@ class Writer:
         self._without_run(seq, event)
         self._outcomes(seq, event, kind, webhook, [event.outcome])
 
+    def _pause(self, seq: int, event: TriggerPaused) -> None:
+        row = (event.flow_id, event.outcome.seq, seq)
+        self._db.execute("INSERT OR REPLACE INTO pauses VALUES (?,?,?)", row)
+        if event.restated:
+            self._without_run(seq, event)
+            self._outcomes(seq, event, event.trigger.kind, event.trigger.webhook, [event.outcome])
+
+    def _end_pauses(self, seq: int, event: PausesEnded) -> None:
+        for flow_id, seqs in event.pauses.items():
+            rows = [(flow_id, one) for one in seqs]
+            self._db.executemany("DELETE FROM pauses WHERE flow_id = ? AND seq = ?", rows)
+            if event.reason:
+                self._db.execute(
+                    "INSERT INTO runs (seq, last, flow_id) VALUES (?,?,?)", (seq, seq, flow_id)
+                )
+                dropped = self._db.executemany(
+                    "INSERT INTO cycles SELECT cycles.seq, ?, cycles.flow, 'SKIPPED', attempt,"
+                    " ?, ?, NULL, ?, NULL, 0, '[]', NULL FROM cycles CROSS JOIN runs"
+                    " ON run = runs.seq WHERE flow_id = ? AND cycles.seq = ? LIMIT 1",
+                    [(seq, *[_stamp(event.settled_at)] * 2, event.reason, *row) for row in rows],
+                )
+                self._count(flow_id, [(Status.SKIPPED, dropped.rowcount)])
+
     def _outcomes(
         self, run: int, event: _WithOutcomes, kind: str, webhook: str | None, ended: list[Outcome]
     ) -> None:
@@ -237,17 +276,25 @@ class Writer:
         if unknown := [o for o in ended if o.seq not in known]:
             self._insert(
                 f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}",
-                [(*self._columns_of(event.queue, kind, webhook, o), *[None] * 6) for o in unknown],
+                [
+                    (
+                        *self._columns_of(event.queue, kind, webhook, o),
+                        None,
+                        _only_for(event, o),
+                        *[None] * 4,
+                    )
+                    for o in unknown
+                ],
             )
         rows = [
             (
                 *(o.seq, run, event.flow, o.status.value, o.attempt, o.started_at.timestamp()),
                 *(o.finished_at.timestamp(), o.error, o.reason, _stamp(o.retry_at)),
-                *(int(o.parked), msgspec.json.encode(o.steps)),
+                *(int(o.parked), msgspec.json.encode(o.steps), courses.stored(o)),
             )
             for o in ended
         ]
-        self._db.executemany("INSERT OR REPLACE INTO cycles VALUES (?,?,?,?,?,?,?,?,?,?,?,?)", rows)
+        self._db.executemany(f"INSERT OR REPLACE INTO cycles VALUES ({','.join('?' * 13)})", rows)
         self._count(event.flow_id, Counter(outcome.status for outcome in ended).items())
 
     def _count(self, flow_id: str | None, changes: Iterable[tuple[Status, int]]) -> None:
@@ -263,11 +310,11 @@ class Writer:
             # Only a skipped tick has a reason of its own. The catalog knows what was discarded.
             queue = schema.skipped_ticks(event.queue) if o.reason else event.queue
             columns = self._columns_of(queue, event.kind, event.webhook, o)
-            rows.append((*columns, o.reason, None, None, None, seq, None))
+            rows.append((*columns, o.reason, _only_for(event, o), None, None, seq, None))
         self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
         self._db.executemany(
-            "UPDATE triggers SET written_off = ? WHERE seq = ? OR id = ?",
-            [(seq, o.seq, o.id) for o in event.triggers],
+            "UPDATE triggers SET written_off = ? WHERE seq = ? OR (id = ? AND leg = ?)",
+            [(seq, o.seq, o.id, o.seq if o.woken_at else 0) for o in event.triggers],
         )
         if event.flow_id:
             self._without_run(seq, event)
@@ -282,7 +329,7 @@ class Writer:
             (outcome.seq, flow_id),
         ).fetchone()
         status, attempt, error = last or (Status.QUEUED, 0, None)
-        if Status(status).final:
+        if status != Status.QUEUED:
             return None
         return replace(outcome, attempt=attempt, error=error, reason=outcomes.DISCARDED)
 

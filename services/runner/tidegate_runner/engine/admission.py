@@ -143,9 +143,13 @@ class Admission:
         self._queues.wake_own(now)
 
     def _is_prepaid(self, key: Key) -> bool:
-        """A plan counts neither a retry nor what Tidegate itself has cut off."""
-        before = key.failure
-        again = before is not None and bool(before.retry_at or before.crashes)
+        """A plan counts no retry, no end of a pause, and nothing that Tidegate has cut off."""
+        before, trigger = key.failure, key.window.bodies.get(key.first)
+        again = (
+            bool(before.retry_at or before.crashes)
+            if before
+            else bool(trigger and trigger.woken_at)
+        )
         return again or self._recorder.state.prepaid == key.first
 
     def _open(self, manner: Manner, pick: Pick, trigger: TriggerEvent, now: Moment) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes
 from tidegate.model.events import Alarm, Outcome, Stop
-from tidegate_runner.engine import verdicts
+from tidegate_runner.engine import pauses, verdicts
 from tidegate_runner.engine.admission import Admission
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.queues import Queues
@@ -31,6 +31,8 @@ class Report(NamedTuple):
     crashed: bool = False
     # Another cycle has kept this one from running for so many seconds.
     delayed: float = 0
+    # The cycle has left a journal for the trigger's next attempt.
+    journalled: bool = False
 
 
 class Consequences:
@@ -49,7 +51,7 @@ class Consequences:
         self._chance = chance
 
     def take(self, report: Report, now: Moment) -> None:
-        strand, ended, over, trouble, crashed, delayed = report
+        strand, ended, over, trouble, crashed, delayed, journalled = report
         run, current = strand.run, strand.current
         if delayed and strand.began is not None:
             strand.began += delayed
@@ -63,8 +65,12 @@ class Consequences:
                 strand.failed, run.cause = True, run.cause or cause
             if outcome := verdicts.outcome(current, ended, cause, run.terms, self._chance()):
                 self._apply(strand, current, outcome, ended.step, now)
+                if ended.pause:
+                    self._recorder.keep(pauses.paused(run, current, outcome, ended.pause))
             elif crashed and cause:
                 current.key.window.fail(current.key, verdicts.crashed(current.key, cause))
+            elif journalled:
+                current.key.window.fail(current.key, verdicts.cut_off(current.key))
             if strand.failed and run is self._admission.filling:
                 # A trigger has at most one cycle in a run, and this one may soon be tried again.
                 self._admission.close(now, cut_short=True)
@@ -84,11 +90,11 @@ class Consequences:
         recorder.note(run, trigger, outcome, step, now)
         if recorder.state.prepaid == seq:
             recorder.change(prepaid=None)
-        if outcome.status.final:
+        if outcome.status.final or outcome.pause:
             key.window.finish(key)
             if run.tick:
                 recorder.change(tick_cycles=recorder.state.tick_cycles + 1)
-            elif trigger.sets_last_runtime and outcome.status in SUCCEEDED:
+            elif trigger.sets_last_runtime and (outcome.status in SUCCEEDED or outcome.pause):
                 recorder.change(last_runtime=run.actual_runtime)
         else:
             # The run may be older than the request to retry that this attempt has answered.

@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from tidegate.model.events import Alarm, LaneEvent, Outcome, TriggerEvent, TriggerParked
+from tidegate.model.events import (
+    Alarm,
+    LaneEvent,
+    Outcome,
+    TriggerEvent,
+    TriggerParked,
+    TriggerPaused,
+)
 from tidegate.project.definitions import Plan
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.engine.window import Waiting
@@ -53,7 +60,8 @@ class Append(NamedTuple):
     """`stored` says that all of it is in the log, and `refused` that the plan allows no run."""
 
     events: list[LaneEvent]
-    parked: tuple[TriggerParked, ...] = ()
+    # These triggers leave their queue, and are kept whole on other subjects.
+    copies: tuple[TriggerParked | TriggerPaused, ...] = ()
     # The run that starts is counted against this plan, in the same batch.
     plan: Plan | None = None
     zone: str = "UTC"

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tidegate.basics.units import KIB
 from tidegate.model.events import (
     Alarm,
     Changes,
@@ -17,6 +18,7 @@ from tidegate.model.events import (
     RunStarted,
     TriggerEvent,
     TriggerParked,
+    TriggerPaused,
     TriggersSkipped,
 )
 from tidegate.model.ledger import Ledger, in_parts, restated
@@ -29,8 +31,8 @@ from tidegate_runner.protocol import MAX_UNRECORDED_SECONDS
 # Cycles that end within this time share an append.
 SHARING_SECONDS = 0.025
 _QUIET_SECONDS = 0.15
-# An atomic batch holds up to 1,000 messages. A parked trigger counts for several, as it is large.
-_MOST_EVENTS, _PARKED_WEIGHT = 300, 3
+# An atomic batch holds up to 1,000 messages. A large copy of a trigger counts for several.
+_MOST_EVENTS, _BYTES_PER_WEIGHT = 300, 24 * KIB
 # More step times could take RunFinished over an event's 1 MiB. RunProgressed has them already.
 _MAX_STEP_TIMES = 20_000
 _ALARMS_AT_ONCE = 50
@@ -50,7 +52,8 @@ class Recorder:
         # In these runs only cycles have begun, which most often end before that is worth storing.
         self._quiet: dict[Run, float] = {}
         self._skips: list[TriggersSkipped] = []
-        self._parked: list[TriggerParked] = []
+        self._copies: list[TriggerParked | TriggerPaused] = []
+        self._copies_weight = 0
         self._judged: list[Judged] = []
         self._alarms: dict[str, Alarm | None] = {one.id: one for one in ledger.head.state.alarms}
         self._raise_at = 0.0
@@ -97,8 +100,14 @@ class Recorder:
             self._judged.append(Judged(run, trigger, outcome, step))
         if outcome.parked:
             lane, queue = self.ledger.lane, run.manner.queue
-            parked = TriggerParked(lane.flow, lane.flow_id, queue, outcome, trigger.as_received())
-            self._parked.append(parked)
+            self.keep(TriggerParked(lane.flow, lane.flow_id, queue, outcome, trigger.as_received()))
+
+    def keep(self, copy: TriggerParked | TriggerPaused) -> None:
+        """Has the copy stored in one batch with its outcome."""
+        past = copy.trigger.past
+        size = len(copy.trigger.body) + (sum(map(len, past.journal.values())) if past else 0)
+        self._copies.append(copy)
+        self._copies_weight += 1 + size // _BYTES_PER_WEIGHT
 
     def skipped(self, queue: str, outcomes: list[Outcome]) -> None:
         lane, state = self._lane_fields(), self.state
@@ -109,7 +118,7 @@ class Recorder:
     @property
     def is_full(self) -> bool:
         """No outcome may be noted until the next append has left, which must hold them all."""
-        waiting = len(self._runs) + len(self._skips) + _PARKED_WEIGHT * len(self._parked)
+        waiting = len(self._runs) + len(self._skips) + self._copies_weight
         return waiting >= _MOST_EVENTS
 
     def is_behind(self, now: Moment) -> bool:
@@ -199,8 +208,9 @@ class Recorder:
             events.append(restated(self.ledger.lane, state, base))
         is_empty = not (open_runs or self._size_after(changes))
         events[-1] = replace(events[-1], state=state, changes=last, base=None if is_empty else base)
-        append = Append(events, tuple(self._parked), judged=tuple(self._judged))
-        self._skips, self._parked, self._judged, self._alarms = [], [], [], {}
+        append = Append(events, tuple(self._copies), judged=tuple(self._judged))
+        self._skips, self._copies, self._judged, self._alarms = [], [], [], {}
+        self._copies_weight = 0
         self._sent_since, self._since, self.due = self._since, NEVER, 0 if self._runs else NEVER
         return self._send(append)
 
@@ -254,7 +264,9 @@ def _event(run: Run, now: Moment, state: dict[str, Any]) -> RunEvent:
         return RunProgressed(**fields, opened=run.opened, triggers=fresh)
     ended = run.outcomes
     if sum(len(o.steps) for o in ended) > _MAX_STEP_TIMES:
-        ended = [replace(o, steps=[]) for o in ended[:reported]] + ended[reported:]
+        ended = [
+            replace(o, steps=[], recalled=[], passed_over=[]) for o in ended[:reported]
+        ] + ended[reported:]
     return RunFinished(
         **fields,
         status=run.status,

@@ -103,7 +103,7 @@ class Run:
     over_limit: bool = False
 
     def fits(self, trigger: TriggerEvent) -> bool:
-        return trigger.received_at <= self.started_at + _OPEN
+        return (trigger.woken_at or trigger.received_at) <= self.started_at + _OPEN
 
     @property
     def is_over(self) -> bool:
@@ -119,11 +119,13 @@ class Run:
 
     @property
     def status(self) -> Status:
-        # An attempt that will be retried does not count as failed yet.
+        # An attempt that will be retried has not failed yet, and a cycle that pauses has committed.
         statuses = [
             (Status.WARNING if o.retry_at else Status.ERROR) if o.error else o.status
             for o in self.outcomes
+            if not o.pause
         ]
+        statuses += [Status.SUCCESS] * (len(statuses) < len(self.outcomes))
         if self.cause or not statuses:
             statuses.append(Status.ERROR if self.cause is Cause.OVERTIME else Status.CANCELLED)
         return worst(statuses)

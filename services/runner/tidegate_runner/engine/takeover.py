@@ -22,15 +22,30 @@ class Abandoned(NamedTuple):
     cancelled: Collection[str | None]
 
 
-def needed(engine: Engine, runs: Sequence[Sequence[RunEvent]]) -> dict[str, int]:
+# This names a trigger by its queue and sequence.
+Stored = tuple[str, int]
+
+
+def needed(
+    engine: Engine, runs: Sequence[Sequence[RunEvent]], journalled: Collection[Stored] = ()
+) -> dict[str, int]:
     """Returns how far each queue must have been read before `adopt`."""
     reach = {queue: one.seq for queue, one in engine.recorder.state.failures.items()}
     for *_, last in runs:
         reach[last.queue] = max(reach.get(last.queue, 0), *last.running, 0)
+    for queue, seq in journalled:
+        reach[queue] = max(reach.get(queue, 0), seq)
     return {queue: seq for queue, seq in reach.items() if queue in engine.terms.queues}
 
 
-def adopt(engine: Engine, abandoned: Sequence[Abandoned], cause: Cause, now: Moment) -> None:
+def adopt(
+    engine: Engine,
+    abandoned: Sequence[Abandoned],
+    cause: Cause,
+    now: Moment,
+    journalled: Collection[Stored] = (),
+) -> list[Stored]:
+    """Returns those of the triggers with a journal that are next in their keys."""
     windows = engine.queues.windows.values()
     firsts = {key.seqs[0]: key for window in windows for key in window.keys.values() if key.seqs}
     if failures := engine.recorder.state.failures:
@@ -39,9 +54,13 @@ def adopt(engine: Engine, abandoned: Sequence[Abandoned], cause: Cause, now: Mom
                 key.window.fail(key, failure)
         engine.recorder.change(failures={})
         engine.queues.follow(engine.terms, now)
+    kept = [(queue, seq) for queue, seq in journalled if seq in firsts]
+    for _, seq in kept:
+        firsts[seq].window.fail(firsts[seq], verdicts.cut_off(firsts[seq]))
     for one in abandoned:
         _adopt_run(engine, one, firsts, cause, now)
     engine.admission.careful = MAX_CYCLES * len(abandoned) if cause is Cause.RUNNER_DIED else 0
+    return kept
 
 
 def _adopt_run(

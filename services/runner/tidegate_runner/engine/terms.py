@@ -68,7 +68,7 @@ class Terms:
 
     def outdated(self, tick: TriggerEvent) -> str | None:
         """Gives the reason why a tick should not run after all, if there is one."""
-        if tick.kind != "schedule" or tick.due_at is None:
+        if tick.kind != "schedule" or tick.due_at is None or tick.woken_at:
             return None
         switch = self.switch
         # The revisions are compared too, since a wrong clock may have timed the activation.

@@ -27,7 +27,11 @@ def outcome(
     key, seq, trigger = taken
     before = key.failure
     more: dict[str, Any] = {"attempt": before.attempts + 1 if before else 1, "steps": ended.steps}
-    if ended.filtered:
+    if ended.recalled or ended.passed_over:
+        more |= {"recalled": ended.recalled, "passed_over": ended.passed_over}
+    if ended.pause:
+        status, more["pause"] = Status.SCHEDULED, ended.pause.pause
+    elif ended.filtered:
         status, more["reason"] = Status.SKIPPED, FILTERED
     elif not (ended.error or ended.interrupted):
         status = Status.WARNING if ended.warned else Status.SUCCESS
@@ -60,8 +64,13 @@ def failure(before: Failure | None, failed: Outcome, revision: int) -> Failure:
     return Failure(failed.seq, failed.attempt, failed.retry_at, before.retries + 1, since, revision)
 
 
+def cut_off(key: Key) -> Failure:
+    """A journal is looked for only if its trigger has a failure, so this makes sure of one."""
+    return key.failure or Failure(key.first, 0)
+
+
 def crashed(key: Key, cause: Cause) -> Failure:
-    before = key.failure or Failure(key.first, 0)
+    before = cut_off(key)
     deaths = before.deaths + (cause is Cause.RUNNER_DIED)
     return replace(before, crashes=before.crashes + 1, deaths=deaths)
 

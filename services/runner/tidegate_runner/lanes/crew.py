@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tidegate.model.events import Failure, LaneState, RunStarted
+from tidegate.model.events import LaneState, RunStarted
 from tidegate.steps import values
 from tidegate.store.troubles import Holdup, Trouble, persist
 from tidegate_runner import protocol
@@ -18,6 +18,7 @@ from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.runs import Cause, Run, Strand
+from tidegate_runner.engine.window import Taken
 from tidegate_runner.lanes.responder import Responder
 from tidegate_runner.lanes.run_log import RunLog
 from tidegate_runner.lanes.strand_listener import Callbacks, Loan, StrandListener
@@ -105,7 +106,9 @@ class Crew:
         job = _job(run, self._engine.recorder.state, around)
         output = RunLog(around.log, lane, run.id, around.masks.covering(run.terms.catalog.secrets))
         worker, responder = request.lent.result(), Responder(around.log)
-        self._loans[run] = Loan(worker, request.claim, job, output, responder, time.monotonic())
+        self._loans[run] = Loan(
+            lane, worker, request.claim, job, output, responder, time.monotonic()
+        )
         self._step_soon()
 
     def _give_back(self, run: Run) -> None:
@@ -155,8 +158,7 @@ class Crew:
             listener = StrandListener(number, strand, loan, self._around, self._callbacks)
             self._listeners[strand] = loan.worker.strands[number] = listener
             taken = strand.taken if strand.halted_at is None else strand.taken[:1]
-            attempts = [_attempt(one.key.failure, one.seq) for one in taken]
-            assignments.append(Assignment(number, [one.trigger for one in taken], attempts))
+            assignments.append(_assignment(number, taken))
         loan.worker.send(Work(loan.job, assignments))
 
     @cached_property
@@ -189,6 +191,7 @@ class Crew:
         # The output is stored first, so that a final status never shows without its whole log.
         if (self._printed or self._writing.locked()) and type(append.events[0]) is not RunStarted:
             await self._write_output()
+        await self._around.journals.all_kept()
 
     async def after(self, append: orders.Append) -> None:
         owed = [(self._loans.get(one.run), one) for one in append.judged]
@@ -211,8 +214,13 @@ class Crew:
             self._give_back(run)
 
 
-def _attempt(failure: Failure | None, seq: int) -> int:
-    return failure.attempts + 1 if failure and failure.seq == seq else 1
+def _assignment(number: int, taken: list[Taken]) -> Assignment:
+    attempts, again = [1] * len(taken), []
+    for place, (key, seq, _) in enumerate(taken):
+        if key.failure and key.failure.seq == seq:
+            attempts[place] += key.failure.attempts
+            again.append(place)
+    return Assignment(number, [one.trigger for one in taken], attempts, again)
 
 
 def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
@@ -228,4 +236,5 @@ def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
         actual_runtime=run.actual_runtime,
         last_runtime=trigger.last_runtime if trigger and trigger.kind == "backfill" else stored,
         shared=run.manner.shared,
+        zone=catalog.timezone,
     )

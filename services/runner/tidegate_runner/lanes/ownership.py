@@ -5,8 +5,8 @@ from collections.abc import Callable
 import structlog
 
 from tidegate.model import subjects
-from tidegate.model.events import CancelRequested, Event, RunStarted
-from tidegate.store import lanes, streams
+from tidegate.model.events import CancelRequested, Event, RunStarted, TriggerParked, TriggerPaused
+from tidegate.store import journals, lanes, streams
 from tidegate.store.errors import Conflict, Unavailable
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
@@ -29,10 +29,10 @@ async def append(log: Log, quota: Quota, after: int, order: Append) -> int | Non
     Raises Conflict if another append came first. Returns None if the plan allows no further run.
     """
     events, tries = order.events, 0
-    parked = [(f"{subjects.parked(p.flow_id)}.{p.outcome.id}", p, None) for p in order.parked]
+    copies = [(_subject_of(copy), copy, None) for copy in order.copies]
 
     async def store(*also: tuple[str, Event, int | None]) -> int:
-        return await lanes.append(log, after, events, *parked, *also)
+        return await lanes.append(log, after, events, *copies, *also)
 
     async def attempt() -> int | None:
         nonlocal tries
@@ -56,6 +56,12 @@ async def append(log: Log, quota: Quota, after: int, order: Append) -> int | Non
         raise Unavailable("an earlier append is still being replicated")
 
     return await persist("record a run", attempt, holds_triggers=True)
+
+
+def _subject_of(copy: TriggerParked | TriggerPaused) -> str:
+    if isinstance(copy, TriggerPaused):
+        return subjects.PAUSED
+    return f"{subjects.parked(copy.flow_id)}.{copy.outcome.id}"
 
 
 async def _earlier_try(log: Log, after: int, order: Append) -> int | None:
@@ -85,7 +91,11 @@ async def take_over(
     """Has the engine end the runs that are open. Their cycles in progress run again."""
     log, ledger = around.log, engine.recorder.ledger
     runs = [events async for events in lanes.open_runs(log, ledger)]
-    for queue, until in takeover.needed(engine, runs).items():
+    noted = {}
+    if runs:
+        began = min(seqs[0] for seqs in ledger.runs.values())
+        noted = await journals.in_progress(log, ledger.lane, began, ledger.next_test())
+    for queue, until in takeover.needed(engine, runs, noted).items():
         engine.queues.wake(queue, now())
         window, before = engine.queues.windows[queue], -1
         while before < window.read < until:
@@ -101,4 +111,6 @@ async def take_over(
         logger.warning("run_taken_over", flow=ledger.lane.flow, run=run_id)
     # A runner that finds its own runs open has only lost track of them.
     mine = ledger.head.owner == around.presence.id
-    takeover.adopt(engine, abandoned, Cause.LEASE_LOST if mine else Cause.RUNNER_DIED, now())
+    cause = Cause.LEASE_LOST if mine else Cause.RUNNER_DIED
+    for queue, seq in takeover.adopt(engine, abandoned, cause, now(), noted):
+        around.journals.keep(ledger.lane, queue, seq, noted[queue, seq])

@@ -1,10 +1,12 @@
-"""Masks a run's output and appends it in pieces that fit one event."""
+"""Masks a run's output and results, and appends them in pieces that fit one event."""
 
 from datetime import UTC, datetime
 from functools import partial
 
+import msgspec
+
 from tidegate.basics.units import KIB
-from tidegate.model.events import Line, OutputLogged
+from tidegate.model.events import Line, OutputLogged, ResultsStored
 from tidegate.model.subjects import Lane
 from tidegate.project.secrets import Mask
 from tidegate.store.log import Log
@@ -26,6 +28,7 @@ class RunLog:
         self._mask = mask
         self._written = 0
         self.unwritten: list[Line] = []
+        self._results: dict[int, str] = {}
 
     def add(self, printed: Printed, seq: int) -> None:
         text = masked(printed, self._mask)
@@ -39,11 +42,29 @@ class RunLog:
     def add_own(self, text: str, seq: int) -> None:
         self.unwritten.append(Line(datetime.now(UTC), "WARNING", text, seq))
 
+    def add_result(self, result: str, seq: int) -> None:
+        if (hidden := self._mask(result)) != result:
+            try:
+                msgspec.json.decode(hidden, type=msgspec.Raw)
+            except ValueError:
+                # The secret was a number, or a part of one.
+                hidden = msgspec.json.encode(hidden).decode()
+        self._results[seq] = hidden
+
     def error(self, text: str) -> str:
         text = self._mask(text)
         return text if len(text) <= _MAX_ERROR else text[:_MAX_ERROR] + " [cut]"
 
     async def write(self) -> None:
+        while self._results:
+            results, characters = dict[int, str](), 0
+            while self._results and characters < _CHARACTERS_PER_EVENT:
+                seq, result = self._results.popitem()
+                results[seq], characters = (
+                    result,
+                    characters + len(result.encode()) + _LINE_OVERHEAD,
+                )
+            await self._append(ResultsStored(self._run_id, self._lane.flow, results))
         # Lines that come meanwhile are left, or an endless writer would hold up every outcome.
         until = self._written + len(self.unwritten)
         while self._written < until:
@@ -52,8 +73,10 @@ class RunLog:
                 characters += len(self.unwritten[count].message) + _LINE_OVERHEAD
                 count += 1
             lines = self.unwritten[:count]
-            event = OutputLogged(self._run_id, self._lane.flow, self._written, lines)
-            append = partial(self._log.append, self._lane.output, event)
-            await persist("store a step's output", append, holds_triggers=True)
+            await self._append(OutputLogged(self._run_id, self._lane.flow, self._written, lines))
             self._written += count
             del self.unwritten[:count]
+
+    async def _append(self, event: OutputLogged | ResultsStored) -> None:
+        append = partial(self._log.append, self._lane.output, event)
+        await persist("store a step's output", append, holds_triggers=True)

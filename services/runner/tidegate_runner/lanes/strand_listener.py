@@ -1,7 +1,7 @@
 """Follows one strand in its worker: answers what it asks, and reports how its cycles end."""
 
 import asyncio
-import contextlib
+import io
 import signal
 import time
 from collections.abc import Callable, Coroutine
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from tidegate.model.events import Journal
+from tidegate.model.subjects import Lane
 from tidegate.steps.command_step import describe_exit
 from tidegate.store.objects import Gone, Objects
 from tidegate.store.troubles import persist
@@ -25,15 +27,21 @@ from tidegate_runner.lanes.surroundings import Surroundings
 from tidegate_runner.pool.pool import Claim
 from tidegate_runner.pool.worker_process import Died, WorkerProcess
 from tidegate_runner.protocol import (
+    Answer,
     ChildAnswered,
     ChildAsked,
+    CopyWanted,
     Done,
     Ended,
     FromStrand,
     Job,
+    JournalWanted,
+    Noted,
     Payload,
     PayloadWanted,
     Printed,
+    Question,
+    Recalled,
     Responded,
 )
 
@@ -43,6 +51,7 @@ _SIGNAL_LAG_SECONDS = 0.2
 class Loan(NamedTuple):
     """Holds a run's worker, and all else that its strands share."""
 
+    lane: Lane
     worker: WorkerProcess
     claim: Claim
     job: Job
@@ -58,8 +67,6 @@ class Callbacks(NamedTuple):
 
 
 class StrandListener:
-    __slots__ = ("_around", "_asked", "_callbacks", "_ended", "_last", "_number", "_strand", "loan")
-
     def __init__(
         self, number: int, strand: Strand, loan: Loan, around: Surroundings, callbacks: Callbacks
     ) -> None:
@@ -72,10 +79,25 @@ class StrandListener:
         self._ended = 0
         self._last: Ended | None = None
         self._asked: asyncio.Task[None] | None = None
+        # The cycle in progress has added this to its trigger's journal.
+        self._noted: Journal = {}
 
     @property
     def _current(self) -> Taken:
         return self._strand.taken[min(self._ended, len(self._strand.taken) - 1)]
+
+    @property
+    def _whose_journal(self) -> tuple[Lane, str, int]:
+        return self.loan.lane, self._strand.run.manner.queue, self._current.seq
+
+    def _settle_journal(self, *, failed: bool) -> bool:
+        """Returns whether the cycle leaves a journal for its next attempt."""
+        noted, self._noted = self._noted, {}
+        if noted and failed:
+            self._around.journals.keep(*self._whose_journal, noted)
+        elif noted:
+            self._around.journals.drop(*self._whose_journal)
+        return bool(noted) and failed
 
     def carry_out(self, order: orders.Confirm | orders.Halt | orders.Interrupt) -> None:
         worker = self.loan.worker
@@ -97,13 +119,17 @@ class StrandListener:
                 self._cycle_ended(message)
             case Done():
                 self._finish(Report(self._strand, over=True))
+            case Noted():
+                self._noted |= message.entries
+                self._around.journals.add(*self._whose_journal, message.entries)
+                self._around.journals.heard(self.loan.worker)
             case Printed():
                 self.loan.output.add(message, self._current.seq)
                 self._callbacks.printed(self.loan.output)
             case Responded():
                 trigger = self._current.trigger
                 self._callbacks.spawn(self.loan.responder.respond(trigger, message.response))
-            case PayloadWanted() | ChildAsked():
+            case PayloadWanted() | JournalWanted() | CopyWanted() | ChildAsked():
                 self._asked = self._callbacks.spawn(self._answer(message))
 
     def delayed(self, seconds: float) -> None:
@@ -117,8 +143,12 @@ class StrandListener:
             trouble = self._around.trouble_since(loan.since)
         if ended.raised:
             self._around.pool.renewals.failed(loan.claim.flow_id)
+        if ended.result is not None:
+            loan.output.add_result(ended.result.decode(), self._current.seq)
+            self._callbacks.printed(loan.output)
+        kept = self._settle_journal(failed=bool(ended.error or ended.interrupted))
         self._ended, self._last = self._ended + 1, ended
-        self._callbacks.report(Report(self._strand, ended, trouble=trouble))
+        self._callbacks.report(Report(self._strand, ended, trouble=trouble, journalled=kept))
 
     def _finish(self, report: Report) -> None:
         if self._asked:
@@ -150,16 +180,33 @@ class StrandListener:
                 f"This cycle was cut off, because its worker {why}", self._current.seq
             )
             self._callbacks.printed(loan.output)
-        return self._finish(Report(strand, ended, True, trouble, crashed))
+        kept = self._settle_journal(failed=True)
+        return self._finish(Report(strand, ended, True, trouble, crashed, journalled=kept))
 
     def _age(self) -> timedelta:
         return timedelta(seconds=max(time.monotonic() - (self._strand.began or 0), 0))
 
-    async def _answer(self, question: PayloadWanted | ChildAsked) -> None:
+    async def _answer(self, question: Question) -> None:
+        self.loan.worker.send(await self._answer_to(question))
+
+    async def _answer_to(self, question: Question) -> Answer:
+        around, (_, seq, trigger), flow_id = self._around, self._current, self.loan.lane.flow_id
         if isinstance(question, ChildAsked):
-            result = await self._around.children.start(question.wanted)
-            return self.loan.worker.send(ChildAnswered(self._number, result))
-        read, body = partial(Objects(self._around.log).get, question.name), None
-        with contextlib.suppress(Gone):
-            body = await persist("read a large body", read, holds_triggers=True)
-        return self.loan.worker.send(Payload(self._number, body))
+            return ChildAnswered(self._number, await around.children.start(question.wanted))
+        if isinstance(question, JournalWanted):
+            return Recalled(self._number, await around.journals.load(flow_id, seq))
+        objects = Objects(around.log)
+        name = question.name if isinstance(question, PayloadWanted) else trigger.object or ""
+        try:
+            body = await persist(
+                "read a large body", partial(objects.get, name), holds_triggers=True
+            )
+        except Gone:
+            return Payload(self._number, None)
+        if isinstance(question, PayloadWanted):
+            return Payload(self._number, body)
+        copy = partial(
+            objects.put, protocol.paused_object(trigger, flow_id, seq) or "", io.BytesIO(body)
+        )
+        await persist("store a large body for a pause", copy, holds_triggers=True)
+        return Payload(self._number, b"")

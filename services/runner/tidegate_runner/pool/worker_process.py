@@ -17,12 +17,12 @@ from tidegate.service.warden import Warden
 from tidegate_runner import protocol
 from tidegate_runner.pool.codebase import Loadout, nameless_file, step_environment
 from tidegate_runner.protocol import (
+    Counts,
     Delayed,
     Done,
     Frames,
     FromStrand,
     Halt,
-    HaltCount,
     Heard,
     Interrupt,
     Marked,
@@ -62,7 +62,7 @@ class Listener(Protocol):
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, loadout: Loadout, warden: Warden, output: int, halts: HaltCount) -> None:
+    def __init__(self, loadout: Loadout, warden: Warden, output: int, counts: Counts) -> None:
         self.loadout = loadout
         self.alive = True
         # Each flow that it has run has the time of the first loan here, by its id.
@@ -74,7 +74,9 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self.on_untied: Callable[[Printed], None] = lambda line: None
         self._warden = warden
         self._output = output
-        self._halts = halts
+        self.counts = counts
+        # It has sent this many `Noted` messages.
+        self.noted = 0
         self._frames: Frames[ToRunner] = Frames(msgspec.msgpack.Decoder(ToRunner))
         self._children: list[psutil.Process] = []
         self._loop = asyncio.get_running_loop()
@@ -89,18 +91,18 @@ class WorkerProcess(asyncio.SubprocessProtocol):
     async def start(
         cls, loadout: Loadout, warden: Warden, lock: int, memory_limit: int
     ) -> "WorkerProcess":
-        (reading, writing), halts = os.pipe(), nameless_file()
-        worker, code = cls(loadout, warden, reading, HaltCount(halts)), loadout.code
+        (reading, writing), counts = os.pipe(), nameless_file()
+        worker, code = cls(loadout, warden, reading, Counts(counts)), loadout.code
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: worker,
                 # -P keeps a project file named like a standard module from breaking the start.
                 *(sys.executable, "-P", "-m", "tidegate_runner.worker.main"),
-                *map(str, (code.descriptor, reading, halts, memory_limit)),
+                *map(str, (code.descriptor, reading, counts, memory_limit)),
                 stderr=writing,
                 cwd=code.folder,
                 env=step_environment(loadout.hidden),
-                pass_fds=(code.descriptor, reading, halts, lock),
+                pass_fds=(code.descriptor, reading, counts, lock),
                 start_new_session=True,
             )
         except OSError:
@@ -108,7 +110,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             raise
         finally:
             os.close(writing)
-            os.close(halts)
+            os.close(counts)
         if (last_words := await worker._ready) is not None:
             raise OSError(f"a worker ended as it started: {last_words}")
         return worker
@@ -123,7 +125,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             pipe.write(frame(message))
 
     def halt(self, strand: int) -> None:
-        self._halts.add()
+        self.counts.halts += 1
         self.send(Halt(strand))
 
     def interrupt_only_cycle(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import io
 import time
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,15 @@ from msgspec.structs import replace
 from tidegate.basics.units import KIB
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Permanent, Trigger
+from tidegate.model import events
 from tidegate.model.events import TriggerEvent
 from tidegate.project.selectors import Request
 from tidegate.service import traces
-from tidegate.steps import cycle, filters, learned_secrets
-from tidegate.steps.cycle import Call, Calls, Host
-from tidegate.steps.errors import StepFailed
+from tidegate.steps import filters, learned_secrets
+from tidegate.steps.calls import Call, Calls
+from tidegate.steps.cycle import Cycle, Host, Resumed
+from tidegate.steps.errors import BadInput, StepFailed
+from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.scope import Scope
 from tidegate_runner.protocol import Ended, Job, clean, cycle_span
@@ -31,7 +34,7 @@ from tidegate_runner.worker.output import CycleLog
 _MAX_ERROR = 64 * KIB
 PROJECT = str(Path.cwd())
 _OWN_FOLDERS = tuple(
-    str(Path(file).parent) for file in (__file__, cycle.__file__, asyncio.__file__)
+    str(Path(file).parent) for file in (__file__, filters.__file__, asyncio.__file__)
 )
 
 
@@ -39,15 +42,31 @@ class Outside(NamedTuple):
     """A cycle reaches the world outside its worker only through these, and its log."""
 
     kinds: Kinds
-    # These Python steps are known to be async functions.
-    async_steps: Container[str]
     respond: Callable[[Response], None]
+    fetch_body: Callable[[TriggerEvent], Awaitable[bytes | None]]
+    # This copies the trigger's large body for a pause, and tells whether it was still there.
+    copy_body: Callable[[], Awaitable[bool]]
 
 
-def run(
-    job: Job, event: TriggerEvent, body: bytes, attempt: int, log: CycleLog, outside: Outside
-) -> Calls[Ended]:
-    started_at, flow = datetime.now(UTC), job.flow
+class Attempt(NamedTuple):
+    event: TriggerEvent
+    body: bytes
+    number: int
+    # Earlier attempts have added this to the journal that the trigger came with.
+    kept: events.Journal
+    storage: Storage
+
+
+def body_of(event: TriggerEvent, outside: Outside) -> Calls[bytes | None]:
+    """Returns None if the body is large and no longer stored."""
+    if event.object or event.size > len(event.body):
+        return (yield Call(partial(outside.fetch_body, event))) if event.object else None
+    return event.body
+
+
+def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[Ended]:
+    started_at, outline, (event, body, *_) = datetime.now(UTC), job.outline, attempt
+    flow, past = outline.flow, event.past
     ended = Ended(log.strand, started_at, started_at)
     request = Request(event.headers, event.query, io.BytesIO(body))
     try:
@@ -61,7 +80,7 @@ def run(
         trigger=Trigger(replace(event, headers=[]), b"") if bare else Trigger(event, body),
         flow=job.name,
         run_id=job.run_id,
-        attempt=attempt,
+        attempt=attempt.number,
         variables={},
         actual_runtime=job.actual_runtime,
         last_runtime=job.last_runtime,
@@ -80,10 +99,8 @@ def run(
         if number < len(flow.steps):
             log.flush()
 
-    def failed(failure: BaseException) -> None:
-        if number := log.step:
-            ended.step = f"step {number} ({flow.steps[number - 1].label})"
-        ended.interrupted = isinstance(failure, Interrupted)
+    def failed(failure: BaseException, step: str = "") -> None:
+        ended.step, ended.interrupted = step, isinstance(failure, Interrupted)
         if not ended.interrupted:
             error = ": ".join(filter(None, (ended.step, _log_failure(failure, log))))
             ended.error = clean(learned_secrets.mask(error)[:_MAX_ERROR])
@@ -100,22 +117,39 @@ def run(
     except Exception as failure:
         failed(failure)
     else:
-        steps = [
-            Call(
-                partial(outside.kinds.run, step, number, scope, context),
-                step.python is not None and step.python not in outside.async_steps,
-                True,
-            )
-            for number, step in enumerate(flow.steps, 1)
-        ]
-        host = Host(step_begins, step_ends, outside.respond, failed, rollback_failed)
+        resumed = yield from _resumed(event, outside)
+        entries = past.journal | attempt.kept if past else attempt.kept
+        journal = Journal(entries, job.values, attempt.storage, context.log)
+        before_pause = partial(_keep_body, event, outside)
+        own = (step_begins, step_ends, outside.respond, failed, rollback_failed, before_pause)
+        cycle = Cycle(outline, context, scope, journal, Host(outside.kinds, *own, job.zone))
         _close_old_connections(job)
-        yield from cycle.run(context, steps, host, auto_commit=flow.auto_commit)
+        yield from cycle.run(resumed)
         _close_old_connections(job)
+        ended.recalled, ended.passed_over = cycle.recalled, cycle.passed_over
+        ended.pause = cycle.pause
+        ended.result = cycle.result and learned_secrets.mask(cycle.result.decode()).encode()
+        for result in context.results if outline.pauses else ():
+            if isinstance(result, Trigger):
+                result.close()
     log.flush()
     context.trigger.close()
     ended.finished_at, ended.warned = datetime.now(UTC), context.warned
     return ended
+
+
+def _resumed(event: TriggerEvent, outside: Outside) -> Calls[Resumed]:
+    if (past := event.past) is None:
+        return Resumed(event.trigger_id)
+    if (delivery := past.delivery) is None:
+        return Resumed(past.trigger_id, past.pause)
+    body = yield from body_of(delivery, outside)
+    return Resumed(past.trigger_id, past.pause, Trigger(delivery, body))
+
+
+async def _keep_body(event: TriggerEvent, outside: Outside) -> None:
+    if event.object and not await outside.copy_body():
+        raise BadInput("Failed to read file from storage")
 
 
 def _close_old_connections(job: Job) -> None:

@@ -6,7 +6,7 @@ import sys
 
 # Steps count on asyncio and what it loads, so no file of the project may stand in for those.
 from tidegate.steps import python_step  # noqa: F401
-from tidegate_runner.protocol import HaltCount
+from tidegate_runner.protocol import Counts
 from tidegate_runner.worker import interruption, project_imports
 from tidegate_runner.worker.channel import Channel
 from tidegate_runner.worker.output import Output
@@ -16,16 +16,16 @@ def main() -> None:
     channel = Channel()
     faulthandler.enable(2)
     interruption.install()
-    memory_limit, halts = int(sys.argv.pop()), int(sys.argv.pop())
-    halt_count = HaltCount(halts)
-    os.close(halts)
+    memory_limit, shared = int(sys.argv.pop()), int(sys.argv.pop())
+    counts = Counts(shared)
+    os.close(shared)
     output = Output(channel, int(sys.argv.pop()))
     output.install()
     project_imports.install(int(sys.argv.pop()))
     # This comes last, so that a project's `queue.py` or `resource.py` stays the project's.
     from tidegate_runner.worker.serving import serve
 
-    serve(output, halt_count, memory_limit)
+    serve(output, counts, memory_limit)
 
 
 if __name__ == "__main__":

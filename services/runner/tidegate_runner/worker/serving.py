@@ -3,9 +3,9 @@
 import gc
 import os
 
-from tidegate.steps import cycle, python_step
-from tidegate.steps.cycle import Call
-from tidegate_runner.protocol import HaltCount, Ready
+from tidegate.steps import python_step
+from tidegate.steps.calls import Call, drive
+from tidegate_runner.protocol import Counts, Ready
 from tidegate_runner.worker import interruption, job_cycle
 from tidegate_runner.worker.marks import Marks
 from tidegate_runner.worker.output import Output
@@ -13,9 +13,9 @@ from tidegate_runner.worker.shared_loop import SharedLoop
 from tidegate_runner.worker.strands import Strands
 
 
-def serve(output: Output, halts: HaltCount, memory_limit: int) -> None:
+def serve(output: Output, counts: Counts, memory_limit: int) -> None:
     """A flow without `concurrency` runs on the main thread, and its event loop only as needed."""
-    strands = Strands(output.channel, output, halts, Marks(memory_limit))
+    strands = Strands(output.channel, output, counts, Marks(memory_limit))
     shared_loop = SharedLoop(strands)
     gc.freeze()
     output.channel.send(Ready())
@@ -29,7 +29,7 @@ def serve(output: Output, halts: HaltCount, memory_limit: int) -> None:
             shared_loop.run_until_idle()
         else:
             strand = strands.new.popleft()
-            cycle.drive(strands.calls(strand), _make)
+            drive(strands.calls(strand), _make)
             strands.finish(strand)
 
 

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Awaitable, Callable
 
 from tidegate.steps import python_step
-from tidegate.steps.cycle import Call
+from tidegate.steps.calls import Call
 from tidegate_runner.protocol import Heard, Job
 from tidegate_runner.worker import offspring
 from tidegate_runner.worker.interruption import Interrupted

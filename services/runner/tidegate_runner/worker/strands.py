@@ -9,24 +9,29 @@ from functools import partial
 from inspect import iscoroutinefunction
 
 from tidegate.context import Context
-from tidegate.model.events import TriggerEvent
+from tidegate.model.events import Journal, TriggerEvent
 from tidegate.steps import python_step
-from tidegate.steps.cycle import Call, Calls
+from tidegate.steps.calls import Call, Calls
 from tidegate.steps.flow_step import ChildResult, ChildWanted
 from tidegate.steps.kinds import Kinds
 from tidegate_runner.protocol import (
     MAX_UNRECORDED_SECONDS,
+    Answer,
     Assignment,
     ChildAnswered,
     ChildAsked,
+    CopyWanted,
+    Counts,
     Done,
     Ended,
     Halt,
-    HaltCount,
     Interrupt,
     Job,
+    JournalWanted,
     Payload,
     PayloadWanted,
+    Question,
+    Recalled,
     Recorded,
     Responded,
     ToRunner,
@@ -34,6 +39,7 @@ from tidegate_runner.protocol import (
 )
 from tidegate_runner.worker import interruption, job_cycle, project_imports
 from tidegate_runner.worker.channel import Channel
+from tidegate_runner.worker.journal_storage import StrandStorage, Unstored
 from tidegate_runner.worker.marks import Marks
 from tidegate_runner.worker.output import CycleLog, Output
 
@@ -42,10 +48,10 @@ class Strand:
     def __init__(self, job: Job, assignment: Assignment) -> None:
         self.job = job
         self.id = assignment.strand
-        self.work = list(zip(assignment.triggers, assignment.attempts, strict=True))
+        self.assignment = assignment
         self.halted = self.interrupted = False
         self.recorded = 0
-        self.answer: Payload | ChildAnswered | None = None
+        self.answer: Answer | None = None
         self.on_interrupt: Callable[[], None] | None = None
         self.log: CycleLog | None = None
         # The last cycle's end waits here, to leave in one write with the strand's own.
@@ -53,14 +59,15 @@ class Strand:
 
 
 class Strands:
-    def __init__(self, channel: Channel, output: Output, halts: HaltCount, marks: Marks) -> None:
+    def __init__(self, channel: Channel, output: Output, counts: Counts, marks: Marks) -> None:
         self.channel = channel
         self.output = output
         self.new: deque[Strand] = deque()
         self.present: dict[int, Strand] = {}
         self.on_work: Callable[[], None] | None = None
         self._marks = marks
-        self._halts = halts
+        self._counts = counts
+        self._unstored = Unstored(channel, counts)
         self._halts_read = 0
         self._news = list[asyncio.Future[None]]()
         self._functions: dict[str, Callable[[Context], object]] = {}
@@ -92,14 +99,15 @@ class Strands:
         return self._functions[target]
 
     def calls(self, strand: Strand) -> Calls[None]:
-        job, ended_at = strand.job, list[float]()
-        kinds = Kinds(
-            partial(self._start_child, strand), partial(self.load, job.flow_id), self.output.feed
-        )
+        job, work, ended_at = strand.job, strand.assignment, list[float]()
+        load = partial(self.load, job.flow_id)
         outside = job_cycle.Outside(
-            kinds, self._async, lambda response: self.channel.send(Responded(strand.id, response))
+            Kinds(partial(self._start_child, strand), load, self.output.feed, self._async),
+            lambda response: self.channel.send(Responded(strand.id, response)),
+            partial(self._body, strand),
+            partial(self._copy_body, strand),
         )
-        for trigger, attempt in strand.work:
+        for place, trigger in enumerate(work.triggers):
             if ended_at:
                 self.channel.send(strand.unsent.pop())
                 is_decided = partial(self._is_decided, strand, ended_at)
@@ -109,16 +117,17 @@ class Strands:
                     yield Call(partial(self._until, is_decided))
                 if strand.halted or self._marks.spent or interruption.requested():
                     return
-            body = trigger.body
-            if (
-                trigger.object
-                and (body := (yield Call(partial(self._body, strand, trigger)))) is None
-            ):
+            body = yield from job_cycle.body_of(trigger, outside)
+            if body is None:
                 now, error = datetime.now(UTC), "Failed to read file from storage"
                 strand.unsent.append(Ended(strand.id, now, now, error=error, permanent=True))
                 return
+            kept = (yield Call(partial(self._journal, strand))) if place in work.again else {}
+            storage = StrandStorage(self._unstored, strand.id)
+            attempt = job_cycle.Attempt(trigger, body, work.attempts[place], kept, storage)
             strand.log = self.output.begin_cycle(strand.id, job.flow_id)
-            ended = yield from job_cycle.run(job, trigger, body, attempt, strand.log, outside)
+            ended = yield from job_cycle.run(job, attempt, strand.log, outside)
+            storage.is_open = False
             self.output.end_cycle(strand.log)
             strand.unsent.append(ended)
             ended_at.append(time.monotonic())
@@ -135,7 +144,7 @@ class Strands:
 
     def _is_decided(self, strand: Strand, ended_at: list[float]) -> bool:
         """Tells whether the strand knows if it may start its next cycle."""
-        if strand.halted or self._halts_read < self._halts.sent:
+        if strand.halted or self._halts_read < self._counts.halts:
             return strand.halted
         if strand.recorded >= len(ended_at):
             return True
@@ -148,7 +157,7 @@ class Strands:
             self._news.append(news := loop.create_future())
             await news
 
-    async def _ask(self, strand: Strand, question: ToRunner) -> Payload | ChildAnswered | None:
+    async def _ask(self, strand: Strand, question: Question) -> Answer | None:
         strand.answer = None
         with interruption.shielded:
             self.channel.send(question)
@@ -161,13 +170,23 @@ class Strands:
         assert isinstance(answer, Payload)
         return answer.body
 
+    async def _copy_body(self, strand: Strand) -> bool:
+        answer = await self._ask(strand, CopyWanted(strand.id))
+        assert isinstance(answer, Payload)
+        return answer.body is not None
+
+    async def _journal(self, strand: Strand) -> Journal:
+        answer = await self._ask(strand, JournalWanted(strand.id))
+        assert isinstance(answer, Recalled)
+        return answer.journal
+
     async def _start_child(self, strand: Strand, wanted: ChildWanted) -> ChildResult:
         answer = await self._ask(strand, ChildAsked(strand.id, wanted))
         assert isinstance(answer, ChildAnswered)
         return answer.result
 
 
-def _tell(strand: Strand, message: Recorded | Halt | Interrupt | Payload | ChildAnswered) -> None:
+def _tell(strand: Strand, message: Recorded | Halt | Interrupt | Answer) -> None:
     match message:
         case Recorded():
             strand.recorded = message.count

@@ -36,7 +36,9 @@ def check_http(path: str, http: Http, known: set[str], flow: Flow, project: Proj
         yield from _auth(f"{path}.auth", http.auth, http, secrets)
     callers_set = variables.open_to_callers(project.variables, flow)
     urls = (http.url, (http.auth and http.auth.token_url) or "")
-    open_hosts = [name for url in urls for name in templates.host_names(url) if name in callers_set]
+    hosts = (name for url in urls for name in templates.host_names(url))
+    # No variable has a dot in its name, so one that does comes from a step or the trigger.
+    open_hosts = [name for name in hosts if name in callers_set or "." in name]
     if open_hosts and (secrets or http.auth) and not http.allow_hosts:
         yield Fault(
             f"{path}.allow_hosts",

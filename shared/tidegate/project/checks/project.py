@@ -5,7 +5,7 @@ from collections import Counter
 from tidegate.basics import times
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.project import variables
-from tidegate.project.checks import addresses, names, schedules, steps, values
+from tidegate.project.checks import addresses, names, schedules, step_values, steps, values
 from tidegate.project.checks.names import Faults
 from tidegate.project.definitions import Flow, Project
 
@@ -63,8 +63,10 @@ def _flow(path: str, flow: Flow, project: Project) -> Faults:
         yield from names.check_known(f"{path}.secrets", "project variable", name, project.variables)
     if not 0 < len(flow.steps) <= MAX_STEPS:
         yield Fault(f"{path}.steps", f"a flow has 1 to {MAX_STEPS} steps")
-    for index, step in enumerate(flow.steps):
-        yield from steps.check_step(f"{path}.steps[{index}]", step, flow, project)
+    yield from step_values.check_names(path, flow)
+    for index in range(len(flow.steps)):
+        yield from steps.check_step(f"{path}.steps[{index}]", index, flow, project)
+    yield from step_values.check_result(f"{path}.result", flow, project)
 
 
 def _run_conditions(path: str, flow: Flow, project: Project) -> Faults:

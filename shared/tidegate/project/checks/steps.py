@@ -6,6 +6,7 @@ import re
 from tidegate.basics.errors import Fault
 from tidegate.bodies import flow_responses
 from tidegate.project import overrides, templates, variables
+from tidegate.project.checks import pauses, step_values
 from tidegate.project.checks.http import check_http
 from tidegate.project.checks.names import Faults, check_call, check_known, check_template
 from tidegate.project.definitions import STEP_KINDS, Flow, Project, Respond, Step
@@ -13,12 +14,26 @@ from tidegate.project.definitions import STEP_KINDS, Flow, Project, Respond, Ste
 _PYTHON = re.compile(r"[\w-]+(?:\.[\w-]+)*:\w+")
 
 
-def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
+def check_step(path: str, index: int, flow: Flow, project: Project) -> Faults:
+    step = flow.steps[index]
     if sum(getattr(step, kind) is not None for kind in STEP_KINDS) != 1:
         yield Fault(path, f"a step has exactly one of {', '.join(STEP_KINDS)}")
     if step.python is not None and not _PYTHON.fullmatch(step.python):
         yield Fault(f"{path}.python", 'must be "module:function", such as "shop:import_order"')
-    known = {*project.variables, *flow.variables, *variables.PROPS}
+    try:
+        used = variables.step_names(step)
+    except ValueError as error:
+        yield Fault(path, str(error))
+        return
+    known = step_values.known_names(used, flow, project)
+    yield from step_values.check_references(path, used, flow.steps[:index], flow)
+    yield from _options(path, step, known)
+    if step.sleep is not None:
+        yield from check_template(f"{path}.sleep", step.sleep, known)
+        yield from pauses.check_time(f"{path}.sleep", step.sleep, flow, project)
+    if wait_for := step.wait_for:
+        yield from check_template(f"{path}.wait_for", [wait_for.key, wait_for.timeout], known)
+        yield from pauses.check_wait_for(f"{path}.wait_for", wait_for, flow, project)
     if step.command is not None:
         if not step.command or not step.command[0]:
             yield Fault(f"{path}.command", "needs the program to run as its first item")
@@ -36,6 +51,22 @@ def check_step(path: str, step: Step, flow: Flow, project: Project) -> Faults:
         yield Fault(path, "variables and wait go with a flow step")
     if step.http:
         yield from check_http(f"{path}.http", step.http, known, flow, project)
+
+
+def _options(path: str, step: Step, known: set[str]) -> Faults:
+    for key, condition in (("if", step.if_), ("unless", step.unless)):
+        if condition is not None and templates.sole_name(condition) is None:
+            why = 'takes one "${...}" and nothing else; work out anything more in a Python step'
+            yield Fault(f"{path}.{key}", why)
+        else:
+            yield from check_template(f"{path}.{key}", condition, known)
+    yield from check_template(f"{path}.args", step.args, known)
+    if step.args and step.python is None:
+        yield Fault(f"{path}.args", "go with a python step")
+    if step.once and step.python:
+        yield Fault(f"{path}.once", "is not for Python; call ctx.once, or set auto_commit")
+    elif step.once is not None and (step.is_pause or step.respond):
+        yield Fault(f"{path}.once", "goes with an http, command or flow step")
 
 
 def check_respond(path: str, respond: Respond, known: set[str]) -> Faults:

@@ -36,6 +36,14 @@ class Reply(NamedTuple):
         return json.loads(self.text() if _charset(self, "") else self.body, **options)
 
 
+class ReplyWithoutBody(Reply):
+    """Stands for a reply from the journal whose body was too large to keep."""
+
+    @property
+    def body(self) -> bytes:
+        raise BadInput("the reply's body was too large for the journal, so it cannot be read again")
+
+
 def _charset(reply: Reply, default: str = "utf-8") -> str:
     return forms.charset(reply.headers.get("Content-Type", ""), default)
 

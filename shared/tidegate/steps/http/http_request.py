@@ -10,7 +10,7 @@ from yarl import URL
 
 from tidegate.bodies import charsets, encoding, forms
 from tidegate.context import Context, Trigger
-from tidegate.project import templates
+from tidegate.project import references, templates
 from tidegate.project.definitions import Http
 from tidegate.steps import body_templates
 from tidegate.steps.errors import BadInput, StepFailed
@@ -54,9 +54,9 @@ class Request(NamedTuple):
         return self._replace(headers=headers, credential=credential)
 
 
-def build(http: Http, number: int, context: Context, scope: Scope) -> Request:
+def build(http: Http, idempotency_key: str, context: Context, scope: Scope) -> Request:
     method = http.method.upper()
-    headers = CIMultiDict({"Idempotency-Key": f"{context.trigger.id}-{context.flow}-{number}"})
+    headers = CIMultiDict({"Idempotency-Key": idempotency_key})
     if context.traceparent:
         headers["traceparent"] = context.traceparent
     if context.tracestate:
@@ -101,7 +101,7 @@ def _forwarded(trigger: Trigger, content_type: str) -> tuple[str, bytes]:
 
 
 def caller_chooses_host(template: str, scope: Scope) -> bool:
-    return not scope.from_caller.isdisjoint(templates.host_names(template))
+    return any(map(scope.is_from_caller, templates.host_names(template)))
 
 
 def fill_url(template: str, scope: Scope) -> URL:
@@ -115,16 +115,23 @@ def fill_url(template: str, scope: Scope) -> URL:
             return text
         if templates.chooses_host(before) and before.count(templates.HOLE) >= in_credentials:
             if not _HOST.fullmatch(text):
-                raise StepFailed(f'the variable "{name}" must be a host name or port')
+                raise _unfit(name, "must be a host name or port")
             return text
         if text in (".", "..") and "?" not in before:
-            raise StepFailed(f'the variable "{name}" would lead out of its place in the path')
+            raise _unfit(name, "would lead out of its place in the path")
         return quote(text, safe="", errors="backslashreplace")
 
     try:
         return parse_url(templates.fill(template, render))
     except ValueError as error:
         raise StepFailed(f"the URL is not valid: {error}") from None
+
+
+def _unfit(name: str, why: str) -> StepFailed:
+    """A variable may be mended before the next attempt, but a trigger's value stays as it is."""
+    if references.parse(name):
+        return BadInput(f"${{{name}}} {why}")
+    return StepFailed(f'the variable "{name}" {why}')
 
 
 def parse_url(text: str) -> URL:

@@ -35,9 +35,15 @@ def _client_for(_loop: asyncio.AbstractEventLoop) -> Client:
 
 
 async def run(
-    http: Http, number: int, context: Context, scope: Scope, *, client: Client | None = None
+    http: Http,
+    idempotency_key: str,
+    context: Context,
+    scope: Scope,
+    *,
+    client: Client | None = None,
 ) -> Reply:
-    request, grant = http_request.build(http, number, context, scope), Grant.of(http.auth, scope)
+    request = http_request.build(http, idempotency_key, context, scope)
+    grant = Grant.of(http.auth, scope)
     caller_chose_host = request.caller_chose_host or (grant and grant.caller_chose_host)
     unlisted = caller_chose_host and not http.allow_hosts
     if unlisted and (http.auth or scope.holds_secret([http.url, http.headers, http.body])):

@@ -1,0 +1,96 @@
+"""Purges journals and the copies of paused triggers when bodies of their age are purged.
+
+What is still needed is stored again first, so that one purge takes all before.
+"""
+
+import contextlib
+from collections.abc import Callable
+from datetime import datetime
+
+from tidegate.basics import ranges
+from tidegate.basics.units import MIB
+from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import StepsJournalled, TriggerParked, TriggerPaused
+from tidegate.model.subjects import Lane
+from tidegate.store import journals, lanes, parking, pauses, streams
+from tidegate.store.errors import CannotRead, Conflict, NotDone
+from tidegate.store.live_catalog import LiveCatalog
+from tidegate.store.log import Log
+from tidegate.store.open_pauses import OpenPauses
+from tidegate_queue import payloads
+
+_RESTATED_AT_ONCE, _BYTES_AT_ONCE = 250, 4 * MIB
+
+
+async def run_once(log: Log, live: LiveCatalog, paused: OpenPauses, now: datetime) -> None:
+    old = await log.last_before(streams.RUNS, payloads.cutoff(live.current, now))
+    if await _has_any(log, subjects.PAUSED, old):
+        await _restate_pauses(log, paused, old)
+        await log.purge(streams.RUNS, old, subjects.PAUSED)
+    # A lane that cannot be read, or a journal that has just grown, is left to the next pass.
+    with contextlib.suppress(CannotRead, Conflict):
+        if await _has_any(log, subjects.ALL_KEPT_JOURNALS, old):
+            await _restate_journals(log, await live.catch_up(), old)
+            await log.purge(streams.RUNS, old, subjects.ALL_KEPT_JOURNALS)
+    names = {flow.id: flow.name for flow in (await live.catch_up()).flows.values()}
+    for subject in await log.counts(streams.RUNS, subjects.ALL_LANE_JOURNALS):
+        with contextlib.suppress(CannotRead):
+            if await _has_any(log, subject, old):
+                flow_id, number = subject.split(".")[3:]
+                ledger = await lanes.ledger(
+                    log, Lane(names.get(flow_id, flow_id), flow_id, int(number))
+                )
+                await log.purge(
+                    streams.RUNS, min([old, *(s[0] for s in ledger.runs.values())]), subject
+                )
+
+
+async def _has_any(log: Log, subject: str, old: int) -> bool:
+    first = await log.next(streams.RUNS, subject, 0)
+    return first is not None and first.seq <= old
+
+
+async def _restate_pauses(log: Log, paused: OpenPauses, old: int) -> None:
+    edition = (await pauses.up_to_date(log, paused)).edition
+    records, size = list[TriggerPaused](), 0
+    for seq in paused.records_up_to(old):
+        if entry := await log.at(streams.RUNS, seq):
+            records.append(entry.expect(TriggerPaused))
+            size += len(entry.data)
+        if len(records) == _RESTATED_AT_ONCE or size >= _BYTES_AT_ONCE:
+            await pauses.restate(log, paused, records)
+            records, size = [], 0
+    await pauses.restate(log, paused, records)
+    if paused.edition != edition:
+        raise NotDone("the index of pauses is being built anew")
+
+
+async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
+    tests, needed, others = (
+        dict[Lane, Callable[[str, int], bool]](),
+        dict[tuple[str, int], str](),
+        dict[tuple[str, int], str](),
+    )
+    async for entry in log.read_all(streams.RUNS, subjects.ALL_KEPT_JOURNALS):
+        if entry.seq > old:
+            break
+        if flow := catalog.flows_by_id.get(subjects.queue_owner(entry.subject)):
+            event = entry.expect(StepsJournalled)
+            lane = Lane(flow.name, flow.id, subjects.queue_lane(event.queue))
+            if lane not in tests:
+                tests[lane] = (await lanes.ledger(log, lane)).next_test()
+            for seq in event.journals:
+                is_next = tests[lane](event.queue, seq)
+                waits = is_next and ranges.cover(catalog.kept(event.queue, flow.id), seq)
+                (needed if waits else others)[flow.id, seq] = event.queue
+    # These are read after the ledgers, since one append parks a trigger and finishes it.
+    async for entry in parking.parked(log, catalog):
+        copy = entry.expect(TriggerParked)
+        if (copy.flow_id, copy.outcome.seq) in others:
+            needed[copy.flow_id, copy.outcome.seq] = copy.queue
+    for (flow_id, seq), queue in needed.items():
+        subject = subjects.kept_journal(flow_id, seq)
+        if last := await log.last(streams.RUNS, subject):
+            whole = StepsJournalled(queue, {seq: await journals.load(log, flow_id, seq)})
+            await log.append(subject, whole, after=last.seq)

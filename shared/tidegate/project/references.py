@@ -1,0 +1,47 @@
+"""Parses the placeholders that name a part of the trigger, or of an earlier step's result."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from tidegate.basics.errors import suggest
+from tidegate.project import selectors
+
+# Each of these parts of a request or reply holds texts by name.
+TABLES = ("headers", "query", "form")
+OF_A_TRIGGER = ("id", "json", "text", *TABLES)
+OF_A_REPLY = ("status", "json", "text", "headers")
+_PLAIN = ("id", "text", "status")
+_REFERENCE = re.compile(r"(trigger|steps)\.(.*)", re.DOTALL)
+
+
+class Reference(NamedTuple):
+    # This is the name of a step, or None for the trigger.
+    step: str | None
+    path: tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def parse(name: str) -> Reference | None:
+    """Returns None for the name of a variable. Raises ValueError if the path is malformed."""
+    if not (match := _REFERENCE.fullmatch(name)):
+        return None
+    try:
+        path = selectors.parse(f"json:{match[2]}").path
+    except ValueError:
+        raise ValueError(f"${{{name}}} needs a path such as .json.items[0].sku") from None
+    return Reference(None, path) if match[1] == "trigger" else Reference(path[0], path[1:])
+
+
+def check_path(path: tuple[str, ...], parts: tuple[str, ...]) -> None:
+    """Raises ValueError if nothing that has only these parts can have this path."""
+    if not path:
+        return
+    part, *rest = path
+    if part not in parts:
+        hint = suggest(part, parts) or f"; it has {', '.join(parts)}"
+        raise ValueError(f'there is no part "{part}"{hint}')
+    if part in TABLES and len(rest) > 1:
+        raise ValueError(rf"{part} takes one name; write a dot within it as \.")
+    if part in _PLAIN and rest:
+        raise ValueError(f"{part} has no parts")

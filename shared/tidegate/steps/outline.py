@@ -1,0 +1,37 @@
+"""Works out once for each flow what its cycles need to know of every step."""
+
+import hashlib
+from typing import NamedTuple
+
+from tidegate.project.definitions import Flow, Step
+
+
+class Known(NamedTuple):
+    step: Step
+    identity: str
+    # This stands for the identity in an Idempotency-Key, which must be short and give no URL away.
+    digest: str
+    journalled: bool
+
+
+class Outline:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self.identities = flow.identities
+        self.steps = [
+            Known(step, identity, _digest(identity), _is_journalled(step, flow))
+            for step, identity in zip(flow.steps, self.identities, strict=True)
+        ]
+        # Each pause has its number here, by its identity.
+        self.pauses = {k.identity: n for n, k in enumerate(self.steps, 1) if k.step.is_pause}
+
+
+def _digest(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+def _is_journalled(step: Step, flow: Flow) -> bool:
+    if step.once is not None:
+        return step.once
+    changes = step.http is not None and step.http.method.upper() not in ("GET", "HEAD")
+    return flow.auto_commit or changes or step.flow is not None

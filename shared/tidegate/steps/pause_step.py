@@ -1,0 +1,41 @@
+"""Works out until when a `sleep` or `wait_for` step pauses its trigger, and for which delivery."""
+
+from datetime import UTC, datetime, timedelta
+
+from msgspec import Struct
+
+from tidegate.basics import units
+from tidegate.context import Context
+from tidegate.model import keys
+from tidegate.model.events import Journal, Pause
+from tidegate.project import wake_times
+from tidegate.steps.errors import BadInput
+from tidegate.steps.outline import Known
+from tidegate.steps.scope import Scope
+
+
+class PauseWanted(Struct, array_like=True):
+    pause: Pause
+    # This is the hash of the key to wait for. Deliveries count from `since` as well.
+    key: str = ""
+    since: datetime | None = None
+    journal: Journal = {}
+
+
+def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWanted:
+    wait_for = known.step.wait_for
+    time = scope.fill(wait_for.timeout if wait_for else known.step.sleep or "")
+    try:
+        until = wake_times.parse(time, datetime.now(UTC), zone)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    if wait_for is None:
+        return PauseWanted(Pause(known.identity, until))
+    if not (key := scope.fill(wait_for.key)):
+        raise BadInput(f"the key {wait_for.key} is empty, so no delivery could match it")
+    trigger, since = context.trigger, None
+    # A delayed trigger was stored before it got the sequence that it has now.
+    if wait_for.lookback or trigger.due_at:
+        back = units.seconds(wait_for.lookback) if wait_for.lookback else 0
+        since = trigger.received_at - timedelta(seconds=back)
+    return PauseWanted(Pause(known.identity, until, wait_for.webhook), keys.of_value(key), since)

@@ -1,0 +1,57 @@
+"""Steps for the tests of journals and pauses. It is copied beside `scripted.py`."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from scripted import note
+
+
+def mark(ctx, what="mark", **args):
+    note(ctx, what, attempt=ctx.attempt, args=args, variables=ctx.variables)
+    return {"what": what}
+
+
+def fail_while(ctx, name):
+    if Path(name).exists():
+        raise RuntimeError(f"{name} is down")
+
+
+def hang_while(ctx, name):
+    note(ctx, "hanging", pid=os.getpid())
+    while Path(name).exists():
+        time.sleep(0.01)
+
+
+def set_total(ctx):
+    note(ctx, "set_total")
+    ctx.variables["total"] = 42
+    ctx.on_commit(lambda: note(ctx, "commit"))
+
+
+def charge(ctx):
+    def pay(amount):
+        note(ctx, "paid", amount=amount)
+        return {"receipt": f"r{amount}"}
+
+    note(ctx, "receipts", got=[ctx.once("pay", pay, amount) for amount in (1, 2)])
+
+
+async def charge_async(ctx):
+    async def pay():
+        await asyncio.sleep(0)
+        note(ctx, "paid", amount=3)
+        return 3
+
+    assert await ctx.once("pay", pay) == 3
+
+
+def not_json(ctx):
+    note(ctx, "not_json")
+    return {1, 2}
+
+
+def measure(ctx):
+    paid = ctx.results["paid"]
+    note(ctx, "sizes", own=len(ctx.trigger.body), paid=paid and len(paid.body))
