@@ -67,6 +67,7 @@ services:
   scheduler:
     <<: *service
     command: [serve, scheduler]
+    volumes: [*project, "scheduler:/data"]
 
   runner:
     <<: *service
@@ -135,8 +136,11 @@ services:
         nats-2: { condition: service_healthy }
         nats-3: { condition: service_healthy }
     command: [serve, scheduler]
+    volumes: [*project, "scheduler-1:/data"]
 
-  scheduler-2: *scheduler
+  scheduler-2:
+    <<: *scheduler
+    volumes: [*project, "scheduler-2:/data"]
 
   gateway-1: &gateway
     <<: *clustered
@@ -190,11 +194,14 @@ services:
 volumes:
   log:
   gateway:
+  scheduler:
   runner:
   log-1:
   log-2:
   log-3:
   gateway-1:
   gateway-2:
+  scheduler-1:
+  scheduler-2:
   runner-1:
   runner-2:

@@ -84,7 +84,7 @@ class Journal:
             entry = replace(entry, bodiless=True)
             data = journal_entries.pack(entry, b"", self._hidden)
             self._log(f"A body of {len(body):,} bytes is too large for the journal to keep")
-        if (size := len(entry.value) + len(entry.variables)) > MAX_RESULT:
+        if (size := max(len(entry.value), len(entry.variables))) > MAX_RESULT:
             raise NotKept(f"is too large: {size:,} bytes of JSON, and the limit is 256 KiB")
         if others + _weight((name, data)) > MAX_JOURNAL:
             raise NotKept("is too large for what is left of the journal's 512 KiB")
