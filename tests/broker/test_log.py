@@ -5,7 +5,6 @@ import io
 import os
 from datetime import UTC, datetime
 
-import nats
 import pytest
 from msgspec.structs import replace
 
@@ -13,8 +12,6 @@ from tests.harness.contexts import STARTED
 from tidegate.basics.errors import CannotStart
 from tidegate.model import subjects
 from tidegate.service import broker as brokers
-from tidegate.service.connection import Connection
-from tidegate.service.settings import Settings
 from tidegate.store import streams
 from tidegate.store.errors import Conflict, NotDone, Unavailable
 from tidegate.store.group_commit import GroupCommit
@@ -29,18 +26,6 @@ from tidegate_runner.lanes import ownership
 from tidegate_runner.lanes.quota import Quota
 
 A, B = subjects.webhook_queue("a"), subjects.webhook_queue("b")
-
-
-@pytest.fixture
-async def log(broker, tmp_path):
-    settings = Settings(broker.url, tmp_path, tmp_path, nats_monitor=broker.monitor)
-    connection = Connection("test", settings)
-    await connection.open(lambda: nats.connect(**connection.options))
-    client = connection.log.client
-    watching = asyncio.create_task(connection.watch())
-    yield connection.log
-    watching.cancel()
-    await client.close()
 
 
 async def stored(log, subject=">"):
