@@ -1,29 +1,53 @@
-"""Stands in for an ERP that is slow and knows only some articles: `python erp.py [PORT]`."""
+"""Stands in for a chat and a slow ERP that knows only some articles: `python erp.py [PORT]`."""
 
 import json
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 ARTICLES = {"MUG", "TEAPOT"}
 SECONDS_PER_ORDER = 0.5
 
+# An answer has a status, a body, and a line to print.
+Answer = tuple[int, dict[str, str], str]
 
-class Orders(BaseHTTPRequestHandler):
+
+def save_customer(customer: Any) -> Answer:
+    return 200, {"id": f"C-{customer['id']}"}, f"customer C-{customer['id']}: saved"
+
+
+def book_order(order: Any) -> Answer:
+    time.sleep(SECONDS_PER_ORDER)
+    what = f"customer {order['customer']}, order {order['reference']}"
+    if unknown := [item["sku"] for item in order["items"] if item["sku"] not in ARTICLES]:
+        error = f"unknown article {unknown[0]}"
+        return 422, {"error": error}, f"{what}: {error}"
+    return 201, {"number": f"SO-{order['reference']}"}, f"{what}: booked"
+
+
+def post_notice(notice: Any) -> Answer:
+    return 200, {}, f"chat: {notice['text']}"
+
+
+ROUTES = {"/customers": save_customer, "/orders": book_order, "/notices": post_notice}
+
+
+class Requests(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
-        order = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        time.sleep(SECONDS_PER_ORDER)
-        unknown = [item["sku"] for item in order["line_items"] if item["sku"] not in ARTICLES]
-        verdict = f"unknown article {unknown[0]}" if unknown else "booked"
-        sys.stdout.write(f"customer {order['customer']['id']}, order {order['id']}: {verdict}\n")
+        sent = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status, reply, line = ROUTES[self.path](sent)
+        sys.stdout.write(f"{line}\n")
         sys.stdout.flush()
-        self.send_response(422 if unknown else 201)
-        self.send_header("Content-Length", str(len(verdict.encode())))
+        body = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(verdict.encode())
+        self.wfile.write(body)
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """Each order has printed its own line."""
+        """Each request has printed its own line."""
 
 
 class Erp(ThreadingHTTPServer):
@@ -32,4 +56,4 @@ class Erp(ThreadingHTTPServer):
 
 
 if __name__ == "__main__":
-    Erp(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 9090), Orders).serve_forever()
+    Erp(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 9090), Requests).serve_forever()

@@ -1,7 +1,8 @@
 """Provides a typed client for the admin API."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -152,19 +153,21 @@ class Client:
         return self._pages(Page[replies.TriggerStatus], "triggers", **filters)
 
     def trigger(self, trigger_id: str, wait: float = 0) -> replies.TriggerDetail:
+        """Fractions in the flow's `result` are Decimals, which keep their digits."""
         reply = self._send("GET", "triggers", trigger_id, params={"wait": wait})
-        return _decode(reply, replies.TriggerDetail)
+        return _decode(reply, replies.TriggerDetail, Decimal)
 
     def retry(self, trigger_id: str, flow: str | None = None) -> replies.TriggerDetail:
         """Has a trigger tried now that is held or waits for a retry. It does not await the end."""
         reply = self._send("POST", "triggers", trigger_id, "retry", params={"flow": flow})
-        return _decode(reply, replies.TriggerDetail)
+        return _decode(reply, replies.TriggerDetail, Decimal)
 
     def replay(self, *, idempotency_key: str | None = None, **selection: object) -> replies.Handled:
         """Replays the triggers chosen by `ids`, or by flow, webhook, status, since and until.
 
         `flows` limits the replay to those flows. `dry_run` only counts, and if its reply has a
-        `question`, the replay needs `again=True`.
+        `question`, the replay needs `again=True`. A parked trigger goes on from its journal, unless
+        `from_start=True` has every step done again, with new idempotency keys.
         """
         return self._select("replay", selection, idempotency_key)
 
@@ -232,8 +235,9 @@ def _lines(reply: httpx.Response) -> Iterator[str]:
         yield from (line.decode().removesuffix("\r") for line in lines)
 
 
-def _decode(body: bytes, kind: type[T]) -> T:
+def _decode(body: bytes, kind: type[T], fraction: Callable[[str], object] | None = None) -> T:
+    """`fraction` reads those that lie in fields without a type, which are otherwise floats."""
     try:
-        return msgspec.json.decode(body, type=kind)
+        return msgspec.json.Decoder(kind, float_hook=fraction).decode(body)
     except msgspec.DecodeError as error:
         raise ApiError(0, f"the answer is not one of Tidegate's: {error}") from None

@@ -100,6 +100,8 @@ class WebhookStatus(Reply):
     flows: list[str]
     waiting: int
     refusals: list[Refusal]
+    # These flows have a `wait_for` step that names it. Its deliveries start only those in `flows`.
+    awaited_by: list[str] = []
 
 
 StepWay = Literal["ran", "journal", "passed over", "paused", "failed", "cancelled"]

@@ -32,14 +32,18 @@ def replay(
     status: options.StatusFilter = None,
     since: Since = None,
     until: Until = None,
+    from_start: Annotated[
+        bool,
+        typer.Option("--from-start", help="Repeat the steps in a parked trigger's journal too."),
+    ] = False,
     yes: Yes = False,
     json: options.Json = False,
 ) -> None:
     """Run finished or parked triggers again, as new triggers."""
     filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
-    call, found = _dry_run(connect.client().replay, ids, filters)
+    call, found = _dry_run(partial(connect.client().replay, from_start=from_start), ids, filters)
     if found.count and not yes and (found.question or not ids):
-        _confirm("Replay", found, filters)
+        _confirm(f"Replay {found.count} triggers{' from the start' * from_start}?", found, filters)
     again = bool(found.question)
     _report("Replayed", _in_batches(partial(call, again=again), found, "replay"), json)
 
@@ -58,14 +62,14 @@ def discard(
     yes: Yes = False,
     json: options.Json = False,
 ) -> None:
-    """Drop waiting, delayed or parked triggers."""
+    """Drop waiting, delayed, paused or parked triggers."""
     filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
     call, found = _dry_run(connect.client().discard, ids, filters)
     if found.question and not all_flows:
         choices = ", ".join(f"--flow {name}" for name in found.flows)
         raise ApiError(409, f"{found.question}\nChoose with {choices} or --all-flows.")
     if found.count and not (yes or ids):
-        _confirm("Discard", found, filters)
+        _confirm(f"Discard {found.count} triggers?", found, filters)
     _report("Discarded", _in_batches(call, found, "discard"), json)
 
 
@@ -75,8 +79,8 @@ def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, 
     return call, call(ids=ids or None, dry_run=True)
 
 
-def _confirm(verb: str, found: Handled, filters: Filters) -> None:
-    lines = [f"{verb} {found.count} triggers?"]
+def _confirm(question: str, found: Handled, filters: Filters) -> None:
+    lines = [question]
     if given := [f"{name} {value}" for name, value in filters.items() if value]:
         lines.append(f"Filter: {', '.join(given)}")
     lines += [f"For: {', '.join(found.flows) or 'no flow yet'}", found.question or ""]

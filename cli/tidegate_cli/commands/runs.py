@@ -50,7 +50,7 @@ def run(
         bool, typer.Option("--set-last-runtime", help="On success, store it as the last run time.")
     ] = False,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Show the log as it comes, and exit with the outcome.")
+        bool, typer.Option("--wait", help="Show the log and the result, and exit with the outcome.")
     ] = False,
     idempotency_key: IdempotencyKey = None,
     json: options.Json = False,
@@ -78,7 +78,7 @@ def run(
     if not wait:
         return show.as_json(Started(trigger_id)) if json else None
     trigger = _follow(client, trigger_id, quiet=json)
-    show.as_json(trigger) if json else show.say(f"Trigger {trigger_id} is {trigger.status}")
+    show.as_json(trigger) if json else show.state(trigger)
     raise typer.Exit(_EXIT_CODES.get(trigger.status, _OTHER_OUTCOME))
 
 
@@ -96,6 +96,7 @@ def _poll(client: "Client", trigger_id: str) -> TriggerDetail:
 
 def _follow(client: "Client", trigger_id: str, *, quiet: bool) -> TriggerDetail:
     shown: Counter[str] = Counter()
+    told = None
     while True:
         trigger = _poll(client, trigger_id)
         seen: Counter[str] = Counter()
@@ -105,5 +106,10 @@ def _follow(client: "Client", trigger_id: str, *, quiet: bool) -> TriggerDetail:
             if seen[key] > shown[key] and (line.step or line.level != "INFO"):
                 show.log([line])
         shown |= seen
+        for run in trigger.runs:
+            if run.pause and run.pause != told:
+                told = run.pause
+                note = f"It waits for {show.awaited(run)}. It goes on even if you press Ctrl-C."
+                (show.complain if quiet else show.say)(note)
         if trigger.status.final:
             return trigger

@@ -9,12 +9,15 @@ import msgspec
 
 from tidegate.basics.statuses import Status
 from tidegate.replies import (
+    Attempt,
     FlowStatus,
     HeldKey,
     LogLine,
     RunDetail,
     RunStatus,
+    StepStatus,
     TriggerDetail,
+    TriggerRun,
     TriggerStatus,
     WebhookStatus,
 )
@@ -22,7 +25,12 @@ from tidegate.replies import (
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {"SUCCESS": "green", "active": "green", "RUNNING": "cyan", "WARNING": "yellow"}
 _COLOURS |= {"ERROR": "red", "ERROR_SKIP": "red", "inactive": "red", "CANCELLED": "yellow"}
+_COLOURS |= {"failed": "red", "cancelled": "yellow", "paused": "cyan"}
 _NOTE_WIDTH = 100
+_ATTEMPTS_SHOWN = 10
+# Steps that went these ways did no work, so they have no time worth showing.
+_IDLE = {"journal": "from the journal", "passed over": "passed over", "paused": "paused"}
+_encoder = msgspec.json.Encoder(decimal_format="number")
 
 
 def _plain(value: object) -> str:
@@ -40,8 +48,12 @@ def complain(text: object) -> None:
     print(_plain(text), file=sys.stderr)
 
 
+def _json(value: object) -> str:
+    return msgspec.json.format(_encoder.encode(value)).decode()
+
+
 def as_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    print(_json(value))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
@@ -74,10 +86,10 @@ def flows(items: list[FlowStatus]) -> None:
     for flow in items:
         state = "active" if flow.active else "inactive"
         counts = [flow.waiting, *(flow.counts[status] for status in counted)]
-        keys = [flow.held or None, flow.retrying or None]
-        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, *keys, flow.url))
+        rare = [flow.paused or None, flow.held or None, flow.retrying or None]
+        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, *rare, flow.url))
     headings = ("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted)
-    table((*headings, "HELD KEYS", "RETRYING KEYS", "URL"), rows, "No flows.")
+    table((*headings, "PAUSED", "HELD KEYS", "RETRYING KEYS", "URL"), rows, "No flows.")
     for flow in items:
         if flow.reason:
             say(f"\n{flow.name}: {flow.reason}\nResume it with: tidegate activate {flow.name}")
@@ -108,15 +120,21 @@ def webhooks(items: list[WebhookStatus]) -> None:
         state = "active" if hook.active else "inactive"
         url = hook.url + ("?t=TOKEN" if hook.needs_token else "")
         refusal = next((f"{_plain(r.time)} {r.status} {r.reason}" for r in hook.refusals), None)
-        rows.append((hook.name, state, url, ", ".join(hook.flows) or "none", hook.waiting, refusal))
-    table(("WEBHOOK", "STATE", "URL", "FLOWS", "WAITING", "LAST REFUSAL"), rows, "No webhooks.")
+        awaited_by = ", ".join(hook.awaited_by)
+        fed = ", ".join(hook.flows) or ("" if awaited_by else "none")
+        rows.append((hook.name, state, url, fed, awaited_by, hook.waiting, refusal))
+    headings = ("WEBHOOK", "STATE", "URL", "FLOWS", "AWAITED BY", "WAITING", "LAST REFUSAL")
+    table(headings, rows, "No webhooks.")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
 def _took(run: RunStatus) -> str | None:
     if run.finished_at is None:
         return None
-    seconds = (run.finished_at - run.started_at).total_seconds()
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return _duration((run.finished_at - run.started_at).total_seconds())
 
 
 def runs(items: Sequence[RunStatus]) -> None:
@@ -140,14 +158,61 @@ def _note(item: TriggerStatus) -> str:
     return _brief(item.last_error or item.reason or waits)
 
 
-def trigger(item: TriggerDetail) -> None:
+def awaited(run: TriggerRun) -> str | None:
+    """Gives a pause's end in the terminal's time, as the log's times are."""
+    if (pause := run.pause) is None:
+        return run.waiting_for
+    step, until = f'step "{pause.step}"', _plain(pause.until)
+    if pause.webhook:
+        return f'a delivery to "{pause.webhook}" in {step}, until {until}'
+    return f"the end of {step}, at {until}"
+
+
+def state(item: TriggerDetail) -> None:
+    """Prints the status, and what each flow waits for or has as its result."""
     say(f"Trigger {item.id} is {item.status}")
-    if item.waiting_for:
+    for run in item.runs:
+        several = len(item.runs) > 1
+        if run.waiting_for:
+            say(f"{f'In {run.flow} it' if several else 'It'} waits for {awaited(run)}")
+        if run.result is not None:
+            say(f"Result{f' of {run.flow}' * several}: {_json(run.result)}")
+    if not item.runs and item.waiting_for:
         say(f"It waits for {item.waiting_for}")
+    elif not item.runs and item.status is Status.SUCCESS:
+        say(f'It is stored for the flows that wait for a delivery to "{item.webhook}"')
+
+
+def _step(step: StepStatus) -> list[object]:
+    took = None if step.way in _IDLE else _duration(step.milliseconds / 1000)
+    return [step.name, _IDLE.get(step.way, step.way), took]
+
+
+def _attempts(items: list[Attempt], *, with_flow: bool) -> None:
+    blocks, resumed = [], set[str]()
+    for attempt in items:
+        number = f"{attempt.attempt}{', resumed' * (attempt.flow in resumed)}"
+        resumed.update(attempt.flow for step in attempt.steps if step.way == "paused")
+        steps = list(map(_step, attempt.steps)) or [[None] * 3]
+        block = [[None, None, None, *step, None] for step in steps]
+        block[0][:3] = attempt.flow if with_flow else None, number, attempt.started_at
+        block[-1][-1] = _brief(attempt.error)
+        blocks.append(block)
+    rows = [row for block in blocks[-_ATTEMPTS_SHOWN:] for row in block]
+    table(("FLOW", "ATTEMPT", "STARTED", "STEP", "OUTCOME", "TOOK", "ERROR"), rows, "")
+    if len(items) > _ATTEMPTS_SHOWN:
+        say(f"These are the last {_ATTEMPTS_SHOWN} of {len(items)} attempts. --json has all.")
+
+
+def trigger(item: TriggerDetail) -> None:
+    state(item)
     if item.runs:
         rows = [(run.flow, run.status, run.attempts, run.run_id) for run in item.runs]
         print()
         table(("FLOW", "STATUS", "ATTEMPTS", "RUN"), rows, "")
+    if item.attempts:
+        print()
+        _attempts(item.attempts, with_flow=len(item.runs) > 1)
     print()
     log(item.log)
 

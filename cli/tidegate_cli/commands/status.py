@@ -20,7 +20,7 @@ Limit = Annotated[int, options.flag("limit", "How many at most.", min=1)]
 
 @commands.command()
 def flows(json: options.Json = False) -> None:
-    """List flows: whether they are active, what waits or runs, and how many keys are held."""
+    """List flows: whether they are active, what waits, runs or is paused, and held keys."""
     items = list(connect.client().flows())
     return show.as_json(Page(items, None)) if json else show.flows(items)
 
@@ -65,7 +65,7 @@ def status(
     limit: Limit = 20,
     json: options.Json = False,
 ) -> None:
-    """Show a trigger or a run with its log. Without an id, list the latest triggers."""
+    """Show a trigger's steps, result and log, or a run. Without an id, list the latest triggers."""
     client = connect.client()
     if identifier is None:
         items = list(islice(client.triggers(flow=flow, status=status), limit))

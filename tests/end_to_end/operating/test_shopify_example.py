@@ -23,7 +23,7 @@ def test_one_customers_order_is_held_while_all_others_pass_and_the_console_frees
         return stack.get("flows/send_order")["counts"]["SUCCESS"] == count
 
     def orders_of(customer):
-        start = f"customer {customer}, order "
+        start = f"customer C-{customer}, order "
         lines = stack.output().splitlines()
         return [int(x.removeprefix(start).split(":")[0]) for x in lines if x.startswith(start)]
 
@@ -50,3 +50,8 @@ def test_one_customers_order_is_held_while_all_others_pass_and_the_console_frees
         expect(row).to_have_count(0)
     until(lambda: booked(149))
     assert orders_of(1007) == [7, 7, 57, 107]
+    # The retry of order 7 took its customer from the journal.
+    assert stack.output().count("customer C-1007: saved") == 3
+    assert stack.output().count("chat: Order SO-") == 149
+    latest = stack.get("triggers", flow="send_order", limit=1)["items"][0]["id"]
+    assert stack.settled(latest)["result"] == {"erpCustomer": "C-1050", "erpOrder": "SO-150"}

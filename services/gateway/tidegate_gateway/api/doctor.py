@@ -153,7 +153,8 @@ def _keys(view: Snapshot) -> Iterator[Finding]:
     for name, webhook in view.catalog.webhooks.items():
         if webhook.definition.key and backlogs.lack_their_key(view, webhook):
             what = f"webhook {name} finds no {webhook.definition.key} in its latest deliveries"
-            yield Finding("warning", f"{what}, so they run one at a time", "check its `key`")
+            effect = "end no pause" if name in view.catalog.awaited else "run one at a time"
+            yield Finding("warning", f"{what}, so they {effect}", "check its `key`")
 
 
 def _projected(view: Snapshot) -> list[Finding]:

@@ -50,6 +50,7 @@ def _of_flows(view: Snapshot) -> list[Metric]:
         _gauge("oldest_waiting_seconds", "The age of the oldest.", "flow", oldest),
         _gauge("flow_active", "0 if it is stopped.", "flow", active),
         _gauge("parked", "Parked triggers.", "flow", {n: parked.get(n, 0) for n, _ in found}),
+        _gauge("paused", "Triggers in a sleep or a wait_for.", "flow", backlogs.paused(view)),
         _gauge("cycles_in_progress", "Running now.", "flow", {n: b.running for n, b in found}),
         _gauge("held_keys", "They wait for an operator.", "flow", {n: b.held for n, b in found}),
         _gauge("retrying_keys", "They are retried.", "flow", {n: b.retrying for n, b in found}),

@@ -3,7 +3,6 @@
 from itertools import islice
 from typing import Any
 
-import msgspec
 from litestar import Response, Router, get
 from litestar.params import FromPath, FromQuery
 
@@ -14,14 +13,16 @@ from tidegate.project import overrides, templates, variables
 from tidegate.project.checks.schedules import PRESETS
 from tidegate.project.definitions import Flow
 from tidegate.project.schedules import sentences, weekday_times
-from tidegate.replies import LogLine, RunDetail
+from tidegate.replies import LogLine, RunDetail, StepStatus
+from tidegate.steps.outline import Outline
 from tidegate.store.objects import Gone
 from tidegate_gateway.api import etags, flows, runs, triggers, webhooks
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
 from tidegate_gateway.console import charts, payloads
 from tidegate_gateway.console.rendering import page
-from tidegate_gateway.projection import backlogs, search
+from tidegate_gateway.projection import backlogs, courses, search
 from tidegate_gateway.projection import runs as run_queries
+from tidegate_gateway.projection import triggers as trigger_queries
 from tidegate_gateway.projection.flows import flow_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -98,7 +99,7 @@ async def flow_page(
         weekdays=weekday_times.ENGLISH,
         skipped_days=list(map(weekday_times.weekday, schedule.skip_days)) if schedule else [],
         secret=templates.sole_name(trigger.token or "") if trigger else None,
-        source=msgspec.json.format(msgspec.json.encode(definition)).decode(),
+        steps=Outline(definition).steps,
         **await gateway.projection.search(read),
     )
 
@@ -163,11 +164,22 @@ def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
     return lines
 
 
+def _steps_of_cycles(view: Snapshot, run: RunDetail) -> list[list[StepStatus]]:
+    steps = []
+    for cycle in run.triggers:
+        found = trigger_queries.by_id(view, cycle.id, count_ahead=False)
+        own = (row for row in (found.cycles if found else ()) if row["run_id"] == run.id)
+        attempts = (one for one in map(courses.attempt, own) if one.started_at == cycle.started_at)
+        steps.append(next((one.steps for one in attempts), []))
+    return steps
+
+
 @get("/runs/{run_id:str}")
 async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
     run = await runs.detail_of(gateway, access(request), run_id)
     running = gateway.projection.read(lambda view: run_queries.in_progress(view, run_id))
-    return page(request, "run", run=run, lines=_by_cycle(run), running=running)
+    steps = await gateway.projection.search(lambda view: _steps_of_cycles(view, run))
+    return page(request, "run", run=run, steps=steps, lines=_by_cycle(run), running=running)
 
 
 @get("/triggers/{trigger_id:str}")

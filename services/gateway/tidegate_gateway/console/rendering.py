@@ -5,6 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlencode
 
+import msgspec
 from litestar import Response
 
 from tidegate.model.catalog import TOO_MANY_HELD
@@ -34,6 +35,10 @@ def took(began: datetime, ended: datetime | None) -> str:
     return duration((ended - began).total_seconds() * 1000) if ended else ""
 
 
+def pretty(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
 def query(**parameters: object) -> str:
     return urlencode({name: value for name, value in parameters.items() if value})
 
@@ -50,7 +55,7 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters.update(duration=duration, number="{:,}".format)
+    templates.filters.update(duration=duration, pretty=pretty, number="{:,}".format)
     templates.globals.update(took=took, query=query, TOO_MANY_HELD=TOO_MANY_HELD)
     return templates
 

@@ -1,4 +1,4 @@
-"""Counts waiting and parked triggers for the metrics, the doctor and the console."""
+"""Counts waiting, paused and parked triggers for the metrics, the doctor and the console."""
 
 import time
 from collections.abc import Iterator
@@ -75,6 +75,12 @@ def parked(view: Snapshot) -> dict[str, int]:
         " WHERE status = 'ERROR' AND status != 'SUCCESS' AND parked = 1 GROUP BY flow"
     )
     return {flow: count for flow, count in rows if flow in view.catalog.flows}
+
+
+def paused(view: Snapshot) -> dict[str, int]:
+    """Counts the triggers in a `sleep` or a `wait_for`, for every flow."""
+    counts = dict(view.db.execute("SELECT flow_id, count(*) FROM pauses GROUP BY flow_id"))
+    return {name: counts.get(flow.id, 0) for name, flow in view.catalog.flows.items()}
 
 
 def lack_their_key(view: Snapshot, webhook: AppliedWebhook, latest: int = 20) -> bool:

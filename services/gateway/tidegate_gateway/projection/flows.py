@@ -91,6 +91,7 @@ def webhook_status(
     view: Snapshot, webhook: AppliedWebhook, base_url: str, refusals: list[Refusal]
 ) -> WebhookStatus:
     closed = view.catalog.closed.get(webhook.id)
+    flows = view.catalog.flows.values() if webhook.name in view.catalog.awaited else ()
     return WebhookStatus(
         name=webhook.name,
         url=webhook.url(base_url),
@@ -100,4 +101,5 @@ def webhook_status(
         flows=[flow.name for flow in view.catalog.attached(webhook)],
         waiting=sum(_waiting(view, webhook, lane) for lane in range(webhook.lanes)),
         refusals=refusals,
+        awaited_by=[flow.name for flow in flows if webhook.name in flow.definition.awaited],
     )

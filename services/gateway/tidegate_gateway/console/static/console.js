@@ -58,8 +58,11 @@ function showTimes(within) {
   const clock = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
   for (const element of all("time", within)) {
     const more = element.dataset.style ? { fractionalSecondDigits: 3 } : { month: "short", day: "numeric" };
+    const time = new Date(element.dateTime);
+    // A pause can end up to a year ahead.
+    if (more.month && time.getFullYear() !== new Date().getFullYear()) more.year = "numeric";
     element.title = element.dateTime;
-    element.textContent = new Date(element.dateTime).toLocaleString([], { ...clock, ...more });
+    element.textContent = time.toLocaleString([], { ...clock, ...more });
   }
 }
 
@@ -154,7 +157,8 @@ async function replayOrDiscard(button) {
   const question = selection.ids
     ? `${verb} this trigger${flows.length ? ` for ${flows.join(", ")}` : ""}?`
     : `${verb} ${found.count} triggers?\nFilter: flow ${selection.flow}, status ${selection.status}`;
-  if (("ask" in button.dataset || found.question) && !confirm(`${question}\n${found.question ?? ""}`.trim())) return;
+  const warning = selection.fromStart && "Steps that have succeeded are done again, with new idempotency keys.";
+  if (("ask" in button.dataset || found.question) && !confirm([question, warning, found.question].filter(Boolean).join("\n"))) return;
   // Only those that were counted, for the flows that were named, and only if they still match.
   const counted = { ids: found.items.map((item) => item.id), flows, once: !selection.ids };
   const answer = await api("POST", post, { ...selection, ...counted, again: Boolean(found.question) });
