@@ -2,7 +2,9 @@
 
 import json
 import zipfile
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from nats.aio.client import Client
@@ -11,16 +13,21 @@ from tidegate.basics.errors import CannotStart
 from tidegate.basics.ids import short_id
 from tidegate.basics.private_files import private_file
 from tidegate.basics.units import KIB
-from tidegate.store import streams
+from tidegate.store import pauses, streams
+from tidegate.store.log import Log
+from tidegate.store.open_pauses import OpenPauses
+from tidegate.store.troubles import persist
 
 # A stream is saved before those it refers to, so a live backup points at nothing that it lacks.
 _STREAMS = (
     streams.RUNS,
     streams.TRIGGERS,
-    streams.bucket_stream(streams.PAYLOAD_BUCKET),
+    *map(streams.bucket_stream, streams.BODY_BUCKETS),
     streams.bucket_stream(streams.DEFINITION_BUCKET),
     streams.DEFINITIONS,
 )
+# A log of format 1 has no bucket for copies.
+_NEEDED = set(_STREAMS) - {streams.bucket_stream(streams.COPY_BUCKET)}
 _CHUNK = 512 * KIB
 _TIMEOUT = 60
 # The broker checks and indexes a whole stream before it answers the last chunk.
@@ -58,13 +65,13 @@ async def _snapshot(client: Client, stream: str, archive: zipfile.ZipFile) -> di
     return dict(reply["state"])
 
 
-async def _write(client: Client, file: IO[bytes]) -> int:
+async def _write(client: Client, file: IO[bytes], present: list[str]) -> int:
     for _ in range(_TRIES):
         file.seek(0)
         file.truncate()
         revision = (await _ask(client, f"INFO.{streams.DEFINITIONS}"))["state"]["last_seq"]
         with zipfile.ZipFile(file, "w") as archive:
-            states = {stream: await _snapshot(client, stream, archive) for stream in _STREAMS}
+            states = {stream: await _snapshot(client, stream, archive) for stream in present}
         # Definitions and triggers refer to each other, so a changed definition means a new try.
         if states[streams.DEFINITIONS]["last_seq"] == revision:
             return int(states[streams.TRIGGERS]["messages"])
@@ -73,15 +80,15 @@ async def _write(client: Client, file: IO[bytes]) -> int:
 
 async def save(client: Client, path: Path) -> int:
     """Writes a backup to `path`, and returns the number of triggers in it."""
-    if await _existing_streams(client) != set(_STREAMS):
+    if not (existing := await _existing_streams(client)) >= _NEEDED:
         raise CannotStart("this broker holds no Tidegate log")
     with private_file(path) as file:
-        return await _write(client, file)
+        return await _write(client, file, [stream for stream in _STREAMS if stream in existing])
 
 
 def check(path: Path) -> None:
     """Reads the whole file, so that a damaged one is refused before anything is restored."""
-    wanted = {f"{stream}.{part}" for stream in _STREAMS for part in ("json", "snapshot")}
+    wanted = {f"{stream}.{part}" for stream in _NEEDED for part in ("json", "snapshot")}
     try:
         with zipfile.ZipFile(path) as archive:
             whole = wanted <= set(archive.namelist()) and archive.testzip() is None
@@ -117,5 +124,14 @@ async def restore(client: Client, path: Path, replicas: int) -> int:
             "use an empty broker or data folder, before any service has started on it"
         )
     with zipfile.ZipFile(path) as archive:
-        counts = {stream: await _load(client, stream, archive, replicas) for stream in _STREAMS}
+        *first, last = (stream for stream in _STREAMS if f"{stream}.json" in archive.namelist())
+        counts = {stream: await _load(client, stream, archive, replicas) for stream in first}
+        await _match_pauses(client)
+        await _load(client, last, archive, replicas)
     return counts[streams.TRIGGERS]
+
+
+async def _match_pauses(client: Client) -> None:
+    await (log := Log("cli")).attach(client)
+    with TemporaryDirectory() as folder, closing(OpenPauses(log, Path(folder))) as index:
+        await persist("restore the pauses", lambda: pauses.undo_unknown(log, index))

@@ -47,9 +47,9 @@ async def test_of_two_that_settle_one_pause_only_one_does_even_if_it_then_dies(l
     await pause(log, 1)
     one, other = index("one"), index("other")
     guards = [await pauses.up_to_date(log, each) for each in (one, other)]
-    await pauses.settle(log, one, guards[0], [one.at("f1", 1)], [(QUEUE, received())])
+    await pauses.settle(log, one, guards[0], {one.at("f1", 1): (QUEUE, received())})
     with pytest.raises(Conflict):
-        await pauses.settle(log, other, guards[1], [other.at("f1", 1)], [(QUEUE, received())])
+        await pauses.settle(log, other, guards[1], {other.at("f1", 1): (QUEUE, received())})
     await pauses.up_to_date(log, other)
     assert other.at("f1", 1) is None
     assert await log.counts(streams.TRIGGERS, QUEUE) == {QUEUE: 1}
@@ -60,7 +60,7 @@ async def test_a_pause_that_ends_while_it_is_stored_again_stays_ended(log, index
     old, retention, scheduler = await log.end(streams.RUNS), index("queue"), index("scheduler")
     await pauses.up_to_date(log, retention)
     guard = await pauses.up_to_date(log, scheduler)
-    await pauses.settle(log, scheduler, guard, [scheduler.at("f1", 1)])
+    await pauses.settle(log, scheduler, guard, {scheduler.at("f1", 1): None})
     await pauses.restate(log, retention, records)
     await log.purge(streams.RUNS, old + 1)
     await log.purge(streams.TRIGGERS, await log.end(streams.TRIGGERS))
@@ -98,7 +98,7 @@ async def test_an_index_of_another_log_is_emptied_and_no_one_settles_from_it(log
     await pauses.up_to_date(log, started := index("shared"))
     assert started.at("f1", 1) is None
     with pytest.raises(Conflict):
-        await pauses.settle(log, running, guard, [stale])
+        await pauses.settle(log, running, guard, {stale: None})
 
 
 async def test_a_damaged_index_is_built_anew(log, index, tmp_path):
@@ -111,3 +111,20 @@ async def test_a_damaged_index_is_built_anew(log, index, tmp_path):
         await first.catch_up()
     await first.catch_up()
     assert first.at("f1", 1)
+
+
+async def test_a_restore_takes_back_the_wakes_of_pauses_that_its_run_stream_lacks(log, index):
+    for seq in (1, 2):
+        await pause(log, seq)
+    guard = await pauses.up_to_date(log, live := index("live"))
+    woken = {live.at("f1", seq): (QUEUE, received(f"t{seq}")) for seq in (1, 2)}
+    await pauses.settle(log, live, guard, woken)
+    # The run stream was saved before the second trigger paused.
+    await log.delete(streams.RUNS, live.at("f1", 2).record)
+    await pauses.undo_unknown(log, index("restored"))
+    assert [
+        entry.decode().trigger_id for entry in await log.read(streams.TRIGGERS, QUEUE, 0, 9)
+    ] == ["t1"]
+    await pause(log, 2)
+    await pauses.up_to_date(log, later := index("later"))
+    assert [one.seq for one in later.in_step("f1", "p")] == [2]

@@ -55,3 +55,8 @@ def not_json(ctx):
 def measure(ctx):
     paid = ctx.results["paid"]
     note(ctx, "sizes", own=len(ctx.trigger.body), paid=paid and len(paid.body))
+
+
+def many_calls(ctx):
+    for number in range(2500):
+        ctx.once(f"{number:0100}", int)

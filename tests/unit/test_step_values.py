@@ -30,6 +30,11 @@ def wait_for(webhook="keyed", key="${trigger.id}", timeout="1d"):
     ("steps", "more", "fault"),
     [
         (f"{PYTHON}, {PYTHON}", "", 'steps[1].name: "a" is already taken'),
+        (
+            '{ python = "a:b" }, { python = "a:b" }, { name = "a:b #2", command = ["x"] }',
+            "",
+            "already taken",
+        ),
         ('{ name = " a", python = "shop:a" }', "", "no space at either end"),
         (f'{{ command = ["x", "${{steps.a}}"] }}, {PYTHON}', "", '"a" has not run by then'),
         (f'{PYTHON}, {{ command = ["x", "${{steps.b}}"] }}', "", 'no step with the name "b"'),

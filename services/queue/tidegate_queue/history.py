@@ -46,6 +46,10 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     for subject in (subjects.PAUSED, subjects.ALL_KEPT_JOURNALS):
         if oldest := await log.next(streams.RUNS, subject, 0):
             until = min(until, oldest.seq - 1)
+    if await log.next(streams.TRIGGERS, subjects.SETTLED, 0):
+        # The last of these says which settlements have been repeated.
+        repeated = await log.last(streams.RUNS, subjects.PAUSES_ENDED)
+        until = min(until, repeated.seq - 1) if repeated else until
     month = max(await log.counts(streams.RUNS, subjects.usage("*")), default=None)
     if month and (counter := await log.last(streams.RUNS, month)):
         needed.append((month, counter.expect(RunCounted), counter.seq))

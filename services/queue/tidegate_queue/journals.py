@@ -6,21 +6,20 @@ What is still needed is stored again first, so that one purge takes all before.
 import contextlib
 from collections.abc import Callable
 from datetime import datetime
+from itertools import chain, repeat
 
 from tidegate.basics import ranges
-from tidegate.basics.units import MIB
-from tidegate.model import subjects
+from tidegate.model import journal_events, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import StepsJournalled, TriggerParked, TriggerPaused
 from tidegate.model.subjects import Lane
 from tidegate.store import journals, lanes, parking, pauses, streams
+from tidegate.store.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.store.errors import CannotRead, Conflict, NotDone
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
 from tidegate_queue import payloads
-
-_RESTATED_AT_ONCE, _BYTES_AT_ONCE = 250, 4 * MIB
 
 
 async def run_once(log: Log, live: LiveCatalog, paused: OpenPauses, now: datetime) -> None:
@@ -58,7 +57,7 @@ async def _restate_pauses(log: Log, paused: OpenPauses, old: int) -> None:
         if entry := await log.at(streams.RUNS, seq):
             records.append(entry.expect(TriggerPaused))
             size += len(entry.data)
-        if len(records) == _RESTATED_AT_ONCE or size >= _BYTES_AT_ONCE:
+        if len(records) == MOST_MESSAGES or size >= MOST_BYTES:
             await pauses.restate(log, paused, records)
             records, size = [], 0
     await pauses.restate(log, paused, records)
@@ -92,5 +91,6 @@ async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
     for (flow_id, seq), queue in needed.items():
         subject = subjects.kept_journal(flow_id, seq)
         if last := await log.last(streams.RUNS, subject):
-            whole = StepsJournalled(queue, {seq: await journals.load(log, flow_id, seq)})
-            await log.append(subject, whole, after=last.seq)
+            parts = journal_events.of(queue, {seq: await journals.load(log, flow_id, seq)})
+            guards = chain([last.seq], repeat(None))
+            await log.append_together(*zip(repeat(subject), parts, guards))

@@ -34,13 +34,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
 
 
 async def _retention(
-    paused: OpenPauses, strays: StrayObjects, log: Log, live: LiveCatalog, now: datetime
+    paused: OpenPauses, strays: list[StrayObjects], log: Log, live: LiveCatalog, now: datetime
 ) -> None:
     # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await journals.run_once(log, live, paused, now)
     await history.run_once(log, live, now)
-    await strays.run_once(log, live, now)
+    for bucket in strays:
+        await bucket.run_once(log, live, now)
 
 
 async def _keep_dedupe_window(log: Log, live: LiveCatalog) -> None:
@@ -80,7 +81,8 @@ def set_up(service: Service) -> None:
         service.when_ready(partial(job, log, live))
     service.when_ready(live.save_forever)
     paused = OpenPauses(log, service.settings.folder("pauses"))
-    retention, idle = partial(_retention, paused, StrayObjects(paused)), idle_webhooks.run_once
+    strays = [StrayObjects(bucket, paused) for bucket in streams.BODY_BUCKETS]
+    retention, idle = partial(_retention, paused, strays), idle_webhooks.run_once
     keep_applying = partial(_keep_applying, log, live)
     service.when_ready(partial(keep_applying, retention, "payload_retention", "history_retention"))
     service.when_ready(partial(keep_applying, idle, "unattached", "inactive", "delete_after"))

@@ -59,7 +59,7 @@ async def _delete(
     unrecorded = (write_offs.of(*one) for one in found.items() if ranges.cover(discarded, one[0]))
     await write_offs.record(log, queue, chain(*unrecorded), Dropper())
     await log.append(subjects.RETENTION, PayloadsExpired({}, seqs := list(found)))
-    for name in {trigger.object for trigger in found.values() if trigger.object} - parked:
+    for name in {name for trigger in found.values() for name in trigger.objects} - parked:
         await Objects(log).drop(name)
     for start in range(0, len(seqs), _DELETES_AT_ONCE):
         some = seqs[start : start + _DELETES_AT_ONCE]

@@ -38,9 +38,10 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     held = await parking.objects(log, catalog)
     if await live.catch_up() is not catalog:
         return
-    bucket = streams.bucket_stream(streams.PAYLOAD_BUCKET)
-    first_object = max((await log.info(bucket)).state.first_seq, 1)
-    old_objects = await log.last_before(bucket, before) >= first_object
+    old_objects = False
+    for bucket in map(streams.bucket_stream, streams.BODY_BUCKETS):
+        first_object = max((await log.info(bucket)).state.first_seq, 1)
+        old_objects |= await log.last_before(bucket, before) >= first_object
     objects: list[str] = []
     for subject, floor in floors.items():
         objects += await _write_off(log, catalog, subject, floor, old_objects)
@@ -131,8 +132,7 @@ async def _write_off(
             outcome = outcomes.of_skipped_tick(entry.seq, event)
             unrecorded.append(WriteOff("schedule", None, outcome))
         elif isinstance(event, events.TriggerEvent) and not moved:
-            if event.object:
-                objects.append(event.object)
+            objects += event.objects
             if ranges.cover(discarded, entry.seq):
                 unrecorded += write_offs.of(entry.seq, event)
     await write_offs.record(log, queue, unrecorded, Dropper())
@@ -154,6 +154,6 @@ async def _purge_unparked(log: Log) -> None:
         last = await log.last(streams.RUNS, subject)
         if last is None or isinstance(last.decode(), events.TriggerParked):
             continue
-        if copy.trigger.object:
-            await Objects(log).drop(copy.trigger.object)
+        for name in copy.trigger.objects:
+            await Objects(log).drop(name)
         await log.purge(streams.RUNS, last.seq - 1, subject)

@@ -15,9 +15,6 @@ from tidegate_queue import payloads
 
 # An object is stored before its event, which must have time to follow however short retention is.
 _GRACE = timedelta(hours=1)
-_BUCKET = streams.bucket_stream(streams.PAYLOAD_BUCKET)
-_DESCRIPTIONS = f"$O.{streams.PAYLOAD_BUCKET}.M.>"
-_CHUNKS = f"$O.{streams.PAYLOAD_BUCKET}.C"
 
 
 class _Description(msgspec.Struct):
@@ -29,23 +26,25 @@ _description = msgspec.json.Decoder(_Description)
 
 
 class StrayObjects:
-    def __init__(self, paused: OpenPauses) -> None:
+    def __init__(self, bucket: str, paused: OpenPauses) -> None:
+        self._bucket = bucket
         self._paused = paused
         # An object that a trigger names is purged with that trigger, so each is checked only once.
         self._checked = 0
 
     async def run_once(self, log: Log, live: LiveCatalog, now: datetime) -> None:
-        old = await log.last_before(_BUCKET, min(payloads.cutoff(live.current, now), now - _GRACE))
+        stream = streams.bucket_stream(self._bucket)
+        old = await log.last_before(stream, min(payloads.cutoff(live.current, now), now - _GRACE))
         if old <= self._checked:
             return
         names = set()
-        async for entry in log.read_all(_BUCKET, _DESCRIPTIONS, self._checked):
+        async for entry in log.read_all(stream, f"$O.{self._bucket}.M.>", self._checked):
             if entry.seq > old:
                 break
             names.add(_description.decode(entry.data).name)
         for name in await _unreferenced(log, live, self._paused, names) if names else ():
             await Objects(log).drop(name)
-        await _drop_unfinished(log, old)
+        await _drop_unfinished(log, self._bucket, old)
         self._checked = old
 
 
@@ -59,8 +58,8 @@ async def _unreferenced(
     # A parked trigger has mostly left its queue, and looking for it there would read them all.
     left = names - await outside_queues()
     async for entry in log.read_all(streams.TRIGGERS, ">"):
-        if isinstance(event := entry.decode_without_body(), TriggerEvent) and event.object:
-            left.discard(event.object)
+        if isinstance(event := entry.decode_without_body(), TriggerEvent):
+            left.difference_update(event.objects)
         elif isinstance(event, Unreadable):
             left = {name for name in left if name.encode() not in entry.data}
         if not left:
@@ -69,13 +68,18 @@ async def _unreferenced(
     return left - await outside_queues()
 
 
-async def _drop_unfinished(log: Log, old: int) -> None:
+async def _drop_unfinished(log: Log, bucket: str, old: int) -> None:
     """Purges uploads that broke off, which have left chunks but no description."""
-    uploads = set(await log.counts(_BUCKET, f"{_CHUNKS}.>"))
-    if len(uploads) <= len(await log.counts(_BUCKET, _DESCRIPTIONS)):
+    stream, descriptions, chunks = (
+        streams.bucket_stream(bucket),
+        f"$O.{bucket}.M.>",
+        f"$O.{bucket}.C",
+    )
+    uploads = set(await log.counts(stream, f"{chunks}.>"))
+    if len(uploads) <= len(await log.counts(stream, descriptions)):
         return
-    async for entry in log.read_all(_BUCKET, _DESCRIPTIONS):
-        uploads.discard(f"{_CHUNKS}.{_description.decode(entry.data).nuid}")
+    async for entry in log.read_all(stream, descriptions):
+        uploads.discard(f"{chunks}.{_description.decode(entry.data).nuid}")
     for subject in uploads:
-        if (last := await log.last(_BUCKET, subject)) and last.seq <= old:
-            await log.purge(_BUCKET, last.seq, subject)
+        if (last := await log.last(stream, subject)) and last.seq <= old:
+            await log.purge(stream, last.seq, subject)

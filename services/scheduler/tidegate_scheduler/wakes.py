@@ -11,17 +11,19 @@ from msgspec.structs import asdict, replace
 
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import subjects
-from tidegate.model.catalog import Catalog
-from tidegate.model.events import AppliedFlow, TriggerEvent, TriggerPaused, TriggerWoken
+from tidegate.model.events import TriggerEvent, TriggerPaused, TriggerWoken
 from tidegate.model.outcomes import FLOW_REMOVED
 from tidegate.service.life_cycle import Service
 from tidegate.store import pauses, signals, streams
+from tidegate.store.batches import MOST_BYTES
 from tidegate.store.errors import again_on_conflict
+from tidegate.store.objects import Gone, Objects
 from tidegate.store.open_pauses import Open, OpenPauses
 from tidegate.store.troubles import persist
 
-_AT_ONCE, _READS_AT_ONCE, _BYTES_AT_ONCE = 250, 25, 4 * MIB
-_LARGEST_EVENT = MIB - 4 * KIB
+_AT_ONCE, _READS_AT_ONCE = 250, 25
+# This leaves room for an outcome, should the trigger be parked.
+_LARGEST_EVENT = MIB - 32 * KIB
 # Sleeps are short, because the wall clock can be set and a machine can be suspended.
 _LONGEST_SLEEP = 1.0
 # Under load this lets events share a read. The first after a lull does not wait.
@@ -107,13 +109,13 @@ class Wakes:
         for pause, trigger in found:
             if flow := catalog.flows_by_id.get(pause.flow_id):
                 woken[pause] = (
-                    _queue(catalog, flow, trigger),
+                    catalog.queue_for(flow, trigger),
                     replace(trigger, revision=catalog.revision),
                 )
             else:
                 orphans.setdefault(pause.flow_id, []).append(pause.seq)
         if woken:
-            await pauses.settle(log, self._open, guard, woken, list(woken.values()))
+            await pauses.settle(log, self._open, guard, woken)
             await signals.wake(log, *{queue for queue, _ in woken.values()})
             await pauses.up_to_date(log, self._open)
         for flow_id, seqs in orphans.items():
@@ -126,10 +128,10 @@ class Wakes:
             for pause, read in zip(
                 some, await asyncio.gather(*map(self._woken, some)), strict=True
             ):
-                if read and size < _BYTES_AT_ONCE:
+                if read and size < MOST_BYTES:
                     found.append((pause, read[0]))
                     size += read[1]
-            if size >= _BYTES_AT_ONCE:
+            if size >= MOST_BYTES:
                 break
         return found
 
@@ -148,14 +150,13 @@ class Wakes:
             if not (stored and isinstance(event := stored.decode(), TriggerEvent)):
                 self._open.forget_delivery(pause)
                 return None
-            delivery, size = event.as_received(), size + len(stored.data)
+            try:
+                delivery = await Objects(self._log).with_own_body(event.as_received())
+            except Gone:
+                self._open.forget_delivery(pause)
+                return None
+            size += len(stored.data)
             if size > _LARGEST_EVENT:
                 delivery = replace(delivery, body=b"", headers=[], query="")
             trigger = replace(trigger, past=replace(record.trigger.past, delivery=delivery))
         return replace(trigger, woken_at=datetime.now(UTC)), size
-
-
-def _queue(catalog: Catalog, flow: AppliedFlow, trigger: TriggerWoken) -> str:
-    if (webhook := catalog.webhook_of(flow)) and webhook.name == trigger.webhook:
-        return subjects.webhook_queue(webhook.id, trigger.key % webhook.definition.lanes)
-    return (subjects.manual_queue if trigger.kind == "manual" else subjects.call_queue)(flow.id)

@@ -162,6 +162,12 @@ class Catalog:
         fed = [subjects.webhook_queue(webhook.id, lane.number)] if webhook else []
         return fed if lane.number else fed + own_queues(flow)
 
+    def queue_for(self, flow: AppliedFlow, trigger: events.TriggerEvent) -> str:
+        """Returns the queue by which a trigger that was stored before gets to the flow again."""
+        if (webhook := self.webhook_of(flow)) and webhook.name == trigger.webhook:
+            return subjects.webhook_queue(webhook.id, trigger.key % webhook.definition.lanes)
+        return (subjects.manual_queue if trigger.kind == "manual" else subjects.call_queue)(flow.id)
+
     def readers(self, queue: str) -> list[tuple[AppliedFlow, Lane]]:
         owner = subjects.queue_owner(queue)
         if webhook := self.webhooks_by_id.get(owner):

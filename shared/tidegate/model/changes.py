@@ -45,6 +45,8 @@ class QueueState(NamedTuple):
     ahead: Mapping[str, Places] = MappingProxyType({})
     # Triggers are paused in these steps that the change removes. Each is a flow and a pause's name.
     paused: Collection[tuple[str, str]] = ()
+    # These triggers have been woken for a flow that leaves, and are of no use to its successor.
+    woken: Sequence[Discard] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -115,7 +117,7 @@ def decide(
     # In one lane a new key misplaces nothing. It only loses the order between old and new triggers.
     rekeyed = {n for n in shuffled if catalog.webhooks[n].lanes == wanted.webhooks[n].lanes == 1}
     kept = rekeyed if force and not discard_waiting else set()
-    discards = _discards(catalog, wanted, state, gone, shuffled - kept)
+    discards = [*_discards(catalog, wanted, state, gone, shuffled - kept), *state.woken]
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
@@ -305,9 +307,6 @@ def _waits_for_a_successor(
 ) -> bool:
     """Tells whether the triggers that the webhook's flows leave are kept for its next flow."""
     if _keeps_a_flow(catalog, webhook, gone):
-        return False
-    # A trigger that was woken from a pause is of use only to its own flow.
-    if any(flow.definition.pauses for flow in catalog.attached(webhook)):
         return False
     fed = (flow.webhook for flow in wanted.flows.values())
     return (

@@ -186,6 +186,12 @@ class TriggerEvent(Event, frozen=True):
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
 
+    @property
+    def objects(self) -> list[str]:
+        """Names the large bodies that are purged with this trigger."""
+        delivery = self.past.delivery if self.past else None
+        return list(filter(None, (self.object, delivery.object if delivery else None)))
+
     def as_received(self) -> "TriggerReceived":
         fields = {name: getattr(self, name) for name in TriggerEvent.__struct_fields__}
         return TriggerReceived(**fields)

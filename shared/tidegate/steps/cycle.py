@@ -114,6 +114,9 @@ class Cycle:
                 self._pass_over()
             return is_behind
         entry, result = found
+        if entry.passed_over:
+            self._pass_over()
+            return True
         self._restore(entry)
         if known.identity == resumed.pause:
             result = resumed.delivery
@@ -161,9 +164,16 @@ class Cycle:
         context = self._context
         try:
             facts = {"variables": before.changed(context.variables)} if before else {}
-            self._journal.note(known.identity, result, calls, warned=context.warned, **facts)
+            self._journal.note(
+                known.identity,
+                result,
+                calls,
+                whole=known.only_reads,
+                warned=context.warned,
+                **facts,
+            )
         except NotKept as error:
-            if not known.step.python:
+            if not (known.step.python or known.only_reads):
                 raise BadInput(error.about("its result")) from None
             context.log(f"A later attempt would run this step again: {error.about('its result')}")
 
@@ -175,13 +185,14 @@ class Cycle:
         try:
             for number, result in enumerate([*context.results, None], 1):
                 what = f"the result of {self._named(number)}"
-                journal.put(self._outline.identities[number - 1], result, committed=True)
+                identity, skipped = self._outline.identities[number - 1], number in self.passed_over
+                journal.put(identity, result, committed=True, passed_over=skipped)
             what, changed = (
                 "what the steps put into variables",
                 self._initial.changed(context.variables),
             )
             facts = {"variables": changed, "warned": context.warned, "runtimes": context.runtimes}
-            journal.put(AT_PAUSE, None, **facts)
+            journal.put(AT_PAUSE, None, whole=False, **facts)
         except NotKept as error:
             raise BadInput(f"cannot pause, because {error.about(what)}") from None
         yield Call(self._host.before_pause, is_step=True)

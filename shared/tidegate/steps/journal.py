@@ -74,13 +74,17 @@ class Journal:
         except ValueError:
             raise BadInput("its result in the journal held a secret that has changed") from None
 
-    def put(self, name: str, result: object, **facts: Any) -> tuple[Entry, bytes]:
-        """Changes only this copy of the journal. Raises NotKept."""
+    def put(
+        self, name: str, result: object, whole: bool = False, **facts: Any
+    ) -> tuple[Entry, bytes]:
+        """Changes only this copy of the journal. Raises NotKept, with `whole` also for a body."""
         entry, body = journal_entries.of(result)
         entry, before = replace(entry, **facts), self.entries.get(name)
         others = self._size - (_weight((name, before)) if before else 0)
         data = journal_entries.pack(entry, body, self._hidden) if len(body) <= MAX_RESULT else b""
         if body and (not data or others + _weight((name, data)) > MAX_JOURNAL - _RESERVE):
+            if whole:
+                raise NotKept(f"is too large for the journal: {len(body):,} bytes")
             entry = replace(entry, bodiless=True)
             data = journal_entries.pack(entry, b"", self._hidden)
             self._log(f"A body of {len(body):,} bytes is too large for the journal to keep")

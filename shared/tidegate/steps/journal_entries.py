@@ -34,6 +34,7 @@ class Entry(Struct, omit_defaults=True):
     variables: Raw = _NOTHING
     # It counts even if its step is no longer journalled, because a pause has committed it.
     committed: bool = False
+    passed_over: bool = False
     warned: bool = False
     # The function given to `ctx.once` was async.
     awaited: bool = False

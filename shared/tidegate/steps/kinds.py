@@ -1,12 +1,14 @@
 """Runs one step of a project file, by its kind."""
 
 from collections.abc import Callable, Container
-from copy import deepcopy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tidegate.context import Context
+from tidegate.project.definitions import Step
 from tidegate.steps import command_step, flow_step, respond_step
+from tidegate.steps.errors import BadInput
 from tidegate.steps.flow_step import StartChild
+from tidegate.steps.json_values import MAX_DEPTH
 from tidegate.steps.outline import Known
 from tidegate.steps.scope import Scope
 
@@ -24,9 +26,7 @@ class Kinds(NamedTuple):
         """Returns the step's result, or an awaitable for it. Only a Python step can block."""
         step = known.step
         if step.python:
-            # The function gets copies, or it could change what later steps read from the trigger.
-            args = deepcopy(scope.fill_json(step.args)) if step.args else {}
-            return self.load(step.python)(context, **args)
+            return self.load(step.python)(context, **(_args(step, scope) if step.args else {}))
         if step.flow:
             return flow_step.run(step, context, scope, self.start_child)
         if step.respond:
@@ -40,3 +40,16 @@ class Kinds(NamedTuple):
                 step.http, f"{first_id}-{context.flow}-{known.digest}", context, scope
             )
         return command_step.run(step.command or [], context, scope, self.write)
+
+
+def _args(step: Step, scope: Scope) -> dict[str, Any]:
+    """Gives copies of tables and lists, or the function could change what later steps read."""
+
+    def copy(value: Any, room: int) -> Any:
+        if room == 0:
+            raise BadInput(f"args are nested more than {MAX_DEPTH} deep")
+        if type(value) is dict:
+            return {key: copy(item, room - 1) for key, item in value.items()}
+        return [copy(item, room - 1) for item in value] if type(value) is list else value
+
+    return dict(copy(scope.fill_json(step.args), MAX_DEPTH))

@@ -13,6 +13,11 @@ class Known(NamedTuple):
     digest: str
     journalled: bool
 
+    @property
+    def only_reads(self) -> bool:
+        """Such a step is better repeated than recalled without its reply's body."""
+        return _is_read(self.step) and not self.step.once
+
 
 class Outline:
     def __init__(self, flow: Flow) -> None:
@@ -33,5 +38,8 @@ def _digest(identity: str) -> str:
 def _is_journalled(step: Step, flow: Flow) -> bool:
     if step.once is not None:
         return step.once
-    changes = step.http is not None and step.http.method.upper() not in ("GET", "HEAD")
-    return flow.auto_commit or changes or step.flow is not None
+    return flow.auto_commit or bool(step.flow or (step.http and not _is_read(step)))
+
+
+def _is_read(step: Step) -> bool:
+    return step.http is not None and step.http.method.upper() in ("GET", "HEAD")

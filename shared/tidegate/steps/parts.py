@@ -41,7 +41,8 @@ class Parts:
             if part in value:
                 return value[part]
             known = [name for name in value if isinstance(name, str)]
-            hint = suggest(part, known) or f"; there is {', '.join(known[:_NAMED]) or 'nothing'}"
+            beside = f", only {', '.join(known[:_NAMED])}" if known else " in an empty table"
+            hint = suggest(part, known) or beside
             raise Missing(f'there is no "{part}"{hint}')
         elif isinstance(value, list | tuple) and part.isdecimal():
             if int(part) < len(value):
@@ -56,8 +57,12 @@ class Parts:
                 raise Missing("the body is empty")
             try:
                 self._parsed[id(source)] = source.json(parse_float=encoding.number)
-            except (ValueError, ArithmeticError, RecursionError) as error:
+            except ValueError as error:
                 raise ValueError(f"the body is not JSON ({error})") from None
+            except (ArithmeticError, RecursionError):
+                raise ValueError(
+                    "the body has too large a number, or is nested too deeply"
+                ) from None
         return self._parsed[id(source)]
 
     def _plain(self, value: Any) -> Any:

@@ -31,6 +31,8 @@ def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWant
         raise BadInput(str(error)) from None
     if wait_for is None:
         return PauseWanted(Pause(known.identity, until))
+    if isinstance(scope.fill_json(wait_for.key), dict | list):
+        raise BadInput(f"the key {wait_for.key} is a table or list, and must be text or a number")
     if not (key := scope.fill(wait_for.key)):
         raise BadInput(f"the key {wait_for.key} is empty, so no delivery could match it")
     trigger, since = context.trigger, None

@@ -10,7 +10,7 @@ from tidegate.basics.errors import Fault, Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.changes import Change, QueueState
-from tidegate.model.events import AppliedFlow, DefinitionsChanged, Places
+from tidegate.model.events import AppliedFlow, DefinitionsChanged, Discard, Places
 from tidegate.model.merge import Merged, merge
 from tidegate.model.subjects import Lane
 from tidegate.project import checks, templates, tokens
@@ -20,7 +20,7 @@ from tidegate.store import lanes, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
-from tidegate.store.waiting import delayed, first_within
+from tidegate.store.waiting import delayed, first_within, woken_for
 
 _READS_AT_ONCE = 64
 _PAUSE_REMOVED = "an apply removed the step in which it was paused"
@@ -106,19 +106,24 @@ class Applier:
                 discard_waiting=discard_waiting,
                 objections=changes.foreign(catalog, file, wanted) if file else (),
             )
-            removed[:] = changes.removed_pauses(catalog, wanted)
+            if discard_waiting and not dry_run:
+                removed[:] = changes.removed_pauses(catalog, wanted)
+                # Were this left until afterwards, a crash would let these triggers go on.
+                await self._drop_paused(removed)
             made[:] = changes.compare(catalog.project, wanted)
             if file:
                 event = replace(event, by="file", filed=filed, file=unlike)
             return None if dry_run else event
 
         await self._catalog.change(decide)
-        # Without consent, a trigger that has paused just now is kept, and goes on from its journal.
-        for flow, step in removed if discard_waiting and not dry_run else ():
+        await self._drop_paused(removed)
+        return made
+
+    async def _drop_paused(self, steps: list[tuple[AppliedFlow, str]]) -> None:
+        for flow, step in steps:
             await self._paused.catch_up()
             stranded = [one.seq for one in self._paused.in_step(flow.id, step)]
             await pauses.discard(self._log, self._paused, flow.id, stranded, _PAUSE_REMOVED)
-        return made
 
     async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
         whole = changes.reordered(catalog, wanted)
@@ -131,6 +136,11 @@ class Applier:
         places: dict[str, Places] = {name: {} for name in flows}
         ahead: dict[str, Places] = {}
         running: set[str] = set()
+        woken: list[Discard] = []
+        has_woken = bool(flows) and bool(
+            await self._log.last(streams.TRIGGERS, subjects.SETTLED)
+            or await pauses.last_repeated(self._log)
+        )
         last_runtimes: dict[str, datetime] = {}
 
         async def look(flow: AppliedFlow, lane: Lane) -> None:
@@ -151,6 +161,10 @@ class Applier:
                     promised = subjects.queue_kind(queue) != "ticks"
                     if promised and await first_within(self._log, queue, left):
                         waiting.add((flow.name, queue))
+                        if has_woken and subjects.queue_kind(queue) == "webhook":
+                            table = ledger.keys.get(queue, {})
+                            read = catalog.read(flow, head.state, queue)
+                            woken.extend(await woken_for(self._log, flow, queue, left, read, table))
 
         await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
         for webhook in whole:
@@ -165,8 +179,9 @@ class Applier:
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
         if removed := changes.removed_pauses(catalog, wanted):
             await pauses.up_to_date(self._log, self._paused)
+            await self._paused.forget_purged()
         paused = [(f.name, step) for f, step in removed if self._paused.in_step(f.id, step, 1)]
-        return QueueState(end, waiting, places, running, last_runtimes, ahead, paused)
+        return QueueState(end, waiting, places, running, last_runtimes, ahead, paused, woken)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

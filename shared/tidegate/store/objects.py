@@ -12,6 +12,7 @@ from nats.js.api import ObjectInfo, ObjectMeta, ObjectMetaOptions
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
+from tidegate.basics.ids import short_id
 from tidegate.basics.units import KIB
 from tidegate.model.events import TriggerReceived
 from tidegate.store import streams
@@ -31,18 +32,24 @@ class Gone(Exception):
 
 
 class Objects:
-    def __init__(self, log: Log, bucket: str = streams.PAYLOAD_BUCKET) -> None:
+    def __init__(self, log: Log, bucket: str | None = None) -> None:
         self._log = log
         self._bucket = bucket
-        self._stream = streams.bucket_stream(bucket)
 
-    def _store(self) -> ObjectStore:
-        return ObjectStore(self._bucket, self._stream, self._log.client.jetstream(timeout=TIMEOUT))
+    def _place(self, name: str) -> tuple[str, str]:
+        """Returns the bucket and its stream. Only the name of a copy has a dot."""
+        bucket = self._bucket or (streams.COPY_BUCKET if "." in name else streams.PAYLOAD_BUCKET)
+        return bucket, streams.bucket_stream(bucket)
+
+    def _store(self, name: str) -> ObjectStore:
+        return ObjectStore(*self._place(name), self._log.client.jetstream(timeout=TIMEOUT))
 
     async def put(self, name: str, file: IO[bytes]) -> None:
         file.seek(0)
         meta = ObjectMeta(name=name, options=ObjectMetaOptions(max_chunk_size=_CHUNK))
-        upload = asyncio.create_task(self._store().put(name, cast(io.BufferedIOBase, file), meta))
+        upload = asyncio.create_task(
+            self._store(name).put(name, cast(io.BufferedIOBase, file), meta)
+        )
         upload.add_done_callback(lambda task: task.cancelled() or task.exception())
         # After a timeout nats-py waits as long again to clean up; the sender need not.
         position, stalled = -1, 0.0
@@ -63,17 +70,18 @@ class Objects:
         """Reads the chunks as plain messages: nats-py's get() hangs if they were purged."""
         if (info := await self._info(name)) is None:
             raise Gone
-        return self._chunks(f"$O.{self._bucket}.C.{info.nuid}", info.chunks or 0)
+        bucket, stream = self._place(name)
+        return self._chunks(stream, f"$O.{bucket}.C.{info.nuid}", info.chunks or 0)
 
     async def _info(self, name: str) -> ObjectInfo | None:
         with as_unavailable(), contextlib.suppress(NotFoundError):
-            return await self._store().get_info(name)
+            return await self._store(name).get_info(name)
         return None
 
-    async def _chunks(self, subject: str, left: int) -> AsyncIterator[bytes]:
+    async def _chunks(self, stream: str, subject: str, left: int) -> AsyncIterator[bytes]:
         after = 0
         while left:
-            entries = await self._log.read(self._stream, subject, after, _CHUNKS_PER_READ)
+            entries = await self._log.read(stream, subject, after, _CHUNKS_PER_READ)
             if not entries:
                 raise Gone
             for entry in entries:
@@ -84,10 +92,22 @@ class Objects:
         """Purges the object: nats-py's delete() leaves a marker, and fails on a full store."""
         if (info := await self._info(name)) is None:
             return
-        end = await self._log.end(self._stream)
+        bucket, stream = self._place(name)
+        end = await self._log.end(stream)
         key = base64.urlsafe_b64encode(name.encode()).decode()
-        await self._log.purge(self._stream, end, f"$O.{self._bucket}.C.{info.nuid}")
-        await self._log.purge(self._stream, end, f"$O.{self._bucket}.M.{key}")
+        await self._log.purge(stream, end, f"$O.{bucket}.C.{info.nuid}")
+        await self._log.purge(stream, end, f"$O.{bucket}.M.{key}")
+
+    async def copy(self, name: str, to: str) -> None:
+        await self.put(to, io.BytesIO(await self.get(name)))
+
+    async def with_own_body(self, delivery: TriggerReceived) -> TriggerReceived:
+        """Gives an awaited delivery a copy of its large body, which lasts as long as its waiter."""
+        if delivery.object is None:
+            return delivery
+        name = f"{delivery.trigger_id}.{short_id()}"
+        await self.copy(delivery.object, name)
+        return replace(delivery, object=name)
 
     async def attach(self, event: TriggerReceived, body: bytes) -> TriggerReceived:
         """Returns the trigger with this body. A large body is first stored as an object."""

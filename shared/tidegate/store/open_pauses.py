@@ -22,7 +22,7 @@ from tidegate.store.troubles import Holdup, Trouble
 _FORMAT = 1
 _BATCH = 500
 _TABLES = """
--- This changes when the file is emptied, which makes all that was read from it worthless.
+-- This changes when a part of the file is emptied, which makes all that was read from it worthless.
 CREATE TABLE IF NOT EXISTS edition (one INTEGER PRIMARY KEY, number INTEGER);
 INSERT OR IGNORE INTO edition VALUES (1, random());
 -- Each subject has been read up to `seq`, whose event had this checksum.
@@ -47,6 +47,11 @@ _FIRST_DELIVERY = (
 _MATCH = (
     f"UPDATE pauses SET delivery = {_FIRST_DELIVERY},"
     f" due = CASE WHEN {_FIRST_DELIVERY} IS NULL THEN until ELSE 0 END WHERE source = ? AND key = ?"
+)
+_FORGET_PAUSES = ("DELETE FROM pauses", "DELETE FROM last_end")
+_FORGET_DELIVERIES = (
+    "DELETE FROM deliveries WHERE source = ?",
+    "UPDATE pauses SET delivery = NULL, due = until WHERE source = ? AND delivery NOT NULL",
 )
 _OPEN = "SELECT flow_id, seq, record, object, source, key, delivery FROM pauses"
 
@@ -132,20 +137,29 @@ class OpenPauses:
             spacing, more = spacing_of(after, entries), more or now < after
 
     async def check(self) -> None:
-        """Empties the file unless each event that it last read is still what the log has there."""
+        """Forgets what was read of a subject, unless the log still has the last event of that."""
         if self._checked:
             return
         for subject, seq, checksum in self._rows("SELECT * FROM positions"):
-            entry = await self._log.at(
-                streams.RUNS if subject == subjects.ALL_PAUSES else streams.TRIGGERS, seq
-            )
+            is_pauses = subject == subjects.ALL_PAUSES
+            entry = await self._log.at(streams.RUNS if is_pauses else streams.TRIGGERS, seq)
             if entry is None or zlib.crc32(entry.data) != checksum:
                 with self._changing() as db:
-                    for table in ("positions", "last_end", "pauses", "deliveries"):
-                        db.execute(f"DELETE FROM {table}")
+                    db.execute("DELETE FROM positions WHERE subject = ?", (subject,))
                     db.execute("UPDATE edition SET number = random()")
-                break
+                    source = () if is_pauses else (subjects.queue_owner(subject),)
+                    for statement in _FORGET_PAUSES if is_pauses else _FORGET_DELIVERIES:
+                        db.execute(statement, source)
         self._checked = True
+
+    async def forget_purged(self) -> None:
+        """A process that seldom looks can miss the end of a pause, if that is purged meanwhile."""
+        end, first = (
+            await self._log.end(streams.RUNS),
+            await self._log.next(streams.RUNS, subjects.PAUSED, 0),
+        )
+        await self.catch_up()
+        self._rows("DELETE FROM pauses WHERE record < ?", first.seq if first else end + 1)
 
     def forget(self, pause: Open) -> None:
         """Call it for a pause whose record is gone from the log."""

@@ -24,8 +24,8 @@ async def parked(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:
 
 async def objects(log: Log, catalog: Catalog) -> set[str]:
     """Returns the names of the parked triggers' large bodies."""
-    names = [entry.expect(TriggerParked).trigger.object async for entry in parked(log, catalog)]
-    return set(filter(None, names))
+    copies = parked(log, catalog)
+    return {name async for entry in copies for name in entry.expect(TriggerParked).trigger.objects}
 
 
 async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, TriggerParked] | None:

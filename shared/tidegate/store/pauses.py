@@ -5,8 +5,9 @@ under one guard, and each PausesSettled is then repeated in the run stream, whic
 Whoever wants to settle more first repeats what a crash has left out.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -70,18 +71,20 @@ async def settle(
     log: Log,
     pauses: OpenPauses,
     guard: Guard,
-    ending: Iterable[Open],
-    woken: Sequence[tuple[str, Event]] = (),
+    ending: Mapping[Open, tuple[str, Event] | None],
     reason: str | None = None,
 ) -> None:
-    """Raises Conflict if other pauses have been settled since `up_to_date` gave the guard."""
+    """Each pause has its queue and its woken trigger, or else there is a reason to drop them all.
+
+    Raises Conflict if other pauses have been settled since `up_to_date` gave the guard.
+    """
     _check(pauses, guard.edition)
-    settled = PausesSettled({}, datetime.now(UTC), reason)
-    for pause in ending:
+    settled, woken = PausesSettled({}, datetime.now(UTC), reason), []
+    # The triggers follow in the order in which the event names them.
+    for pause in sorted(ending, key=attrgetter("flow_id")):
         settled.pauses.setdefault(pause.flow_id, []).append(pause.seq)
-    await log.append_together(
-        (subjects.SETTLED, settled, guard.after), *((*w, None) for w in woken)
-    )
+        woken += [(*append, None)] if (append := ending[pause]) else []
+    await log.append_together((subjects.SETTLED, settled, guard.after), *woken)
 
 
 async def discard(
@@ -93,7 +96,7 @@ async def discard(
     async def drop(some: Sequence[int]) -> list[Open]:
         guard = await up_to_date(log, pauses)
         if found := list(filter(None, (pauses.at(flow_id, seq) for seq in some))):
-            await settle(log, pauses, guard, found, reason=reason)
+            await settle(log, pauses, guard, dict.fromkeys(found), reason)
         return found
 
     for start in range(0, len(seqs), _DISCARDS_PER_EVENT):
@@ -115,3 +118,18 @@ async def restate(log: Log, pauses: OpenPauses, records: Sequence[TriggerPaused]
     if still:
         again = ((subjects.PAUSED, record, None) for record in still)
         await log.append_together((subjects.PAUSES_ENDED, nothing, guard), *again)
+
+
+async def undo_unknown(log: Log, pauses: OpenPauses) -> None:
+    """Deletes the triggers that were woken from pauses which a restored run stream does not have.
+
+    A backup saves that stream first. Such a trigger is unfinished in it, and will pause again.
+    """
+    await pauses.catch_up()
+    async for entry in log.read_all(streams.TRIGGERS, subjects.SETTLED, pauses.last_end[1]):
+        settled = entry.expect(PausesSettled)
+        named = ((flow_id, seq) for flow_id, seqs in settled.pauses.items() for seq in seqs)
+        for woken, pause in enumerate(() if settled.reason else named, entry.seq + 1):
+            if pauses.at(*pause) is None:
+                await log.delete(streams.TRIGGERS, woken)
+    await up_to_date(log, pauses)

@@ -24,6 +24,9 @@ HEARTBEATS = "TIDEGATE_HEARTBEATS"
 SHARED_VALUES = "TIDEGATE_METERS"
 PAYLOAD_BUCKET = "tidegate-payloads"
 DEFINITION_BUCKET = "tidegate-definitions"
+# A trigger that pauses has a copy of its large body here, which a full store must not refuse.
+COPY_BUCKET = "tidegate-copies"
+BODY_BUCKETS = (PAYLOAD_BUCKET, COPY_BUCKET)
 
 DEFAULT_MAX_STORE = 8 * GIB
 # This metadata key holds the log's id, so that nothing read from an earlier log is trusted.
@@ -37,7 +40,7 @@ def bucket_stream(bucket: str) -> str:
     return f"OBJ_{bucket}"
 
 
-_BUCKET_STREAMS = (bucket_stream(PAYLOAD_BUCKET), bucket_stream(DEFINITION_BUCKET))
+_BUCKET_STREAMS = map(bucket_stream, (*BODY_BUCKETS, DEFINITION_BUCKET))
 ALL = (DEFINITIONS, TRIGGERS, RUNS, HEARTBEATS, SHARED_VALUES, *_BUCKET_STREAMS)
 
 
@@ -89,6 +92,7 @@ def _configs(max_store: int) -> list[StreamConfig]:
         _events(RUNS, *of_runs, *of_triggers, subjects.RETENTION),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
+        _bucket(COPY_BUCKET),
         _latest_only(HEARTBEATS, subjects.heartbeat("*"), "1h"),
         _latest_only(SHARED_VALUES, subjects.shared_value("*", ">"), "2d"),
     ]

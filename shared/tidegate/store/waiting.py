@@ -1,14 +1,22 @@
 """Finds the triggers that still wait: in a queue, or delayed on a subject of their own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 
 from tidegate.basics import ranges
 from tidegate.basics.ranges import Range
-from tidegate.model import subjects
+from tidegate.model import keys, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.cloudevents import Unreadable
-from tidegate.model.events import AppliedFlow, LaneState, TriggerEvent, TriggerReceived
+from tidegate.model.events import (
+    AppliedFlow,
+    Discard,
+    LaneState,
+    TriggerEvent,
+    TriggerReceived,
+    TriggerWoken,
+    Unfinished,
+)
 from tidegate.store import streams
 from tidegate.store.log import Entry, Log
 
@@ -47,6 +55,24 @@ async def _first(log: Log, queue: str, after: int) -> Entry | None:
 def _is_trigger(entry: Entry) -> bool:
     """An unreadable event counts as a trigger, so that it is neither passed over nor purged."""
     return isinstance(entry.decode_without_body(), TriggerEvent | Unreadable)
+
+
+async def woken_for(
+    log: Log,
+    flow: AppliedFlow,
+    queue: str,
+    left: list[Range],
+    read: int,
+    table: Mapping[str, Unfinished],
+) -> list[Discard]:
+    """Returns a discard for each trigger that waits for this flow after a pause."""
+    found = []
+    async for entry in log.read_all(streams.TRIGGERS, queue, left[0][0]):
+        event, seq = entry.decode_without_body(), entry.seq
+        if isinstance(event, TriggerWoken) and event.is_for(flow.id) and ranges.cover(left, seq):
+            waits = seq > read or keys.is_unfinished(table, seq, keys.of(event))
+            found += [Discard(queue, seq - 1, seq, flow.name, flow.id)] if waits else []
+    return found
 
 
 async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:

@@ -16,6 +16,7 @@ from tidegate.client import Client
 SECRET, READER = "erp-secret-0123456789", "reader-token-0123456789"
 SOON = 'retry = { for = "1h", delay = "100ms", max_delay = "200ms" }'
 KEY = 'key = "json:id"'
+MANY_CALLS = "[" + '{ python = "shop:many_calls" }, ' * 5 + '{ command = ["false"] }]'
 
 
 def answer(request):
@@ -54,6 +55,7 @@ def toml(erp, first=""):
                 { python = "shop:charge_async" },
                 { python = "shop:fail_while", args.name = "commits" }, { python = "shop:mark" }]""",
         )
+        + flow("many", 'on_error = "park"', "auto_commit = true", steps=MANY_CALLS)
         + url_flow(
             "called", 'result = "${trigger.json.n}"', trigger='token = "t0ken-0123456789"'
         ).replace(", public = true", "")
@@ -181,6 +183,15 @@ def test_auto_commit_keeps_results_and_variables_and_says_what_it_cannot(stack):
     assert stack.journal("mark", id=order)[0]["variables"]["total"] == 42
     why = "A later attempt would run this step again: its result is not JSON: it is or holds a set"
     assert why in stack.messages(order)
+
+
+def test_a_journal_that_has_grown_and_shrunk_by_more_than_one_event_is_kept(stack):
+    order = stack.send("many", {})
+    assert stack.settled(order)["runs"][0]["parked"]
+    (replay,) = stack.post("triggers/replay", json={"ids": [order]})["items"][0]["triggerIds"]
+    assert [way for _, way in ways(stack.settled(replay)["attempts"][0])] == ["journal"] * 5 + [
+        "failed"
+    ]
 
 
 def test_a_status_poll_has_the_result_only_with_the_token(stack):

@@ -32,6 +32,8 @@ PROJECT = (
     + flow("naps", 'on_error = "park"', steps=NAP)
     + flow("both", steps=NAP)
     + '[flows.both_too]\nwebhook = "both"\nsteps = [{ python = "scripted:step" }]\n'
+    + flow("parent", 'on_error = "park"', steps='[{ flow = "child", wait = true }]')
+    + '[flows.child]\nsteps = [{ sleep = "1d" }]\n'
     + flow("sets", 'on_error = "park"', steps='[{ python = "shop:not_json" }, { sleep = "1s" }]')
 )
 
@@ -149,21 +151,37 @@ def test_what_cannot_pause_fails_by_name(stack, hook, time, error):
     assert stack.settled(stack.send(hook, {"for": time}))["lastError"].startswith(error)
 
 
+def test_a_step_that_waits_for_a_paused_flow_fails_when_that_is_discarded(stack):
+    parent = stack.send("parent", {})
+    (child,) = until(lambda: listed(stack, flow="child", status="SCHEDULED"))
+    stack.post("triggers/discard", json={"ids": [child]})
+    assert stack.settled(parent)["lastError"].endswith(f"trigger {child} was discarded")
+
+
 def test_an_apply_keeps_the_pause_by_name_and_removes_it_only_with_consent(project):
     def toml(steps):
         return PAYMENTS + flow("carts", webhook=KEY, steps=steps)
 
     stack = with_shop_steps(project(toml(cart()))).up()
-    first, second = (paused(stack, "carts", order=n) for n in (1, 2))
+    first, second, third = (paused(stack, "carts", order=n) for n in (1, 2, 3))
     stack.apply(toml(cart(before='{ python = "shop:mark" }, { sleep = "1d" },')))
     stack.send("payments", {"order": 1, "amount": 5})
     assert stack.settled(first)["status"] == "SUCCESS"
     assert did(stack, first) == ["set_total", "commit", "ship", "sizes"]
 
+    stack.post("flows/carts/deactivate")
+    stack.send("payments", {"order": 3})
+    until(lambda: stack.get(f"triggers/{third}")["status"] == "QUEUED")
     without = toml('[{ python = "shop:mark" }]')
     assert 'paused in the step "paid" of flow "carts"' in stack.apply(without, ok=False)
     stack.apply(without, "--discard-waiting")
     assert stack.settled(second)["reason"] == "an apply removed the step in which it was paused"
+
+    # The flow's successor gets the delivery that waits, but has no use for the woken trigger.
+    fresh, renamed = stack.send("carts", {}), without.replace("[flows.carts]", "[flows.baskets]")
+    assert "--discard-waiting" in stack.apply(renamed, ok=False)
+    stack.apply(renamed, "--discard-waiting")
+    assert [stack.settled(one)["status"] for one in (third, fresh)] == ["SKIPPED", "SUCCESS"]
 
 
 def test_pauses_and_journals_outlast_retention_a_crash_and_a_restore(project, tmp_path):
@@ -172,12 +190,16 @@ def test_pauses_and_journals_outlast_retention_a_crash_and_a_restore(project, tm
         '[policies]\npayload_retention = "1s"\nhistory_retention = "2s"\n'
         + PAYMENTS
         + flow("carts", webhook=KEY, steps=cart())
+        + flow("late", steps=cart())
         + flow("holds", webhook=KEY, steps=held)
     )
     stack = with_shop_steps(project(toml)).up()
     (stack.folder / "down").touch()
     stuck = stack.send("holds", {"order": 1})
     large = paused(stack, "carts", order=1, padding="x" * 200_000)
+    woken = paused(stack, "late", order=3)
+    stack.post("flows/late/deactivate")
+    stack.send("payments", {"order": 3, "amount": 1, "padding": "z" * 100_000})
     passing = stack.send("carts", {"order": 2, "for": "1ms"})
     until(lambda: stack.admin("GET", f"triggers/{passing}").status_code == 404)
     assert stack.get(f"triggers/{large}")["status"] == "SCHEDULED"
@@ -195,6 +217,8 @@ def test_pauses_and_journals_outlast_retention_a_crash_and_a_restore(project, tm
     assert stack.settled(large)["status"] == "SUCCESS"
     (sizes,) = stack.journal("sizes", id=large)
     assert sizes["own"] > 200_000 and sizes["paid"] > 300_000
+    stack.post("flows/late/activate")
+    assert until(lambda: stack.journal("sizes", id=woken))[0]["paid"] > 100_000
     (stack.folder / "down").unlink()
     stack.post(f"triggers/{stuck}/retry")
     until(lambda: stack.get(f"triggers/{stuck}")["status"] == "SUCCESS")

@@ -1,6 +1,7 @@
 """The queue service's policies: with a given clock, and end to end with short periods."""
 
 import asyncio
+import contextlib
 import io
 import shutil
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,7 @@ from tidegate.store.errors import Conflict, Unavailable
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.objects import Objects
+from tidegate.store.open_pauses import OpenPauses
 from tidegate_queue import history, payloads
 from tidegate_queue.stray_objects import StrayObjects
 
@@ -178,7 +180,16 @@ def uploads(url):
     return len(with_log(url, lambda log: log.counts(bucket, "$O.*.C.>")))
 
 
-def test_bodies_that_no_trigger_names_are_dropped_when_old(project, broker):
+class Strays:
+    def __init__(self, folder):
+        self.folder = folder
+
+    async def run_once(self, log, live, now):
+        with contextlib.closing(OpenPauses(log, self.folder)) as paused:
+            await StrayObjects(streams.PAYLOAD_BUCKET, paused).run_once(log, live, now)
+
+
+def test_bodies_that_no_trigger_names_are_dropped_when_old(project, broker, tmp_path):
     stack = project(flow("parks", 'on_error = "park"') + url_flow("later") + HOOK)
     stack.serve_all(broker, services=("gateway", "runner"))
     parked = stack.settled(stack.send("parks", content=b'{"do": "fail"}' + LARGE))["id"]
@@ -190,9 +201,9 @@ def test_bodies_that_no_trigger_names_are_dropped_when_old(project, broker):
         await log.store(f"$O.{streams.PAYLOAD_BUCKET}.C.broken_off", LARGE)
 
     with_log(broker.url, leak)
-    run_policies(broker.url, 29, payloads, StrayObjects())
+    run_policies(broker.url, 29, payloads, Strays(tmp_path))
     assert uploads(broker.url) == 5
-    run_policies(broker.url, 31, payloads, StrayObjects())
+    run_policies(broker.url, 31, payloads, Strays(tmp_path))
     assert uploads(broker.url) == 3
     for trigger in (parked, waiting, delayed):
         assert stack.admin("GET", f"triggers/{trigger}/payload").content.endswith(LARGE)

@@ -96,7 +96,10 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     delayed = stack.called("later", delayMinutes=5)
     failed, skipped = stack.send("stops", {"do": "fail"}), stack.send("picky", {"n": 2})
     stack.settled(failed), stack.settled(skipped)
-    stack.apply(PROJECT + flow("holds", 'on_error = "hold"'))
+    naps = '[{ sleep = "1ms" }, { python = "scripted:step" }, { command = ["sleep", "0.1"] }]'
+    napping = flow("naps", "auto_commit = true", 'result = "${trigger.id}"', steps=naps)
+    stack.apply(PROJECT + flow("holds", 'on_error = "hold"') + napping)
+    stack.settled(stack.send("naps", {}))
     held = stack.settled(stack.send("holds", {"do": "flaky", "times": 1}))["id"]
     stack.post(f"triggers/{held}/retry")
     stack.post("triggers/discard", json={"ids": [failed, delayed, stack.parked]})

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
-from tidegate.model import keys, subjects
+from tidegate.model import keys
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import Past, TriggerEvent, TriggerPaused, TriggerReceived
 from tidegate.project.selectors import Request
@@ -22,11 +22,17 @@ from tidegate_gateway.projection.selection import Chosen
 from tidegate_gateway.projection.triggers import Whereabouts
 
 
+async def trigger_at(log: Log, seq: int) -> TriggerReceived:
+    entry = await log.at(streams.TRIGGERS, seq)
+    if entry and isinstance(event := entry.decode(), TriggerEvent):
+        return event.as_received()
+    raise Gone
+
+
 async def stored_trigger(log: Log, where: Whereabouts) -> TriggerReceived:
     for seq in where.seqs:
-        entry = await log.at(streams.TRIGGERS, seq)
-        if entry and isinstance(event := entry.decode(), TriggerEvent):
-            return event.as_received()
+        with contextlib.suppress(Gone):
+            return await trigger_at(log, seq)
     for flow_id in where.parked_by:
         if parked := await parking.parked_copy(log, flow_id, where.id):
             return parked[1].trigger
@@ -44,24 +50,24 @@ async def _past(log: Log, flow_id: str, trigger_id: str) -> Past | None:
     seq = parked[1].outcome.seq
     past = parked[1].trigger.past or Past(trigger_id, seq)
     journal = past.journal | await journals.load(log, flow_id, seq)
-    return replace(past, journal={name: data for name, data in journal.items() if data})
+    delivery = past.delivery and await Objects(log).with_own_body(past.delivery)
+    return replace(
+        past, journal={name: data for name, data in journal.items() if data}, delivery=delivery
+    )
 
 
 def _targets(
     catalog: Catalog, pasts: dict[str, Past | None], old: TriggerReceived
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yields each queue that gets a copy, the flows that it reaches, and the copy's `only_for`."""
-    webhook = catalog.webhooks.get(old.webhook or "")
-    attached = {flow.id for flow in catalog.attached(webhook)} if webhook else set()
-    left = sorted(attached.intersection(pasts))
-    while webhook and left:
-        # Flows share a copy unless their journals differ.
-        fed = [flow for flow in left if pasts[flow] == pasts[left[0]]]
-        left = [flow for flow in left if flow not in fed]
-        lane = subjects.webhook_queue(webhook.id, old.key % webhook.definition.lanes)
-        yield lane, fed, fed if len(fed) < len(attached) else []
-    queue = subjects.manual_queue if old.kind == "manual" else subjects.call_queue
-    yield from ((queue(flow), [flow], []) for flow in pasts if flow not in attached)
+    flows = filter(None, map(catalog.flows_by_id.get, sorted(pasts)))
+    left = {flow.id: (catalog.queue_for(flow, old), pasts[flow.id]) for flow in flows}
+    while left:
+        # A webhook's flows share a copy unless their journals differ.
+        queue, _ = first = next(iter(left.values()))
+        fed = [flow_id for flow_id, target in left.items() if target == first]
+        left = {flow_id: target for flow_id, target in left.items() if flow_id not in fed}
+        yield queue, fed, fed if len(fed) < len(catalog.readers(queue)) else []
 
 
 def key_value(trigger: TriggerReceived, body: bytes, selector: str | None) -> str | None:
@@ -125,7 +131,7 @@ async def replay(
             raise
         except Duplicate as repeat:
             await objects.drop(fresh.trigger_id)
-            fresh = await stored_trigger(log, Whereabouts("", [repeat.seq]))
+            fresh = await trigger_at(log, repeat.seq)
         await signals.wake(log, queue)
         for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):
             await parking.end_parking(

@@ -5,8 +5,7 @@ import asyncio
 from tidegate.model import keys
 from tidegate.store.log import Log
 from tidegate.store.objects import Gone, Objects
-from tidegate_gateway.actions.replays import key_value, stored_trigger
-from tidegate_gateway.projection.triggers import Whereabouts
+from tidegate_gateway.actions.replays import key_value, trigger_at
 
 MAX_LENGTH = 1000
 _KEPT = 2 * keys.MAX_HELD
@@ -32,7 +31,7 @@ class KeyValues:
 
 async def _read(log: Log, seq: int, trigger_id: str, selector: str) -> str | None:
     try:
-        event = await stored_trigger(log, Whereabouts(trigger_id, [seq]))
+        event = await trigger_at(log, seq)
         if event.object is None:
             value = key_value(event, event.body, selector)
         else:

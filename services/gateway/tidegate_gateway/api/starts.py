@@ -23,11 +23,10 @@ from tidegate.project import overrides, variables
 from tidegate.project.selectors import Request
 from tidegate.replies import Started
 from tidegate.store.errors import Duplicate
-from tidegate_gateway.actions.replays import stored_trigger
+from tidegate_gateway.actions.replays import trigger_at
 from tidegate_gateway.api.backend import AnyRequest, Backend, named
 from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.http.incoming import Incoming
-from tidegate_gateway.projection.triggers import Whereabouts
 
 MAX_BODY = "256MiB"
 _KEPT_HEADERS = ("content-type", "traceparent", "tracestate")
@@ -99,7 +98,7 @@ async def start(
             try:
                 await intake.store(queue, event, body, key=key and claim.id)
             except Duplicate as repeat:
-                first = await stored_trigger(gateway.service.log, Whereabouts("", [repeat.seq]))
+                first = await trigger_at(gateway.service.log, repeat.seq)
                 return Started(first.trigger_id)
             return Started(event.trigger_id)
 

@@ -16,6 +16,7 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.events import (
     AppliedFlow,
     LaneEvent,
+    PausesEnded,
     RunEvent,
     RunFinished,
     RunProgressed,
@@ -44,6 +45,9 @@ class _Awaited:
         self.results: dict[str, asyncio.Future[ChildResult]] = {}
         self.seqs: dict[str, int] = {}
         self.running: dict[str, list[int]] = {}
+        # These have paused at these sequences. Ends of pauses have been read up to `ends_after`.
+        self.paused: dict[int, str] = {}
+        self.ends_after = 0
 
     def settle(self, trigger_id: str, result: ChildResult) -> None:
         if (future := self.results.get(trigger_id)) and not future.done():
@@ -104,6 +108,10 @@ class ChildFlows:
                 awaited.after = entry.seq
                 if isinstance(event := entry.decode(), LaneEvent):
                     _note(awaited, event)
+                    if awaited.paused and not awaited.ends_after:
+                        awaited.ends_after = entry.seq
+            if awaited.paused:
+                await self._note_ended_pauses(lane, awaited)
             _give_up(awaited, catalog, lane)
             if not all(result.done() for result in awaited.results.values()):
                 await self._log.wait(streams.RUNS, awaited.after, lane.subject)
@@ -111,6 +119,18 @@ class ChildFlows:
         while awaited.results:
             await persist(f'wait for the flow "{lane.flow}"', look_and_wait)
         del self._awaited[lane]
+
+    async def _note_ended_pauses(self, lane: Lane, awaited: _Awaited) -> None:
+        """A trigger that is discarded during its pause gets no outcome in its lane."""
+        async for entry in self._log.read_all(
+            streams.RUNS, subjects.PAUSES_ENDED, awaited.ends_after
+        ):
+            if isinstance(event := entry.decode(), PausesEnded):
+                for seq in event.pauses.get(lane.flow_id, ()):
+                    if (ended := awaited.paused.pop(seq, None)) and event.reason:
+                        awaited.settle(ended, _failed(ended, f"trigger {ended} was discarded"))
+            awaited.ends_after = entry.seq
+        awaited.ends_after = awaited.ends_after if awaited.paused else 0
 
 
 def _note(awaited: _Awaited, event: LaneEvent) -> None:
@@ -122,6 +142,8 @@ def _note(awaited: _Awaited, event: LaneEvent) -> None:
     for outcome in event.triggers if isinstance(event, RunFinished | RunProgressed) else ():
         if outcome.status in SUCCEEDED:
             awaited.settle(outcome.id, ChildResult(outcome.id, outcome.status))
+        elif outcome.pause and outcome.id in awaited.results:
+            awaited.paused[outcome.seq] = outcome.id
         elif outcome.status.final:
             cause = f": {outcome.error}" if outcome.error else ""
             ending = f"trigger {outcome.id} ended {outcome.status}{cause}"

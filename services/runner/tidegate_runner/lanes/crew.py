@@ -191,7 +191,7 @@ class Crew:
         # The output is stored first, so that a final status never shows without its whole log.
         if (self._printed or self._writing.locked()) and type(append.events[0]) is not RunStarted:
             await self._write_output()
-        await self._around.journals.all_kept()
+        await self._around.journals.all_kept(append.events[0].lane)
 
     async def after(self, append: orders.Append) -> None:
         owed = [(self._loans.get(one.run), one) for one in append.judged]

@@ -5,38 +5,32 @@ If it ends without success they go to a subject of the trigger's own, where its 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from tidegate.basics.units import KIB, MIB
-from tidegate.model import subjects
+from tidegate.model import journal_events, subjects
 from tidegate.model.events import Journal, StepsJournalled
 from tidegate.model.subjects import Lane
 from tidegate.store import journals
+from tidegate.store.batches import in_batches
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
 from tidegate_runner.engine.recorder import SHARING_SECONDS
 from tidegate_runner.pool.worker_process import WorkerProcess
-
-# In base64, this and one more whole journal fit an event.
-_BYTES_PER_EVENT = 128 * KIB
-_EVENTS_PER_BATCH, _BYTES_PER_BATCH = 500, 4 * MIB
-_Place = tuple[Lane, str]
-_Append = tuple[str, StepsJournalled]
 
 
 class Journals:
     def __init__(self, log: Log, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
         self._log = log
         self._spawn = spawn
-        self._new: dict[_Place, dict[int, Journal]] = {}
-        self._kept: list[_Append] = []
+        self._new: dict[tuple[Lane, str], dict[int, Journal]] = {}
+        self._kept: list[tuple[str, StepsJournalled]] = []
         self._workers: set[WorkerProcess] = set()
         self._writing = asyncio.Lock()
         self._is_due = False
-        # This counts the journals that have been handed to `keep` and are not stored yet.
-        self._owed = 0
+        # These lanes have handed a journal to `keep` that has yet to be written, or is being so.
+        self._owed, self._in_flight = set[Lane](), set[Lane]()
 
     def add(self, lane: Lane, queue: str, seq: int, entries: Journal) -> None:
         self._new.setdefault((lane, queue), {}).setdefault(seq, {}).update(entries)
@@ -54,18 +48,18 @@ class Journals:
         self._new.get((lane, queue), {}).pop(seq, None)
 
     def keep(self, lane: Lane, queue: str, seq: int, entries: Journal) -> None:
-        event = StepsJournalled(queue, {seq: entries})
-        self._kept.append((subjects.kept_journal(lane.flow_id, seq), event))
-        self._owed += 1
+        subject = subjects.kept_journal(lane.flow_id, seq)
+        self._kept += ((subject, event) for event in journal_events.of(queue, {seq: entries}))
+        self._owed.add(lane)
 
-    async def all_kept(self) -> None:
+    async def all_kept(self, lane: Lane) -> None:
         """A failure is recorded only after its journal, or a takeover would find neither."""
-        if self._owed:
+        if lane in self._owed or lane in self._in_flight:
             await self._write()
 
-    async def load(self, flow_id: str, seq: int) -> Journal:
-        await self.all_kept()
-        return await persist("read a journal", lambda: journals.load(self._log, flow_id, seq))
+    async def load(self, lane: Lane, seq: int) -> Journal:
+        await self.all_kept(lane)
+        return await persist("read a journal", lambda: journals.load(self._log, lane.flow_id, seq))
 
     async def _write_soon(self) -> None:
         await asyncio.sleep(SHARING_SECONDS)
@@ -79,39 +73,18 @@ class Journals:
     async def _write_all(self) -> None:
         async with self._writing:
             counts = {worker: worker.noted for worker in self._workers}
-            kept, events = len(self._kept), [*self._kept, *_in_events(self._new)]
+            events = self._kept
+            for (lane, queue), by_seq in self._new.items():
+                events += ((lane.journal, event) for event in journal_events.of(queue, by_seq))
+            self._in_flight, self._owed = self._owed, set()
             self._new, self._kept, self._workers = {}, [], set()
-            for batch in _in_batches(events):
-                await self._store(batch)
-            self._owed -= kept
+            for batch in in_batches(events, _size):
+                append = partial(self._log.append_together, *((*one, None) for one in batch))
+                await persist("store a journal", append, holds_triggers=True)
+            self._in_flight = set()
             for worker, count in counts.items():
                 worker.counts.stored = count
 
-    async def _store(self, events: list[_Append]) -> None:
-        append = partial(self._log.append_together, *((*one, None) for one in events))
-        await persist("store a journal", append, holds_triggers=True)
 
-
-def _size(entries: Journal) -> int:
-    return sum(len(name) + len(data) + 30 for name, data in entries.items())
-
-
-def _in_batches(events: list[_Append]) -> Iterator[list[_Append]]:
-    batch, size = list[_Append](), 0
-    for append in events:
-        batch.append(append)
-        size += sum(map(_size, append[1].journals.values()))
-        if size >= _BYTES_PER_BATCH or len(batch) == _EVENTS_PER_BATCH or append is events[-1]:
-            yield batch
-            batch, size = [], 0
-
-
-def _in_events(new: dict[_Place, dict[int, Journal]]) -> Iterator[_Append]:
-    for (lane, queue), by_seq in new.items():
-        part, size = dict[int, Journal](), 0
-        for left, (seq, entries) in enumerate(by_seq.items(), 1 - len(by_seq)):
-            part[seq] = entries
-            size += _size(entries)
-            if size >= _BYTES_PER_EVENT or not left:
-                yield lane.journal, StepsJournalled(queue, part)
-                part, size = {}, 0
+def _size(append: tuple[str, StepsJournalled]) -> int:
+    return sum(len(data) for journal in append[1].journals.values() for data in journal.values())

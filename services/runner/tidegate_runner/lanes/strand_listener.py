@@ -1,7 +1,6 @@
 """Follows one strand in its worker: answers what it asks, and reports how its cycles end."""
 
 import asyncio
-import io
 import signal
 import time
 from collections.abc import Callable, Coroutine
@@ -194,19 +193,17 @@ class StrandListener:
         if isinstance(question, ChildAsked):
             return ChildAnswered(self._number, await around.children.start(question.wanted))
         if isinstance(question, JournalWanted):
-            return Recalled(self._number, await around.journals.load(flow_id, seq))
+            return Recalled(self._number, await around.journals.load(self.loan.lane, seq))
         objects = Objects(around.log)
-        name = question.name if isinstance(question, PayloadWanted) else trigger.object or ""
         try:
-            body = await persist(
-                "read a large body", partial(objects.get, name), holds_triggers=True
-            )
+            if isinstance(question, PayloadWanted):
+                read = partial(objects.get, question.name)
+                return Payload(
+                    self._number, await persist("read a large body", read, holds_triggers=True)
+                )
+            name = protocol.paused_object(trigger, flow_id, seq)
+            copy = partial(objects.copy, trigger.object or "", name or "")
+            await persist("copy a large body for a pause", copy, holds_triggers=True)
         except Gone:
             return Payload(self._number, None)
-        if isinstance(question, PayloadWanted):
-            return Payload(self._number, body)
-        copy = partial(
-            objects.put, protocol.paused_object(trigger, flow_id, seq) or "", io.BytesIO(body)
-        )
-        await persist("store a large body for a pause", copy, holds_triggers=True)
         return Payload(self._number, b"")

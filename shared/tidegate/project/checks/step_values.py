@@ -14,7 +14,7 @@ _NAME = re.compile(r"[^\s\x00-\x1f]([^\x00-\x1f]{0,198}[^\s\x00-\x1f])?")
 
 def check_names(path: str, flow: Flow) -> Faults:
     named = [(f"{path}.steps[{index}].name", step.name) for index, step in enumerate(flow.steps)]
-    yield from check_unique(named)
+    yield from check_unique(zip((here for here, _ in named), flow.identities, strict=True))
     for here, name in named:
         if name is not None and not _NAME.fullmatch(name):
             yield Fault(here, "a step's name is 1 to 200 characters, with no space at either end")

@@ -41,7 +41,10 @@ class ReplyWithoutBody(Reply):
 
     @property
     def body(self) -> bytes:
-        raise BadInput("the reply's body was too large for the journal, so it cannot be read again")
+        raise BadInput(
+            "the reply's body was too large for the journal, so it cannot be read again; "
+            "`once = false` would repeat its step"
+        )
 
 
 def _charset(reply: Reply, default: str = "utf-8") -> str:
