@@ -18,7 +18,11 @@ from tidegate.steps import scripts
 
 def check(project: Project, folder: Path) -> list[Fault]:
     """Gives the faults that the code would have on any machine."""
-    return [*missing(project, folder), *_script_faults(project, folder, scripts.text_fault)]
+    return [
+        *missing(project, folder),
+        *_unfit_args(project, folder),
+        *_script_faults(project, folder, scripts.text_fault),
+    ]
 
 
 def warnings(project: Project, folder: Path) -> list[Fault]:
@@ -51,9 +55,7 @@ def _function_fault(target: str, folder: Path) -> str | None:
         return f'there is no module "{module}" in {folder}{suggest(module, beside)}'
     if top in sys.stdlib_module_names:
         return f'"{top}" is also a module of Python itself; rename your file'
-    base = folder.joinpath(*module.split("."))
-    source = next(filter(Path.is_file, (base / "__init__.py", base.with_suffix(".py"))), None)
-    if source is None:
+    if (source := _source(module, folder)) is None:
         return f'there is no module "{module}" in {folder}'
     try:
         names = set(_names(ast.parse(source.read_bytes(), source.name)))
@@ -62,6 +64,44 @@ def _function_fault(target: str, folder: Path) -> str | None:
     if names & {name, "*", "__getattr__", "globals"}:
         return None
     return f'{source.name} has no function "{name}"{suggest(name, names)}'
+
+
+def _source(module: str, folder: Path) -> Path | None:
+    base = folder.joinpath(*module.split("."))
+    return next(filter(Path.is_file, (base / "__init__.py", base.with_suffix(".py"))), None)
+
+
+def _unfit_args(project: Project, folder: Path) -> Iterator[Fault]:
+    parameters = cache(lambda target: _parameters(target, folder))
+    for name, flow in project.flows.items():
+        for index, step in enumerate(flow.steps):
+            if not (step.python and (found := parameters(step.python))):
+                continue
+            path, plain = f"flows.{name}.steps[{index}].args", [*found.posonlyargs, *found.args]
+            known = [one.arg for one in (*plain[1:], *found.kwonlyargs)]
+            needed = plain[1 : len(plain) - len(found.defaults)]
+            needed += (
+                a
+                for a, default in zip(found.kwonlyargs, found.kw_defaults, strict=True)
+                if not default
+            )
+            for given in () if found.kwarg else step.args.keys() - known:
+                yield Fault(path, f'{step.python} takes no "{given}"{suggest(given, known)}')
+            for lacking in (one.arg for one in needed if one.arg not in step.args):
+                yield Fault(path, f'{step.python} needs "{lacking}"')
+
+
+def _parameters(target: str, folder: Path) -> ast.arguments | None:
+    """Answers only for a plain function that nothing else in its file could replace or wrap."""
+    module, _, name = target.partition(":")
+    with contextlib.suppress(SyntaxError, ValueError, OSError):
+        source = _source(module, folder)
+        tree = ast.parse(source.read_bytes() if source else b"")
+        if sum(one in (name, "*", "globals") for one in _names(tree)) == 1:
+            for node in tree.body:
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
+                    return None if node.decorator_list else node.args
+    return None
 
 
 def _names(tree: ast.AST) -> Iterator[str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tests.harness.contexts import NOON, QUEUE, received
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes, subjects
+from tidegate.model.changes import WaitedIn
 from tidegate.model.events import Awaited, Pause, TriggerPaused
 from tidegate.store import pauses, streams
 from tidegate.store.errors import Conflict, NotDone
@@ -65,7 +66,7 @@ async def test_a_pause_that_ends_while_it_is_stored_again_stays_ended(log, index
     await log.purge(streams.RUNS, old + 1)
     await log.purge(streams.TRIGGERS, await log.end(streams.TRIGGERS))
     await pauses.up_to_date(log, fresh := index("fresh"))
-    assert [one.seq for one in fresh.in_step("f1", "p")] == [2]
+    assert fresh.within(WaitedIn("orders", "f1", "p")) == {"f1": [2]}
 
 
 @pytest.mark.parametrize("deliveries_first", [True, False])
@@ -127,4 +128,4 @@ async def test_a_restore_takes_back_the_wakes_of_pauses_that_its_run_stream_lack
     ] == ["t1"]
     await pause(log, 2)
     await pauses.up_to_date(log, later := index("later"))
-    assert [one.seq for one in later.in_step("f1", "p")] == [2]
+    assert later.within(WaitedIn("orders", "f1", "p")) == {"f1": [2]}

@@ -12,6 +12,7 @@ from tidegate.project import checks, conversion, wake_times
 from tidegate.project.definitions import Flow, Http, Project, Step
 from tidegate.steps.errors import BadInput
 from tidegate.steps.http import http_request
+from tidegate_cli import step_code
 
 HOOKS = """[variables]
 key = { type = "secret", env = "KEY" }
@@ -45,6 +46,9 @@ def wait_for(webhook="keyed", key="${trigger.id}", timeout="1d"):
         ('{ name = "a", command = ["x"] }', 'result = "${steps.a}"', "has no result"),
         (PYTHON, 'result = { k = "${key}" }', "result: cannot hold a secret"),
         ('{ python = "s:a", if = "${trigger.json.n} > 1" }', "", 'takes one "${...}"'),
+        ('{ python = "s:a", if = "${trigger.json.n == 5}" }', "", 'work "==" out in a Python step'),
+        ('{ python = "s:a", if = "${trigger.json.a or b}" }', "", "takes only a path"),
+        ('{ python = "s:a", if = "${a.json}" }', "", 'a path starts with "trigger."'),
         ('{ python = "s:a", unless = "${nothing}" }', "", 'no variable "nothing"'),
         ('{ python = "s:a", once = true }', "", "call ctx.once"),
         ('{ command = ["x"], args = { a = 1 } }', "", "go with a python step"),
@@ -150,3 +154,17 @@ def test_wake_times(text, hours):
 def test_a_wake_time_that_could_mean_several_things_is_refused(text):
     with pytest.raises(ValueError, match="neither a duration"):
         wake_times.parse(text, NOW, "UTC")
+
+
+def test_check_compares_args_with_the_function(tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "def mail(ctx, to, *, cc=None): pass\n@wraps\ndef wrapped(ctx, db): pass\n"
+    )
+    steps = [Step(python="shop:mail", args=args) for args in ({"too": 1}, {"to": 1, "cc": 2})]
+    faults = step_code.check(
+        Project(flows={"f": Flow([*steps, Step(python="shop:wrapped")])}), tmp_path
+    )
+    assert list(map(str, faults)) == [
+        'flows.f.steps[0].args: shop:mail takes no "too"; did you mean "to"?',
+        'flows.f.steps[0].args: shop:mail needs "to"',
+    ]

@@ -14,7 +14,7 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Catalog, own_queues
 from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
 from tidegate.project import checks, flat_table
-from tidegate.project.definitions import Project, Record
+from tidegate.project.definitions import Flow, Project, Record
 from tidegate.project.flat_table import same
 
 
@@ -26,6 +26,14 @@ class Change(Record, frozen=True):
     key: str
     action: Literal["added", "changed", "removed"]
     fields: list[str] = []
+
+
+class WaitedIn(NamedTuple):
+    """Stands for one pause of a flow, or for all pauses that wait for one webhook."""
+
+    owner: str
+    owner_id: str
+    step: str | None = None
 
 
 class QueueState(NamedTuple):
@@ -43,8 +51,8 @@ class QueueState(NamedTuple):
     last_runtimes: Mapping[str, datetime] = MappingProxyType({})
     # A flow that has gone past triggers which still wait has the last one that it finished here.
     ahead: Mapping[str, Places] = MappingProxyType({})
-    # Triggers are paused in these steps that the change removes. Each is a flow and a pause's name.
-    paused: Collection[tuple[str, str]] = ()
+    # This many triggers are paused in each of these, which the change removes.
+    paused: Mapping[WaitedIn, int] = MappingProxyType({})
     # These triggers have been woken for a flow that leaves, and are of no use to its successor.
     woken: Sequence[Discard] = ()
 
@@ -84,12 +92,13 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
     ]
 
 
-def removed_pauses(catalog: Catalog, wanted: Project) -> list[tuple[AppliedFlow, str]]:
-    removed = []
+def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
+    gone_hooks = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+    removed = [WaitedIn(w.name, w.id) for w in gone_hooks if w.definition.key]
     for name, flow in catalog.flows.items():
         if (new := wanted.flows.get(name)) != flow.definition:
             gone = flow.definition.pauses - (new.pauses if new else set())
-            removed += [(flow, pause) for pause in sorted(gone)]
+            removed += [WaitedIn(name, flow.id, pause) for pause in sorted(gone)]
     return removed
 
 
@@ -133,7 +142,7 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    reasons += (_pause_is_used(*one) for one in state.paused if not discard_waiting)
+    reasons += (_pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))
     ids = _url_ids(catalog, wanted)
@@ -152,11 +161,24 @@ def decide(
     )
 
 
-def _pause_is_used(flow: str, pause: str) -> str:
+def _pause_is_used(place: WaitedIn, count: int) -> str:
+    where, keep = f'for the webhook "{place.owner}"', "it until they have woken"
+    if place.step:
+        where = f'in the step "{place.step}" of flow "{place.owner}"'
+        keep = f'a pause with name = "{place.step}" for them'
     return (
-        f'triggers are paused in the step "{pause}" of flow "{flow}", which this change removes; '
-        f'keep a pause with name = "{pause}" for them, or drop them with --discard-waiting'
+        f"triggers ({count:,}) are paused {where}, which this change removes; keep {keep}, or "
+        "drop them with --discard-waiting"
     )
+
+
+def renamed_steps(old: Flow, new: Flow) -> list[str]:
+    """Returns the journalled steps that are gone, if others have come that may be the same."""
+    before, after = (
+        {n for n, step in zip(f.identities, f.steps, strict=True) if f.journals(step)}
+        for f in (old, new)
+    )
+    return sorted(before - set(new.identities)) if after - set(old.identities) else []
 
 
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:

@@ -139,7 +139,7 @@ class DiscardsForgotten(Event, frozen=True):
 class Past(Record, frozen=True):
     """Holds what a trigger brings along when it comes back from a pause, or from being parked."""
 
-    # It first had this id and sequence. Idempotency keys and `wait_for` go by them.
+    # Idempotency keys go by this id, or else by the trigger's own. `wait_for` counts from `seq`.
     trigger_id: str
     seq: int
     journal: Journal = {}

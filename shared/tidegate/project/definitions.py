@@ -124,6 +124,11 @@ class Step(Record, frozen=True):
         return self.name or ("http" if self.http else self.action)
 
     @property
+    def only_reads(self) -> bool:
+        """Such a step is better repeated than recalled without its reply's body."""
+        return bool(self.http and self.http.method.upper() in ("GET", "HEAD") and not self.once)
+
+    @property
     def is_pause(self) -> bool:
         return self.sleep is not None or self.wait_for is not None
 
@@ -202,6 +207,11 @@ class Flow(Record, frozen=True):
             numbered = action if seen[action] == 1 else f"{action} #{seen[action]}"
             identities.append(step.name or numbered)
         return identities
+
+    def journals(self, step: Step) -> bool:
+        if step.once is not None:
+            return step.once
+        return self.auto_commit or bool(step.flow or (step.http and not step.only_reads))
 
     @property
     def pauses(self) -> set[str]:

@@ -12,6 +12,8 @@ TABLES = ("headers", "query", "form")
 OF_A_TRIGGER = ("id", "json", "text", *TABLES)
 OF_A_REPLY = ("status", "json", "text", "headers")
 _PLAIN = ("id", "text", "status")
+# As part of a key these would make a condition false without a word.
+_OPERATOR = re.compile(r"[=<>|!&(]+|:-|\?\?| (and|or|not|in|is|[-+*/]) | $")
 _REFERENCE = re.compile(r"(trigger|steps)\.(.*)", re.DOTALL)
 
 
@@ -26,6 +28,11 @@ def parse(name: str) -> Reference | None:
     """Returns None for the name of a variable. Raises ValueError if the path is malformed."""
     if not (match := _REFERENCE.fullmatch(name)):
         return None
+    if operator := _OPERATOR.search(re.sub(r"\\.", "x", match[2])):
+        raise ValueError(
+            f'${{{name}}} takes only a path, so work "{operator[0].strip()}" out in a Python step; '
+            "if it is part of a key, put a backslash before it"
+        )
     try:
         path = selectors.parse(f"json:{match[2]}").path
     except ValueError:

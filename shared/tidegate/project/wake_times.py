@@ -22,8 +22,8 @@ def parse(text: str, now: datetime, zone: str) -> datetime:
         until = until or (None if _NUMBER.fullmatch(text) else times.parse(text, zone))
     if until is None:
         raise ValueError(
-            f'"{text[:50]}" is neither a duration such as "90s" or "3d" nor a time such as '
-            "2027-03-01T12:00:00+01:00"
+            f'"{text[:50]}" is neither a duration such as "90m", with one of ms, s, m, h and d, '
+            "nor a time such as 2027-03-01T12:00:00+01:00"
         )
     if until > now + LONGEST:
         raise ValueError(f'"{text[:50]}" is more than {LONGEST.days} days ahead')

@@ -168,12 +168,12 @@ class Cycle:
                 known.identity,
                 result,
                 calls,
-                whole=known.only_reads,
+                whole=known.step.only_reads,
                 warned=context.warned,
                 **facts,
             )
         except NotKept as error:
-            if not (known.step.python or known.only_reads):
+            if not (known.step.python or known.step.only_reads):
                 raise BadInput(error.about("its result")) from None
             context.log(f"A later attempt would run this step again: {error.about('its result')}")
 

@@ -93,7 +93,9 @@ class Scope:
             try:
                 return self._follow(name, reference)
             except Missing as error:
-                raise BadInput(f"${{{name}}} is missing: {error}") from None
+                has_none = reference.step and self._source(reference) is None
+                why = "that step was passed over, timed out or returned None" if has_none else error
+                raise BadInput(f"${{{name}}} is missing: {why}") from None
         if name in PROPS:
             moment = self._context.props[name]
             return moment.isoformat() if isinstance(moment, datetime) else None

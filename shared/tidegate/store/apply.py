@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
-from tidegate.model.changes import Change, QueueState
+from tidegate.model.changes import Change, QueueState, WaitedIn
 from tidegate.model.events import AppliedFlow, DefinitionsChanged, Discard, Places
 from tidegate.model.merge import Merged, merge
 from tidegate.model.subjects import Lane
@@ -23,7 +23,7 @@ from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.waiting import delayed, first_within, woken_for
 
 _READS_AT_ONCE = 64
-_PAUSE_REMOVED = "an apply removed the step in which it was paused"
+_PAUSE_REMOVED = "an apply removed what it was paused for"
 
 
 class Applier:
@@ -90,7 +90,7 @@ class Applier:
         dry_run: bool,
     ) -> list[Change]:
         made: list[Change] = []
-        removed: list[tuple[AppliedFlow, str]] = []
+        removed: list[WaitedIn] = []
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
@@ -119,11 +119,11 @@ class Applier:
         await self._drop_paused(removed)
         return made
 
-    async def _drop_paused(self, steps: list[tuple[AppliedFlow, str]]) -> None:
-        for flow, step in steps:
+    async def _drop_paused(self, removed: list[WaitedIn]) -> None:
+        for place in removed:
             await self._paused.catch_up()
-            stranded = [one.seq for one in self._paused.in_step(flow.id, step)]
-            await pauses.discard(self._log, self._paused, flow.id, stranded, _PAUSE_REMOVED)
+            for flow_id, seqs in self._paused.within(place).items():
+                await pauses.discard(self._log, self._paused, flow_id, seqs, _PAUSE_REMOVED)
 
     async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
         whole = changes.reordered(catalog, wanted)
@@ -180,7 +180,8 @@ class Applier:
         if removed := changes.removed_pauses(catalog, wanted):
             await pauses.up_to_date(self._log, self._paused)
             await self._paused.forget_purged()
-        paused = [(f.name, step) for f, step in removed if self._paused.in_step(f.id, step, 1)]
+        counts = ((one, sum(map(len, self._paused.within(one).values()))) for one in removed)
+        paused = {one: count for one, count in counts if count}
         return QueueState(end, waiting, places, running, last_runtimes, ahead, paused, woken)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidegate.model import keys, subjects
+from tidegate.model.changes import WaitedIn
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import PausesEnded, TriggerEvent, TriggerPaused
 from tidegate.store import streams
@@ -199,9 +200,13 @@ class OpenPauses:
         rows = self._rows(f"{_OPEN} WHERE flow_id = ? AND seq = ?", flow_id, seq)
         return Open._make(rows[0]) if rows else None
 
-    def in_step(self, flow_id: str, step: str, most: int = -1) -> list[Open]:
-        rows = self._rows(f"{_OPEN} WHERE flow_id = ? AND step = ? LIMIT ?", flow_id, step, most)
-        return list(map(Open._make, rows))
+    def within(self, place: WaitedIn) -> dict[str, list[int]]:
+        """Returns the sequences of the triggers that are paused there, by their flows' ids."""
+        condition = "flow_id = ? AND step = ?" if place.step else "source = ? AND ? IS NULL"
+        query, found = f"SELECT flow_id, seq FROM pauses WHERE {condition}", dict[str, list[int]]()
+        for flow_id, seq in self._rows(query, place.owner_id, place.step):
+            found.setdefault(flow_id, []).append(seq)
+        return found
 
     def records_up_to(self, seq: int) -> list[int]:
         return [one for (one,) in self._rows("SELECT record FROM pauses WHERE record <= ?", seq)]

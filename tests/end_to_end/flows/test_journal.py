@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import tomllib
 
 import pytest
 
@@ -77,6 +78,10 @@ def sent(erp, trigger_id):
     return [r for r in erp.requests if r.headers["Idempotency-Key"].startswith(trigger_id)]
 
 
+def warnings_of(stack, text):
+    return stack.post("apply", params={"dryRun": True}, json=tomllib.loads(text))["warnings"][0]
+
+
 def ways(attempt):
     return [(step["name"], step["way"]) for step in attempt["steps"]]
 
@@ -85,6 +90,10 @@ def test_a_retry_repeats_no_post_even_after_a_step_is_inserted(stack, erp):
     (stack.folder / "orders").touch()
     order = stack.send("orders", {"customer": {"name": "Ada"}, "express": True})
     until(lambda: len(stack.get(f"triggers/{order}")["attempts"]) >= 2)
+    renamed = (
+        toml(erp).replace('"order", http', '"sale", http').replace("steps.order", "steps.sale")
+    )
+    assert 'flow "orders" no longer has the step "order"' in warnings_of(stack, renamed)
     stack.apply(toml(erp, '{ http.url = "${erp}/audit" },'))
     until(lambda: "/audit" in [request.path for request in sent(erp, order)])
     (stack.folder / "orders").unlink()

@@ -63,6 +63,9 @@ def test_every_waiter_gets_the_delivery_and_nothing_before_the_pause_runs_again(
     status = stack.get(f"triggers/{first}")
     assert status["waitingFor"].startswith('a delivery to "payments" in step "paid", until 20')
     assert did(stack, first) == ["set_total", "commit"]
+    assert 'Waiting for a delivery to "payments" whose key is 1042' in [
+        line["message"] for line in status["log"]
+    ]
     assert listed(stack, flow="carts", status="SCHEDULED") == [other, second, first]
     assert stack.get("flows/carts")["paused"] == 3
 
@@ -169,13 +172,21 @@ def test_an_apply_keeps_the_pause_by_name_and_removes_it_only_with_consent(proje
     assert stack.settled(first)["status"] == "SUCCESS"
     assert did(stack, first) == ["set_total", "commit", "ship", "sizes"]
 
+    renamed_hook = (
+        toml(cart())
+        .replace("webhooks.payments", "webhooks.pay")
+        .replace('webhook = "payments"', 'webhook = "pay"')
+    )
+    assert 'triggers (2) are paused for the webhook "payments"' in stack.apply(
+        renamed_hook, ok=False
+    )
     stack.post("flows/carts/deactivate")
     stack.send("payments", {"order": 3})
     until(lambda: stack.get(f"triggers/{third}")["status"] == "QUEUED")
     without = toml('[{ python = "shop:mark" }]')
     assert 'paused in the step "paid" of flow "carts"' in stack.apply(without, ok=False)
     stack.apply(without, "--discard-waiting")
-    assert stack.settled(second)["reason"] == "an apply removed the step in which it was paused"
+    assert stack.settled(second)["reason"] == "an apply removed what it was paused for"
 
     # The flow's successor gets the delivery that waits, but has no use for the woken trigger.
     fresh, renamed = stack.send("carts", {}), without.replace("[flows.carts]", "[flows.baskets]")

@@ -43,17 +43,19 @@ async def stored_trigger(log: Log, where: Whereabouts) -> TriggerReceived:
     raise Gone
 
 
-async def _past(log: Log, flow_id: str, trigger_id: str) -> Past | None:
+async def _past(log: Log, flow_id: str, trigger_id: str, from_start: bool) -> Past | None:
     """Returns what a parked trigger goes on from."""
     if (parked := await parking.parked_copy(log, flow_id, trigger_id)) is None:
         return None
     seq = parked[1].outcome.seq
     past = parked[1].trigger.past or Past(trigger_id, seq)
+    if from_start:
+        # A `wait_for` still counts from the first trigger, or it would miss what has come since.
+        return Past("", past.seq)
     journal = past.journal | await journals.load(log, flow_id, seq)
     delivery = past.delivery and await Objects(log).with_own_body(past.delivery)
-    return replace(
-        past, journal={name: data for name, data in journal.items() if data}, delivery=delivery
-    )
+    journal = {name: data for name, data in journal.items() if data}
+    return Past(past.trigger_id or trigger_id, past.seq, journal, past.pause, delivery)
 
 
 def _targets(
@@ -104,8 +106,8 @@ async def replay(
     body = await objects.get(old.object) if old.object else old.body
     old, new_ids = await _with_whole_key(catalog, old, body), []
     pasts = dict[str, Past | None].fromkeys(chosen.flows)
-    for flow_id in () if from_start else chosen.parked_by:
-        pasts[flow_id] = await _past(log, flow_id, chosen.id)
+    for flow_id in chosen.parked_by:
+        pasts[flow_id] = await _past(log, flow_id, chosen.id, from_start)
     for queue, flows, only_for in _targets(catalog, pasts, old):
         fresh = replace(
             old,

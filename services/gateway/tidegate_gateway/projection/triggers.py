@@ -90,6 +90,8 @@ def detail(
         lines += logs.cycle_lines(cycle, trigger_id, errors=output > 0)
     if status.status is Status.SKIPPED and not cycles:
         lines.append(LogLine(status.received_at, "WARNING", f"SKIPPED: {status.reason}"))
+    if status.webhook in view.catalog.awaited and not found.rows[0]["key"]:
+        lines.append(LogLine(status.received_at, "WARNING", "It has no key, so it ends no pause"))
     for row in found.rows if output else ():
         lines += logs.output(view, "lines.seq = ?", row["seq"], output)
     for run in status.runs:

@@ -141,10 +141,11 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
 def _resumed(event: TriggerEvent, outside: Outside) -> Calls[Resumed]:
     if (past := event.past) is None:
         return Resumed(event.trigger_id)
+    first_id = past.trigger_id or event.trigger_id
     if (delivery := past.delivery) is None:
-        return Resumed(past.trigger_id, past.pause)
+        return Resumed(first_id, past.pause)
     body = yield from body_of(delivery, outside)
-    return Resumed(past.trigger_id, past.pause, Trigger(delivery, body))
+    return Resumed(first_id, past.pause, Trigger(delivery, body))
 
 
 async def _keep_body(event: TriggerEvent, outside: Outside) -> None:

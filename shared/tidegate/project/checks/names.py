@@ -44,5 +44,15 @@ def check_template(path: str, template: object, known: set[str]) -> Faults:
         yield Fault(path, str(error))
         return
     for name in sorted(unknown):
-        hint = suggest(name, known) or '; write "$${" for the characters themselves'
+        hint = suggest(name, known) or _advice(name)
         yield Fault(path, f'there is no variable "{name}"{hint}')
+
+
+def _advice(name: str) -> str:
+    if name != name.strip():
+        return "; leave out the spaces"
+    if name.startswith(("!", "not ")):
+        return "; use `unless` for the opposite of `if`"
+    if "." in name:
+        return '; a path starts with "trigger." or "steps.NAME"'
+    return '; write "$${" for the characters themselves'
