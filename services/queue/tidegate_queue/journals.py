@@ -32,17 +32,20 @@ async def run_once(log: Log, live: LiveCatalog, paused: OpenPauses, now: datetim
         if await _has_any(log, subjects.ALL_KEPT_JOURNALS, old):
             await _restate_journals(log, await live.catch_up(), old)
             await log.purge(streams.RUNS, old, subjects.ALL_KEPT_JOURNALS)
-    names = {flow.id: flow.name for flow in (await live.catch_up()).flows.values()}
     for subject in await log.counts(streams.RUNS, subjects.ALL_LANE_JOURNALS):
         with contextlib.suppress(CannotRead):
             if await _has_any(log, subject, old):
-                flow_id, number = subject.split(".")[3:]
-                ledger = await lanes.ledger(
-                    log, Lane(names.get(flow_id, flow_id), flow_id, int(number))
-                )
-                await log.purge(
-                    streams.RUNS, min([old, *(s[0] for s in ledger.runs.values())]), subject
-                )
+                opened = await _open_runs(log, await live.catch_up(), subject)
+                await log.purge(streams.RUNS, min([old, *opened]), subject)
+
+
+async def _open_runs(log: Log, catalog: Catalog, subject: str) -> list[int]:
+    """Returns where the lane's open runs begin. A takeover reads their journals from there."""
+    flow_id, number = subject.split(".")[3:]
+    if (flow := catalog.flows_by_id.get(flow_id)) is None:
+        return []
+    ledger = await lanes.ledger(log, Lane(flow.name, flow.id, int(number)))
+    return [seqs[0] for seqs in ledger.runs.values()]
 
 
 async def _has_any(log: Log, subject: str, old: int) -> bool:
@@ -66,11 +69,9 @@ async def _restate_pauses(log: Log, paused: OpenPauses, old: int) -> None:
 
 
 async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
-    tests, needed, others = (
-        dict[Lane, Callable[[str, int], bool]](),
-        dict[tuple[str, int], str](),
-        dict[tuple[str, int], str](),
-    )
+    tests: dict[Lane, Callable[[str, int], bool]] = {}
+    # These have the queue of each old journal, by its flow's id and its trigger's sequence.
+    needed, others = dict[tuple[str, int], str](), dict[tuple[str, int], str]()
     async for entry in log.read_all(streams.RUNS, subjects.ALL_KEPT_JOURNALS):
         if entry.seq > old:
             break

@@ -187,12 +187,10 @@ class Cycle:
                 what = f"the result of {self._named(number)}"
                 identity, skipped = self._outline.identities[number - 1], number in self.passed_over
                 journal.put(identity, result, committed=True, passed_over=skipped)
-            what, changed = (
-                "what the steps put into variables",
-                self._initial.changed(context.variables),
-            )
-            facts = {"variables": changed, "warned": context.warned, "runtimes": context.runtimes}
-            journal.put(AT_PAUSE, None, whole=False, **facts)
+            what = "what the steps put into variables"
+            facts = {"warned": context.warned, "runtimes": context.runtimes}
+            changed = self._initial.changed(context.variables)
+            journal.put(AT_PAUSE, None, whole=False, variables=changed, **facts)
         except NotKept as error:
             raise BadInput(f"cannot pause, because {error.about(what)}") from None
         yield Call(self._host.before_pause, is_step=True)
