@@ -9,6 +9,19 @@ import tempfile
 from pathlib import Path
 
 from chaos import breaks, checker, trial
+from chaos.evidence import TIMED_OUT
+from chaos.senders import RACE_SECONDS
+
+
+def _races(evidence):
+    """Counts the open waits whose first delivery came with the timeout, and those that it won."""
+    raced = {
+        wait.id
+        for wait in evidence.waits
+        if wait.deliveries and abs(wait.deliveries[0].sent - wait.timeout) <= RACE_SECONDS
+        if any(stored < wait.timeout for stored in evidence.paused.get((wait.id, "paid"), []))
+    }
+    return len(raced), len(raced & {one.id for one in evidence.results if one.value != TIMED_OUT})
 
 
 def main():
@@ -30,6 +43,9 @@ def main():
     slowest = max((fault.recovery for fault in evidence.faults), default=0)
     say(f"Faults: {len(evidence.faults)}. Slowest recovery: {slowest:.1f} s.")
     say(f"Accepted: {len(evidence.accepted)}. Cycles that ran again: {len(evidence.repeats)}.")
+    again, (raced, won) = len(evidence.repeated_effects), _races(evidence)
+    say(f"Steps to be done once: {len(evidence.effects) - again}. Done again: {again}.")
+    say(f"Pauses: {len(evidence.paused)}. Deliveries at the timeout: {raced}, of which {won} won.")
     if broken := checker.broken(evidence):
         for promise, found in broken.items():
             say(f"Promise {promise} is broken {len(found)} times:", *found[:5], sep="\n  ")

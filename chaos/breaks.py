@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 
 class Break(NamedTuple):
     service: str
@@ -22,9 +24,10 @@ class Break(NamedTuple):
 def _store_most(store):
     count = itertools.count(1)
 
-    async def patched(*arguments, **options):
-        if next(count) % 50:
-            await store(*arguments, **options)
+    async def patched(intake, queue, event, *arguments, **options):
+        # The trial would wait for a long time for the cart of a lost payment.
+        if event.webhook == "payments" or next(count) % 50:
+            await store(intake, queue, event, *arguments, **options)
 
     return patched
 
@@ -58,10 +61,46 @@ def _mask_nothing(_mask):
     return lambda _self, text: text
 
 
+def _load_nothing(_load):
+    async def patched(*_):
+        return {}
+
+    return patched
+
+
+def _do_nothing(_method):
+    return lambda *_: None
+
+
+def _wake_twice(settle):
+    return lambda log, pauses, guard, ending, woken: settle(log, pauses, guard, ending, 2 * woken)
+
+
+def _without_delivery(woken):
+    return lambda wakes, pause: woken(wakes, pause._replace(delivery=None))
+
+
+def _some_from_the_start(woken):
+    count = itertools.count(1)
+
+    async def patched(*arguments):
+        if (found := await woken(*arguments)) and next(count) % 20 == 0:
+            return replace(found[0], past=replace(found[0].past, journal={}, pause="")), found[1]
+        return found
+
+    return patched
+
+
+_JOURNALS, _WAKES = "tidegate_runner.lanes.journals:Journals", "tidegate_scheduler.wakes:Wakes"
 _INTAKE = "tidegate_gateway.ingress.intake:Intake"
 ALL = {
     "lose": Break("gateway", _INTAKE, "store", _store_most),
     "reorder": Break("gateway", _INTAKE, "store", _store_some_late),
+    "forget-on-retry": Break("runner", _JOURNALS, "load", _load_nothing),
+    "forget-on-crash": Break("runner", _JOURNALS, "add", _do_nothing),
+    "wake-twice": Break("scheduler", "tidegate.store.pauses", "settle", _wake_twice),
+    "drop-delivery": Break("scheduler", _WAKES, "_woken", _without_delivery),
+    "start-over": Break("scheduler", _WAKES, "_woken", _some_from_the_start),
     "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
     "leak": Break("runner", "tidegate.project.secrets:Mask", "__call__", _mask_nothing),
 }

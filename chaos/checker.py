@@ -3,78 +3,15 @@
 It imports nothing of Tidegate's, so that it cannot share a mistake with it.
 """
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
 from itertools import pairwise
-from typing import NamedTuple
+
+from chaos import pause_checks
+from chaos.evidence import STEPS_DONE_ONCE, grouped
 
 RESUME_SECONDS = 15
 # The promise says about 100 ms. The rest allows for a dozen processes that share a few cores.
 UNRECORDED_SECONDS = 0.5
-
-
-class Accepted(NamedTuple):
-    flow: str
-    id: str
-    key: int | str | None
-
-
-class Cycle(NamedTuple):
-    flow: str
-    id: str
-    key: int | str | None
-    instant: str | None
-    attempt: int
-    began: float
-    # A cycle that was killed has no end.
-    ended: float | None = None
-    succeeded: bool = False
-
-
-class Fault(NamedTuple):
-    label: str
-    # Only a fault of a runner or of the broker can cut cycles off.
-    cuts_cycles: bool
-    began: float
-    cured: float
-    # By this time every key had done new work.
-    resumed: float
-
-    @property
-    def recovery(self):
-        return self.resumed - self.cured
-
-
-@dataclass
-class Evidence:
-    # A key has one sender, who waits for each answer, so this is its stored order.
-    accepted: list[Accepted]
-    cycles: list[Cycle]
-    # Each trigger's status by id: from every gateway, and from a projection that was rebuilt.
-    statuses: list[dict[str, str]]
-    # For each trigger, the times at which the log stored a final outcome.
-    outcomes: dict[str, list[float]]
-    faults: list[Fault]
-    # The files in which the secret's value was found.
-    leaks: list[str]
-
-    @property
-    def repeats(self):
-        """Each pair of a trigger's cycles in which the second is not a retry of the first."""
-        return [
-            (first, second)
-            for cycles in _grouped(self.cycles, lambda cycle: cycle.id)
-            for first, second in pairwise(cycles)
-            if first.succeeded or first.ended is None or second.attempt <= first.attempt
-        ]
-
-
-def _grouped(cycles, group):
-    """Each group's cycles, in the order in which they began."""
-    groups = defaultdict(list)
-    for cycle in sorted(cycles, key=lambda cycle: cycle.began):
-        groups[group(cycle)].append(cycle)
-    return groups.values()
 
 
 def _lost(evidence):
@@ -88,10 +25,12 @@ def _lost(evidence):
 def _disordered(evidence):
     """A key may go back to run cycles again, but only a success lets it go on, and by one."""
     counts, place = Counter(), {}
-    for trigger in evidence.accepted:
+    # A trigger that pauses lets later ones go ahead.
+    pausing = {wait.id for wait in evidence.waits}
+    for trigger in (trigger for trigger in evidence.accepted if trigger.id not in pausing):
         place[trigger.id] = counts[trigger.flow, trigger.key]
         counts[trigger.flow, trigger.key] += 1
-    for cycles in _grouped(evidence.cycles, lambda cycle: (cycle.flow, cycle.key)):
+    for cycles in grouped(evidence.cycles, lambda cycle: (cycle.flow, cycle.key)):
         due = 0
         for cycle in (cycle for cycle in cycles if cycle.id in place):
             if place[cycle.id] > due:
@@ -103,7 +42,7 @@ def _disordered(evidence):
 
 
 def _explains(fault, first, second):
-    """Whether the fault can have cost the first cycle its outcome, so that the second ran."""
+    """Whether the fault can have cost the first execution its record, so that the second ran."""
     unrecorded = first.ended is None or first.ended > fault.began - UNRECORDED_SECONDS
     met = first.began < fault.resumed and fault.began < second.began
     return fault.cuts_cycles and unrecorded and met
@@ -116,9 +55,19 @@ def _repeated(evidence):
     for cycle in evidence.cycles:
         if any(stored < cycle.began for stored in evidence.outcomes.get(cycle.id, [])):
             yield f"{cycle.id} ran after its outcome was stored"
-    for first, second in evidence.repeats:
+    for first, second in (*evidence.repeats, *evidence.repeated_effects):
         if not any(_explains(fault, first, second) for fault in evidence.faults):
-            yield f"no fault explains why {first} ran again at {second.began}"
+            between = [f for f in evidence.faults if first.began < f.began < second.began]
+            yield f"{first} ran again at {second.began}, and none of these explains it: {between}"
+
+
+def _left_out(evidence):
+    """A step would be left out if it were taken from the journal of another trigger."""
+    done = {(effect.id, effect.step) for effect in evidence.effects if effect.ended}
+    for flow, trigger_id in {(c.flow, c.id) for c in evidence.cycles}:
+        for step in STEPS_DONE_ONCE.get(flow, ()):
+            if (trigger_id, step) not in done:
+                yield f"{trigger_id} went on without its step {step}"
 
 
 def _fired_twice(evidence):
@@ -133,7 +82,7 @@ def _stuck(evidence):
         if fault.recovery > RESUME_SECONDS:
             yield f"work resumed {fault.recovery:.1f} s after: {fault.label}"
     for trigger_id, status in evidence.statuses[0].items():
-        if status in ("QUEUED", "RUNNING"):
+        if status in ("SCHEDULED", "QUEUED", "RUNNING"):
             yield f"{trigger_id} is still {status}"
 
 
@@ -148,10 +97,21 @@ def _leaked(evidence):
     return (f"the secret is in {place}" for place in evidence.leaks)
 
 
-_PROMISES = (_lost, _disordered, _repeated, _fired_twice, _stuck, _disagreeing, _leaked)
+_PROMISES = {
+    1: [_lost],
+    2: [_disordered],
+    3: [_repeated, _left_out, *pause_checks.ALL],
+    4: [_fired_twice],
+    5: [_stuck],
+    6: [_disagreeing],
+    7: [_leaked],
+}
 
 
 def broken(evidence):
     """What is wrong, by the number of the promise in the README."""
-    found = {number: list(check(evidence)) for number, check in enumerate(_PROMISES, 1)}
+    found = {
+        number: [fault for check in checks for fault in check(evidence)]
+        for number, checks in _PROMISES.items()
+    }
     return {number: faults for number, faults in found.items() if faults}

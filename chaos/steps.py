@@ -9,12 +9,13 @@ from pathlib import Path
 
 from tidegate import Permanent
 
-_NOTES = os.open(Path(__file__).with_name("cycles"), os.O_APPEND | os.O_CREAT | os.O_WRONLY)
+_NOTES = os.open(Path(__file__).with_name("notes"), os.O_APPEND | os.O_CREAT | os.O_WRONLY)
 _RELEASED = Path(__file__).with_name("released")
 
 
-def _note(*cycle):
-    os.write(_NOTES, json.dumps(cycle).encode() + b"\n")
+def _note(kind, *fields):
+    """`kind` names a class of `evidence.py`."""
+    os.write(_NOTES, json.dumps([kind, *fields]).encode() + b"\n")
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def _cycle(ctx):
     asked = {} if tick else ctx.trigger.json()
     instant = str(ctx.trigger.due_at) if tick else None
     start = (ctx.flow, ctx.trigger.id, asked.get("key"), instant, ctx.attempt, time.time())
-    _note(*start)
+    _note("Cycle", *start)
     succeeded = False
     try:
         yield asked.get("seconds", 0)
@@ -39,7 +40,7 @@ def _cycle(ctx):
             raise RuntimeError(f"failing as asked, with {ctx.variables['secret']}")
         succeeded = True
     finally:
-        _note(*start, time.time(), succeeded)
+        _note("Cycle", *start, time.time(), succeeded)
 
 
 def block(ctx):
@@ -50,3 +51,35 @@ def block(ctx):
 async def wait(ctx):
     with _cycle(ctx) as seconds:
         await asyncio.sleep(seconds)
+
+
+@contextlib.contextmanager
+def _effect(ctx, step):
+    """Gives a result with the secret in it, which the journal must not keep."""
+    start = (ctx.trigger.id, step, time.time())
+    _note("Effect", *start)
+    yield f"done with {ctx.variables['secret']}"
+    _note("Effect", *start, time.time())
+
+
+def act(ctx, step):
+    with _effect(ctx, step) as result:
+        time.sleep(0.002)
+        return result
+
+
+async def act_twice(ctx):
+    """The same name is used twice, so the journal has to number the calls."""
+
+    async def call(step):
+        with _effect(ctx, step) as result:
+            await asyncio.sleep(0.002)
+            return result
+
+    for step in ("once", "once again"):
+        await ctx.once("call", call, step)
+
+
+async def read_result(ctx):
+    paid = ctx.results["paid"]
+    _note("Result", ctx.trigger.id, paid.json()["name"] if paid else "timed out", time.time())

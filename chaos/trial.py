@@ -9,27 +9,17 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from chaos import breaks, faults
-from chaos.checker import UNRECORDED_SECONDS, Cycle, Evidence, Fault
+from chaos import breaks, faults, project
+from chaos.checker import UNRECORDED_SECONDS
+from chaos.evidence import Cycle, Effect, Evidence, Fault, Result
 from chaos.senders import MOVING_KEYS, Senders
 from tests.harness.brokers import Cluster, stored_events
+from tests.harness.receiver import receiver
 from tests.harness.site import Site
-from tests.harness.stack import Stack, flow, url_flow
+from tests.harness.stack import Stack
 from tests.harness.waiting import until
 
 SECRET = "value-of-the-chaos-secret"
-_SYNC, _ASYNC = '[{ python = "steps:block" }]', '[{ python = "steps:wait" }]'
-# The attempts outlast a step's own failures, and those that many deaths of runners count as.
-_COMMON = 'secrets = ["secret"]\nretry = { attempts = 20, delay = "0.1s", max_delay = "0.4s" }'
-_KEY = 'key = "json:key"'
-_PROJECT = (
-    '[variables]\nsecret = { type = "secret", env = "CHAOS_SECRET" }\n'
-    + flow("orders", _COMMON, "concurrency = 48", steps=_ASYNC, webhook=f"{_KEY}\nlanes = 3")
-    + flow("invoices", _COMMON, "concurrency = 24", steps=_SYNC, webhook=_KEY)
-    + flow("ledger", _COMMON, steps=_SYNC)
-    + url_flow("calls", _COMMON, steps=_SYNC, trigger='when_busy = "queue"')
-    + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_SYNC}\n{_COMMON}\n'
-)
 # Longer than a runner's lease, so that another one takes over.
 _LONG_SECONDS = 14
 _GIVE_UP_SECONDS = 60
@@ -40,17 +30,23 @@ class _Notes:
 
     def __init__(self, path):
         path.touch()
-        self.cycles, self._path, self._read = {}, path, 0
+        self.cycles, self.effects, self.results = {}, {}, []
+        self._path, self._read = path, 0
 
     def catch_up(self):
         with self._path.open("rb") as file:
             file.seek(self._read)
             whole = file.read().rpartition(b"\n")[0]
         self._read += len(whole) + bool(whole)
-        fresh = [Cycle(*json.loads(line)) for line in whole.splitlines()]
-        # The note of a cycle's end replaces that of its start.
-        self.cycles |= {(cycle.id, cycle.began): cycle for cycle in fresh}
-        return fresh
+        fresh = {Cycle: [], Effect: [], Result: []}
+        kinds = {kind.__name__: kind for kind in fresh}
+        for name, *fields in map(json.loads, whole.splitlines()):
+            fresh[kinds[name]].append(kinds[name](*fields))
+        # The note of an end replaces that of the start.
+        self.cycles |= {(cycle.id, cycle.began): cycle for cycle in fresh[Cycle]}
+        self.effects |= {effect[:3]: effect for effect in fresh[Effect]}
+        self.results += fresh[Result]
+        return fresh[Cycle]
 
     def until_all_work(self):
         """Waits until every key but the held one has run again, and gives those that have not."""
@@ -79,22 +75,32 @@ def _let_drain(site):
     while least != 0 and time.monotonic() - since < _GIVE_UP_SECONDS:
         time.sleep(1)
         flows = site.stack.get("flows")["items"]
-        left = sum(flow["waiting"] + flow["counts"]["RUNNING"] for flow in flows)
+        left = sum(flow["waiting"] + flow["paused"] + flow["counts"]["RUNNING"] for flow in flows)
         if least is None or left < least:
             least, since = left, time.monotonic()
 
 
-def _outcomes(site):
-    stored = defaultdict(list)
-    for event in stored_events(site.cluster.nodes[0].url, faults.RUNS):
+def _stored(site):
+    """When the log stored each final outcome, and the start and the end of each pause."""
+    outcomes, paused, woken = defaultdict(list), defaultdict(list), defaultdict(list)
+    url = site.cluster.nodes[0].url
+    for event in stored_events(url, faults.RUNS):
         # RunFinished repeats for subscribers what the run has reported already.
         for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]:
-            if outcome["status"] != "QUEUED":
-                stored[outcome["id"]].append(event["storedAt"].timestamp())
-    return dict(stored)
+            if outcome["status"] == "SCHEDULED":
+                paused[outcome["id"], outcome["pause"]["step"]].append(_time(event))
+            elif outcome["status"] != "QUEUED":
+                outcomes[outcome["id"]].append(_time(event))
+    for event in stored_events(url, faults.TRIGGERS, "TriggerWoken"):
+        woken[event["data"]["triggerId"], event["data"]["past"]["pause"]].append(_time(event))
+    return {"outcomes": dict(outcomes), "paused": dict(paused), "woken": dict(woken)}
 
 
-def _evidence(site, folder, accepted, notes, suffered):
+def _time(event):
+    return event["storedAt"].timestamp()
+
+
+def _evidence(site, folder, senders, notes, posts, suffered):
     (site.stack.folder / "released").touch()
     site.stack.post("flows/orders/activate")
     assert site.stack.admin("DELETE", "flows/ticks/schedule").is_success
@@ -107,8 +113,17 @@ def _evidence(site, folder, accepted, notes, suffered):
     _let_drain(site)
     statuses.append(until(lambda: _statuses(site.stack), 120))
     notes.catch_up()
-    cycles = list(notes.cycles.values())
-    return Evidence(accepted, cycles, statuses, _outcomes(site), suffered, leaks(folder))
+    return Evidence(
+        accepted=senders.accepted,
+        cycles=list(notes.cycles.values()),
+        statuses=statuses,
+        faults=suffered,
+        leaks=leaks(folder),
+        effects=[*notes.effects.values(), *posts],
+        waits=senders.waits,
+        results=notes.results,
+        **_stored(site),
+    )
 
 
 def leaks(folder):
@@ -140,14 +155,21 @@ def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
     """Every kind of fault comes once before the dice choose."""
     dice, suffered = random.Random(seed), []
     plan = [*faults.ALL, *dice.choices(faults.ALL, faults.WEIGHTS, k=fault_count)][:fault_count]
+    posts, env = [], {"CHAOS_SECRET": SECRET}
+
+    def note_post(request):
+        posts.append(Effect(request.body.decode(), "post", now := time.time(), now))
+        return 200, {}, b""
+
     with (
+        receiver(note_post) as partner,
         contextlib.closing(Cluster(folder / "cluster")) as cluster,
-        contextlib.closing(Stack(folder / "project", _PROJECT, {"CHAOS_SECRET": SECRET})) as stack,
+        contextlib.closing(Stack(folder / "project", project.toml(partner.url), env)) as stack,
     ):
         shutil.copy(Path(__file__).with_name("steps.py"), stack.folder)
         if broken_by:
             stack.start = partial(stack.start, command=breaks.command(broken_by))
-        notes, site = _Notes(stack.folder / "cycles"), Site(stack, cluster)
+        notes, site = _Notes(stack.folder / "notes"), Site(stack, cluster)
         senders = Senders([gateway.port for gateway in site.gateways], seed)
         with senders.running():
             assert not notes.until_all_work(), stack.output()
@@ -157,4 +179,4 @@ def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
                 say(f"{number}. {last.label}; all at work after {last.recovery:.1f} s")
             until(lambda: len(senders.accepted) >= triggers, 3600)
         say(f"Answers: {dict(senders.answers)}")
-        return _evidence(site, folder, senders.accepted, notes, suffered)
+        return _evidence(site, folder, senders, notes, posts, suffered)

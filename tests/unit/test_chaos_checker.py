@@ -2,7 +2,8 @@
 
 import pytest
 
-from chaos.checker import Accepted, Cycle, Evidence, Fault, broken
+from chaos.checker import broken
+from chaos.evidence import Accepted, Cycle, Effect, Evidence, Fault
 
 KEYS = {"a1": "a", "a2": "a", "b1": "b"}
 CRASH = Fault("a runner died", True, began=10, cured=11, resumed=12)
@@ -20,15 +21,16 @@ def killed(name, began):
     return failed(name, began, None)
 
 
-def promises_broken(*cycles, fault=CRASH, stored=99):
+def promises_broken(*cycles, fault=CRASH, stored=99, effects=()):
     names = sorted({cycle.id for cycle in cycles})
     evidence = Evidence(
-        accepted=[Accepted("orders", name, KEYS[name]) for name in names],
+        accepted=[Accepted(cycles[0].flow, name, KEYS[name]) for name in names],
         cycles=list(cycles),
         statuses=[dict.fromkeys(names, "SUCCESS")],
         outcomes={name: [stored] for name in names},
         faults=[fault],
         leaks=[],
+        effects=effects,
     )
     return set(broken(evidence))
 
@@ -75,3 +77,37 @@ def test_a_fault_of_another_service_explains_no_repeat():
 
 def test_no_fault_explains_a_cycle_after_its_outcome_was_stored():
     assert promises_broken(ran("a1", 9, 9.9), ran("a1", 11, 12), stored=9.95) == {3}
+
+
+def journal_broken(*cycles, weighed, labelled=((1, 2),), fault=CRASH):
+    """For one trigger of a flow with two journalled steps, which ran at the given times."""
+    effects = [Effect("a1", "weigh", *times) for times in weighed]
+    effects += [Effect("a1", "label", *times) for times in labelled]
+    cycles = [cycle._replace(flow="parcels") for cycle in cycles]
+    return promises_broken(*cycles, fault=fault, effects=effects)
+
+
+@pytest.mark.parametrize("first", [(5, None), (5, 9.9), (10.5, 10.6)])
+def test_a_crash_may_repeat_a_journalled_step_that_was_in_progress_or_had_just_ended(first):
+    again = {"weighed": [first, (11, 12)], "labelled": [(12, 13)]}
+    assert journal_broken(ran("a1", 13, 14), **again) == set()
+    assert journal_broken(ran("a1", 13, 14), **again, fault=CRASH._replace(cuts_cycles=False)) == {
+        3
+    }
+
+
+def test_a_crash_may_repeat_a_long_cycle_but_not_its_early_steps():
+    cycles = killed("a1", 5), ran("a1", 12, 13)
+    assert journal_broken(*cycles, weighed=[(0, 1)]) == set()
+    assert journal_broken(*cycles, weighed=[(0, 1), (11, 12)]) == {3}
+
+
+def test_a_retry_may_repeat_no_journalled_step():
+    cycles = failed("a1", 2, 3), ran("a1", 5, 6, attempt=2)
+    assert journal_broken(*cycles, weighed=[(0, 1)]) == set()
+    assert journal_broken(*cycles, weighed=[(0, 1), (4, 5)]) == {3}
+
+
+@pytest.mark.parametrize("weighed", [[], [(0, None)]])
+def test_a_journalled_step_may_not_be_left_out(weighed):
+    assert journal_broken(ran("a1", 2, 3), weighed=weighed) == {3}

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from chaos import checker, faults, trial
-from chaos.checker import Fault
+from chaos.evidence import STEPS_DONE_ONCE, TIMED_OUT, Fault
 from chaos.senders import HELD
 
 
@@ -36,6 +36,16 @@ def test_the_trial_has_retries_a_held_key_and_keys_that_run_at_once(evidence):
     # This flow has one lane, so only its concurrency lets cycles overlap.
     spans = sorted((c.began, c.ended) for c in evidence.cycles if c.flow == "invoices" and c.ended)
     assert any(began < ended for (_, ended), (began, _) in pairwise(spans))
+
+
+def test_the_trial_retries_journalled_flows_and_ends_waits_in_both_ways(evidence):
+    assert {cycle.flow for cycle in evidence.cycles if cycle.attempt > 1} >= {
+        "shipments",
+        "parcels",
+    }
+    steps = {step for steps in STEPS_DONE_ONCE.values() for step in steps}
+    assert {effect.step for effect in evidence.effects} == steps
+    assert {result.value == TIMED_OUT for result in evidence.results} == {True, False}
 
 
 def test_the_checker_finds_what_a_patched_gateway_accepts_and_does_not_store(tmp_path):
