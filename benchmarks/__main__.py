@@ -6,28 +6,33 @@ import resource
 import shutil
 import statistics
 import sys
+from pathlib import Path
 
 from benchmarks import (
     clients,
     concurrency,
     endurance,
     footprint,
+    pauses,
     readers,
     requests,
     scale,
     schedules,
     senders,
     throughput,
+    versions,
 )
 
 BENCHMARKS = {
     "spine": throughput.spine,
     "async-step": concurrency.async_step,
     "http-step": concurrency.http_step,
+    "three-steps": concurrency.three_steps,
     "sync-step": concurrency.sync_step,
     "steady": concurrency.steady,
     "steady-empty": concurrency.steady_empty,
     "held-key": concurrency.held_key,
+    "paused": pauses.paused,
     "sustained": endurance.sustained,
     "overload": endurance.overload,
     "stored": scale.stored,
@@ -60,7 +65,17 @@ def main():
     parser.add_argument(
         "--backlog", type=int, default=concurrency.BACKLOG, help="triggers behind the held key"
     )
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="CHECKOUT",
+        help="only compare with the code in another checkout, which has its own .venv",
+    )
     options = parser.parse_args()
+    if options.against and options.names:
+        parser.error("--against has its own benchmarks, so name none")
+    if options.against and not versions.python_of(options.against).exists():
+        parser.error(f"{options.against} has no .venv; run scripts/setup there")
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if missing := [tool for tool in ("wrk", "redis-server", "strace") if not shutil.which(tool)]:
@@ -70,6 +85,8 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     held_key = functools.partial(concurrency.held_key, backlog=options.backlog)
     benchmarks = BENCHMARKS | {"held-key": held_key}
+    if options.against:
+        benchmarks = versions.benchmarks(options.against)
     for name in options.names or benchmarks:
         rounds = [benchmarks[name](options.seconds) for _ in range(options.rounds)]
         print(name)

@@ -14,7 +14,7 @@ from benchmarks.paced import paced
 from benchmarks.slow_server import slow_server
 from benchmarks.throughput import PATH, worked_off
 from benchmarks.usage import cpu_seconds, memory_samples
-from tests.harness.stack import flow
+from tests.harness.stack import TIDEGATE, flow
 from tests.harness.waiting import until
 
 KEYS = 5000
@@ -24,12 +24,13 @@ STEADY_RATE = 100
 BACKLOG = 1_000_000
 
 
-def keyed(step, concurrency, lanes=1):
+def keyed(step, concurrency, lanes=1, command=TIDEGATE):
     """Tidegate with one keyed flow. `step` is a function of `steps.py`, or a URL to post to."""
     action = f'http = {{ url = "{step}" }}' if "://" in step else f'python = "bench:{step}"'
     limit = f"concurrency = {concurrency}" if concurrency else ""
     webhook = f'key = "json:key"\nlanes = {lanes}'
-    return contenders.up(flow("bench", limit, steps=f"[{{ {action} }}]", webhook=webhook))
+    toml = flow("bench", limit, steps=f"[{{ {action} }}]", webhook=webhook)
+    return contenders.up(toml, command=command)
 
 
 def _requests(contender):
@@ -93,6 +94,17 @@ def http_step(seconds):
             Tidegate=keyed(url, IN_FLIGHT),
             taskiq=contenders.taskiq("call", IN_FLIGHT, url),
         )
+
+
+def three_steps(seconds):
+    """Both keep a journal of the steps."""
+    steps = f"""[{", ".join(3 * ['{ python = "bench:wait" }'])}]"""
+    settings = f"concurrency = {IN_FLIGHT}", "auto_commit = true"
+    return _beside(
+        seconds,
+        Tidegate=contenders.up(flow("bench", *settings, steps=steps, webhook='key = "json:key"')),
+        Restate=contenders.restate("three_steps", IN_FLIGHT),
+    )
 
 
 def sync_step(seconds):

@@ -19,7 +19,7 @@ import psutil
 
 from tests.harness.brokers import Cluster
 from tests.harness.site import Site
-from tests.harness.stack import Stack, flow
+from tests.harness.stack import TIDEGATE, Stack, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.basics.processes import kill_tree
 from tidegate_cli.up import nats_binary
@@ -92,7 +92,7 @@ def many_flows(count):
 
 
 @contextlib.contextmanager
-def up(toml, active=True, slow=None):
+def up(toml, active=True, slow=None, command=TIDEGATE):
     """`tidegate up`, for a project that has the flow `bench`."""
     with project(toml) as stack:
         if slow is not None:
@@ -101,15 +101,15 @@ def up(toml, active=True, slow=None):
                 _SLOW_BROKER.format(more=slow, broker=shlex.quote(str(nats_binary.find())))
             )
             wrapper.chmod(0o700)
-        stack.up().settled(stack.send("bench", {"key": 0}))
+        stack.up(command=command).settled(stack.send("bench", {"key": 0}))
         if not active:
             stack.post("flows/bench/deactivate")
         yield Contender(stack.port, lambda: succeeded(stack.data), stack, stack.tree)
 
 
-def tidegate(active=True, flows=0, slow=None):
+def tidegate(active=True, flows=0, slow=None, command=TIDEGATE):
     """With the flow `bench`, and `bench0` onwards if asked for."""
-    return up(flow("bench", steps=NOTHING) + STAMP + many_flows(flows), active, slow)
+    return up(flow("bench", steps=NOTHING) + STAMP + many_flows(flows), active, slow, command)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,17 @@ def in_turn(requests):
         end"""
 
 
+def numbered(path, body):
+    """Posts the body with 100000, 100001 and so on in place of its `NUMBER`."""
+    before, after = body.split("NUMBER")
+    return f"""{posting("")}
+        n = 99999
+        request = function()
+          n = n + 1
+          return wrk.format(nil, "{path}", nil, [==[{before}]==] .. n .. [==[{after}]==])
+        end"""
+
+
 def spread(body, path, count):
     """Posts to `path` followed by each number below `count`, in turn."""
     return in_turn((f"{path}{number}", body) for number in range(count))

@@ -37,6 +37,10 @@ def stamp(ctx):
     note_time(ctx.trigger.body.decode())
 
 
+async def stamp_payment(ctx):
+    note_time(ctx.results["paid"].json()["path"])
+
+
 def note_time(path):
     now = time.time()
     Path(path).write_text(f"{now}\n")

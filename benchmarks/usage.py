@@ -21,15 +21,24 @@ _NAMES = {
 }
 
 
-def cpu_seconds(processes):
-    """By the name of Tidegate's process. One that has ended counts toward its parent."""
+def _by_name(processes, measure):
     used = Counter()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             command = " ".join(process.cmdline())
             name = next((name for word, name in _NAMES.items() if word in command), "others")
-            used[name] += sum(process.cpu_times()[:4])
+            used[name] += measure(process)
     return used
+
+
+def cpu_seconds(processes):
+    """By the name of Tidegate's process. One that has ended counts toward its parent."""
+    return _by_name(processes, lambda process: sum(process.cpu_times()[:4]))
+
+
+def memory_mib(processes):
+    """PSS, by the name of Tidegate's process."""
+    return _by_name(processes, lambda process: pss_mib([process]))
 
 
 @contextlib.contextmanager

@@ -21,4 +21,14 @@ async def wait(ctx: restate.ObjectContext, body: bytes) -> None:
     await asyncio.sleep(WAIT)
 
 
+async def _step() -> None:
+    await asyncio.sleep(WAIT)
+
+
+@bench.handler(input_serde=BytesSerde())
+async def three_steps(ctx: restate.ObjectContext, body: bytes) -> None:
+    for name in ("first", "second", "third"):
+        await ctx.run_typed(name, _step)
+
+
 app = restate.app([bench])
