@@ -7,16 +7,18 @@ import time
 
 from benchmarks import contenders
 from benchmarks.concurrency import IN_FLIGHT
-from benchmarks.footprint import cpu_percent, pss_mib
+from benchmarks.footprint import pss_mib
 from benchmarks.load import json_body, numbered, wrk
 from benchmarks.requests import percentile
 from benchmarks.throughput import PATH
-from benchmarks.usage import memory_mib, memory_samples
+from benchmarks.usage import cpu_seconds, memory_mib, memory_samples
 from tests.harness.stack import flow
 from tests.harness.waiting import until
 
 PAUSED = 200_000
 _DELIVERIES, _DELIVERIES_A_SECOND = 500, 20
+# Idle workers end after a minute, so neither reading of the memory has one.
+_SETTLING_SECONDS, _RESTING_SECONDS = 30, 60
 _KEY = 'key = "json:order"'
 _STEPS = """[
   { name = "paid", wait_for = { webhook = "payments", key = "${trigger.json.order}", timeout = "3d" } },
@@ -73,23 +75,26 @@ def _restart(stack, order, cached):
     return _started(_pay(stack.up(), order)) - began
 
 
-def _at_rest(stack, seconds):
-    """The CPU in the second half of a quiet time, and the memory at its end."""
-    time.sleep(3 * seconds)
-    return cpu_percent(stack.tree(), 3 * seconds), memory_mib(stack.tree())
+def _at_rest(stack):
+    """The percent of a core in the last part of a quiet time, and the memory at its end."""
+    time.sleep(_SETTLING_SECONDS)
+    before = cpu_seconds(stack.tree()).total()
+    time.sleep(_RESTING_SECONDS)
+    used = cpu_seconds(stack.tree()).total() - before
+    return 100 * used / _RESTING_SECONDS, memory_mib(stack.tree())
 
 
 def paused(seconds):
     with contenders.project(_PROJECT) as stack:
         stack.up().send("bench", {"order": "first"})
         _started(_pay(stack, "first"))
-        idle_cpu, idle = _at_rest(stack, seconds)
+        idle_cpu, idle = _at_rest(stack)
         began = time.monotonic()
         with memory_samples(stack.tree) as filling:
             first, second, *orders = _fill(stack)
         count = stack.get("flows/bench")["paused"]
         rate = count / (time.monotonic() - began)
-        cpu, memory = _at_rest(stack, seconds)
+        cpu, memory = _at_rest(stack)
         took = _milliseconds_to_go_on(stack, orders)
         restart = _restart(stack, first, cached=True)
         time.sleep(seconds)
