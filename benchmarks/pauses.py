@@ -16,9 +16,9 @@ from tests.harness.stack import flow
 from tests.harness.waiting import until
 
 PAUSED = 200_000
-_DELIVERIES, _DELIVERIES_A_SECOND = 500, 20
-# Idle workers end after a minute, so neither reading of the memory has one.
-_SETTLING_SECONDS, _RESTING_SECONDS = 30, 60
+_DELIVERIES = 300
+# An idle broker collects its garbage every two minutes, and needs several rounds to free buffers.
+_SETTLING_SECONDS, _RESTING_SECONDS = 480, 60
 _KEY = 'key = "json:order"'
 _STEPS = """[
   { name = "paid", wait_for = { webhook = "payments", key = "${trigger.json.order}", timeout = "3d" } },
@@ -42,7 +42,7 @@ def _fill(stack):
     while stack.get("flows/bench")["waiting"]:
         time.sleep(1)
     until(lambda: stack.get("flows/bench")["paused"] >= sent)
-    return random.Random(1).sample(orders, _DELIVERIES + 2)
+    return random.Random(1).sample(orders, 2 * _DELIVERIES + 2)
 
 
 def _pay(stack, order):
@@ -56,11 +56,11 @@ def _started(note):
     return float(until(lambda: note.exists() and note.read_text(), 300))
 
 
-def _milliseconds_to_go_on(stack, orders):
+def _milliseconds_to_go_on(stack, orders, rate):
     """Deliveries are sent on time, whether or not the flows of earlier ones have gone on."""
     began, notes = time.time(), {}
     for number, order in enumerate(orders):
-        due = began + number / _DELIVERIES_A_SECOND
+        due = began + number / rate
         time.sleep(max(0, due - time.time()))
         notes[_pay(stack, order)] = due
     return [1000 * (_started(note) - due) for note, due in notes.items()]
@@ -75,9 +75,9 @@ def _restart(stack, order, cached):
     return _started(_pay(stack.up(), order)) - began
 
 
-def _at_rest(stack):
+def _at_rest(stack, settling):
     """The percent of a core in the last part of a quiet time, and the memory at its end."""
-    time.sleep(_SETTLING_SECONDS)
+    time.sleep(settling)
     before = cpu_seconds(stack.tree()).total()
     time.sleep(_RESTING_SECONDS)
     used = cpu_seconds(stack.tree()).total() - before
@@ -88,14 +88,18 @@ def paused(seconds):
     with contenders.project(_PROJECT) as stack:
         stack.up().send("bench", {"order": "first"})
         _started(_pay(stack, "first"))
-        idle_cpu, idle = _at_rest(stack)
+        idle_cpu, idle = _at_rest(stack, seconds)
         began = time.monotonic()
         with memory_samples(stack.tree) as filling:
             first, second, *orders = _fill(stack)
         count = stack.get("flows/bench")["paused"]
         rate = count / (time.monotonic() - began)
-        cpu, memory = _at_rest(stack)
-        took = _milliseconds_to_go_on(stack, orders)
+        time.sleep(_RESTING_SECONDS)
+        soon = pss_mib(stack.tree())
+        cpu, memory = _at_rest(stack, _SETTLING_SECONDS)
+        with memory_samples(stack.tree) as waking:
+            slow = _milliseconds_to_go_on(stack, orders[:_DELIVERIES], 5)
+            fast = _milliseconds_to_go_on(stack, orders[_DELIVERIES:], 20)
         restart = _restart(stack, first, cached=True)
         time.sleep(seconds)
         restarted = pss_mib(stack.tree())
@@ -104,14 +108,18 @@ def paused(seconds):
         "paused triggers": count,
         "pausing them (triggers/s)": rate,
         "memory at rest before (MiB PSS)": idle.total(),
-        "more at rest with them (MiB PSS)": memory.total() - idle.total(),
+        "more with them, after a quiet minute (MiB PSS)": soon - idle.total(),
+        "more after ten quiet minutes (MiB PSS)": memory.total() - idle.total(),
         **{f"  of that, {name}": memory[name] - idle[name] for name in sorted(idle)},
         "the most more while they were pausing (MiB PSS)": max(filling) - idle.total(),
+        "the most more while deliveries came (MiB PSS)": max(waking) - idle.total(),
         "more after a restart (MiB PSS)": restarted - idle.total(),
         "CPU at rest before (% of a core)": idle_cpu,
         "CPU at rest with them (% of a core)": cpu,
-        "a delivery to the next step's start, p50 (ms)": statistics.median(took),
-        "the same, p99 (ms)": percentile(took, 99),
+        "a delivery to the next step's start, at 5/s, p50 (ms)": statistics.median(slow),
+        "the same, p99 (ms)": percentile(slow, 99),
+        "then at 20/s, p50 (ms)": statistics.median(fast),
+        "then at 20/s, p99 (ms)": percentile(fast, 99),
         "restart until a delivery has let its flow go on (s)": restart,
         "the same without the cache of pauses (s)": rebuild,
     }
