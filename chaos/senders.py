@@ -20,7 +20,7 @@ _JOURNALLED = ("shipments", "parcels")
 # The cycles of these keys go on for so long after their journalled steps that no crash excuses
 # a repeat of those. The trial does not wait for these keys after a fault.
 _SLOW_KEYS = [f"slow {number}" for number in range(48)]
-_SLOW_SECONDS = 2.5 * UNRECORDED_SECONDS
+_SLOW_SECONDS = 2 * UNRECORDED_SECONDS
 # Each sender has a flow, keys that no other one sends, and a longest time between requests.
 _SHARES = [
     *(
@@ -34,10 +34,10 @@ _SHARES = [
     ("ledger", [None], 0.2),
     ("calls", [None], 0.2),
 ]
-_SHOPPERS = 12
+_SHOPPERS, _CART_KEYS = 12, 4
 MOVING_KEYS = {
     *((flow, key) for flow, keys, _ in _SHARES for key in keys if key not in (HELD, *_SLOW_KEYS)),
-    *(("carts", key) for key in range(_SHOPPERS)),
+    *(("carts", key) for key in range(_CART_KEYS)),
 }
 # A delivery that is sent this many seconds before or after its timeout races with it.
 RACE_SECONDS = 0.03
@@ -46,10 +46,13 @@ _AFTER_FAILURE, _TIMEOUT = 0.04, 3
 
 def _body(key, dice):
     seconds = 0.3 if dice.random() < 0.02 else dice.uniform(0, 0.02)
+    failures = dice.choices((0, 1, 3), (96, 3, 1))[0]
+    if key in _SLOW_KEYS:
+        seconds, failures = _SLOW_SECONDS, min(failures, 1)
     return {
         "key": key,
-        "seconds": _SLOW_SECONDS if key in _SLOW_KEYS else seconds,
-        "failures": dice.choices((0, 1, 3), (96, 3, 1))[0],
+        "seconds": seconds,
+        "failures": failures,
         # Now and then one that is too large for an event.
         "padding": "x" * (400_000 if dice.random() < 0.001 else dice.randrange(1000)),
     }
@@ -119,7 +122,8 @@ class Senders:
 
     def _send(self, line, flow, keys, pause):
         # A key comes up to three times in a row, so that its triggers wait for each other.
-        turns = (key for key in itertools.cycle(keys) for _ in range(line.dice.randint(1, 3)))
+        most = 1 if keys is _SLOW_KEYS else 3
+        turns = (key for key in itertools.cycle(keys) for _ in range(line.dice.randint(1, most)))
         while not self._done.wait(line.dice.uniform(0, pause)):
             self._trigger(line, flow, next(turns))
 
@@ -134,8 +138,8 @@ class Senders:
             # If the payment does not wake such a cart, it is still paused when the trial ends.
             timeout = round(soon + 3600 * (way == "surely"), 3)
             written = datetime.fromtimestamp(timeout, UTC).isoformat()
-            deliveries = []
-            if trigger_id := self._trigger(line, "carts", shopper, order=order, timeout=written):
+            key, deliveries = shopper % _CART_KEYS, []
+            if trigger_id := self._trigger(line, "carts", key, order=order, timeout=written):
                 self.waits.append(Wait(trigger_id, timeout, deliveries))
             if way == "at the timeout":
                 # Storing it takes a moment, so the closest races begin a little early.

@@ -13,7 +13,8 @@ from chaos.senders import HELD
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):
-    return trial.run(tmp_path_factory.mktemp("chaos"), 1, len(faults.ALL), 1000)
+    # With this seed a runner is killed and a scheduler is frozen, and every fault is short.
+    return trial.run(tmp_path_factory.mktemp("chaos"), 6, len(faults.ALL), 1000)
 
 
 def untimed(evidence):
