@@ -119,7 +119,8 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     else:
         resumed = yield from _resumed(event, outside)
         entries = past.journal | attempt.kept if past else attempt.kept
-        journal = Journal(entries, job.values, attempt.storage, context.log)
+        # With `context.log` the two would hold each other, and only the collector could free them.
+        journal = Journal(entries, job.values, attempt.storage, partial(log.write, "INFO"))
         before_pause = partial(_keep_body, event, outside)
         own = (step_begins, step_ends, outside.respond, failed, rollback_failed, before_pause)
         cycle = Cycle(outline, context, scope, journal, Host(outside.kinds, *own, job.zone))

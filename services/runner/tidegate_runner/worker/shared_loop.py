@@ -46,7 +46,7 @@ class SharedLoop:
         if loop is not self._loop:
             self._loop = loop
             # With thousands of cycles in progress, the usual threshold costs a fifth of the time.
-            gc.set_threshold(20_000)
+            gc.set_threshold(100_000)
             offspring.install(loop)
             loop.add_reader(self._strands.channel.fileno(), self._strands.listen)
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
