@@ -328,14 +328,18 @@ def test_the_shopify_example_survives_an_outage_with_nothing_lost_doubled_or_reo
     stack = example(project, "shopify_to_erp", {"SHOPIFY_SECRET": SECRET, "ERP_KEY": "erp-key-123"})
 
     def order(n):
-        body = json.dumps({"n": n, "customer": {"id": n % 5}}).encode()
+        body = json.dumps({"id": n, "customer": {"id": n % 5}, "line_items": []}).encode()
         signature = base64.b64encode(hmac.digest(SECRET.encode(), body, "sha256"))
         headers = {"X-Shopify-Hmac-SHA256": signature, "X-Shopify-Webhook-Id": str(n)}
         return stack.send(
             "shopify", content=body, headers=headers | {"X-Shopify-Topic": "orders/create"}
         )
 
-    with receiver() as erp:
+    def answer(request):
+        request.status = request.server.status
+        return request.status, {}, b'{"id": "C-1", "number": "SO-1"}'
+
+    with receiver(answer) as erp:
         erp.status = 503
         stack.write(
             (stack.folder / "tidegate.toml").read_text().replace("http://127.0.0.1:9090", erp.url)
@@ -345,7 +349,8 @@ def test_the_shopify_example_survives_an_outage_with_nothing_lost_doubled_or_reo
         until(lambda: stack.get(f"triggers/{ids[0]}")["runs"][0]["attempts"] >= 2)
         erp.status = 200
         assert {stack.settled(trigger)["status"] for trigger in ids} == {"SUCCESS"}
-        taken = [json.loads(request.body)["n"] for request in erp.requests if request.status == 200]
+        booked = (r for r in erp.requests if r.status == 200 and r.path == "/orders")
+        taken = [json.loads(request.body)["reference"] for request in booked]
         for customer in range(5):
             assert [n for n in taken if n % 5 == customer] == list(range(customer, 30, 5))
 

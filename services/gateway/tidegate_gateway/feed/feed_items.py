@@ -15,7 +15,7 @@ STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
 _ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged", "ResultsStored", "StepsJournalled")
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
 _CONTENT = ("body", "headers", "query", "object", "past")
-_PRIVATE = ("journals", "awaited")
+_PRIVATE = ("journals",)
 # These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
 _KEY_HASHES = ("key", "keyTail", "changes")
 
@@ -67,8 +67,9 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
         flows += [flow.name for flow in catalog.attached(webhook)] if webhook else []
     for key in _CONTENT:
         trigger.pop(key, None)
-    for key in _PRIVATE:
-        event.data.pop(key, None)
+    event.data.pop("awaited", None)
+    # These are emptied and not left out, since the event's schema requires them.
+    event.data |= {key: type(event.data[key])() for key in _PRIVATE if key in event.data}
     document = msgspec.json.encode(event)
     for_readers = _for_readers(event, document)
     return Item(entry.seq, stream, event.time, event.type, flows, document, for_readers)
