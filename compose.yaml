@@ -81,6 +81,7 @@ services:
   queue:
     <<: *service
     command: [serve, queue]
+    volumes: [*project, "queue:/data"]
 
   apply: &apply
     <<: *service
@@ -168,8 +169,11 @@ services:
   queue-1: &queue
     <<: *clustered
     command: [serve, queue]
+    volumes: [*project, "queue-1:/data"]
 
-  queue-2: *queue
+  queue-2:
+    <<: *queue
+    volumes: [*project, "queue-2:/data"]
 
   proxy:
     profiles: [cluster]
@@ -196,6 +200,7 @@ volumes:
   gateway:
   scheduler:
   runner:
+  queue:
   log-1:
   log-2:
   log-3:
@@ -205,3 +210,5 @@ volumes:
   scheduler-2:
   runner-1:
   runner-2:
+  queue-1:
+  queue-2:

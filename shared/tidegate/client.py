@@ -11,7 +11,7 @@ import httpx
 import msgspec
 
 from tidegate import replies
-from tidegate.bodies import forms
+from tidegate.bodies import encoding, forms
 from tidegate.project import overrides
 from tidegate.project.definitions import Project
 from tidegate.replies import ApiError, Page
@@ -67,10 +67,18 @@ class Client:
         return _decode(self._send("GET", "doctor"), Page[replies.Finding]).items
 
     def events(
-        self, *, flow: str | None = None, types: Sequence[str] = (), after: str | None = None
+        self,
+        *,
+        flow: str | None = None,
+        types: Sequence[str] = (),
+        topics: Sequence[str] = (),
+        after: str | None = None,
     ) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields each CloudEvent with the position to resume after, and reconnects itself."""
-        params, connected = {"flow": flow, "type": ",".join(types)}, False
+        params, connected = (
+            {"flow": flow, "type": ",".join(types), "topic": ",".join(topics)},
+            False,
+        )
         while True:
             try:
                 headers = {"Last-Event-ID": after} if after else {}
@@ -105,6 +113,20 @@ class Client:
     def held(self, flow: str) -> Iterator[replies.HeldKey]:
         """Yields the flow's held keys, oldest first."""
         return self._pages(Page[replies.HeldKey], "flows", flow, "held")
+
+    def state(self, flow: str, key: str | None = None) -> dict[str, Any]:
+        """Returns `ctx.state` of this value of the flow's key, or else the shared one."""
+        return _decode(
+            self._send("GET", "flows", flow, "state", params={"key": key}), dict, Decimal
+        )
+
+    def set_state(
+        self, flow: str, state: Mapping[str, Any], key: str | None = None
+    ) -> dict[str, Any]:
+        """Replaces it between two cycles of that key. An empty one removes it."""
+        content = encoding.as_json(state).encode()
+        reply = self._send("PUT", "flows", flow, "state", params={"key": key}, content=content)
+        return _decode(reply, dict, Decimal)
 
     def activate(self, name: str) -> replies.FlowStatus:
         return _decode(self._send("POST", "flows", name, "activate"), replies.FlowStatus)
@@ -147,6 +169,15 @@ class Client:
 
     def webhooks(self) -> Iterator[replies.WebhookStatus]:
         return self._pages(Page[replies.WebhookStatus], "webhooks")
+
+    def topics(self) -> Iterator[replies.TopicStatus]:
+        return self._pages(Page[replies.TopicStatus], "topics")
+
+    def emit(self, topic: str, body: object, id: str | None = None) -> str | None:
+        """Adds an event and returns its trigger's id, or None if its `id` was added before."""
+        content = encoding.as_json(body).encode()
+        reply = self._send("POST", "topics", topic, content=content, headers=_key_header(id))
+        return _decode(reply, replies.Added).trigger_id
 
     def triggers(self, **filters: str | None) -> Iterator[replies.TriggerStatus]:
         """Yields triggers, newest first, filtered by flow, webhook, status, since and until."""

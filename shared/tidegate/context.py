@@ -144,6 +144,9 @@ class Context:
         self.variables = variables
         self.results = Results()
         self.call_once: Callable[..., Any] = _outside_a_cycle
+        self.get_state: Callable[[], Any] = _outside_a_cycle
+        self.set_state: Callable[[Any], None] = _outside_a_cycle
+        self.add_event: Callable[[str, Any, object], None] = _outside_a_cycle
         # If traces are on, these two identify the span of the step in progress.
         self.traceparent: str | None = None
         self.tracestate: str | None = None
@@ -163,6 +166,16 @@ class Context:
             "prop_actual_runtime": actual,
             "prop_lastruntime": last,
         }
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Holds JSON for this flow and the trigger's key. It is saved if the cycle commits."""
+        state: dict[str, Any] = self.get_state()
+        return state
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self.set_state(state)
 
     def log(self, text: object) -> None:
         self._write("INFO", str(text))
@@ -186,6 +199,10 @@ class Context:
         result: T = self.call_once(name, function, *args, **kwargs)
         return result
 
+    def emit(self, topic: str, body: Any, id: object = None) -> None:
+        """Adds a JSON event to the topic if the cycle commits. One with a known `id` is dropped."""
+        self.add_event(topic, body, id)
+
     def on_commit(self, callback: Callback) -> Callback:
         """Calls `callback()` once every step has succeeded. It may be async."""
         self.commits.append(callback)
@@ -198,4 +215,4 @@ class Context:
 
 
 def _outside_a_cycle(*_: object, **__: object) -> None:
-    raise RuntimeError("ctx.once needs a cycle; in a test, run the step with tidegate.testing.run")
+    raise RuntimeError("this needs a cycle; in a test, run the step with tidegate.testing.run")

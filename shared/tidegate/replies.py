@@ -54,6 +54,7 @@ class FlowStatus(Reply):
     active: bool
     reason: str | None
     webhook: str | None
+    topic: str | None
     # This is the address of the flow's URL trigger, without the token.
     url: str | None
     waiting: int
@@ -102,6 +103,20 @@ class WebhookStatus(Reply):
     refusals: list[Refusal]
     # These flows have a `wait_for` step that names it. Its deliveries start only those in `flows`.
     awaited_by: list[str] = []
+
+
+class TopicStatus(Reply):
+    name: str
+    # A NATS consumer reads its events here.
+    subject: str
+    flows: list[str]
+    awaited_by: list[str]
+    waiting: int
+
+
+class Added(Reply):
+    # This is null if the event was dropped, because one with its id had been added before.
+    trigger_id: str | None
 
 
 StepWay = Literal["ran", "journal", "passed over", "paused", "failed", "cancelled"]
@@ -167,6 +182,9 @@ class TriggerStatus(Reply):
     last_error: str | None
     waiting_for: str | None
     runs: list[TriggerRun]
+    # An event of a topic names it here as well as in `webhook`, and the trigger that emitted it.
+    topic: str | None = None
+    caused_by: str | None = None
 
     @property
     def first_result(self) -> Any:
@@ -179,11 +197,18 @@ class TriggerStatus(Reply):
         return self.status.final or bool(self.runs and not moving)
 
 
+class EmittedEvent(Reply):
+    id: str
+    topic: str
+
+
 class TriggerDetail(TriggerStatus):
     # If several flows have a result, this is the first. `runs` has each.
     result: Any = None
     # Readers get none of these.
     attempts: list[Attempt] = []
+    # These are the first 1,000 events that it has emitted. Readers get none.
+    emitted: list[EmittedEvent] = []
     log: list[LogLine] = []
 
 

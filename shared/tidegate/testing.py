@@ -10,6 +10,7 @@ import json as jsonlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 from urllib.parse import urlencode
 
@@ -23,12 +24,14 @@ from tidegate.project.definitions import Flow, Step
 from tidegate.steps import python_step
 from tidegate.steps.calls import drive
 from tidegate.steps.cycle import Cycle, Host, Resumed
+from tidegate.steps.emits import Emits
 from tidegate.steps.flow_step import ChildResult, ChildWanted
 from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.outline import Outline
 from tidegate.steps.python_step import settle
 from tidegate.steps.scope import Scope
+from tidegate.steps.state import State, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Result:
     log: list[str]
     error: Exception | None
     response: Response | None
+    # These are the topics and bodies of the events, if the cycle has committed.
+    emitted: list[tuple[str, Any]]
+    # This is `ctx.state` as the next cycle would find it.
+    state: dict[str, Any]
 
 
 def run(
@@ -51,6 +58,7 @@ def run(
     headers: Mapping[str, str] | None = None,
     query: Mapping[str, str] | None = None,
     variables: Mapping[str, Any] | None = None,
+    state: Mapping[str, Any] | None = None,
     attempt: int = 1,
     actual_runtime: datetime | None = None,
     last_runtime: datetime | None = None,
@@ -93,15 +101,18 @@ def run(
         rollback_failed=rollback_failed,
     )
     journal = Journal({}, {}, Storage(), context.log)
-    with asyncio.Runner() as runner, contextlib.closing(context.trigger):
-        calls = Cycle(outline, context, Scope(context, {}), journal, host).run(
-            Resumed(event.trigger_id)
-        )
+    emits, stored = Emits(), pack(dict(state or {}), {})
+    with asyncio.Runner() as runner, contextlib.closing(context.trigger), contextlib.closing(emits):
+        cycle = Cycle(outline, context, Scope(context, {}), journal, emits, State(stored, {}), host)
+        calls = cycle.run(Resumed(event.trigger_id))
         drive(calls, lambda call: settle(python_step.call(call.function), runner.get_loop))
+        events = [*chain(*emits.earlier_parts()), *emits.latest]
+    left = unpack(stored if cycle.state is None else cycle.state, {})
     if errors:
-        return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None)
+        return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None, [], left)
     status = Status.WARNING if context.warned else Status.SUCCESS
-    return Result(status, context.results, log, None, next(iter(responses), None))
+    emitted = [(event.topic, jsonlib.loads(bytes(event.body))) for event in events]
+    return Result(status, context.results, log, None, next(iter(responses), None), emitted, left)
 
 
 def _of_the_step(error: BaseException) -> Exception:

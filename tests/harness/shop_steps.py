@@ -60,3 +60,23 @@ def measure(ctx):
 def many_calls(ctx):
     for number in range(2500):
         ctx.once(f"{number:0100}", int)
+
+
+def count(ctx):
+    """Counts its key's cycles, and tells each count."""
+    script = ctx.trigger.json() if ctx.trigger.body else {}
+    ctx.state["n"] = ctx.state.get("n", 0) + 1
+    ctx.emit("counted", {"key": script.get("key"), "n": ctx.state["n"]})
+    if "hang" in script:
+        hang_while(ctx, script["hang"])
+
+
+def tell(ctx):
+    """Emits what the body says."""
+    script = ctx.trigger.json()
+    ctx.state.update(script.get("state", {}))
+    if script.get("set"):
+        ctx.state["set"] = {1}
+    for number in range(script.get("times", 1)):
+        body = {"n": number, "padding": "x" * script.get("padding", 0)}
+        ctx.emit(script.get("topic", "told"), body, script.get("ids") and script["ids"][number])

@@ -12,12 +12,13 @@ from tidegate import Permanent, testing
 from tidegate.project.definitions import Flow, Step
 from tidegate.steps.calls import drive
 from tidegate.steps.cycle import Cycle, Host, Resumed
+from tidegate.steps.emits import Emits
 from tidegate.steps.http.http_reply import Reply
 from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.outline import Outline
 from tidegate.steps.scope import Scope
-from tidegate.steps.values import Value
+from tidegate.steps.state import State
 
 SECRET = 'p\u00e4ss "word"/0123456789'
 
@@ -31,8 +32,7 @@ class Kept(Storage):
 
 
 def journal(kept, secret=SECRET):
-    values = {"key": Value("secret", secret, hidden={"key": secret})}
-    return Journal(dict(kept.entries), values, kept, lambda _: None)
+    return Journal(dict(kept.entries), {"key": secret}, kept, lambda _: None)
 
 
 PLAIN = st.one_of(
@@ -98,7 +98,7 @@ def attempt(flow, functions, kept, pause=None):
         lambda e, step: errors.append(f"{step}: {e}"),
         id,
     )
-    cycle = Cycle(Outline(flow), ctx, Scope(ctx, {}), journal(kept), host)
+    cycle = Cycle(Outline(flow), ctx, Scope(ctx, {}), journal(kept), Emits(), State(b"", {}), host)
     drive(cycle.run(Resumed("t1", pause)), lambda call: call.function())
     if cycle.pause:
         kept.entries = cycle.pause.journal

@@ -11,6 +11,7 @@ from tidegate.project.definitions import Project
 from tidegate.project.secrets import Secrets, why_empty
 from tidegate_cli import starter, step_code
 from tidegate_cli.commands import connect, options, show
+from tidegate_cli.up import discovery
 
 commands = typer.Typer()
 _SIGNS = {"added": "+", "changed": "~", "removed": "-"}
@@ -103,4 +104,6 @@ def schema(
     """Print the JSON Schema of tidegate.toml or of the events, or the AsyncAPI document."""
     from tidegate.model import json_schemas
 
-    show.as_json(getattr(json_schemas, which)())
+    if which == "asyncapi" and (folder := discovery.project_around()):
+        return show.as_json(json_schemas.asyncapi(project_file.load(folder).topics))
+    return show.as_json(getattr(json_schemas, which)())

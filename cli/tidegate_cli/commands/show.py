@@ -16,6 +16,7 @@ from tidegate.replies import (
     RunDetail,
     RunStatus,
     StepStatus,
+    TopicStatus,
     TriggerDetail,
     TriggerRun,
     TriggerStatus,
@@ -29,6 +30,7 @@ _COLOURS |= {"failed": "red", "cancelled": "yellow", "paused": "cyan"}
 _NOTE_WIDTH = 100
 _ATTEMPTS_SHOWN = 10
 # Steps that went these ways did no work, so they have no time worth showing.
+_EMITTED_SHOWN = 10
 _IDLE = {"journal": "from the journal", "passed over": "passed over", "paused": "paused"}
 _encoder = msgspec.json.Encoder(decimal_format="number")
 
@@ -87,7 +89,9 @@ def flows(items: list[FlowStatus]) -> None:
         state = "active" if flow.active else "inactive"
         counts = [flow.waiting, *(flow.counts[status] for status in counted)]
         rare = [flow.paused or None, flow.held or None, flow.retrying or None]
-        rows.append((flow.name, state, flow.webhook, flow.next_run, *counts, *rare, flow.url))
+        rows.append(
+            (flow.name, state, flow.webhook or flow.topic, flow.next_run, *counts, *rare, flow.url)
+        )
     headings = ("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted)
     table((*headings, "PAUSED", "HELD KEYS", "RETRYING KEYS", "URL"), rows, "No flows.")
     for flow in items:
@@ -125,6 +129,17 @@ def webhooks(items: list[WebhookStatus]) -> None:
         rows.append((hook.name, state, url, fed, awaited_by, hook.waiting, refusal))
     headings = ("WEBHOOK", "STATE", "URL", "FLOWS", "AWAITED BY", "WAITING", "LAST REFUSAL")
     table(headings, rows, "No webhooks.")
+
+
+def topics(items: list[TopicStatus]) -> None:
+    rows = [
+        (t.name, t.subject, ", ".join(t.flows), ", ".join(t.awaited_by), t.waiting) for t in items
+    ]
+    table(("TOPIC", "SUBJECT", "FLOWS", "AWAITED BY", "WAITING"), rows, "No topics.")
+
+
+def exact_json(value: object) -> None:
+    print(_json(value))
 
 
 def _duration(seconds: float) -> str:
@@ -180,7 +195,14 @@ def state(item: TriggerDetail) -> None:
     if not item.runs and item.waiting_for:
         say(f"It waits for {item.waiting_for}")
     elif not item.runs and item.status is Status.SUCCESS:
-        say(f'It is stored for the flows that wait for a delivery to "{item.webhook}"')
+        takers = "subscribers, and " * bool(item.topic)
+        say(f'It is stored for {takers}the flows that wait for a delivery to "{item.webhook}"')
+    if item.caused_by:
+        say(f'Trigger {item.caused_by} emitted it to "{item.topic}"')
+    for event in item.emitted[:_EMITTED_SHOWN]:
+        say(f'It emitted {event.id} to "{event.topic}"')
+    if len(item.emitted) > _EMITTED_SHOWN:
+        say("It emitted more, which --json lists up to 1,000")
 
 
 def _step(step: StepStatus) -> list[object]:

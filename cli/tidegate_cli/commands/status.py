@@ -1,9 +1,11 @@
 """Commands that show and steer a running Tidegate."""
 
 import time
+from decimal import Decimal
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from tidegate.basics.statuses import Status
@@ -30,6 +32,35 @@ def held(flow: options.FlowName, json: options.Json = False) -> None:
     """List a flow's held keys, oldest first, each with the trigger that has failed."""
     items = list(connect.client().held(flow))
     return show.as_json(Page(items, None)) if json else show.held(items)
+
+
+@commands.command()
+def topics(json: options.Json = False) -> None:
+    """List topics with their flows, and the subjects that subscribers read."""
+    items = list(connect.client().topics())
+    return show.as_json(Page(items, None)) if json else show.topics(items)
+
+
+@commands.command()
+def state(
+    flow: str,
+    key: Annotated[
+        str | None, typer.Option(help="The value of the webhook's or topic's key.")
+    ] = None,
+    new: Annotated[str | None, typer.Option("--set", metavar="JSON", help="Replace it.")] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Empty it.")] = False,
+) -> None:
+    """Show or change what a flow keeps in ctx.state."""
+    client = connect.client()
+    if new is None and not delete:
+        return show.exact_json(client.state(flow, key))
+    if new is not None and delete:
+        raise typer.BadParameter("give either --set or --delete")
+    try:
+        value = msgspec.json.Decoder(dict, float_hook=Decimal).decode("{}" if new is None else new)
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f"--set takes a JSON object: {error}") from None
+    return show.exact_json(client.set_state(flow, value, key))
 
 
 @commands.command()

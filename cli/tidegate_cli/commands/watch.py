@@ -31,13 +31,19 @@ def tail(
     types: Annotated[
         list[str] | None, typer.Option("--type", help="Only events of this type.")
     ] = None,
+    topics: Annotated[
+        list[str] | None,
+        typer.Option("--topic", help="The events of this topic, with their bodies."),
+    ] = None,
     after: Annotated[
         str | None, typer.Option(metavar="ID", help="Resume here; 0 is the start.")
     ] = None,
     json: options.Json = False,
 ) -> None:
     """Follow events as they are stored. With --json, one CloudEvent a line."""
-    events = connect.client().events(flow=name or flow, types=types or (), after=after)
+    events = connect.client().events(
+        flow=name or flow, types=types or (), topics=topics or (), after=after
+    )
     try:
         for position, event in events:
             if json:
@@ -53,7 +59,9 @@ def tail(
 
 def _lines(event: dict[str, Any]) -> Iterator[str]:
     data, time = event["data"], f"{datetime.fromisoformat(event['time']).astimezone():%H:%M:%S}"
-    if event["type"] == "OutputLogged":
+    if event["source"] == "/tidegate/topics":
+        yield f"{time} {event['type']} {event['id']} {msgspec.json.encode(data).decode()}"
+    elif event["type"] == "OutputLogged":
         yield from (f"{time}   {data['flow']} | {line['message']}" for line in data["lines"])
     else:
         facts = " ".join(f"{key}={data[key]}" for key in _FIELDS_SHOWN if key in data)

@@ -39,7 +39,7 @@ def text(settings: Settings, url: str, catalog: Catalog, outcome: str) -> str:
 
 
 def _addresses(catalog: Catalog, url: str) -> Iterator[tuple[str, str, str | None]]:
-    for webhook in catalog.webhooks.values():
+    for webhook in catalog.addressed.values():
         yield f"webhook {webhook.name}", webhook.url(url), webhook.definition.token
     for flow in catalog.flows.values():
         if (address := flow.url(url)) and (trigger := flow.definition.url_trigger):

@@ -22,6 +22,7 @@ _ROOM_NEEDED = 2 * MIB
 _CONFIG = """\
 # Written by `tidegate up` at each start.
 listen: "127.0.0.1:{port}"
+max_payload: 2MB
 jetstream {{
   store_dir: "store"
   sync_interval: always

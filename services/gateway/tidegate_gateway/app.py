@@ -30,6 +30,8 @@ from tidegate_gateway.api import (
     schedules,
     selections,
     starts,
+    states,
+    topics,
     triggers,
     webhooks,
 )
@@ -105,6 +107,8 @@ def create(gateway: Gateway) -> Litestar:
         starts,
         schedules,
         webhooks,
+        topics,
+        states,
         triggers,
         selections,
         runs,

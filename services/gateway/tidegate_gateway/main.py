@@ -23,6 +23,7 @@ from tidegate_gateway.ingress.credentials import Credentials
 from tidegate_gateway.ingress.hooks import Hooks
 from tidegate_gateway.ingress.intake import Intake
 from tidegate_gateway.ingress.refusal_history import RefusalHistory
+from tidegate_gateway.ingress.topic_events import TopicEvents
 from tidegate_gateway.ingress.url_triggers import UrlTriggers
 from tidegate_gateway.monitoring.backlog_history import BacklogHistory
 from tidegate_gateway.projection.reader import Projection
@@ -42,13 +43,14 @@ def _front(service: Service) -> asgi.Application:
         paused=paused,
         refusals=RefusalHistory(service.log),
         intake=intake,
+        topics=TopicEvents(service),
         gate=Gate(admin_token, credentials, SignOuts(service.log)),
         events=EventFeed(service),
         secrets=secrets,
         backlog=BacklogHistory(projection),
     )
     hooks = Hooks(service, intake, gateway.refusals, projection)
-    BrokerRequests(service, intake, hooks)
+    BrokerRequests(service, intake, hooks, gateway.topics)
     for job in (
         projection.keep_writing,
         gateway.gate.sign_outs.follow,

@@ -43,7 +43,12 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         restated = replace(entry.expect(TriggerParked), restated=True)
         needed.append((entry.subject, restated, entry.seq))
     # Whatever their own retention has left of these is still needed.
-    for subject in (subjects.PAUSED, subjects.ALL_KEPT_JOURNALS):
+    for subject in (
+        subjects.PAUSED,
+        subjects.ALL_KEPT_JOURNALS,
+        subjects.ALL_OUTBOXES,
+        subjects.ALL_STATES,
+    ):
         if oldest := await log.next(streams.RUNS, subject, 0):
             until = min(until, oldest.seq - 1)
     if await log.next(streams.TRIGGERS, subjects.SETTLED, 0):

@@ -30,7 +30,7 @@ def decide(
         reason = f"no flow has been attached for {policies.unattached}"
     elif (
         flows
-        and webhook.name not in catalog.awaited
+        and webhook.name not in catalog.retained
         and all(for_as_long(catalog.switch(f).off_since, policies.inactive) for f in flows)
     ):
         reason = f"all its flows have been inactive for {policies.inactive}"

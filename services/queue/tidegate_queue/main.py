@@ -16,9 +16,21 @@ from tidegate.store import streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
+from tidegate.store.requester import Message
 from tidegate.store.signals import LaneFailed
+from tidegate.store.states import States
 from tidegate.store.troubles import persist
-from tidegate_queue import history, idle_webhooks, journals, old_discards, payloads, removed_flows
+from tidegate_queue import (
+    history,
+    idle_webhooks,
+    journals,
+    old_discards,
+    outboxes,
+    payloads,
+    removed_flows,
+    states,
+)
+from tidegate_queue.relay import Relay
 from tidegate_queue.stopped_flows import StoppedFlows
 from tidegate_queue.stray_objects import StrayObjects
 
@@ -34,11 +46,18 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 300
 
 
 async def _retention(
-    paused: OpenPauses, strays: list[StrayObjects], log: Log, live: LiveCatalog, now: datetime
+    paused: OpenPauses,
+    folded: States,
+    strays: list[StrayObjects],
+    log: Log,
+    live: LiveCatalog,
+    now: datetime,
 ) -> None:
     # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await journals.run_once(log, live, paused, now)
+    await outboxes.run_once(log, live, now)
+    await states.run_once(log, live, folded, now)
     await history.run_once(log, live, now)
     for bucket in strays:
         await bucket.run_once(log, live, now)
@@ -74,15 +93,23 @@ async def _keep_applying(log: Log, live: LiveCatalog, policy: Policy, *periods: 
 
 def set_up(service: Service) -> None:
     log, live = service.log, service.catalog
-    stopped = StoppedFlows(log, live)
+    stopped, relay = StoppedFlows(log, live), Relay(service)
+    service.on_signal(
+        subjects.stored(streams.RUNS, subjects.outbox("*")),
+        Message,
+        relay.on_stored,
+        queue="relays",
+    )
+    service.when_ready(relay.sweep_forever)
     service.on_signal(subjects.FAILED, LaneFailed, stopped.on_signal)
     service.when_ready(stopped.run_forever)
     for job in (removed_flows.watch, _keep_dedupe_window, old_discards.forget_forever):
         service.when_ready(partial(job, log, live))
     service.when_ready(live.save_forever)
     paused = OpenPauses(log, service.settings.folder("pauses"))
+    folded = States(log, service.settings.folder("states"), "queue")
     strays = [StrayObjects(bucket, paused) for bucket in streams.BODY_BUCKETS]
-    retention, idle = partial(_retention, paused, strays), idle_webhooks.run_once
+    retention, idle = partial(_retention, paused, folded, strays), idle_webhooks.run_once
     keep_applying = partial(_keep_applying, log, live)
     service.when_ready(partial(keep_applying, retention, "payload_retention", "history_retention"))
     service.when_ready(partial(keep_applying, idle, "unattached", "inactive", "delete_after"))

@@ -91,6 +91,10 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
         if last and isinstance(last.decode(), events.TriggerEvent | Unreadable):
             return [last] if waiting.still_wanted(catalog, last) else []
         return []
+    if kind == "relayed":
+        # Without the last of these, whatever is left in the outbox would be relayed again.
+        left = await log.last(streams.RUNS, subjects.outbox(subjects.queue_owner(subject)))
+        return list(filter(None, [left and await log.last(streams.TRIGGERS, subject)]))
     if subject == subjects.SETTLED:
         unrepeated = await log.next(streams.TRIGGERS, subject, await pauses.last_repeated(log))
         return [unrepeated] if unrepeated else []

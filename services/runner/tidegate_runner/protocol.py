@@ -5,13 +5,14 @@ import os
 import signal
 from datetime import datetime
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from tidegate.basics.units import KIB
 from tidegate.bodies.flow_responses import Response
+from tidegate.model import keys
 from tidegate.model.events import Journal, Level, TriggerEvent
 from tidegate.project.definitions import Flow
 from tidegate.service.traces import Span
@@ -29,6 +30,10 @@ MAX_LINE = 16 * KIB
 # Nothing starts while an outcome or a journal's entry this old is unrecorded, which limits what a
 # crash repeats.
 MAX_UNRECORDED_SECONDS = 0.1
+
+
+# All of a run's triggers share one state, or each key has its own, or they can have none.
+StateBy = Literal["flow", "key", "nothing"]
 
 
 class PackedCode(NamedTuple, Generic[Content]):
@@ -55,6 +60,11 @@ class Job(Message):
     # Other cycles may be in progress in the worker at the same time.
     shared: bool
     zone: str
+    topics: frozenset[str]
+    largest_event: int
+    # These are the flow's secrets, by the name of each one's variable.
+    secrets: dict[str, str]
+    state_by: StateBy
 
     @property
     def outline(self) -> Outline:
@@ -83,6 +93,8 @@ class Assignment(OfStrand):
     attempts: list[int]
     # The triggers at these places have had a cycle before, and so may have a journal in the log.
     again: list[int]
+    # These are the states of the triggers' keys, where they are not empty.
+    states: dict[str, bytes]
 
 
 class Work(Message):
@@ -120,6 +132,10 @@ class Recalled(OfStrand):
     journal: Journal
 
 
+class Staged(OfStrand):
+    seq: int
+
+
 class Ready(Message):
     """The worker has started."""
 
@@ -154,6 +170,13 @@ class JournalWanted(OfStrand):
 
 class CopyWanted(OfStrand):
     """A trigger that pauses needs a large body of its own. An empty Payload confirms the copy."""
+
+
+class StageWanted(OfStrand):
+    """This part of a large emission must be stored before the cycle's outcome can name it."""
+
+    # It is JSON, because MessagePack would not take the bodies as they are.
+    events: bytes
 
 
 class Noted(OfStrand):
@@ -201,14 +224,17 @@ class Ended(OfStrand):
     passed_over: list[int] = []
     pause: PauseWanted | None = None
     result: bytes | None = None
+    # This is an Emission, as JSON.
+    emission: bytes | None = None
+    state: bytes | None = None
 
 
 class Done(OfStrand):
     """The strand starts no further cycle."""
 
 
-Question = PayloadWanted | JournalWanted | CopyWanted | ChildAsked
-Answer = Payload | Recalled | ChildAnswered
+Question = PayloadWanted | JournalWanted | CopyWanted | StageWanted | ChildAsked
+Answer = Payload | Recalled | Staged | ChildAnswered
 ToWorker = Work | Recorded | Halt | Interrupt | Answer
 FromStrand = Question | Noted | Responded | Printed | Ended | Heard | Done
 ToRunner = Ready | Marked | Delayed | FromStrand
@@ -263,6 +289,10 @@ class Counts:
     @stored.setter
     def stored(self, count: int) -> None:
         self._counts[1] = count
+
+
+def state_key(by: StateBy, trigger: TriggerEvent) -> str:
+    return keys.of(trigger) if by == "key" else keys.NONE
 
 
 def paused_object(trigger: TriggerEvent, flow_id: str, seq: int) -> str | None:

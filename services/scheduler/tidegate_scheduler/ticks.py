@@ -212,7 +212,7 @@ class Ticks:
                 kind="schedule",
                 received_at=datetime.now(UTC),
                 revision=catalog.revision,
-                webhook=flow.definition.webhook,
+                webhook=flow.definition.source,
                 flow=flow.name,
                 due_at=tick.due_at,
                 sets_last_runtime=True,

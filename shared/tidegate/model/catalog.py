@@ -16,7 +16,7 @@ from tidegate.model import events, keys, subjects
 from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, Failure, LaneState, Stop
 from tidegate.model.rotations import Rotations
 from tidegate.model.subjects import Lane
-from tidegate.project.definitions import General, OnError, Project, Variable
+from tidegate.project.definitions import General, OnError, Project, Topic, Variable
 from tidegate.project.schedules.timetable import Timetable
 
 TOO_MANY_HELD = f"{keys.MAX_HELD:,} keys are held"
@@ -73,13 +73,23 @@ class Catalog:
         return Project(
             **asdict(self.general),
             variables=dict(self.variables),
-            webhooks={name: webhook.definition for name, webhook in self.webhooks.items()},
+            webhooks={name: webhook.definition for name, webhook in self.addressed.items()},
+            topics={name: Topic.of(topic.definition) for name, topic in self.topics.items()},
             flows={name: flow.definition for name, flow in self.flows.items()},
         )
 
     @cached_property
+    def topics(self) -> dict[str, AppliedWebhook]:
+        return {name: one for name, one in self.webhooks.items() if one.is_topic}
+
+    @cached_property
+    def addressed(self) -> dict[str, AppliedWebhook]:
+        """Holds the webhooks proper, without the topics."""
+        return {name: one for name, one in self.webhooks.items() if not one.is_topic}
+
+    @cached_property
     def webhooks_by_path(self) -> dict[str, AppliedWebhook]:
-        return {webhook.path: webhook for webhook in self.webhooks.values()}
+        return {webhook.path: webhook for webhook in self.addressed.values()}
 
     @cached_property
     def webhooks_by_id(self) -> dict[str, AppliedWebhook]:
@@ -102,7 +112,7 @@ class Catalog:
     def _attached(self) -> dict[str | None, list[AppliedFlow]]:
         attached: dict[str | None, list[AppliedFlow]] = {}
         for flow in self.flows.values():
-            attached.setdefault(flow.definition.webhook, []).append(flow)
+            attached.setdefault(flow.definition.source, []).append(flow)
         return attached
 
     def attached(self, webhook: AppliedWebhook) -> list[AppliedFlow]:
@@ -113,9 +123,13 @@ class Catalog:
         """Holds the names of the webhooks that a pause waits for."""
         return {name for flow in self.flows.values() for name in flow.definition.awaited}
 
+    @cached_property
+    def retained(self) -> set[str]:
+        return self.awaited | set(self.topics)
+
     def is_unattached(self, webhook: AppliedWebhook) -> bool:
         """Tells whether the webhook's deliveries wait for a flow to be attached."""
-        return not (self.attached(webhook) or webhook.name in self.awaited)
+        return not (self.attached(webhook) or webhook.name in self.retained)
 
     def switch(self, flow: AppliedFlow) -> Switch:
         return self.switches.get(flow.id, Switch())
@@ -147,7 +161,7 @@ class Catalog:
         return flow if flow and flow.id == lane.flow_id else None
 
     def webhook_of(self, flow: AppliedFlow) -> AppliedWebhook | None:
-        return self.webhooks.get(flow.definition.webhook or "")
+        return self.webhooks.get(flow.definition.source or "")
 
     def lanes(self, flow: AppliedFlow) -> list[Lane]:
         webhook = self.webhook_of(flow)

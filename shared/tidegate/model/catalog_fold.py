@@ -54,7 +54,7 @@ def evolve(catalog: Catalog, event: Event | None, revision: int) -> Catalog:
 def _redefined(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
     flows = [(catalog.flows.get(name), flow) for name, flow in event.flows.items() if flow]
     attached = [
-        new for old, new in flows if not old or old.definition.webhook != new.definition.webhook
+        new for old, new in flows if not old or old.definition.source != new.definition.source
     ]
     if event.by == "file":
         catalog = replace(catalog, code_revision=catalog.revision, reloads={})
@@ -88,7 +88,7 @@ def _remembering(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
     generated: dict[str, str | None] = {
         f"webhooks.{webhook.name}": webhook.path
         for webhook in webhooks
-        if webhook.definition.path is None
+        if webhook.definition.path is None and not webhook.is_topic
     }
     for flow in flows:
         if flow.definition.url_trigger and flow.definition.url_trigger.id is None:

@@ -59,10 +59,10 @@ class QueueState(NamedTuple):
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
     """Returns an objection if the file is probably empty by mistake, or another project's."""
-    if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.webhooks:
+    if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.sources:
         return []
     flows = len(catalog.flows.keys() - wanted.flows)
-    webhooks = len(catalog.webhooks.keys() - wanted.webhooks)
+    webhooks = len(catalog.webhooks.keys() - wanted.sources)
     objection = (
         "the file has none of the flows and webhooks in force, and would remove them "
         f"(flows: {flows}, webhooks: {webhooks}); if it is the right file, pass --force"
@@ -88,12 +88,12 @@ def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
     return [
         flow
         for name, flow in catalog.flows.items()
-        if name not in wanted.flows or wanted.flows[name].webhook != flow.definition.webhook
+        if name not in wanted.flows or wanted.flows[name].source != flow.definition.source
     ]
 
 
 def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
-    gone_hooks = (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+    gone_hooks = (w for name, w in catalog.webhooks.items() if name not in wanted.sources)
     removed = [WaitedIn(w.name, w.id) for w in gone_hooks if w.definition.key]
     for name, flow in catalog.flows.items():
         if (new := wanted.flows.get(name)) != flow.definition:
@@ -104,8 +104,8 @@ def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
 
 def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     """Returns the webhooks whose triggers the change shares out among lanes in another way."""
-    kept = (w for name, w in catalog.webhooks.items() if name in wanted.webhooks)
-    return [w for w in kept if w.definition.order != wanted.webhooks[w.name].order]
+    kept = (w for name, w in catalog.webhooks.items() if name in wanted.sources)
+    return [w for w in kept if w.definition.order != wanted.sources[w.name].order]
 
 
 def decide(
@@ -124,7 +124,7 @@ def decide(
     webhooks = _webhooks(catalog, wanted, state, gone, now)
     shuffled = {webhook.name for webhook in reordered(catalog, wanted)}
     # In one lane a new key misplaces nothing. It only loses the order between old and new triggers.
-    rekeyed = {n for n in shuffled if catalog.webhooks[n].lanes == wanted.webhooks[n].lanes == 1}
+    rekeyed = {n for n in shuffled if catalog.webhooks[n].lanes == wanted.sources[n].lanes == 1}
     kept = rekeyed if force and not discard_waiting else set()
     discards = [*_discards(catalog, wanted, state, gone, shuffled - kept), *state.woken]
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
@@ -191,7 +191,7 @@ def _keeps_a_flow(catalog: Catalog, webhook: AppliedWebhook, gone: set[str]) -> 
     """Pauses that wait for a webhook count as a flow that has taken all of its deliveries."""
     flows = catalog.attached(webhook)
     return (
-        any(flow.name not in gone for flow in flows) if flows else webhook.name in catalog.awaited
+        any(flow.name not in gone for flow in flows) if flows else webhook.name in catalog.retained
     )
 
 
@@ -210,21 +210,22 @@ def _places_after(state: QueueState, flow: str) -> Places:
 def _webhooks(
     catalog: Catalog, wanted: Project, state: QueueState, gone: set[str], now: datetime
 ) -> dict[str, AppliedWebhook]:
-    webhooks, fed = {}, {flow.webhook for flow in wanted.flows.values()} | wanted.awaited
+    webhooks, fed = {}, {flow.source for flow in wanted.flows.values()} | wanted.retained
     paths = _paths(catalog, wanted)
-    for name, definition in wanted.webhooks.items():
-        old, path = catalog.webhooks.get(name), paths[name]
+    for name, definition in wanted.sources.items():
+        old, path = catalog.webhooks.get(name), paths.get(name, "")
         old = old or AppliedWebhook(short_id(), name, path, definition)
         webhooks[name] = replace(
             old,
             path=path,
             definition=definition,
+            is_topic=name in wanted.topics,
             unattached_at=None if name in fed else old.unattached_at or now,
             lanes=max(old.lanes, definition.lanes),
         )
         if catalog.attached(old) and not _keeps_a_flow(catalog, old, gone):
             webhooks[name] = replace(webhooks[name], places=_places_left(catalog, old, state))
-        elif name in catalog.awaited and name not in fed and not catalog.attached(old):
+        elif name in catalog.retained and name not in fed and not catalog.attached(old):
             ends = dict.fromkeys(catalog.webhook_queues(old), state.end)
             webhooks[name] = replace(webhooks[name], places=ends)
     return webhooks
@@ -242,7 +243,7 @@ def _flow(
     if old and name not in gone:
         return replace(old, definition=definition)
     places: Places = {}
-    if webhook := webhooks.get(definition.webhook or ""):
+    if webhook := webhooks.get(definition.source or ""):
         # A flow that joins others starts from now. A webhook's only flow gets what has waited.
         shared = _keeps_a_flow(catalog, webhook, gone)
         queues = catalog.webhook_queues(webhook)
@@ -304,7 +305,7 @@ def _discards(
     """Lists what no flow will take. A webhook that only loses its last flow keeps its triggers."""
     discards = []
     for webhook in catalog.webhooks.values():
-        removed = webhook.name not in wanted.webhooks
+        removed = webhook.name not in wanted.sources
         whole, until = removed or webhook.name in shuffled, None if removed else state.end
         if not whole and _waits_for_a_successor(catalog, wanted, webhook, gone):
             discards += _passed(catalog, webhook, state)
@@ -330,9 +331,9 @@ def _waits_for_a_successor(
     """Tells whether the triggers that the webhook's flows leave are kept for its next flow."""
     if _keeps_a_flow(catalog, webhook, gone):
         return False
-    fed = (flow.webhook for flow in wanted.flows.values())
+    fed = (flow.source for flow in wanted.flows.values())
     return (
-        not catalog.attached(webhook) or webhook.name not in wanted.awaited or webhook.name in fed
+        not catalog.attached(webhook) or webhook.name not in wanted.retained or webhook.name in fed
     )
 
 
@@ -353,4 +354,4 @@ def _owner(catalog: Catalog, discard: Discard) -> str:
     if discard.flow:
         return f'flow "{discard.flow}"'
     webhook = catalog.webhooks_by_id[subjects.queue_owner(discard.queue)]
-    return f'webhook "{webhook.name}"'
+    return f'{"topic" if webhook.is_topic else "webhook"} "{webhook.name}"'

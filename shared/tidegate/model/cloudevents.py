@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from tidegate.basics.ids import new_id
-from tidegate.model.events import Event
+from tidegate.model.events import Event, TriggerEvent
 
 
 class _Outgoing(Struct, gc=False):
@@ -52,6 +52,32 @@ def encode(event: Event, service: str) -> bytes:
     source, kind = f"/tidegate/{service}", type(event).__name__
     wrapped = _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
     return _encoder.encode(wrapped)
+
+
+class _OfTopic(Struct, omit_defaults=True, gc=False):
+    specversion: str
+    id: str
+    source: str
+    type: str
+    time: datetime
+    datacontenttype: str
+    data: msgspec.Raw
+    causedby: str | None = None
+    traceparent: str | None = None
+
+
+def for_subscribers(trigger: TriggerEvent, body: msgspec.Raw) -> bytes:
+    """Returns a topic's event with the topic's name as its type, and its body as plain JSON."""
+    head = (
+        "1.0",
+        trigger.trigger_id,
+        "/tidegate/topics",
+        trigger.webhook or "",
+        trigger.received_at,
+    )
+    return _encoder.encode(
+        _OfTopic(*head, "application/json", body, trigger.caused_by, trigger.traceparent)
+    )
 
 
 def without_body(document: bytes) -> bytes:

@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
+from msgspec import Raw
+
 from tidegate.basics.ranges import END, Range
 from tidegate.basics.statuses import Status
 from tidegate.model.subjects import Lane
@@ -32,6 +34,8 @@ class AppliedWebhook(Record, frozen=True):
     unattached_at: datetime | None = None
     # This never shrinks, because a gateway may store into a lane just after it was removed.
     lanes: int = 1
+    # A topic is kept as a webhook without a path.
+    is_topic: bool = False
 
     def url(self, base_url: str) -> str:
         return f"{base_url}/hooks/{self.path}"
@@ -182,6 +186,9 @@ class TriggerEvent(Event, frozen=True):
     past: Past | None = None
     # Its pause ended at this time. It has kept its id, and is only for the flow that paused it.
     woken_at: datetime | None = None
+    # This trigger has emitted it, at the end of a chain of `depth` events.
+    caused_by: str | None = None
+    depth: int = 0
 
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
@@ -232,6 +239,19 @@ class PausesSettled(Event, frozen=True):
     settled_at: datetime
     # With this, the triggers were dropped and not woken. They are then all of one flow.
     reason: str | None = None
+
+
+class OutboxRelayed(Event, frozen=True):
+    """This is stored in one guarded batch with a flow's events, so each is added exactly once."""
+
+    # Everything before the EventsEmitted at `seq` has been added, and `count` of its own events.
+    seq: int
+    count: int
+    # This is true if that is all of them.
+    whole: bool
+    # These two show if another event has taken that sequence, as after a restore.
+    checksum: int
+    relayed_at: datetime
 
 
 class TickSkipped(Event, frozen=True):
@@ -337,6 +357,8 @@ class LaneState(Record, frozen=True):
     prepaid: int | None = None
     # No cycle starts under an older catalog revision, so this one's discards are sure to hold.
     revision: int = 0
+    # It has saved a key's `ctx.state`, so a runner must read those before it starts a cycle.
+    saves_state: bool = False
 
 
 class Changes(Record, frozen=True):
@@ -386,6 +408,7 @@ class Outcome(Record, frozen=True):
     passed_over: list[int] = []
     pause: Pause | None = None
     woken_at: datetime | None = None
+    caused_by: str | None = None
 
 
 class LaneEvent(Event, frozen=True, kw_only=True):
@@ -522,6 +545,55 @@ class StepsJournalled(Event, frozen=True):
 
     queue: str
     journals: dict[int, Journal]
+
+
+class Emitted(Record, frozen=True):
+    topic: str
+    trigger_id: str
+    # This is the event's JSON.
+    body: Raw
+    id: str | None = None
+
+
+class Emission(Record, frozen=True):
+    """Holds what one cycle has emitted: the EventsStaged at these sequences, and then `events`."""
+
+    caused_by: str
+    depth: int
+    events: list[Emitted]
+    staged: list[int] = []
+    traceparent: str | None = None
+
+
+class EventsStaged(Event, frozen=True):
+    """Holds a part of a large emission. It counts only once an EventsEmitted names it."""
+
+    events: list[Emitted]
+
+
+class EventsEmitted(Event, frozen=True):
+    """This is stored in one batch with the outcomes of the cycles that emitted them."""
+
+    flow_id: str
+    emissions: list[Emission]
+    # The catalog of this revision has their topics.
+    revision: int
+
+
+class StatesSaved(Event, frozen=True):
+    """Holds keys' `ctx.state`, in one batch with their lane's event. An empty one is removed."""
+
+    flow_id: str
+    states: dict[str, bytes]
+
+
+class StatesRestated(Event, frozen=True):
+    """Repeats states as they were at the sequence `as_of`, so that the log up to there can go."""
+
+    as_of: int
+    states: dict[str, bytes]
+    # With this one, all of the flow's states have been repeated.
+    is_last: bool = False
 
 
 class TriggersWrittenOff(Event, frozen=True):

@@ -1,13 +1,14 @@
 """Generates the JSON Schemas and the AsyncAPI document from the types that Tidegate uses."""
 
 import re
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
 from tidegate.model import cloudevents, subjects
-from tidegate.project.definitions import Project
+from tidegate.project.definitions import Project, Topic
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _LANE_EVENTS = ["RunStarted", "RunProgressed", "RunFinished", "TriggersSkipped", "LaneRestated"]
@@ -29,6 +30,10 @@ CHANNELS = {
     "tidegate.runs.{flow}.{flowId}.{lane}": _LANE_EVENTS,
     "tidegate.output.{flow}.{flowId}": ["OutputLogged", "ResultsStored"],
     "tidegate.journals.{owner}.{flowId}.{number}": ["StepsJournalled"],
+    "tidegate.outbox.emitted.{flowId}": ["EventsEmitted"],
+    "tidegate.outbox.staged.{flowId}": ["EventsStaged"],
+    "tidegate.triggers.relayed.{flowId}.0": ["OutboxRelayed"],
+    "tidegate.state.{part}.{flowId}": ["StatesSaved", "StatesRestated"],
     subjects.PAUSED: ["TriggerPaused"],
     subjects.PAUSES_ENDED: ["PausesEnded"],
     "tidegate.parked.trigger.{flowId}.{triggerId}": ["TriggerParked", "ParkingEnded"],
@@ -78,7 +83,7 @@ def events() -> Json:
     return {"$schema": _DRAFT, "oneOf": list(documents.values()), "$defs": components}
 
 
-def asyncapi() -> Json:
+def asyncapi(topics: Mapping[str, Topic] | None = None) -> Json:
     documents, components = _documents("#/components/schemas/{name}")
     channels = {
         re.sub(r"\.\{\w+\}", "", address).removeprefix("tidegate.").replace(".", "-"): {
@@ -88,6 +93,18 @@ def asyncapi() -> Json:
         }
         for address, kinds in CHANNELS.items()
     }
+    for name, topic in (topics or {}).items():
+        fields = {"specversion": {"const": "1.0"}, "type": {"const": name}, "data": {}}
+        documents[f"topic-{name}"] = {
+            "type": "object",
+            "properties": fields,
+            "required": list(fields),
+        }
+        channels[f"topic-{name}"] = {
+            "address": subjects.topic(name),
+            "description": topic.description or f"The events of the topic {name}.",
+            "messages": {name: {"$ref": f"#/components/messages/topic-{name}"}},
+        }
     return {
         "asyncapi": "3.0.0",
         "info": {"title": "Tidegate's events", "version": version("tidegate")},

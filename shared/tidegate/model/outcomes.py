@@ -29,6 +29,7 @@ def of(
         ticks=ticks(trigger),
         replay_of=trigger.replay_of,
         woken_at=trigger.woken_at,
+        caused_by=trigger.caused_by,
         **more,
     )
 

@@ -20,6 +20,10 @@ ALL_PAUSES = "tidegate.pauses.*"
 ALL_JOURNALS = "tidegate.journals.>"
 ALL_LANE_JOURNALS = "tidegate.journals.lane.>"
 ALL_KEPT_JOURNALS = "tidegate.journals.trigger.>"
+_TOPICS = "tidegate.topics."
+ALL_TOPICS = f"{_TOPICS}*"
+ALL_OUTBOXES = "tidegate.outbox.>"
+ALL_STATES = "tidegate.state.>"
 RETENTION = "tidegate.retention"
 ALL_RUNS = "tidegate.runs.>"
 ALL_LANES = "tidegate.runs.*.*.*"
@@ -30,6 +34,7 @@ REPORTS = "_TIDEGATE.reports"
 CODE = "_TIDEGATE.code"
 TROUBLES = "_TIDEGATE.troubles"
 WAKE = "_TIDEGATE.wake"
+STATE = "_TIDEGATE.state"
 FAILED = "_TIDEGATE.failed"
 
 
@@ -86,6 +91,33 @@ def parked(flow_id: str) -> str:
 def kept_journal(flow_id: str, seq: int) -> str:
     """A trigger whose cycle did not succeed keeps its journal here."""
     return f"tidegate.journals.trigger.{flow_id}.{seq}"
+
+
+def topic(name: str) -> str:
+    """Subscribers read a topic here. Its queue also holds what is only for its flows."""
+    return _TOPICS + name
+
+
+def topic_of(subject: str) -> str | None:
+    return subject[len(_TOPICS) :] if subject.startswith(_TOPICS) else None
+
+
+def states(flow_id: str, part: str = "*") -> str:
+    """`part` is "saved" or "restated"."""
+    return f"tidegate.state.{part}.{flow_id}"
+
+
+def outbox(flow_id: str) -> str:
+    return f"tidegate.outbox.emitted.{flow_id}"
+
+
+def staged(flow_id: str) -> str:
+    return f"tidegate.outbox.staged.{flow_id}"
+
+
+def relayed(flow_id: str) -> str:
+    """It looks like a queue so that retention purges it."""
+    return f"tidegate.triggers.relayed.{flow_id}.0"
 
 
 def all_lanes_of(webhook_id: str) -> str:

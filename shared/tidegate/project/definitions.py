@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -72,6 +73,8 @@ class Http(Record, frozen=True):
     ok: list[HttpStatus] = []
     retry_on: list[HttpStatus] = []
     auth: Auth | None = None
+    # A list lets the old and the new secret both sign during a rotation.
+    sign: str | list[str] | None = None
 
 
 class Respond(Record, frozen=True):
@@ -80,12 +83,24 @@ class Respond(Record, frozen=True):
     body: Any = None
 
 
+class Emit(Record, frozen=True):
+    topic: str
+    # By default it is the trigger's own.
+    body: Any = "${trigger.json}"
+    id: str | None = None
+
+
 class WaitFor(Record, frozen=True):
-    webhook: str
     key: str
     # This is a duration or a time, as `sleep` takes them.
     timeout: str
     lookback: Duration | None = None
+    webhook: str | None = None
+    topic: str | None = None
+
+    @property
+    def source(self) -> str:
+        return self.webhook or self.topic or ""
 
 
 class Step(Record, frozen=True):
@@ -98,6 +113,7 @@ class Step(Record, frozen=True):
     # `variables` and `wait` are allowed only in a step that starts another flow.
     variables: dict[str, Any] = {}
     wait: bool = False
+    emit: Emit | None = None
     sleep: str | None = None
     wait_for: WaitFor | None = None
     args: dict[str, Any] = {}
@@ -111,7 +127,9 @@ class Step(Record, frozen=True):
         if self.http:
             return f"{self.http.method.upper()} {self.http.url}"
         if self.wait_for:
-            return f"wait_for {self.wait_for.webhook}"
+            return f"wait_for {self.wait_for.source}"
+        if self.emit:
+            return f"emit {self.emit.topic}"
         if self.command:
             return self.command[0]
         if self.sleep:
@@ -133,7 +151,7 @@ class Step(Record, frozen=True):
         return self.sleep is not None or self.wait_for is not None
 
 
-STEP_KINDS = ("python", "command", "http", "flow", "respond", "sleep", "wait_for")
+STEP_KINDS = ("python", "command", "http", "flow", "respond", "emit", "sleep", "wait_for")
 
 
 class UrlTrigger(Record, frozen=True):
@@ -197,6 +215,12 @@ class Flow(Record, frozen=True):
     throttle: Annotated[str, Meta(extra={"check": units.spacing})] | None = None
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] | None = None
     result: str | dict[str, Any] | None = None
+    topic: str | None = None
+
+    @property
+    def source(self) -> str | None:
+        """Names the webhook or topic that feeds the flow."""
+        return self.webhook or self.topic
 
     @property
     def identities(self) -> list[str]:
@@ -211,6 +235,8 @@ class Flow(Record, frozen=True):
     def journals(self, step: Step) -> bool:
         if step.once is not None:
             return step.once
+        if step.emit:
+            return False
         return self.auto_commit or bool(step.flow or (step.http and not step.only_reads))
 
     @property
@@ -219,8 +245,8 @@ class Flow(Record, frozen=True):
 
     @property
     def awaited(self) -> set[str]:
-        """Returns the names of the webhooks that the flow's pauses wait for."""
-        return {step.wait_for.webhook for step in self.steps if step.wait_for}
+        """Returns the names of the webhooks and topics that the flow's pauses wait for."""
+        return {step.wait_for.source for step in self.steps if step.wait_for}
 
 
 class Verify(Record, frozen=True):
@@ -264,6 +290,21 @@ class Webhook(Record, frozen=True):
         return (self.key, self.lanes)
 
 
+class Topic(Record, frozen=True):
+    description: str | None = None
+    key: str | None = None
+    lanes: Annotated[int, Meta(ge=1, le=64)] = 1
+
+    @property
+    def as_webhook(self) -> Webhook:
+        """Apart from having no address, a topic works as a webhook does."""
+        return Webhook(self.description, key=self.key, lanes=self.lanes)
+
+    @classmethod
+    def of(cls, webhook: Webhook) -> "Topic":
+        return cls(webhook.description, webhook.key, webhook.lanes)
+
+
 class Policies(Record, frozen=True):
     payload_retention: Duration = "30d"
     history_retention: Duration = "90d"
@@ -291,6 +332,7 @@ class Reader(Record, frozen=True):
     token: str
     # Without a list, the reader sees every flow.
     flows: list[str] | None = None
+    topics: list[str] = []
 
 
 class General(Record, frozen=True):
@@ -314,10 +356,16 @@ class General(Record, frozen=True):
         return units.seconds(plan.max_runtime) + (units.seconds("24h") if plan.metered else 0)
 
 
-class Project(General, frozen=True):
+class Project(General, frozen=True, dict=True):
     variables: dict[str, Variable] = {}
     webhooks: dict[str, Webhook] = {}
     flows: dict[str, Flow] = {}
+    topics: dict[str, Topic] = {}
+
+    @cached_property
+    def sources(self) -> dict[str, Webhook]:
+        """Holds all that can feed a flow: the webhooks and the topics."""
+        return self.webhooks | {name: topic.as_webhook for name, topic in self.topics.items()}
 
     @property
     def dedupe_window(self) -> float:
@@ -326,9 +374,10 @@ class Project(General, frozen=True):
         needed = max((_RETRY_FOR_DAYS.get(scheme, 1) for scheme in schemes), default=1)
         return units.seconds(self.policies.dedupe_window or f"{needed}d")
 
-    @property
-    def awaited(self) -> set[str]:
-        return {webhook for flow in self.flows.values() for webhook in flow.awaited}
+    @cached_property
+    def retained(self) -> set[str]:
+        """Names the sources whose deliveries wait for no flow that may yet be attached."""
+        return {name for flow in self.flows.values() for name in flow.awaited} | set(self.topics)
 
     @property
     def general(self) -> General:
@@ -342,4 +391,6 @@ def digest(definition: object) -> str | None:
     return hashlib.sha256(msgspec.json.encode(definition, order="sorted")).hexdigest()[:20]
 
 
-Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill", "alarm"]
+Kind = Literal["webhook", "url", "manual", "flow", "schedule", "backfill", "alarm", "topic"]
+# Triggers of these kinds come through the queue of a flow's source.
+DELIVERIES = ("webhook", "topic")

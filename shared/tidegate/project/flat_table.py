@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from tidegate.project.definitions import General, Project, digest
 
-_TABLES = ("variables", "webhooks", "flows")
+_TABLES = ("variables", "webhooks", "flows", "topics")
 
 
 def of(project: Project) -> dict[str, Any]:

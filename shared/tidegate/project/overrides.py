@@ -12,7 +12,7 @@ from tidegate.basics.errors import Fault, Invalid, suggest
 from tidegate.bodies import forms, json_documents
 from tidegate.bodies.forms import Upload
 from tidegate.project import selectors, variables
-from tidegate.project.definitions import Flow, Kind, Variable, VariableType
+from tidegate.project.definitions import DELIVERIES, Flow, Kind, Variable, VariableType
 from tidegate.project.selectors import Found, Json, Request, Selector
 
 _LONGEST_PARSED_JSON = 2**16
@@ -84,7 +84,7 @@ def _given(
         for name, value in start_request(request)[0].items():
             yield name, name[:100], value
         return
-    mapping = flow.mapping if kind == "webhook" else {}
+    mapping = flow.mapping if kind in DELIVERIES else {}
     if kind == "url":
         if forms.media_type(request.content_type) == forms.MULTIPART:
             _ = request.parts

@@ -25,10 +25,18 @@ _BOOLEANS |= dict.fromkeys(("false", "0", "no", "off"), False)
 def step_names(step: Step) -> set[str]:
     http, respond = step.http, step.respond
     response = respond and [respond.headers, respond.body]
-    request = http and [http.url, http.headers, http.body, msgspec.to_builtins(http.auth)]
+    request = http and [
+        http.url,
+        http.headers,
+        http.body,
+        msgspec.to_builtins(http.auth),
+        http.sign,
+    ]
     pause = [step.sleep, step.wait_for and [step.wait_for.key, step.wait_for.timeout]]
     own = [step.command, step.variables, step.args, step.if_, step.unless]
-    return templates.names([own, response, request, pause])
+    return templates.names(
+        [own, response, request, pause, step.emit and [step.emit.body, step.emit.id]]
+    )
 
 
 def default_names(variable: Variable) -> set[str]:

@@ -3,13 +3,17 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from tidegate.basics.ids import new_id
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Callback, Context, Results
 from tidegate.steps import json_values, pause_step
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.changed_variables import VariablesBefore
+from tidegate.steps.emits import Emits
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.steps.journal import AT_PAUSE, MAX_RESULT, Journal
 from tidegate.steps.journal_entries import Entry
@@ -17,6 +21,7 @@ from tidegate.steps.kinds import Kinds
 from tidegate.steps.outline import Known, Outline
 from tidegate.steps.pause_step import PauseWanted
 from tidegate.steps.scope import Scope
+from tidegate.steps.state import State
 
 
 class Host(NamedTuple):
@@ -46,13 +51,23 @@ class Resumed(NamedTuple):
 
 class Cycle:
     def __init__(
-        self, outline: Outline, context: Context, scope: Scope, journal: Journal, host: Host
+        self,
+        outline: Outline,
+        context: Context,
+        scope: Scope,
+        journal: Journal,
+        emits: Emits,
+        state: State,
+        host: Host,
     ) -> None:
         self._outline = outline
         self._context = context
         self._scope = scope
         self._journal = journal
+        self._emits = emits
+        self._state = state
         self._host = host
+        self._noted_state: bytes | None = None
         self._number = 1
         # This is set while something other than a step could fail.
         self._place = ""
@@ -63,13 +78,18 @@ class Cycle:
         # A cycle that has committed has at most one of these.
         self.pause: PauseWanted | None = None
         self.result: bytes | None = None
+        # This is set if the cycle has committed a change to its key's state.
+        self.state: bytes | None = None
         context.results, context.call_once = Results(outline.identities), journal.once
+        context.add_event = emits.emit
+        context.get_state, context.set_state = state.get, state.replace
 
     def run(self, resumed: Resumed) -> Calls[None]:
         context, host = self._context, self._host
         try:
             yield from self._steps(resumed)
             yield from self._commit()
+            self.state = self._state.packed()
         except BaseException as failure:
             self.pause = self.result = None
             host.failed(failure, self._place or self._named(self._number))
@@ -107,6 +127,9 @@ class Cycle:
     def _recall(self, known: Known, resumed: Resumed) -> bool:
         """Takes the step's result from the journal, if it need not run."""
         context, found = self._context, self._journal.get(known.identity)
+        if found and found[0].state is not None and found[0].state_was != self._state.fingerprint:
+            context.log(f"Repeating {self._named(self._number)}, as the state has changed since")
+            found = None
         is_behind = self._number <= self._outline.pauses.get(resumed.pause or "", 0)
         if not (found and (found[0].committed or known.journalled)):
             if is_behind:
@@ -131,6 +154,12 @@ class Cycle:
         context = self._context
         context.variables |= json_values.load(bytes(entry.variables))
         context.warned |= entry.warned
+        if entry.state is not None:
+            self._state.restore(entry.state)
+            self._noted_state = self._state.packed()
+        for event in entry.emitted:
+            # A replay may share its journal with another, and a trigger's id must be unique.
+            self._emits.add(replace(event, trigger_id=new_id()))
         context.runtimes = entry.runtimes or context.runtimes
 
     def _is_passed_over(self, known: Known) -> bool:
@@ -147,29 +176,40 @@ class Cycle:
         if known.journalled and journal.storage.is_behind():
             yield Call(journal.storage.caught_up, is_step=True)
         before = VariablesBefore(context.variables) if python and known.journalled else None
-        calls = len(journal.called)
+        calls, emitted = len(journal.called), self._emits.count
         run = partial(kinds.run, known, first_id, self._scope, context)
         result = yield from _make(Call(run, bool(python) and python not in kinds.async_steps, True))
+        if self._emits.refusal:
+            raise self._emits.refusal
         context.results.append(result)
         if flow.auto_commit:
             yield from self._commit()
         # If nothing is left that could fail, the cycle's outcome says it all.
         is_end = self._number == len(flow.steps) and not context.commits and flow.result is None
         if known.journalled and not is_end:
-            self._note(known, result, before, calls)
+            self._note(known, result, before, calls, emitted)
 
     def _note(
-        self, known: Known, result: object, before: VariablesBefore | None, calls: int
+        self, known: Known, result: object, before: VariablesBefore | None, calls: int, emitted: int
     ) -> None:
         context = self._context
         try:
-            facts = {"variables": before.changed(context.variables)} if before else {}
+            facts: dict[str, Any] = (
+                {"variables": before.changed(context.variables)} if before else {}
+            )
+            if before and (state := self._state.packed()) != self._noted_state:
+                facts |= {
+                    "state": self._state.stored if state is None else state,
+                    "state_was": self._state.fingerprint,
+                }
+                self._noted_state = state
             self._journal.note(
                 known.identity,
                 result,
                 calls,
                 whole=known.step.only_reads,
                 warned=context.warned,
+                emitted=self._emits.since(emitted),
                 **facts,
             )
         except NotKept as error:
@@ -207,6 +247,9 @@ class Cycle:
 
     def _commit(self) -> Calls[None]:
         context = self._context
+        if context.commits:
+            # A state that cannot be saved must fail the cycle while it can still roll back.
+            self._state.packed()
         while context.commits:
             yield from _call_back(context.commits.pop(0))
         context.rollbacks.clear()

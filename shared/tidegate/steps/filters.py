@@ -8,7 +8,7 @@ from typing import Any
 from tidegate.bodies import encoding
 from tidegate.model.events import TriggerEvent
 from tidegate.project import variables
-from tidegate.project.definitions import Flow
+from tidegate.project.definitions import DELIVERIES, Flow
 from tidegate.project.selectors import Request
 from tidegate.steps.errors import BadInput
 
@@ -16,7 +16,7 @@ from tidegate.steps.errors import BadInput
 def applies(flow: Flow, event: TriggerEvent) -> bool:
     """A trigger that has been paused has passed the filter before."""
     resumes = event.past is not None and event.past.pause is not None
-    return bool(flow.when) and event.kind in ("webhook", "url") and not resumes
+    return bool(flow.when) and event.kind in (*DELIVERIES, "url") and not resumes
 
 
 def skips(flow: Flow, event: TriggerEvent, body: bytes) -> bool:

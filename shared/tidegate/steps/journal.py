@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
@@ -12,9 +13,9 @@ from msgspec.structs import replace
 from tidegate.basics.units import KIB
 from tidegate.model import events
 from tidegate.steps import journal_entries
+from tidegate.steps.emits import weight, within_once
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.steps.journal_entries import Entry
-from tidegate.steps.values import Value
 
 MAX_RESULT = 256 * KIB
 # A journal travels in one event of 1 MiB, in base64 and beside its trigger's body.
@@ -48,22 +49,18 @@ class Journal:
     def __init__(
         self,
         entries: events.Journal,
-        values: Mapping[str, Value],
+        hidden: Mapping[str, str],
         storage: Storage,
         log: Callable[[str], None],
     ) -> None:
         self.entries = {name: data for name, data in entries.items() if data} if entries else {}
         self.storage = storage
         self._size = sum(map(_weight, self.entries.items())) if entries else 0
-        self._values = values
+        self._hidden = hidden
         self._log = log
         # These are the names that `once` has given out, for steps that may yet run again.
         self.called: list[str] = []
         self._calls: Counter[str] | None = None
-
-    @property
-    def _hidden(self) -> dict[str, str]:
-        return {n: text for value in self._values.values() for n, text in value.hidden.items()}
 
     def get(self, name: str) -> tuple[Entry, Any] | None:
         if (data := self.entries.get(name)) is None:
@@ -88,7 +85,14 @@ class Journal:
             entry = replace(entry, bodiless=True)
             data = journal_entries.pack(entry, b"", self._hidden)
             self._log(f"A body of {len(body):,} bytes is too large for the journal to keep")
-        if (size := max(len(entry.value), len(entry.variables))) > MAX_RESULT:
+        if (
+            size := max(
+                len(entry.value),
+                len(entry.variables),
+                weight(entry.emitted),
+                len(entry.state or b""),
+            )
+        ) > MAX_RESULT:
             raise NotKept(f"is too large: {size:,} bytes of JSON, and the limit is 256 KiB")
         if others + _weight((name, data)) > MAX_JOURNAL:
             raise NotKept("is too large for what is left of the journal's 512 KiB")
@@ -133,13 +137,17 @@ class Journal:
         if iscoroutinefunction(call):
             return self._once_async(key, call)
         self.storage.wait()
-        if isinstance(result := call(), Awaitable):
+        with _calling():
+            result = call()
+        if isinstance(result, Awaitable):
             return self._once_async(key, lambda: result)
         return self._note_call(key, result, awaited=False)
 
     async def _once_async(self, key: str, call: Callable[[], Awaitable[Any]]) -> Any:
         await self.storage.caught_up()
-        return self._note_call(key, await call(), awaited=True)
+        with _calling():
+            result = await call()
+        return self._note_call(key, result, awaited=True)
 
     def _note_call(self, key: str, result: object, *, awaited: bool) -> Any:
         """Returns the result as a later attempt will get it, so that the two cannot differ."""
@@ -152,6 +160,15 @@ class Journal:
 
 # A step may call `ctx.once` from several threads.
 _changing = threading.Lock()
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    token = within_once.set(True)
+    try:
+        yield
+    finally:
+        within_once.reset(token)
 
 
 def _weight(entry: tuple[str, bytes]) -> int:

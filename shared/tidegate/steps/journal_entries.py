@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tidegate.context import Trigger
-from tidegate.model.events import TriggerReceived
+from tidegate.model.events import Emitted, TriggerReceived
 from tidegate.project import secrets
 from tidegate.steps import json_values, learned_secrets
 from tidegate.steps.http.http_reply import Reply, ReplyWithoutBody
@@ -35,6 +35,11 @@ class Entry(Struct, omit_defaults=True):
     # It counts even if its step is no longer journalled, because a pause has committed it.
     committed: bool = False
     passed_over: bool = False
+    # Under `auto_commit`, its step has emitted these, which wait for the whole cycle to commit.
+    emitted: list[Emitted] = []
+    # It has left this state, and counts only in a cycle that begins with the one of `state_was`.
+    state: bytes | None = None
+    state_was: str = ""
     warned: bool = False
     # The function given to `ctx.once` was async.
     awaited: bool = False

@@ -29,6 +29,9 @@ class Kinds(NamedTuple):
             return self.load(step.python)(context, **(_args(step, scope) if step.args else {}))
         if step.flow:
             return flow_step.run(step, context, scope, self.start_child)
+        if emit := step.emit:
+            context.emit(emit.topic, scope.fill_json(emit.body), emit.id and scope.fill(emit.id))
+            return None
         if step.respond:
             respond_step.run(step.respond, context, scope)
             return None

@@ -35,10 +35,10 @@ def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWant
         raise BadInput(f"the key {wait_for.key} is a table or list, and must be text or a number")
     if not (key := scope.fill(wait_for.key)):
         raise BadInput(f"the key {wait_for.key} is empty, so no delivery could match it")
-    context.log(f'Waiting for a delivery to "{wait_for.webhook}" whose key is {key[:200]}')
+    context.log(f'Waiting for a delivery to "{wait_for.source}" whose key is {key[:200]}')
     trigger, since = context.trigger, None
     # A delayed trigger was stored before it got the sequence that it has now.
     if wait_for.lookback or trigger.due_at:
         back = units.seconds(wait_for.lookback) if wait_for.lookback else 0
         since = trigger.received_at - timedelta(seconds=back)
-    return PauseWanted(Pause(known.identity, until, wait_for.webhook), keys.of_value(key), since)
+    return PauseWanted(Pause(known.identity, until, wait_for.source), keys.of_value(key), since)

@@ -14,7 +14,7 @@ from tidegate.model.events import AppliedFlow, DefinitionsChanged, Discard, Plac
 from tidegate.model.merge import Merged, merge
 from tidegate.model.subjects import Lane
 from tidegate.project import checks, templates, tokens
-from tidegate.project.definitions import Project
+from tidegate.project.definitions import DELIVERIES, Project
 from tidegate.project.secrets import Secrets, why_empty
 from tidegate.store import lanes, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
@@ -127,7 +127,7 @@ class Applier:
 
     async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
         whole = changes.reordered(catalog, wanted)
-        whole += (w for name, w in catalog.webhooks.items() if name not in wanted.webhooks)
+        whole += (w for name, w in catalog.webhooks.items() if name not in wanted.sources)
         flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
         flows |= {flow.name: flow for webhook in whole for flow in catalog.attached(webhook)}
         # The end is read first, so that every trigger up to it is seen before it can be dropped.
@@ -147,7 +147,7 @@ class Applier:
             async with self._reads:
                 head = (ledger := await lanes.ledger(self._log, lane)).head
                 async for started, *_ in lanes.open_runs(self._log, ledger):
-                    if started.kind == "webhook":
+                    if started.kind in DELIVERIES:
                         running.add(flow.name)
                         break
                 if head.state.last_runtime:

@@ -35,6 +35,10 @@ class InProcess(NotDone):
     """A cluster is still replicating a message with this id."""
 
 
+class RepeatInBatch(NotDone):
+    """A batch was refused, because one of its messages has an id that was stored before."""
+
+
 class OtherLog(ConnectionError):
     """The broker has come back without what this process has read from it."""
 

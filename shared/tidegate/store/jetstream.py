@@ -13,8 +13,8 @@ from tidegate.store.requester import Answer
 _NOT_THE_BROKER = "a subscriber answered in the broker's place"
 _NO_MESSAGE = b"NATS/1.0 404"
 _NOT_FOUND = 10037
-_ID_IN_PROCESS = 10158
 _STREAM_FAILED = 10051
+_REFUSALS = {10158: errors.InProcess, 10201: errors.RepeatInBatch}
 _CONFLICTS = (10071, 10164)
 # In a direct read, the broker adds these headers after those that the message was stored with.
 _DIRECT = re.compile(
@@ -104,7 +104,7 @@ def checked(answer: bytes) -> _Reply:
         raise errors.Conflict(reply.error.description)
     if reply.error.err_code == _STREAM_FAILED:
         raise errors.WriteFailed(reply.error.description.rpartition(": ")[2])
-    refusal = errors.InProcess if reply.error.err_code == _ID_IN_PROCESS else errors.NotDone
+    refusal = _REFUSALS.get(reply.error.err_code, errors.NotDone)
     raise refusal(f"the broker refused: {reply.error.description}")
 
 

@@ -86,6 +86,11 @@ class Log:
     def client(self) -> Client:
         return self._connected()[0]
 
+    @property
+    def max_payload(self) -> int:
+        """Gives the broker's limit, which stays known while it is away."""
+        return self._attached[0].max_payload if self._attached else MIB
+
     def _connected(self) -> tuple[Client, Requester]:
         if self._attached is None or not self._attached[0].is_connected:
             raise NotDone(self.write_error or "the broker is not connected")

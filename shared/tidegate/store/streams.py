@@ -82,9 +82,15 @@ def _latest_only(name: str, captured: str, kept: str) -> StreamConfig:
 def _configs(max_store: int) -> list[StreamConfig]:
     states = ("tidegate.flows.>", "tidegate.webhooks.>")
     definitions = _events(DEFINITIONS, subjects.DEFINITIONS, subjects.DISCARDS, *states)
-    triggers = _events(TRIGGERS, subjects.ALL_QUEUES)
+    triggers = _events(TRIGGERS, subjects.ALL_QUEUES, subjects.ALL_TOPICS)
     of_runs = (subjects.ALL_RUNS, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*"))
-    of_triggers = (subjects.ALL_PARKED, subjects.ALL_PAUSES, subjects.ALL_JOURNALS)
+    of_triggers = (
+        subjects.ALL_PARKED,
+        subjects.ALL_PAUSES,
+        subjects.ALL_JOURNALS,
+        subjects.ALL_OUTBOXES,
+        subjects.ALL_STATES,
+    )
     # Only what senders fill is capped, so outcomes can be written when new work is refused.
     return [
         replace(definitions, metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)}),
@@ -124,9 +130,10 @@ async def declare(
         existing = await _existing(js, config.name or "")
         if existing is None:
             await js.add_stream(replace(config, num_replicas=replicas))
-        elif set(config.subjects or ()) - set(existing.config.subjects or ()):
-            await js.update_stream(replace(existing.config, subjects=config.subjects))
-        elif config.max_bytes and (max_store or default_store):
+            continue
+        if set(config.subjects or ()) - set(existing.config.subjects or ()):
+            existing = await js.update_stream(replace(existing.config, subjects=config.subjects))
+        if config.max_bytes and (max_store or default_store):
             # A cap below the stream's size would make the broker delete its oldest events.
             least = existing.state.bytes if max_store else existing.config.max_bytes or 0
             if (cap := max(config.max_bytes, least)) != existing.config.max_bytes:

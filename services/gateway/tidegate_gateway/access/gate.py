@@ -41,6 +41,8 @@ class Access(NamedTuple):
     # These two are set only if the caller came with a console session.
     session: str = ""
     csrf: str = ""
+    # A reader may follow only these topics.
+    topics: frozenset[str] = frozenset()
 
     def sees(self, flow: str) -> bool:
         return self.flows is None or flow in self.flows
@@ -128,7 +130,8 @@ class Gate:
         reads_totals = reader.flows is None and path in _FOR_READERS_OF_ALL
         if method != "GET" or not (_FOR_READERS.fullmatch(path) or reads_totals):
             raise HttpError(403, "a reader's token reads status and events, and nothing else")
-        return Access(admin=False, flows=None if reader.flows is None else frozenset(reader.flows))
+        flows = None if reader.flows is None else frozenset(reader.flows)
+        return Access(admin=False, flows=flows, topics=frozenset(reader.topics))
 
     async def _session(self, method: str, headers: dict[bytes, bytes]) -> Access | None:
         session = rf"\b{self.cookie}=(([0-9]{{1,12}})\.([0-9a-f]+))\.([0-9a-f]+)"

@@ -121,6 +121,7 @@ async def replay(
             sets_last_runtime=False,
             past=pasts[flows[0]],
             woken_at=None,
+            caused_by=None,
         )
         fresh = await objects.attach(fresh, body)
         # The broker refuses a second copy, be it from another operator or a retry after a crash.

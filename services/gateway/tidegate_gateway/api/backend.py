@@ -25,6 +25,7 @@ from tidegate_gateway.feed.event_feed import EventFeed
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress.intake import Intake
 from tidegate_gateway.ingress.refusal_history import RefusalHistory
+from tidegate_gateway.ingress.topic_events import TopicEvents
 from tidegate_gateway.monitoring.backlog_history import BacklogHistory
 from tidegate_gateway.projection.reader import Projection
 
@@ -42,6 +43,7 @@ class Gateway:
     paused: OpenPauses
     refusals: RefusalHistory
     intake: Intake
+    topics: TopicEvents
     gate: Gate
     events: EventFeed
     secrets: Secrets

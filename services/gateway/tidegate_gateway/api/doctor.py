@@ -152,7 +152,8 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
 def _keys(view: Snapshot) -> Iterator[Finding]:
     for name, webhook in view.catalog.webhooks.items():
         if webhook.definition.key and backlogs.lack_their_key(view, webhook):
-            what = f"webhook {name} finds no {webhook.definition.key} in its latest deliveries"
+            kind = "topic" if webhook.is_topic else "webhook"
+            what = f"{kind} {name} finds no {webhook.definition.key} in its latest deliveries"
             effect = "end no pause" if name in view.catalog.awaited else "run one at a time"
             yield Finding("warning", f"{what}, so they {effect}", "check its `key`")
 

@@ -13,7 +13,8 @@ from litestar.response import Stream
 
 from tidegate.basics.errors import suggest
 from tidegate.basics.units import KIB
-from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
+from tidegate.store import streams
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access, named
 from tidegate_gateway.feed.event_feed import MAX_READERS
 from tidegate_gateway.feed.feed_items import STREAM_OF_TYPE, STREAMS, Item
 from tidegate_gateway.http.problems import HttpError
@@ -31,6 +32,16 @@ def _types(given: list[str] | None) -> set[str]:
         hint = suggest(kind, STREAM_OF_TYPE)
         raise HttpError(400, f'type: there is no event "{kind[:50]}"{hint}')
     return wanted or set(STREAM_OF_TYPE)
+
+
+async def _topics(gateway: Gateway, request: AnyRequest, given: list[str] | None) -> set[str]:
+    asker = access(request)
+    wanted = {name.strip() for text in given or () for name in text.split(",")} - {""}
+    for name in wanted:
+        if not (asker.admin or name in asker.topics):
+            raise HttpError(403, f'this reader\'s `topics` do not list "{name[:70]}"')
+        named((await gateway.service.catalog.catch_up()).topics, "topic", name)
+    return wanted
 
 
 async def _position(gateway: Gateway, last_id: str | None, wanted: set[int]) -> list[int]:
@@ -111,14 +122,19 @@ async def events(
     request: AnyRequest,
     flow: FromQuery[str | None] = None,
     types: Annotated[list[str] | None, QueryParameter(name="type")] = None,
+    topic: FromQuery[list[str] | None] = None,
     last_id: Annotated[str | None, HeaderParameter(name="Last-Event-ID")] = None,
 ) -> Stream:
-    asker, kinds = access(request), _types(types)
+    asker, topics = access(request), await _topics(gateway, request, topic)
+    kinds = _types(types) if types or not topics else set()
     flows, wanted = asker.among(flow), {STREAM_OF_TYPE[kind] for kind in kinds}
+    wanted |= {STREAMS.index(streams.TRIGGERS)} if topics else set()
     if gateway.events.is_full:
         raise HttpError(503, f"this gateway has {MAX_READERS} open feeds already")
 
     def shown(item: Item) -> bytes:
+        if item.of_topic:
+            return item.document if item.type in topics else b""
         if item.type in kinds and (flows is None or any(name in flows for name in item.flows)):
             return item.document if asker.admin else item.for_readers
         return b""

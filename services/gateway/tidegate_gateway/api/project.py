@@ -64,7 +64,7 @@ async def apply(
     touched, base_url = {change.key for change in changes}, gateway.base_url(request)
     catalog = gateway.service.catalog.current
     every: dict[str, str | None] = {f"flows.{n}": f.url(base_url) for n, f in catalog.flows.items()}
-    every |= {f"webhooks.{name}": hook.url(base_url) for name, hook in catalog.webhooks.items()}
+    every |= {f"webhooks.{name}": hook.url(base_url) for name, hook in catalog.addressed.items()}
     urls = {key: url for key, url in every.items() if url and key in touched and not dry_run}
     if not dry_run:
         await reload.confirm(catalog.revision)

@@ -57,7 +57,7 @@ def _past_ticks(
     catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest, claim: Claim
 ) -> list[TriggerReceived]:
     table, now = catalog.timetable(flow), datetime.now(UTC)
-    if table is None or flow.definition.webhook:
+    if table is None or flow.definition.source:
         raise HttpError(409, "only a flow with a schedule and no webhook can be backfilled")
     start, end = (times.parse(text, table.zone.key) for text in (wanted.start, wanted.to))
     if start > min(end, now):

@@ -48,6 +48,7 @@ async def list_triggers(
     request: AnyRequest,
     flow: FromQuery[str | None] = None,
     webhook: FromQuery[str | None] = None,
+    topic: FromQuery[str | None] = None,
     status: FromQuery[Status | None] = None,
     since: Time = None,
     until: Time = None,
@@ -58,7 +59,7 @@ async def list_triggers(
     bounds = (_time("since", since, zone), _time("until", until, zone))
     flows = asker.among(flow)
     names: Collection[str | None] = [None] if flows is None else flows
-    wanted = [search.Filter(name, webhook, status, *bounds) for name in names]
+    wanted = [search.Filter(name, webhook or topic, status, *bounds) for name in names]
     page = await gateway.projection.search(
         lambda view: search.search(view, wanted, before(cursor), limit)
     )

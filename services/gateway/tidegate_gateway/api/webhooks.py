@@ -27,14 +27,14 @@ async def page_of(
         def status(webhook: AppliedWebhook) -> WebhookStatus:
             return webhook_status(view, webhook, base_url, refusals.get(webhook.id, []))
 
-        return page_by_name(view.catalog.webhooks, cursor, limit, status)
+        return page_by_name(view.catalog.addressed, cursor, limit, status)
 
     return await gateway.projection.search(read)
 
 
 async def status_of(gateway: Gateway, request: AnyRequest, name: str) -> WebhookStatus:
     await gateway.projection.catch_up()
-    webhook = named(gateway.service.catalog.current.webhooks, "webhook", name)
+    webhook = named(gateway.service.catalog.current.addressed, "webhook", name)
     refusals = (await gateway.refusals.of(webhook.id)).get(webhook.id, [])
     base_url = gateway.base_url(request)
     return gateway.projection.read(lambda view: webhook_status(view, webhook, base_url, refusals))

@@ -12,10 +12,19 @@ from tidegate.store.log import Entry
 from tidegate_gateway.access.gate import WITHHELD, without_cause
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
-_ADMIN_ONLY = ("DefinitionsChanged", "OutputLogged", "ResultsStored", "StepsJournalled")
+_ADMIN_ONLY = (
+    "DefinitionsChanged",
+    "OutputLogged",
+    "ResultsStored",
+    "StepsJournalled",
+    "EventsEmitted",
+    "EventsStaged",
+    "StatesSaved",
+    "StatesRestated",
+)
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
 _CONTENT = ("body", "headers", "query", "object", "past")
-_PRIVATE = ("journals",)
+_PRIVATE = ("journals", "emissions", "events", "states")
 # These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
 _KEY_HASHES = ("key", "keyTail", "changes")
 
@@ -29,6 +38,12 @@ class Item(NamedTuple):
     document: bytes
     # This is the document as readers get it, and is empty if they may not see the event.
     for_readers: bytes
+    # This is true for an event of a topic, whose name is then the type.
+    of_topic: bool = False
+
+
+class _Timed(msgspec.Struct):
+    time: str
 
 
 class _Envelope(msgspec.Struct):
@@ -55,6 +70,9 @@ STREAM_OF_TYPE = {
 
 def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
     try:
+        if topic := subjects.topic_of(entry.subject):
+            time = msgspec.json.decode(entry.data, type=_Timed).time
+            return Item(entry.seq, stream, time, topic, (), entry.data, entry.data, of_topic=True)
         event = msgspec.json.decode(entry.data, type=_Envelope)
     except (ValueError, RecursionError):
         # An unreadable event is shown to no one, but must still move the reader's position on.

@@ -34,6 +34,7 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         active=reason is None,
         reason=reason,
         webhook=flow.definition.webhook,
+        topic=flow.definition.topic,
         url=flow.url(base_url),
         waiting=counts[Status.QUEUED],
         held=len(unfinished.held(view, flow)),

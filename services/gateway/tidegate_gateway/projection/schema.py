@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FORMAT = 5
+FORMAT = 6
 BLOCK = 1024
 
 TABLES = """
@@ -27,10 +27,11 @@ CREATE TABLE queues (id INTEGER PRIMARY KEY, subject TEXT UNIQUE, total INTEGER,
 CREATE TABLE triggers (
     seq INTEGER PRIMARY KEY, id TEXT, queue INTEGER, kind TEXT, webhook TEXT,
     received_at REAL, size INTEGER, content_type TEXT, due_at REAL, ticks INTEGER, replay_of TEXT,
-    leg INTEGER, reason TEXT, only_for TEXT, key TEXT, ordinal INTEGER, written_off INTEGER,
-    purged INTEGER, UNIQUE (id, leg)
+    leg INTEGER, caused_by TEXT, reason TEXT, only_for TEXT, key TEXT, ordinal INTEGER,
+    written_off INTEGER, purged INTEGER, UNIQUE (id, leg)
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
+CREATE INDEX triggers_caused ON triggers (caused_by) WHERE caused_by IS NOT NULL;
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
 CREATE INDEX triggers_written_off ON triggers (written_off) WHERE written_off IS NOT NULL;
 

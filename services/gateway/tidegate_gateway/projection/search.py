@@ -137,8 +137,8 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
             meant = (some for who, some in by_flow.items() if wanted.flow in (None, who.flow))
             yield from (Part(queue, *part) for part in ranges.merge(chain(*meant)))
     if wanted.flow is None and wanted.status is Status.SUCCESS:
-        awaited = (catalog.webhooks[name] for name in catalog.awaited)
-        yield from (Part(q, 0) for webhook in awaited for q in catalog.webhook_queues(webhook))
+        retained = (catalog.webhooks[name] for name in catalog.retained)
+        yield from (Part(q, 0) for webhook in retained for q in catalog.webhook_queues(webhook))
     if wanted.status in (None, Status.SCHEDULED):
         yield from (Part(subjects.delayed(flow.id), 0) for flow in _flows(view, wanted))
     if wanted.status in (None, Status.QUEUED):

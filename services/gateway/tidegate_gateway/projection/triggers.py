@@ -11,10 +11,11 @@ from tidegate.basics.statuses import Status, worst
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.outcomes import DISCARDED
-from tidegate.replies import LogLine, TriggerDetail, TriggerRun, TriggerStatus
+from tidegate.replies import EmittedEvent, LogLine, TriggerDetail, TriggerRun, TriggerStatus
 from tidegate_gateway.projection import courses, logs, waits
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
+_MOST_EMITTED = 1000
 _TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
 
 
@@ -100,9 +101,15 @@ def detail(
     return TriggerDetail(
         **asdict(status),
         result=status.first_result,
+        emitted=_emitted(view, trigger_id) if output else [],
         attempts=[courses.attempt(c) for c in cycles if output and not c["reason"]],
         log=logs.in_order(lines),
     )
+
+
+def _emitted(view: Snapshot, trigger_id: str) -> list[EmittedEvent]:
+    query = "SELECT id, webhook FROM triggers WHERE caused_by = ? AND leg = 0 ORDER BY seq LIMIT ?"
+    return [EmittedEvent(*row) for row in view.db.execute(query, (trigger_id, _MOST_EMITTED))]
 
 
 def _result(view: Snapshot, run_id: str | None, seq: int) -> msgspec.Raw | None:
@@ -160,8 +167,8 @@ def _status(
         status, waiting_for = Status.SKIPPED, None
     elif webhook and catalog.is_unattached(webhook) and seq > webhook.places.get(queue, 0):
         status, waiting_for = Status.QUEUED, "a flow to be attached to its webhook"
-    elif webhook and webhook.name in catalog.awaited:
-        # Storing it was all there was to do: pauses that wait for it find it in the queue.
+    elif webhook and webhook.name in catalog.retained:
+        # Storing it was all there was to do: pauses and subscribers find it in the log.
         status, waiting_for = Status.SUCCESS, None
     else:
         return None
@@ -171,6 +178,8 @@ def _status(
         status=status,
         kind=row["kind"],
         webhook=row["webhook"],
+        topic=row["webhook"] if row["kind"] == "topic" else None,
+        caused_by=row["caused_by"],
         received_at=moment(row["received_at"]),
         due_at=due_at,
         ticks=row["ticks"],

@@ -14,7 +14,7 @@ import structlog
 from msgspec.structs import replace
 
 from tidegate.basics.statuses import Status
-from tidegate.model import keys, outcomes
+from tidegate.model import keys, outcomes, subjects
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import (
     Event,
@@ -43,7 +43,7 @@ from tidegate.store import streams
 from tidegate.store.log import Entry
 from tidegate_gateway.projection import courses, expiry, lane_rows, schema
 
-_TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 18)})"
+_TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 19)})"
 _DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
 _WithOutcomes = LaneEvent | TriggerParked | TriggerPaused | ParkingEnded | TriggersWrittenOff
@@ -116,6 +116,8 @@ class Writer:
             self._db.execute("INSERT OR REPLACE INTO marks VALUES (?,?,?)", mark)
 
     def _received(self, entry: Entry) -> Row | None:
+        if subjects.topic_of(entry.subject):
+            return None
         event = entry.decode_without_body()
         if isinstance(event, Unreadable):
             _report(entry, event)
@@ -133,7 +135,7 @@ class Writer:
             *(entry.seq, event.trigger_id, queue, event.kind, event.webhook),
             *(event.received_at.timestamp(), event.size, outcomes.content_type(event)),
             *(_stamp(event.woken_at or event.due_at), outcomes.ticks(event), event.replay_of),
-            *(entry.seq if event.woken_at else 0, None),
+            *(entry.seq if event.woken_at else 0, event.caused_by, None),
             " ".join(event.only_for) or None,
             keys.of(event) if event.key else None,
         )
@@ -142,7 +144,7 @@ class Writer:
         return (
             *(o.seq, o.id, self._queue_id(queue), kind, webhook, o.received_at.timestamp()),
             *(o.size, o.content_type, _stamp(o.woken_at or o.due_at), o.ticks, o.replay_of),
-            o.seq if o.woken_at else 0,
+            *(o.seq if o.woken_at else 0, o.caused_by),
         )
 
     def _insert(self, statement: str, triggers: list[Row]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes
 from tidegate.model.events import Alarm, Outcome, Stop
+from tidegate.project.definitions import DELIVERIES
 from tidegate_runner.engine import pauses, verdicts
 from tidegate_runner.engine.admission import Admission
 from tidegate_runner.engine.moments import Moment
@@ -14,7 +15,7 @@ from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.engine.verdicts import SUCCEEDED
 from tidegate_runner.engine.window import Taken
-from tidegate_runner.protocol import Ended
+from tidegate_runner.protocol import Ended, state_key
 
 OVER_LIMIT = "the plan's monthly runs are used up"
 
@@ -65,6 +66,10 @@ class Consequences:
                 strand.failed, run.cause = True, run.cause or cause
             if outcome := verdicts.outcome(current, ended, cause, run.terms, self._chance()):
                 self._apply(strand, current, outcome, ended.step, now)
+                if ended.state is not None:
+                    self._recorder.save(state_key(run.state_by, current.trigger), ended.state)
+                if ended.emission:
+                    self._recorder.emit(ended.emission, run.terms.catalog.revision)
                 if ended.pause:
                     self._recorder.keep(pauses.paused(run, current, outcome, ended.pause))
             elif crashed and cause:
@@ -140,7 +145,7 @@ class Consequences:
             self._admission.pass_tick(run.tick, now)
             if went_well and run.trigger and run.trigger.sets_last_runtime:
                 recorder.change(last_runtime=run.actual_runtime)
-        delivered = went_well and not retried and run.started and run.started.kind == "webhook"
+        delivered = went_well and not retried and run.started and run.started.kind in DELIVERIES
         if (
             delivered
             and self._queues.active

@@ -15,11 +15,12 @@ from tidegate_runner.engine.admission import Admission
 from tidegate_runner.engine.consequences import Consequences, Report
 from tidegate_runner.engine.interruptions import SETTLING_SECONDS, Interruptions
 from tidegate_runner.engine.moments import NEVER, Moment
-from tidegate_runner.engine.orders import Append, Confirm, Order, Start
+from tidegate_runner.engine.orders import Append, Confirm, Edit, Order, Start
 from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Phase, Run, Strand
 from tidegate_runner.engine.terms import Terms
+from tidegate_runner.protocol import state_key
 
 # Progress without an outcome, as when a held key's triggers are passed over, is stored this late.
 _MOVED_SECONDS = 0.25
@@ -52,6 +53,7 @@ class Engine:
         parts = (self.queues, self.recorder, self.admission)
         self._consequences = Consequences(*parts, self.halt, chance)
         self._reports: deque[Report] = deque()
+        self.edits: list[Edit] = []
         # These take effect when the append in flight is stored.
         self._starting: list[Run] = []
         self._announcing: list[tuple[Strand, int]] = []
@@ -136,6 +138,8 @@ class Engine:
         admission, recorder = self.admission, self.recorder
         while self._reports and not recorder.is_full:
             self._consequences.take(self._reports.popleft(), now)
+        if self.edits:
+            self._apply_edits(now)
         self._interruptions.watch(now)
         terms = self.terms
         stopped = recorder.state.stop and terms.catalog.stop(terms.flow, recorder.state)
@@ -185,6 +189,22 @@ class Engine:
         recorder = self.recorder
         busy = self.runs or recorder.in_flight or recorder.is_raising or self.queues.is_reading
         return not busy and recorder.due == self._confirm_at == NEVER
+
+    def _apply_edits(self, now: Moment) -> None:
+        """A state is changed only between its key's cycles, so its strand is halted for that."""
+        for edit in list(self.edits):
+            strands = [
+                strand
+                for strand in self._interruptions.strands()
+                if any(
+                    state_key(strand.run.state_by, one.trigger) == edit.key for one in strand.taken
+                )
+            ]
+            for strand in strands:
+                self._interruptions.halt(strand, now)
+            if not strands:
+                self.edits.remove(edit)
+                self.recorder.save(edit.key, edit.state, edit)
 
     def _wanted(self, outlook: Outlook) -> int:
         """Returns how many triggers to have at hand. Without a run, one is enough."""

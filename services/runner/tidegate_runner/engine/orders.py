@@ -1,11 +1,14 @@
 """Defines what the engine asks for. Each order says which of its methods takes the answer."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tidegate.model.events import (
     Alarm,
+    EventsEmitted,
     LaneEvent,
     Outcome,
+    StatesSaved,
     TriggerEvent,
     TriggerParked,
     TriggerPaused,
@@ -56,12 +59,24 @@ class Judged(NamedTuple):
     step: str
 
 
+@dataclass(eq=False)
+class Edit:
+    """Stands for an operator's change to a key's state."""
+
+    key: str
+    state: bytes
+
+
 class Append(NamedTuple):
     """`stored` says that all of it is in the log, and `refused` that the plan allows no run."""
 
     events: list[LaneEvent]
     # These triggers leave their queue, and are kept whole on other subjects.
     copies: tuple[TriggerParked | TriggerPaused, ...] = ()
+    emitted: tuple[EventsEmitted, ...] = ()
+    saved: tuple[StatesSaved, ...] = ()
+    # These changes by operators are among the saved states.
+    edits: tuple[Edit, ...] = ()
     # The run that starts is counted against this plan, in the same batch.
     plan: Plan | None = None
     zone: str = "UTC"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tidegate.model import keys
 from tidegate.model.catalog import ignores_switch
 from tidegate.model.events import TriggerEvent
 from tidegate.model.ledger import Ledger
@@ -87,12 +88,20 @@ class Queues:
     def _fed_first(self) -> Key | None:
         fed = self.fed
         while fed and self.active and (key := fed.top()):
-            if key.failure or not self.is_saturated:
+            shares_state = key.name == keys.NONE and self._own_is_busy
+            if (key.failure or not self.is_saturated) and not shares_state:
                 return key
             fed.set_top_aside()
         return None
 
+    @property
+    def _own_is_busy(self) -> bool:
+        return any(key.busy for window in self._own for key in window.keys.values())
+
     def _own_first(self) -> Key | None:
+        # Deliveries without a key share their state with the flow's own triggers.
+        if self._own and self.fed and (keyless := self.fed.keys.get(keys.NONE)) and keyless.busy:
+            return None
         first = None
         for window in self._own:
             if key := next(iter(window.keys.values()), None):

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tidegate.basics.units import KIB
 from tidegate.model.events import (
     Alarm,
     Changes,
+    Emission,
+    EventsEmitted,
     LaneEvent,
     LaneState,
     Outcome,
@@ -16,6 +19,7 @@ from tidegate.model.events import (
     RunFinished,
     RunProgressed,
     RunStarted,
+    StatesSaved,
     TriggerEvent,
     TriggerParked,
     TriggerPaused,
@@ -23,7 +27,7 @@ from tidegate.model.events import (
 )
 from tidegate.model.ledger import Ledger, in_parts, restated
 from tidegate_runner.engine.moments import NEVER, Moment
-from tidegate_runner.engine.orders import Append, Judged, Raise
+from tidegate_runner.engine.orders import Append, Edit, Judged, Raise
 from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.runs import Run
 from tidegate_runner.protocol import MAX_UNRECORDED_SECONDS
@@ -35,6 +39,8 @@ _QUIET_SECONDS = 0.15
 _MOST_EVENTS, _BYTES_PER_WEIGHT = 300, 24 * KIB
 # More step times could take RunFinished over an event's 1 MiB. RunProgressed has them already.
 _MAX_STEP_TIMES = 20_000
+_EMITTED_BYTES, _SAVED_BYTES = 96 * KIB, 256 * KIB
+_emission = msgspec.json.Decoder(Emission)
 _ALARMS_AT_ONCE = 50
 _ALARM_PAUSE = 2.0
 
@@ -54,6 +60,13 @@ class Recorder:
         self._skips: list[TriggersSkipped] = []
         self._copies: list[TriggerParked | TriggerPaused] = []
         self._copies_weight = 0
+        self._emitted: list[EventsEmitted] = []
+        self._emitted_bytes = 0
+        self._saved: list[StatesSaved] = []
+        self._saved_bytes = 0
+        self._edits: list[Edit] = []
+        # These keys have a newer state in these events than in the runner's file.
+        self.unfolded: dict[str, StatesSaved] = {}
         self._judged: list[Judged] = []
         self._alarms: dict[str, Alarm | None] = {one.id: one for one in ledger.head.state.alarms}
         self._raise_at = 0.0
@@ -108,6 +121,40 @@ class Recorder:
         size = len(copy.trigger.body) + (sum(map(len, past.journal.values())) if past else 0)
         self._copies.append(copy)
         self._copies_weight += 1 + size // _BYTES_PER_WEIGHT
+
+    def emit(self, emission: bytes, revision: int) -> None:
+        """Has a cycle's events stored in one batch with its outcome. Small ones share an event."""
+        if (
+            not self._emitted
+            or self._emitted_bytes + len(emission) > _EMITTED_BYTES
+            or self._emitted[-1].revision != revision
+        ):
+            self._emitted.append(EventsEmitted(self.ledger.lane.flow_id, [], revision))
+            self._emitted_bytes, self._copies_weight = 0, self._copies_weight + 1
+        self._emitted[-1].emissions.append(_emission.decode(emission))
+        self._emitted_bytes += len(emission)
+        self._copies_weight += len(emission) // _BYTES_PER_WEIGHT
+
+    def save(self, key: str, state: bytes, edit: Edit | None = None) -> None:
+        """Has a key's state stored in the next batch, which has its cycle's outcome too."""
+        if not self._saved or self._saved_bytes >= _SAVED_BYTES:
+            self._saved.append(StatesSaved(self.ledger.lane.flow_id, {}))
+            self._saved_bytes, self._copies_weight = 0, self._copies_weight + 1
+        self._saved[-1].states[key], self.unfolded[key] = state, self._saved[-1]
+        self._saved_bytes += len(key) + len(state)
+        self._copies_weight += len(state) // _BYTES_PER_WEIGHT
+        if not self.state.saves_state:
+            self.change(saves_state=True)
+        if edit:
+            self._edits.append(edit)
+            self.due = 0
+
+    def folded(self, append: Append) -> None:
+        """Call it once the runner's file has the append's states."""
+        for event in append.saved:
+            for key in event.states:
+                if self.unfolded.get(key) is event:
+                    del self.unfolded[key]
 
     def skipped(self, queue: str, outcomes: list[Outcome]) -> None:
         lane, state = self._lane_fields(), self.state
@@ -208,9 +255,16 @@ class Recorder:
             events.append(restated(self.ledger.lane, state, base))
         is_empty = not (open_runs or self._size_after(changes))
         events[-1] = replace(events[-1], state=state, changes=last, base=None if is_empty else base)
-        append = Append(events, tuple(self._copies), judged=tuple(self._judged))
+        append = Append(
+            events,
+            tuple(self._copies),
+            tuple(self._emitted),
+            tuple(self._saved),
+            tuple(self._edits),
+            judged=tuple(self._judged),
+        )
         self._skips, self._copies, self._judged, self._alarms = [], [], [], {}
-        self._copies_weight = 0
+        self._copies_weight, self._emitted, self._saved, self._edits = 0, [], [], []
         self._sent_since, self._since, self.due = self._since, NEVER, 0 if self._runs else NEVER
         return self._send(append)
 

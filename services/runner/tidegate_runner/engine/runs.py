@@ -9,6 +9,7 @@ from tidegate.basics.statuses import Status, worst
 from tidegate.model.events import Outcome, RunStarted, TriggerEvent
 from tidegate_runner.engine.terms import Terms
 from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.protocol import StateBy
 
 MAX_CYCLES = 100
 # A run also takes the triggers that arrive within this time of its start.
@@ -101,6 +102,12 @@ class Run:
     # A failure has put a trigger back without a retry, which counts toward stopping the flow.
     failed: bool = False
     over_limit: bool = False
+
+    @property
+    def state_by(self) -> StateBy:
+        if self.manner.queue != self.terms.fed:
+            return "flow"
+        return "key" if self.terms.keyed else "nothing" if self.terms.shared else "flow"
 
     def fits(self, trigger: TriggerEvent) -> bool:
         return (trigger.woken_at or trigger.received_at) <= self.started_at + _OPEN

@@ -6,7 +6,7 @@ from tidegate.model import keys, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow, Failure, TriggerEvent
 from tidegate.model.subjects import Lane
-from tidegate.project.definitions import Flow, OnError, Retry
+from tidegate.project.definitions import DELIVERIES, Flow, OnError, Retry
 from tidegate_runner.engine.moments import Moment
 
 _ALARM_RETRY = Retry(for_="1h")
@@ -60,7 +60,7 @@ class Terms:
 
     def on_error(self, trigger: TriggerEvent) -> OnError | None:
         """Says what becomes of a trigger that has failed for good. With None, it just ends."""
-        if trigger.kind == "webhook":
+        if trigger.kind in DELIVERIES:
             return self.catalog.on_error(self.flow)
         parks = trigger.kind == "flow" and self.definition.on_error == "park"
         # An alarm is parked, because no one would hear that it was lost.
@@ -74,6 +74,6 @@ class Terms:
         # The revisions are compared too, since a wrong clock may have timed the activation.
         if switch.on_since and tick.due_at < switch.on_since and tick.revision < switch.activation:
             return "the flow was inactive"
-        if self.definition.schedule is None or tick.webhook != self.definition.webhook:
+        if self.definition.schedule is None or tick.webhook != self.definition.source:
             return "the flow's schedule or webhook has changed"
         return None

@@ -61,7 +61,7 @@ class ChildFlows:
         self._catalog = service.catalog
         self._awaited: dict[Lane, _Awaited] = {}
 
-    async def start(self, wanted: ChildWanted) -> ChildResult:
+    async def start(self, wanted: ChildWanted, depth: int) -> ChildResult:
         """Keeps trying while the broker is away, since an outage is not the flow's error."""
         catalog = self._catalog.current
         flow = catalog.flows.get(wanted.flow)
@@ -75,7 +75,7 @@ class ChildFlows:
         except Invalid as error:
             return _failed("", "; ".join(map(str, error.faults)))
         event = new_trigger("flow", flow, wanted.content_type, catalog.revision)
-        event = replace(event, from_caller=wanted.from_caller)
+        event = replace(event, from_caller=wanted.from_caller, depth=depth)
         lane, doing = Lane(flow.name, flow.id), f'start the flow "{flow.name}" from a step'
         if not wanted.wait:
             await self._store(flow, event, wanted.body, doing)

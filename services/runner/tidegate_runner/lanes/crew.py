@@ -11,6 +11,7 @@ import msgspec
 
 from tidegate.model.events import LaneState, RunStarted
 from tidegate.steps import values
+from tidegate.store import topics
 from tidegate.store.troubles import Holdup, Trouble, persist
 from tidegate_runner import protocol
 from tidegate_runner.engine import orders
@@ -59,6 +60,8 @@ class Crew:
         self._writing = asyncio.Lock()
         self._write_due = False
         self._holdup = Holdup()
+        # The flow's states were read under this revision of the catalog.
+        self._prepared_at = -1
 
     def carry_out(self, order: orders.Order) -> None:
         match order:
@@ -158,8 +161,18 @@ class Crew:
             listener = StrandListener(number, strand, loan, self._around, self._callbacks)
             self._listeners[strand] = loan.worker.strands[number] = listener
             taken = strand.taken if strand.halted_at is None else strand.taken[:1]
-            assignments.append(_assignment(number, taken))
+            assignments.append(_assignment(number, taken, self._states_of(run, taken)))
         loan.worker.send(Work(loan.job, assignments))
+
+    def _states_of(self, run: Run, taken: list[Taken]) -> dict[str, bytes]:
+        states, unfolded = self._around.states, self._engine.recorder.unfolded
+        flow_id, by = run.terms.flow.id, run.state_by
+        if not (unfolded or flow_id in states.flows):
+            return {}
+        return {
+            key: unfolded[key].states[key] if key in unfolded else states.file.get(flow_id, key)
+            for key in {protocol.state_key(by, one.trigger) for one in taken}
+        }
 
     @cached_property
     def _callbacks(self) -> Callbacks:
@@ -188,6 +201,10 @@ class Crew:
             await asyncio.gather(*(output.write() for output in printed))
 
     async def before(self, append: orders.Append) -> None:
+        first, revision = append.events[0], self._engine.terms.catalog.revision
+        if type(first) is RunStarted and self._prepared_at != revision:
+            await self._around.states.prepare(first.flow_id, saves_state=first.state.saves_state)
+            self._prepared_at = revision
         # The output is stored first, so that a final status never shows without its whole log.
         if (self._printed or self._writing.locked()) and type(append.events[0]) is not RunStarted:
             await self._write_output()
@@ -201,6 +218,9 @@ class Crew:
         for loan, (_, trigger, outcome, step) in owed:
             if loan and trigger.reply_to:
                 await loan.responder.settle(trigger, outcome, step)
+        if append.saved:
+            await self._around.states.catch_up(append.events[0].flow_id)
+            self._engine.recorder.folded(append)
 
     async def abandon(self) -> None:
         """Returns once no cycle of the lane is in progress any more."""
@@ -214,27 +234,34 @@ class Crew:
             self._give_back(run)
 
 
-def _assignment(number: int, taken: list[Taken]) -> Assignment:
+def _assignment(number: int, taken: list[Taken], states: dict[str, bytes]) -> Assignment:
     attempts, again = [1] * len(taken), []
     for place, (key, seq, _) in enumerate(taken):
         if key.failure and key.failure.seq == seq:
             attempts[place] += key.failure.attempts
             again.append(place)
-    return Assignment(number, [one.trigger for one in taken], attempts, again)
+    return Assignment(number, [one.trigger for one in taken], attempts, again, states)
 
 
 def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
     terms, trigger = run.terms, run.trigger
     catalog, flow = terms.catalog, terms.flow
     stored = catalog.last_runtime(flow, state)
+    picked = values.pick(catalog.variables, flow.definition, around.masks.secrets)
     return Job(
         run_id=run.id,
         flow_id=flow.id,
         name=flow.name,
         definition=msgspec.json.encode(flow.definition),
-        values=values.pick(catalog.variables, flow.definition, around.masks.secrets),
+        values=picked,
         actual_runtime=run.actual_runtime,
         last_runtime=trigger.last_runtime if trigger and trigger.kind == "backfill" else stored,
         shared=run.manner.shared,
         zone=catalog.timezone,
+        topics=frozenset(catalog.topics),
+        largest_event=topics.largest(around.log),
+        secrets={
+            name: text for value in picked.values() for name, text in value.hidden.items() if text
+        },
+        state_by=run.state_by,
     )

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import CancelRequested
+from tidegate.model.state_requests import PATIENCE_SECONDS, StateAnswer, StateRequest
 from tidegate.model.subjects import Lane
 from tidegate.store import signals, streams
 from tidegate.store.errors import Unavailable
@@ -15,6 +16,7 @@ from tidegate.store.requester import Message
 from tidegate.store.signals import Wake
 from tidegate.store.troubles import persist
 from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.orders import Edit
 from tidegate_runner.engine.runs import Cause
 from tidegate_runner.lanes.lane_loop import LaneLoop
 from tidegate_runner.lanes.surroundings import Surroundings
@@ -62,6 +64,18 @@ class Dispatcher:
                 await self._heed_cancels()
 
         self._service.spawn(heed())
+
+    async def on_state_request(self, request: StateRequest) -> AsyncIterator[StateAnswer]:
+        lane, states = request.lane, self._around.states
+        if request.new is None:
+            await states.catch_up(lane.flow_id)
+            yield StateAnswer(states.file.get(lane.flow_id, request.key))
+        elif await (loop := self._loop(lane)).edit(
+            Edit(request.key, request.new), PATIENCE_SECONDS
+        ):
+            yield StateAnswer(request.new)
+        else:
+            yield StateAnswer(owner=loop.owner)
 
     def on_catalog(self, before: Catalog, after: Catalog) -> None:
         self._service.spawn(self._around.pool.refresh())

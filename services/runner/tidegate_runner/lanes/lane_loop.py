@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -44,6 +44,8 @@ class LaneLoop:
         self._loop = asyncio.get_running_loop()
         self._woken: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        # Each has a future that says whether it was stored, or another runner has the lane.
+        self._edits: dict[orders.Edit, asyncio.Future[bool]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = NEVER
         self._loading = self._poked = self._stepping = self._contested = False
@@ -73,12 +75,35 @@ class LaneLoop:
     def can_go(self) -> bool:
         """Tells whether nothing would be lost by forgetting the lane until its next signal."""
         windows = self.engine.queues.windows.values() if self.engine else ()
-        remembers = self.owner or self._timer or any(window.keys for window in windows)
+        remembers = (
+            self.owner or self._timer or self._edits or any(window.keys for window in windows)
+        )
         return self.resting_since is not None and not remembers
 
     @property
     def has_runs(self) -> bool:
         return self.engine is not None and bool(self.engine.runs or self.engine.recorder.in_flight)
+
+    async def edit(self, edit: orders.Edit, patience: float) -> bool:
+        """Returns whether it was stored. If not, it never will be."""
+        stored = self._edits[edit] = self._loop.create_future()
+        if self.engine:
+            self.engine.edits.append(edit)
+        self.poke()
+        try:
+            while not (await asyncio.wait([stored], timeout=patience))[0]:
+                if self.engine is None or edit in self.engine.edits:
+                    return False
+            return bool(stored.result())
+        finally:
+            del self._edits[edit]
+            if self.engine and edit in self.engine.edits:
+                self.engine.edits.remove(edit)
+
+    def _settle_edits(self, edits: Iterable[orders.Edit], *, stored: bool) -> None:
+        for edit in edits:
+            if (future := self._edits.get(edit)) and not future.done():
+                future.set_result(stored)
 
     def report_long_wait(self) -> None:
         if self.engine:
@@ -112,10 +137,12 @@ class LaneLoop:
         owner = head.owner
         if owner and owner != around.presence.id and not await around.presence.is_gone(owner):
             self.owner, woken, self._woken = owner, list(self._woken), set()
+            self._settle_edits(self._edits, stored=False)
             if woken:
                 await signals.send(around.log, subjects.wake(owner), Wake(woken))
         else:
             self.engine = await self._new_engine(head)
+            self.engine.edits = [edit for edit, stored in self._edits.items() if not stored.done()]
 
     async def _new_engine(self, head: Head) -> Engine:
         around = self._around
@@ -202,6 +229,7 @@ class LaneLoop:
         if seq is None:
             return engine.refused(now())
         engine.stored(seq, now())
+        self._settle_edits(append.edits, stored=True)
         await self._crew.after(append)
         run_metrics.note(append.events)
         for run, trigger, outcome, _ in append.judged:

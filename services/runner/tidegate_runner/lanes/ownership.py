@@ -5,7 +5,15 @@ from collections.abc import Callable
 import structlog
 
 from tidegate.model import subjects
-from tidegate.model.events import CancelRequested, Event, RunStarted, TriggerParked, TriggerPaused
+from tidegate.model.events import (
+    CancelRequested,
+    Event,
+    EventsEmitted,
+    RunStarted,
+    StatesSaved,
+    TriggerParked,
+    TriggerPaused,
+)
 from tidegate.store import journals, lanes, streams
 from tidegate.store.errors import Conflict, Unavailable
 from tidegate.store.log import Log
@@ -29,10 +37,12 @@ async def append(log: Log, quota: Quota, after: int, order: Append) -> int | Non
     Raises Conflict if another append came first. Returns None if the plan allows no further run.
     """
     events, tries = order.events, 0
-    copies = [(_subject_of(copy), copy, None) for copy in order.copies]
+    beside = [
+        (_subject_of(one), one, None) for one in (*order.copies, *order.emitted, *order.saved)
+    ]
 
     async def store(*also: tuple[str, Event, int | None]) -> int:
-        return await lanes.append(log, after, events, *copies, *also)
+        return await lanes.append(log, after, events, *beside, *also)
 
     async def attempt() -> int | None:
         nonlocal tries
@@ -58,7 +68,11 @@ async def append(log: Log, quota: Quota, after: int, order: Append) -> int | Non
     return await persist("record a run", attempt, holds_triggers=True)
 
 
-def _subject_of(copy: TriggerParked | TriggerPaused) -> str:
+def _subject_of(copy: TriggerParked | TriggerPaused | EventsEmitted | StatesSaved) -> str:
+    if isinstance(copy, StatesSaved):
+        return subjects.states(copy.flow_id, "saved")
+    if isinstance(copy, EventsEmitted):
+        return subjects.outbox(copy.flow_id)
     if isinstance(copy, TriggerPaused):
         return subjects.PAUSED
     return f"{subjects.parked(copy.flow_id)}.{copy.outcome.id}"

@@ -8,9 +8,11 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from tidegate.model.events import Journal
+from tidegate.model import subjects
+from tidegate.model.events import Emitted, EventsStaged, Journal
 from tidegate.model.subjects import Lane
 from tidegate.steps.command_step import describe_exit
 from tidegate.store.objects import Gone, Objects
@@ -42,6 +44,8 @@ from tidegate_runner.protocol import (
     Question,
     Recalled,
     Responded,
+    Staged,
+    StageWanted,
 )
 
 _SIGNAL_LAG_SECONDS = 0.2
@@ -128,7 +132,7 @@ class StrandListener:
             case Responded():
                 trigger = self._current.trigger
                 self._callbacks.spawn(self.loan.responder.respond(trigger, message.response))
-            case PayloadWanted() | JournalWanted() | CopyWanted() | ChildAsked():
+            case PayloadWanted() | JournalWanted() | CopyWanted() | StageWanted() | ChildAsked():
                 self._asked = self._callbacks.spawn(self._answer(message))
 
     def delayed(self, seconds: float) -> None:
@@ -191,9 +195,17 @@ class StrandListener:
     async def _answer_to(self, question: Question) -> Answer:
         around, (_, seq, trigger), flow_id = self._around, self._current, self.loan.lane.flow_id
         if isinstance(question, ChildAsked):
-            return ChildAnswered(self._number, await around.children.start(question.wanted))
+            return ChildAnswered(
+                self._number, await around.children.start(question.wanted, trigger.depth)
+            )
         if isinstance(question, JournalWanted):
             return Recalled(self._number, await around.journals.load(self.loan.lane, seq))
+        if isinstance(question, StageWanted):
+            part = EventsStaged(msgspec.json.decode(question.events, type=list[Emitted]))
+            append = partial(around.log.append, subjects.staged(flow_id), part)
+            return Staged(
+                self._number, await persist("store emitted events", append, holds_triggers=True)
+            )
         objects = Objects(around.log)
         try:
             if isinstance(question, PayloadWanted):

@@ -7,6 +7,7 @@ from tidegate_runner.engine.runs import Cause
 from tidegate_runner.lanes.alarms import Alarms
 from tidegate_runner.lanes.child_flows import ChildFlows
 from tidegate_runner.lanes.journals import Journals
+from tidegate_runner.lanes.key_states import KeyStates
 from tidegate_runner.lanes.quota import Quota
 from tidegate_runner.masks import Masks
 from tidegate_runner.pool.pool import Pool
@@ -28,6 +29,7 @@ class Surroundings:
         self.alarms = Alarms(service.log, service.catalog)
         self.children = ChildFlows(service)
         self.journals = Journals(service.log, service.spawn)
+        self.states = KeyStates(service)
         self.reading = asyncio.Semaphore(_READS_AT_ONCE)
         # These flows may have triggers that no webhook sent. For others, three reads are saved.
         self.with_own_triggers: set[str] = set()

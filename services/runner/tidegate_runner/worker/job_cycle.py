@@ -10,22 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from tidegate.basics.units import KIB
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Permanent, Trigger
 from tidegate.model import events
-from tidegate.model.events import TriggerEvent
+from tidegate.model.events import Emission, Emitted, TriggerEvent
 from tidegate.project.selectors import Request
 from tidegate.service import traces
 from tidegate.steps import filters, learned_secrets
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.cycle import Cycle, Host, Resumed
+from tidegate.steps.emits import Emits
 from tidegate.steps.errors import BadInput, StepFailed
 from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.scope import Scope
+from tidegate.steps.state import State
 from tidegate_runner.protocol import Ended, Job, clean, cycle_span
 from tidegate_runner.worker import django_connections
 from tidegate_runner.worker.interruption import Interrupted
@@ -46,6 +49,8 @@ class Outside(NamedTuple):
     fetch_body: Callable[[TriggerEvent], Awaitable[bytes | None]]
     # This copies the trigger's large body for a pause, and tells whether it was still there.
     copy_body: Callable[[], Awaitable[bool]]
+    # This stores a part of a large emission, and gives its sequence.
+    stage: Callable[[list[Emitted]], Awaitable[int]]
 
 
 class Attempt(NamedTuple):
@@ -55,6 +60,7 @@ class Attempt(NamedTuple):
     # Earlier attempts have added this to the journal that the trigger came with.
     kept: events.Journal
     storage: Storage
+    state: bytes | None
 
 
 def body_of(event: TriggerEvent, outside: Outside) -> Calls[bytes | None]:
@@ -120,15 +126,28 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
         resumed = yield from _resumed(event, outside)
         entries = past.journal | attempt.kept if past else attempt.kept
         # With `context.log` the two would hold each other, and only the collector could free them.
-        journal = Journal(entries, job.values, attempt.storage, partial(log.write, "INFO"))
+        journal = Journal(entries, job.secrets, attempt.storage, partial(log.write, "INFO"))
         before_pause = partial(_keep_body, event, outside)
         own = (step_begins, step_ends, outside.respond, failed, rollback_failed, before_pause)
-        cycle = Cycle(outline, context, scope, journal, Host(outside.kinds, *own, job.zone))
+        emits = Emits(job.topics, event.depth, job.largest_event, job.secrets.values())
+        state = State(attempt.state, job.secrets)
+        cycle = Cycle(
+            outline, context, scope, journal, emits, state, Host(outside.kinds, *own, job.zone)
+        )
         _close_old_connections(job)
         yield from cycle.run(resumed)
         _close_old_connections(job)
+        if emits.count and not (ended.error or ended.interrupted):
+            staged = []
+            for part in emits.earlier_parts():
+                staged.append((yield Call(partial(outside.stage, part))))
+            cause = (event.trigger_id, event.depth + 1, emits.latest, staged)
+            ended.emission = msgspec.json.encode(
+                Emission(*cause, span.traceparent if span else None)
+            )
+        emits.close()
         ended.recalled, ended.passed_over = cycle.recalled, cycle.passed_over
-        ended.pause = cycle.pause
+        ended.pause, ended.state = cycle.pause, cycle.state
         ended.result = cycle.result and learned_secrets.mask(cycle.result.decode()).encode()
         for result in context.results if outline.pauses else ():
             if isinstance(result, Trigger):

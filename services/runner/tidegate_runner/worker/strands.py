@@ -8,8 +8,10 @@ from datetime import UTC, datetime
 from functools import partial
 from inspect import iscoroutinefunction
 
+import msgspec
+
 from tidegate.context import Context
-from tidegate.model.events import Journal, TriggerEvent
+from tidegate.model.events import Emitted, Journal, TriggerEvent
 from tidegate.steps import python_step
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.flow_step import ChildResult, ChildWanted
@@ -34,8 +36,11 @@ from tidegate_runner.protocol import (
     Recalled,
     Recorded,
     Responded,
+    Staged,
+    StageWanted,
     ToRunner,
     Work,
+    state_key,
 )
 from tidegate_runner.worker import interruption, job_cycle, project_imports
 from tidegate_runner.worker.channel import Channel
@@ -106,6 +111,7 @@ class Strands:
             lambda response: self.channel.send(Responded(strand.id, response)),
             partial(self._body, strand),
             partial(self._copy_body, strand),
+            partial(self._stage, strand),
         )
         for place, trigger in enumerate(work.triggers):
             if ended_at:
@@ -124,10 +130,14 @@ class Strands:
                 return
             kept = (yield Call(partial(self._journal, strand))) if place in work.again else {}
             storage = StrandStorage(self._unstored, strand.id)
-            attempt = job_cycle.Attempt(trigger, body, work.attempts[place], kept, storage)
+            key = state_key(job.state_by, trigger)
+            state = None if job.state_by == "nothing" else work.states.get(key, b"")
+            attempt = job_cycle.Attempt(trigger, body, work.attempts[place], kept, storage, state)
             strand.log = self.output.begin_cycle(strand.id, job.flow_id)
             ended = yield from job_cycle.run(job, attempt, strand.log, outside)
             storage.is_open = False
+            if ended.state is not None:
+                work.states[key] = ended.state
             self.output.end_cycle(strand.log)
             strand.unsent.append(ended)
             ended_at.append(time.monotonic())
@@ -174,6 +184,11 @@ class Strands:
         answer = await self._ask(strand, CopyWanted(strand.id))
         assert isinstance(answer, Payload)
         return answer.body is not None
+
+    async def _stage(self, strand: Strand, events: list[Emitted]) -> int:
+        answer = await self._ask(strand, StageWanted(strand.id, msgspec.json.encode(events)))
+        assert isinstance(answer, Staged)
+        return answer.seq
 
     async def _journal(self, strand: Strand) -> Journal:
         answer = await self._ask(strand, JournalWanted(strand.id))

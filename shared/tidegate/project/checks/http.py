@@ -2,7 +2,7 @@
 
 import re
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from tidegate.basics.errors import Fault
 from tidegate.bodies import encoding, flow_responses
@@ -16,7 +16,7 @@ _OAUTH = {"token_url", "client_id", "client_secret"}
 
 
 def check_http(path: str, http: Http, known: set[str], flow: Flow, project: Project) -> Faults:
-    filled = {"url": http.url, "headers": http.headers, "body": http.body}
+    filled = {"url": http.url, "headers": http.headers, "body": http.body, "sign": http.sign}
     if http.auth:
         filled |= {f"auth.{key}": value for key, value in asdict(http.auth).items()}
     if faults := [f for k, v in filled.items() for f in check_template(f"{path}.{k}", v, known)]:
@@ -34,12 +34,17 @@ def check_http(path: str, http: Http, known: set[str], flow: Flow, project: Proj
     secrets = {name for name in used if variables.holds_secret(name, project.variables, flow)}
     if http.auth:
         yield from _auth(f"{path}.auth", http.auth, http, secrets)
+    signers = [http.sign] if isinstance(http.sign, str) else http.sign
+    if signers is not None and not (signers and {*map(templates.sole_name, signers)} <= secrets):
+        yield Fault(f"{path}.sign", 'must be a secret variable, like "${name}", or a list of them')
     callers_set = variables.open_to_callers(project.variables, flow)
     urls = (http.url, (http.auth and http.auth.token_url) or "")
     hosts = (name for url in urls for name in templates.host_names(url))
     # No variable has a dot in its name, so one that does comes from a step or the trigger.
     open_hosts = [name for name in hosts if name in callers_set or "." in name]
-    if open_hosts and (secrets or http.auth) and not http.allow_hosts:
+    # A signature gives its secret to no one.
+    sent = secrets & variables.step_names(Step(http=replace(http, sign=None)))
+    if open_hosts and (sent or http.auth) and not http.allow_hosts:
         yield Fault(
             f"{path}.allow_hosts",
             f'is needed: callers choose the host through "{open_hosts[0]}", and the step sends '

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tidegate.basics.errors import Fault, suggest
 from tidegate.project import templates
+from tidegate.project.definitions import Project
 
 # Names of flows stand in NATS subjects, where a dot, star or space would mean something.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
@@ -56,3 +57,12 @@ def _advice(name: str) -> str:
     if "." in name:
         return '; a path starts with "trigger." or "steps.NAME"'
     return '; write "$${" for the characters themselves'
+
+
+def check_source(path: str, webhook: str | None, topic: str | None, project: Project) -> Faults:
+    if (webhook is None) == (topic is None):
+        yield Fault(path, "takes either a webhook or a topic")
+    elif webhook is not None:
+        yield from check_known(f"{path}.webhook", "webhook", webhook, project.webhooks)
+    else:
+        yield from check_known(f"{path}.topic", "topic", topic or "", project.topics)

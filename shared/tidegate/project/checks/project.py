@@ -25,6 +25,11 @@ def _project(project: Project) -> Faults:
     for name, webhook in project.webhooks.items():
         yield from names.check_name(f"webhooks.{name}", name)
         yield from addresses.check_webhook(f"webhooks.{name}", webhook, project)
+    for name, topic in project.topics.items():
+        yield from names.check_name(f"topics.{name}", name)
+        yield from addresses.check_webhook(f"topics.{name}", topic.as_webhook, project)
+        if name in project.webhooks:
+            yield Fault(f"topics.{name}", "a webhook has this name already")
     paths = ((f"webhooks.{name}.path", webhook.path) for name, webhook in project.webhooks.items())
     yield from names.check_unique(paths)
     for name, flow in project.flows.items():
@@ -36,14 +41,16 @@ def _project(project: Project) -> Faults:
         yield from addresses.check_token(f"readers.{name}.token", reader.token, project.variables)
         for allowed in reader.flows or ():
             yield from names.check_known(f"readers.{name}.flows", "flow", allowed, project.flows)
+        for allowed in reader.topics:
+            yield from names.check_known(f"readers.{name}.topics", "topic", allowed, project.topics)
     yield from _responding_webhooks(project)
     yield from steps.check_loops(project)
     yield from schedules.check_plan(project)
 
 
 def _flow(path: str, flow: Flow, project: Project) -> Faults:
-    if flow.webhook is not None:
-        yield from names.check_known(f"{path}.webhook", "webhook", flow.webhook, project.webhooks)
+    if flow.webhook is not None or flow.topic is not None:
+        yield from names.check_source(path, flow.webhook, flow.topic, project)
     elif flow.mapping:
         yield Fault(f"{path}.mapping", "is for a webhook; a URL trigger has url_trigger.mapping")
     yield from values.check_variables(f"{path}.variables", flow.variables)
@@ -85,7 +92,7 @@ def _run_conditions(path: str, flow: Flow, project: Project) -> Faults:
                     f'"{selector}" is compared as written, so ${{{name}}} is not filled in; '
                     "to guard a webhook with a secret, use token or verify",
                 )
-    webhook = project.webhooks.get(flow.webhook or "")
+    webhook = project.sources.get(flow.source or "")
     if webhook and flow.concurrency and flow.concurrency < webhook.lanes:
         why = f"is shared among the webhook's {webhook.lanes} lanes, and each needs at least 1"
         yield Fault(f"{path}.concurrency", why)

@@ -39,7 +39,7 @@ def check_schedule(path: str, flow: Flow, project: Project) -> Faults:
     except Invalid as error:
         yield from error.faults
         return
-    for name, slot in () if flow.webhook else overrides.slots(project.variables, flow).items():
+    for name, slot in () if flow.source else overrides.slots(project.variables, flow).items():
         if slot.needed:
             yield Fault(f"{path}.schedule", f'no tick can give the required "{name}" a value')
     if plan := project.plan_for(flow):

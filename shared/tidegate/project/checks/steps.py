@@ -31,6 +31,10 @@ def check_step(path: str, index: int, flow: Flow, project: Project) -> Faults:
     if step.sleep is not None:
         yield from check_template(f"{path}.sleep", step.sleep, known)
         yield from pauses.check_time(f"{path}.sleep", step.sleep, flow, project)
+    if emit := step.emit:
+        yield from check_known(f"{path}.emit.topic", "topic", emit.topic, project.topics)
+        yield from check_template(f"{path}.emit", [emit.body, emit.id], known)
+        yield from step_values.check_no_secret(f"{path}.emit", emit.body, flow, project)
     if wait_for := step.wait_for:
         yield from check_template(f"{path}.wait_for", [wait_for.key, wait_for.timeout], known)
         yield from pauses.check_wait_for(f"{path}.wait_for", wait_for, flow, project)
@@ -65,7 +69,7 @@ def _options(path: str, step: Step, known: set[str]) -> Faults:
         yield Fault(f"{path}.args", "go with a python step")
     if step.once and step.python:
         yield Fault(f"{path}.once", "is not for Python; call ctx.once, or set auto_commit")
-    elif step.once is not None and (step.is_pause or step.respond):
+    elif step.once is not None and (step.is_pause or step.respond or step.emit):
         yield Fault(f"{path}.once", "goes with an http, command or flow step")
 
 

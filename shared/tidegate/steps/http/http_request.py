@@ -1,6 +1,7 @@
 """Builds an HTTP step's request, and escapes each value for its place in the URL or body."""
 
 import base64
+import contextlib
 import re
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
@@ -14,6 +15,7 @@ from tidegate.project import references, templates
 from tidegate.project.definitions import Http
 from tidegate.steps import body_templates
 from tidegate.steps.errors import BadInput, StepFailed
+from tidegate.steps.http import signing
 from tidegate.steps.scope import Scope
 
 _HOST = re.compile(r"[\w.:\[\]-]+")
@@ -78,11 +80,23 @@ def build(http: Http, idempotency_key: str, context: Context, scope: Scope) -> R
         raise BadInput(str(error)) from None
     if content_type:
         headers["Content-Type"] = content_type
+    if http.sign:
+        headers.update(signing.headers(_signers(http.sign, scope), idempotency_key, body))
     url, chose = fill_url(http.url, scope), caller_chooses_host(http.url, scope)
     request = Request(method, url, headers, body, chose, scope.holds_secret(http.body)).at(url)
     if (auth := http.auth) and auth.user is not None:
         return request.with_basic(scope.fill(auth.user), scope.fill(auth.password or ""))
     return request
+
+
+def _signers(sign: str | list[str], scope: Scope) -> list[str]:
+    """Only the first secret has to be set, since the old one may be gone during a rotation."""
+    first, *others = [sign] if isinstance(sign, str) else sign
+    secrets = [scope.fill(first)]
+    for other in others:
+        with contextlib.suppress(StepFailed):
+            secrets.append(scope.fill(other))
+    return secrets
 
 
 def _forwarded(trigger: Trigger, content_type: str) -> tuple[str, bytes]:

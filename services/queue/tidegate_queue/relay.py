@@ -1,0 +1,141 @@
+"""Moves what cycles have emitted from each flow's outbox into the topics, exactly once."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
+
+import structlog
+
+from tidegate.model import subjects
+from tidegate.model.events import Emission, Emitted, EventsEmitted, EventsStaged, OutboxRelayed
+from tidegate.service.life_cycle import Service
+from tidegate.store import outbox, signals, streams, topics
+from tidegate.store.batches import MOST_BYTES, MOST_MESSAGES
+from tidegate.store.errors import CannotRead, Conflict, RepeatInBatch, Unavailable
+from tidegate.store.log import Entry, guard
+from tidegate.store.outbox import Position
+from tidegate.store.requester import Message
+from tidegate.store.troubles import persist
+
+_SWEEP_SECONDS = 5.0
+# The broker allows 50 open batches in a stream, and the gateways need theirs.
+_FLOWS_AT_ONCE = 8
+_RELAYING = "add emitted events to their topics"
+
+
+class _Ready(NamedTuple):
+    """Holds one event's messages, and the place in the outbox just after it."""
+
+    messages: list[Message]
+    entry: Entry
+    number: int
+    is_last: bool
+
+
+class Relay:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._log = service.log
+        self._positions: dict[str, Position] = {}
+        # Each flow that is being relayed says here whether more may have come meanwhile.
+        self._busy: dict[str, bool] = {}
+        self._room = asyncio.Semaphore(_FLOWS_AT_ONCE)
+
+    def on_stored(self, announcement: Message) -> None:
+        self._poke(announcement.subject.rpartition(".")[2])
+
+    async def sweep_forever(self) -> None:
+        """Makes up for lost signals, and for a replica that has died halfway."""
+        while True:
+            counts = partial(self._log.counts, streams.RUNS, subjects.outbox("*"))
+            for subject in await persist(_RELAYING, counts):
+                self._poke(subjects.queue_owner(subject))
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    def _poke(self, flow_id: str) -> None:
+        if flow_id not in self._busy:
+            self._service.spawn(self._drain(flow_id))
+        self._busy[flow_id] = True
+
+    async def _drain(self, flow_id: str) -> None:
+        while self._busy[flow_id]:
+            self._busy[flow_id] = False
+            await persist(_RELAYING, partial(self._attempt, flow_id))
+        del self._busy[flow_id]
+
+    async def _attempt(self, flow_id: str) -> None:
+        try:
+            await self._relay(flow_id)
+        except Conflict:
+            # Another replica is at work. If it dies, the sweep comes back.
+            self._positions.pop(flow_id, None)
+        except Unavailable:
+            self._positions.pop(flow_id, None)
+            raise
+
+    async def _relay(self, flow_id: str) -> None:
+        at = self._positions.get(flow_id) or await outbox.position(self._log, flow_id)
+        self._positions[flow_id], group, size = at, list[_Ready](), 0
+        async for ready in self._ready(flow_id, at):
+            group.append(ready)
+            size += sum(len(message.data) for message in ready.messages)
+            if size >= MOST_BYTES or 2 * len(group) >= MOST_MESSAGES:
+                await self._store(flow_id, group)
+                group, size = [], 0
+        if group:
+            await self._store(flow_id, group)
+
+    async def _ready(self, flow_id: str, at: Position) -> AsyncIterator[_Ready]:
+        log, skip = self._log, at.skip
+        async for entry in log.read_all(streams.RUNS, subjects.outbox(flow_id), at.after):
+            emitted, number = entry.expect(EventsEmitted), 0
+            catalog = await self._service.catalog.at_least(emitted.revision)
+            async for emission, event in self._events(entry, emitted):
+                if (number := number + 1) <= skip:
+                    continue
+                if topic := catalog.topics.get(event.topic):
+                    messages = await topics.messages(log, catalog, topic, event, emission)
+                else:
+                    messages = []
+                    structlog.get_logger().warning(
+                        "topic_removed", topic=event.topic, caused_by=emission.caused_by
+                    )
+                yield _Ready(messages, entry, number, event is emitted.emissions[-1].events[-1])
+            skip = 0
+
+    async def _events(
+        self, entry: Entry, emitted: EventsEmitted
+    ) -> AsyncIterator[tuple[Emission, Emitted]]:
+        for emission in emitted.emissions:
+            for seq in emission.staged:
+                if (part := await self._log.at(streams.RUNS, seq)) is None:
+                    advice = "restore a backup; see the docs on a damaged log"
+                    raise CannotRead(entry.subject, entry.seq, "a part of it is missing", advice)
+                for event in part.expect(EventsStaged).events:
+                    yield emission, event
+            for event in emission.events:
+                yield emission, event
+
+    async def _store(self, flow_id: str, group: list[_Ready]) -> None:
+        """The broker does not say which event is a repeat, so a refused group is halved."""
+        log, (_, entry, number, is_last) = self._log, group[-1]
+        relayed = OutboxRelayed(
+            entry.seq, number, is_last, zlib.crc32(entry.data), datetime.now(UTC)
+        )
+        mark = Message(
+            subjects.relayed(flow_id), log.encode(relayed), guard(self._positions[flow_id].guard)
+        )
+        messages = [message for ready in group for message in ready.messages]
+        try:
+            async with self._room:
+                last = await (log.store_batch([mark, *messages]) if messages else log.store(*mark))
+        except RepeatInBatch:
+            halves = [group[: len(group) // 2], group[len(group) // 2 :]]
+            for part in halves if len(group) > 1 else [[group[0]._replace(messages=[])]]:
+                await self._store(flow_id, part)
+        else:
+            self._positions[flow_id] = Position.of(last - len(messages), relayed)
+            await signals.wake(log, *{message.subject for message in messages[::2]})

@@ -1,0 +1,51 @@
+"""Makes the two messages of a topic's event: a trigger in its queue, and a copy for subscribers."""
+
+import contextlib
+import hashlib
+import io
+from datetime import UTC, datetime
+
+from tidegate.basics.units import KIB, MIB
+from tidegate.model import cloudevents, keys, subjects
+from tidegate.model.catalog import Catalog
+from tidegate.model.events import AppliedWebhook, Emission, Emitted, TriggerReceived
+from tidegate.project.selectors import Request
+from tidegate.store.log import Log, unique
+from tidegate.store.objects import Objects
+from tidegate.store.requester import Message
+
+_HEADERS = [("content-type", "application/json")]
+
+
+def largest(log: Log) -> int:
+    """Returns the most bytes that an event's body may have. Subscribers get it in one message."""
+    return min(MIB, log.max_payload - 16 * KIB)
+
+
+async def messages(
+    log: Log, catalog: Catalog, topic: AppliedWebhook, event: Emitted, cause: Emission | None = None
+) -> list[Message]:
+    """They must be stored in one batch. A large body is stored now, as an object."""
+    body, definition, value = bytes(event.body), topic.definition, None
+    with contextlib.suppress(ValueError):
+        value = definition.key and Request(_HEADERS, "", io.BytesIO(body)).key(definition.key)
+    key, tail = keys.hashed(value) if value else (0, "")
+    trigger = TriggerReceived(
+        *(event.trigger_id, "topic", datetime.now(UTC), catalog.revision, topic.name),
+        headers=_HEADERS,
+        key=key,
+        key_tail=tail,
+        caused_by=cause.caused_by if cause else None,
+        depth=cause.depth if cause else 0,
+        traceparent=cause.traceparent if cause else None,
+    )
+    queued = log.encode(await Objects(log).attach(trigger, body))
+    once = (
+        unique(hashlib.sha256(f"{topic.id}:{event.id}".encode()).hexdigest()[:24])
+        if event.id
+        else None
+    )
+    return [
+        Message(subjects.webhook_queue(topic.id, key % definition.lanes), queued, once),
+        Message(subjects.topic(topic.name), cloudevents.for_subscribers(trigger, event.body)),
+    ]
