@@ -16,7 +16,7 @@ from cloudevents.core.v1.event import CloudEvent
 
 from tests.harness import ROOT
 from tests.harness.brokers import LocalBroker, stored_events
-from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
+from tests.harness.stack import ADMIN_TOKEN, flow, url_flow, with_shop_steps
 from tests.harness.waiting import until
 from tidegate.basics.ids import new_id
 from tidegate.client import Client
@@ -44,7 +44,7 @@ OF_SCHEDULES_AND_RETENTION = {
         "WebhookDeactivated",
         "WebhookDeleted",
     ),
-    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "TriggersSkipped"),
+    *("PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "StatesRestated"),
 }
 OF_DAMAGE_AND_OLD_DISCARDS = {"LogDamaged", "SequenceFilled", "DiscardsForgotten"}
 PLAIN_READER = """
@@ -98,7 +98,10 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     stack.settled(failed), stack.settled(skipped)
     naps = '[{ sleep = "1ms" }, { python = "scripted:step" }, { command = ["sleep", "0.1"] }]'
     napping = flow("naps", "auto_commit = true", 'result = "${trigger.id}"', steps=naps)
-    stack.apply(PROJECT + flow("holds", 'on_error = "hold"') + napping)
+    telling = "[topics.told]\n" + flow("tells", steps='[{ python = "shop:tell" }]')
+    with_shop_steps(stack).apply(PROJECT + flow("holds", 'on_error = "hold"') + napping + telling)
+    teller = stack.send("tells", {"state": {"a": 1}, "times": 2, "padding": 200_000})
+    until(lambda: len(stack.get(f"triggers/{teller}")["emitted"]) == 2)
     stack.settled(stack.send("naps", {}))
     held = stack.settled(stack.send("holds", {"do": "flaky", "times": 1}))["id"]
     stack.post(f"triggers/{held}/retry")
@@ -136,6 +139,10 @@ def checked_types(broker):
     seen = set()
     for event in (event for stream in STREAMS for event in stored_events(broker.url, stream)):
         subject, _ = event.pop("natsSubject").split("."), event.pop("storedAt")
+        if subject[1] == "topics":
+            parsed = JSONFormat().read(CloudEvent, json.dumps(event))
+            assert (parsed.get_type(), parsed.get_data()["padding"][0]) == (subject[2], "x")
+            continue
         whole.validate(event)
         message = f"#/components/messages/{event['type']}/payload"
         jsonschema.Draft202012Validator({**api, "$ref": message}).validate(event)
