@@ -35,6 +35,7 @@ PROJECT = (
     + "[webhooks.unused]\n"
     + url_flow("later")
 )
+TELLING = "[topics.told]\n" + flow("tells", steps='[{ python = "shop:tell" }]')
 OF_SCHEDULES_AND_RETENTION = {
     *(
         "RunDue",
@@ -98,8 +99,7 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     stack.settled(failed), stack.settled(skipped)
     naps = '[{ sleep = "1ms" }, { python = "scripted:step" }, { command = ["sleep", "0.1"] }]'
     napping = flow("naps", "auto_commit = true", 'result = "${trigger.id}"', steps=naps)
-    telling = "[topics.told]\n" + flow("tells", steps='[{ python = "shop:tell" }]')
-    with_shop_steps(stack).apply(PROJECT + flow("holds", 'on_error = "hold"') + napping + telling)
+    with_shop_steps(stack).apply(PROJECT + flow("holds", 'on_error = "hold"') + napping + TELLING)
     teller = stack.send("tells", {"state": {"a": 1}, "times": 2, "padding": 200_000})
     until(lambda: len(stack.get(f"triggers/{teller}")["emitted"]) == 2)
     stack.settled(stack.send("naps", {}))
@@ -273,9 +273,12 @@ def test_billing_misses_nothing_while_down_and_counts_nothing_twice(stack, broke
 
 def test_the_events_of_schedules_and_retention_fit_too(stack):
     periods = ("payload_retention", "history_retention", "unattached", "delete_after")
+    with_shop_steps(stack).apply(PROJECT + TELLING)
+    stack.settled(stack.send("tells", {"state": {"a": 2}}))
     stack.apply(
         'plan = "tiny"\nplans.tiny.monthly_runs = 1\n'
         + PROJECT
+        + TELLING
         + '[flows.slow]\nschedule = { every = "1s" }\nsteps = [{ command = ["sleep", "2.2"] }]\n'
         + flow("drains", 'schedule = { every = "1s" }')
         + "[policies]\n"
