@@ -13,7 +13,7 @@ from tidegate.basics.errors import CannotStart
 from tidegate.basics.ids import short_id
 from tidegate.basics.private_files import private_file
 from tidegate.basics.units import KIB
-from tidegate.store import pauses, streams
+from tidegate.store import restoring, streams
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.troubles import persist
@@ -126,12 +126,12 @@ async def restore(client: Client, path: Path, replicas: int) -> int:
     with zipfile.ZipFile(path) as archive:
         *first, last = (stream for stream in _STREAMS if f"{stream}.json" in archive.namelist())
         counts = {stream: await _load(client, stream, archive, replicas) for stream in first}
-        await _match_pauses(client)
+        await _reconcile(client)
         await _load(client, last, archive, replicas)
     return counts[streams.TRIGGERS]
 
 
-async def _match_pauses(client: Client) -> None:
+async def _reconcile(client: Client) -> None:
     await (log := Log("cli")).attach(client)
     with TemporaryDirectory() as folder, closing(OpenPauses(log, Path(folder))) as index:
-        await persist("restore the pauses", lambda: pauses.undo_unknown(log, index))
+        await persist("make the streams agree", lambda: restoring.reconcile(log, index))

@@ -68,7 +68,7 @@ async def _keep_dedupe_window(log: Log, live: LiveCatalog) -> None:
     seen = None
 
     async def apply() -> None:
-        await streams.set_dedupe_window(log, live.current.project.dedupe_window)
+        await streams.set_dedupe_window(log, live.current.dedupe_window)
 
     while True:
         catalog = live.current

@@ -1,7 +1,9 @@
 """Moves what cycles have emitted from each flow's outbox into the topics, exactly once."""
 
 import asyncio
+import time
 import zlib
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from functools import partial
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import structlog
 
 from tidegate.model import subjects
+from tidegate.model.catalog import Catalog
 from tidegate.model.events import Emission, Emitted, EventsEmitted, EventsStaged, OutboxRelayed
 from tidegate.service.life_cycle import Service
 from tidegate.store import outbox, signals, streams, topics
@@ -23,6 +26,7 @@ from tidegate.store.troubles import persist
 _SWEEP_SECONDS = 5.0
 # The broker allows 50 open batches in a stream, and the gateways need theirs.
 _FLOWS_AT_ONCE = 8
+_IDS_KEPT = 100_000
 _RELAYING = "add emitted events to their topics"
 
 
@@ -33,6 +37,8 @@ class _Ready(NamedTuple):
     entry: Entry
     number: int
     is_last: bool
+    # This holds the topic's id and the event's, if it has one.
+    known_as: tuple[str, str] | None = None
 
 
 class Relay:
@@ -42,6 +48,8 @@ class Relay:
         self._positions: dict[str, Position] = {}
         # Each flow that is being relayed says here whether more may have come meanwhile.
         self._busy: dict[str, bool] = {}
+        # The broker refuses a repeat only slowly, so the times of recent ids are kept here too.
+        self._added: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._room = asyncio.Semaphore(_FLOWS_AT_ONCE)
 
     def on_stored(self, announcement: Message) -> None:
@@ -67,10 +75,12 @@ class Relay:
         del self._busy[flow_id]
 
     async def _attempt(self, flow_id: str) -> None:
+        was_known = flow_id in self._positions
         try:
             await self._relay(flow_id)
         except Conflict:
-            # Another replica is at work. If it dies, the sweep comes back.
+            # The position was outdated, or else another replica is at work and the sweep checks it.
+            self._busy[flow_id] |= was_known
             self._positions.pop(flow_id, None)
         except Unavailable:
             self._positions.pop(flow_id, None)
@@ -96,15 +106,22 @@ class Relay:
             async for emission, event in self._events(entry, emitted):
                 if (number := number + 1) <= skip:
                     continue
-                if topic := catalog.topics.get(event.topic):
+                topic, messages = catalog.topics.get(event.topic), []
+                known_as = (topic.id, event.id) if topic and event.id else None
+                if topic and not (known_as and self._is_repeat(known_as, catalog)):
                     messages = await topics.messages(log, catalog, topic, event, emission)
-                else:
-                    messages = []
+                elif topic is None:
                     structlog.get_logger().warning(
                         "topic_removed", topic=event.topic, caused_by=emission.caused_by
                     )
-                yield _Ready(messages, entry, number, event is emitted.emissions[-1].events[-1])
+                yield _Ready(
+                    messages, entry, number, event is emitted.emissions[-1].events[-1], known_as
+                )
             skip = 0
+
+    def _is_repeat(self, known_as: tuple[str, str], catalog: Catalog) -> bool:
+        added = self._added.get(known_as)
+        return added is not None and time.time() - added < catalog.dedupe_window
 
     async def _events(
         self, entry: Entry, emitted: EventsEmitted
@@ -121,13 +138,14 @@ class Relay:
 
     async def _store(self, flow_id: str, group: list[_Ready]) -> None:
         """The broker does not say which event is a repeat, so a refused group is halved."""
-        log, (_, entry, number, is_last) = self._log, group[-1]
+        log, (_, entry, number, is_last, _) = self._log, group[-1]
         relayed = OutboxRelayed(
             entry.seq, number, is_last, zlib.crc32(entry.data), datetime.now(UTC)
         )
         mark = Message(
             subjects.relayed(flow_id), log.encode(relayed), guard(self._positions[flow_id].guard)
         )
+        began = time.time()
         messages = [message for ready in group for message in ready.messages]
         try:
             async with self._room:
@@ -138,4 +156,9 @@ class Relay:
                 await self._store(flow_id, part)
         else:
             self._positions[flow_id] = Position.of(last - len(messages), relayed)
+            self._added.update(
+                (one.known_as, began) for one in group if one.known_as and one.messages
+            )
+            while len(self._added) > _IDS_KEPT:
+                self._added.popitem(last=False)
             await signals.wake(log, *{message.subject for message in messages[::2]})

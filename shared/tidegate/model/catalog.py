@@ -79,6 +79,10 @@ class Catalog:
         )
 
     @cached_property
+    def dedupe_window(self) -> float:
+        return self.project.dedupe_window
+
+    @cached_property
     def topics(self) -> dict[str, AppliedWebhook]:
         return {name: one for name, one in self.webhooks.items() if one.is_topic}
 

@@ -327,6 +327,8 @@ class Alarm(Record, frozen=True):
     trigger_id: str
     error: str
     deactivated: bool
+    # It continues the failed trigger's chain of events, or a loop through it would never end.
+    depth: int = 0
 
     @property
     def id(self) -> str:

@@ -89,6 +89,8 @@ class Cycle:
         try:
             yield from self._steps(resumed)
             yield from self._commit()
+            if self._emits.refusal:
+                raise self._emits.refusal
             self.state = self._state.packed()
         except BaseException as failure:
             self.pause = self.result = None
@@ -127,7 +129,7 @@ class Cycle:
     def _recall(self, known: Known, resumed: Resumed) -> bool:
         """Takes the step's result from the journal, if it need not run."""
         context, found = self._context, self._journal.get(known.identity)
-        if found and found[0].state is not None and found[0].state_was != self._state.fingerprint:
+        if found and found[0].is_outdated(self._state.fingerprint):
             context.log(f"Repeating {self._named(self._number)}, as the state has changed since")
             found = None
         is_behind = self._number <= self._outline.pauses.get(resumed.pause or "", 0)
@@ -197,12 +199,11 @@ class Cycle:
             facts: dict[str, Any] = (
                 {"variables": before.changed(context.variables)} if before else {}
             )
-            if before and (state := self._state.packed()) != self._noted_state:
-                facts |= {
-                    "state": self._state.stored if state is None else state,
-                    "state_was": self._state.fingerprint,
-                }
-                self._noted_state = state
+            if before and self._state.is_used:
+                facts["state_was"] = self._state.fingerprint
+                if (state := self._state.packed()) != self._noted_state:
+                    facts["state"] = self._state.stored if state is None else state
+                    self._noted_state = state
             self._journal.note(
                 known.identity,
                 result,

@@ -4,6 +4,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
+from functools import cached_property
 from typing import IO
 
 import msgspec
@@ -13,7 +14,8 @@ from tidegate.basics.errors import suggest
 from tidegate.basics.ids import new_id
 from tidegate.basics.units import KIB, MIB
 from tidegate.model.events import Emitted
-from tidegate.steps import json_values
+from tidegate.project import secrets
+from tidegate.steps import json_values, learned_secrets
 from tidegate.steps.errors import BadInput, NotKept
 
 MAX_EVENTS, MAX_CHAIN = 100_000, 100
@@ -51,6 +53,10 @@ class Emits:
         # A step that catches the error must not commit with events missing.
         self.refusal: BadInput | None = None
 
+    @cached_property
+    def _spellings(self) -> set[str]:
+        return {one for secret in self._secrets for one in secrets.spellings(secret)}
+
     def emit(self, topic: str, body: object, id: object = None) -> None:
         try:
             self.add(self._checked(topic, body, None if id is None else str(id)))
@@ -78,7 +84,8 @@ class Emits:
             raise BadInput(
                 f"{about} is too large: {len(data):,} bytes, and the limit is {self._largest:,}"
             )
-        if any(msgspec.json.encode(secret)[1:-1] in data for secret in self._secrets):
+        text = data.decode() + (key or "")
+        if any(one in text for one in (*self._spellings, *learned_secrets.spellings())):
             raise BadInput(f"{about} holds a secret, which would be stored")
         return Emitted(topic, new_id(), Raw(data), key)
 

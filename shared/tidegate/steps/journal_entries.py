@@ -37,7 +37,7 @@ class Entry(Struct, omit_defaults=True):
     passed_over: bool = False
     # Under `auto_commit`, its step has emitted these, which wait for the whole cycle to commit.
     emitted: list[Emitted] = []
-    # It has left this state, and counts only in a cycle that begins with the one of `state_was`.
+    # It has left this state, in a cycle that began with the state of this fingerprint and used it.
     state: bytes | None = None
     state_was: str = ""
     warned: bool = False
@@ -45,6 +45,10 @@ class Entry(Struct, omit_defaults=True):
     awaited: bool = False
     # A pause keeps the run-time properties, which must not change within one trigger.
     runtimes: tuple[datetime, datetime | None] | None = None
+
+    def is_outdated(self, state: str) -> bool:
+        """What its step made of the state, or emitted in view of it, holds only for that state."""
+        return self.state_was not in ("", state) and (self.state is not None or bool(self.emitted))
 
 
 _entry, _cuts = msgspec.json.Decoder(Entry), msgspec.json.Decoder(list[_Cut])
@@ -83,7 +87,11 @@ def pack(entry: Entry, body: bytes, hidden: Mapping[str, str]) -> bytes:
     found = sorted((one for one in known if one and one in content), key=len, reverse=True)
     if not found:
         return b"[]\n" + content
-    pattern = re.compile(b"|".join(map(re.escape, found)))
+    # Digits within a longer number are chance, and to cut them would break that number.
+    alone = (
+        rb"(?<![0-9.])%s(?![0-9.])" % one if one.isdigit() else re.escape(one) for one in found
+    )
+    pattern = re.compile(b"|".join(alone))
     cuts, removed = list[_Cut](), 0
     for match in pattern.finditer(content):
         cuts.append((match.start() - removed, *known[match[0]]))

@@ -25,7 +25,10 @@ def pack(value: object, hidden: Mapping[str, str]) -> bytes:
 
 
 def unpack(data: bytes, hidden: Mapping[str, str]) -> dict[str, Any]:
-    return dict(journal_entries.result(*journal_entries.unpack(data, hidden))) if data else {}
+    try:
+        return dict(journal_entries.result(*journal_entries.unpack(data, hidden))) if data else {}
+    except ValueError:
+        raise BadInput("the state has a number that was a secret; replace the state") from None
 
 
 class State:
@@ -60,6 +63,10 @@ class State:
         except NotKept as error:
             raise BadInput(error.about("ctx.state")) from None
         return None if packed == self.stored else packed
+
+    @property
+    def is_used(self) -> bool:
+        return self._value is not None
 
     def restore(self, packed: bytes) -> None:
         self._value = unpack(packed, self._hidden)

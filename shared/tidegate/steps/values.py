@@ -49,3 +49,7 @@ def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[
             hidden=hidden,
         )
     return values
+
+
+def secrets_in(values: Mapping[str, Value]) -> dict[str, str]:
+    return {name: text for value in values.values() for name, text in value.hidden.items() if text}

@@ -70,6 +70,7 @@ class Found(Struct):
     subject: str
     time: datetime
     data: bytes = b""
+    hdrs: bytes = b""
 
 
 class _Reply(Struct):

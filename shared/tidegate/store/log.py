@@ -173,6 +173,9 @@ class Log:
     async def at(self, stream: str, seq: int) -> Entry | None:
         return await self._get(stream, {"seq": seq})
 
+    async def with_headers(self, stream: str, seq: int) -> jetstream.Found | None:
+        return await self._find(stream, {"seq": seq})
+
     async def last(self, stream: str, subject: str) -> Entry | None:
         return await self._get(stream, {"last_by_subj": subject})
 

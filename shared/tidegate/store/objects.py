@@ -113,5 +113,7 @@ class Objects:
         """Returns the trigger with this body. A large body is first stored as an object."""
         if len(body) <= INLINE_LIMIT:
             return replace(event, size=len(body), body=body, object=None)
-        await self.put(event.trigger_id, io.BytesIO(body))
+        # To store it again would purge the chunks that a runner may be reading.
+        if await self._info(event.trigger_id) is None:
+            await self.put(event.trigger_id, io.BytesIO(body))
         return replace(event, size=len(body), body=b"", object=event.trigger_id)

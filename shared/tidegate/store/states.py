@@ -70,6 +70,9 @@ class States:
         self._lock.close()
 
     def get(self, flow_id: str, key: str) -> bytes:
+        if flow_id not in self._checked:
+            # The log has none of this flow's states, so what the file has is of another log.
+            return b""
         with self._using() as db:
             query = "SELECT value FROM states WHERE flow_id = ? AND key = ?"
             row = db.execute(query, (flow_id, key)).fetchone()

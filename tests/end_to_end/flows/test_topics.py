@@ -244,9 +244,9 @@ def test_state_outlasts_retention_new_lanes_and_a_restore(project, tmp_path):
     )
     stack.apply(COUNTERS.replace("lanes = 2", "lanes = 5"))
     stack.cli("backup", tmp_path / "backup.zip")
+    emitted(stack, stack.send("counts", {"key": "a"}))
     stack.stop()
-    for folder in ("broker", "states"):
-        shutil.rmtree(stack.data / folder)
+    shutil.rmtree(stack.data / "broker")
     stack.cli("restore", tmp_path / "backup.zip")
     stack.up()
     for key in "abc":

@@ -11,8 +11,8 @@ from tidegate.bodies import encoding
 from tidegate.model import keys, subjects
 from tidegate.model.state_requests import PATIENCE_SECONDS, StateAnswer, StateRequest
 from tidegate.model.subjects import Lane
-from tidegate.steps import state
-from tidegate.steps.errors import NotKept
+from tidegate.steps import state, values
+from tidegate.steps.errors import BadInput, NotKept
 from tidegate.store import signals
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, named
 from tidegate_gateway.http.problems import HttpError
@@ -33,9 +33,11 @@ async def _ask(gateway: Gateway, name: str, value: str | None, new: bytes | None
     number = keys.hashed(value)[0] % source.definition.lanes if value and source else 0
     key = keys.of_value(value) if value else keys.NONE
     answer = await _from_a_runner(gateway, StateRequest(Lane(name, flow.id, number), key, new))
-    return Response(
-        encoding.as_json(state.unpack(answer, {})).encode(), media_type="application/json"
-    )
+    try:
+        shown = encoding.as_json(state.unpack(answer, {}))
+    except BadInput as error:
+        raise HttpError(409, str(error)) from None
+    return Response(shown.encode(), media_type="application/json")
 
 
 async def _from_a_runner(gateway: Gateway, request: StateRequest) -> bytes:
@@ -75,8 +77,11 @@ async def get_state(
 async def put_state(
     gateway: Backend, request: AnyRequest, name: FromPath[str], key: Key = None
 ) -> Response[dict[str, Any]]:
+    catalog = await gateway.service.catalog.catch_up()
+    flow = named(catalog.flows, "flow", name).definition
+    hidden = values.secrets_in(values.pick(catalog.variables, flow, gateway.secrets))
     try:
-        new = state.pack(await json_body(request), {})
+        new = state.pack(await json_body(request), hidden)
     except NotKept as error:
         raise HttpError(400, error.about("the state")) from None
     return await _ask(gateway, name, key, new)

@@ -109,7 +109,7 @@ class Consequences:
         if outcome.error and not outcome.retry_at:
             stops = self._stops(run, taken, outcome, now)
             if run.terms.definition.on_failure and (stops or outcome.held or outcome.status.final):
-                recorder.alarm(Alarm(run.id, outcome.id, outcome.error, stops))
+                recorder.alarm(Alarm(run.id, outcome.id, outcome.error, stops, trigger.depth))
 
     def _stops(self, run: Run, taken: Taken, failed: Outcome, now: Moment) -> bool:
         """Stops the lane if this trigger, which has failed for good, calls for it."""

@@ -197,7 +197,8 @@ class Engine:
                 strand
                 for strand in self._interruptions.strands()
                 if any(
-                    state_key(strand.run.state_by, one.trigger) == edit.key for one in strand.taken
+                    state_key(strand.run.state_by, one.trigger) == edit.key
+                    for one in strand.taken[strand.ended :]
                 )
             ]
             for strand in strands:

@@ -1,6 +1,7 @@
 """Starts the `on_failure` flow for each failure that a lane has noted."""
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate.model.events import Alarm
 from tidegate.model.subjects import Lane
@@ -33,6 +34,7 @@ class Alarms:
                         "deactivated": alarm.deactivated,
                     }
                     event = new_trigger("alarm", flow, "application/json", catalog.revision)
+                    event = replace(event, depth=alarm.depth)
                     event = await Objects(self._log).attach(event, msgspec.json.encode(body))
                     await store_once(self._log, flow, event, alarm.id)
                 done.append(alarm)

@@ -260,8 +260,6 @@ def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
         zone=catalog.timezone,
         topics=frozenset(catalog.topics),
         largest_event=topics.largest(around.log),
-        secrets={
-            name: text for value in picked.values() for name, text in value.hidden.items() if text
-        },
+        secrets=values.secrets_in(picked),
         state_by=run.state_by,
     )
