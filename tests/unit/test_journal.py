@@ -1,5 +1,6 @@
 """What a cycle puts into its trigger's journal, and what the next attempt makes of it."""
 
+import contextlib
 from decimal import Decimal
 
 import pytest
@@ -18,7 +19,7 @@ from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.outline import Outline
 from tidegate.steps.scope import Scope
-from tidegate.steps.state import State
+from tidegate.steps.state import State, pack, unpack
 
 SECRET = 'p\u00e4ss "word"/0123456789'
 
@@ -87,7 +88,7 @@ def test_a_reply_too_large_to_keep_still_counts_as_done():
         reply.json()
 
 
-def attempt(flow, functions, kept, pause=None):
+def attempt(flow, functions, kept, pause=None, state=b"", emits=None):
     """Runs one cycle, and returns it with its error."""
     ctx, errors = context({"items": [], "n": Decimal("1.50")}), []
     host = Host(
@@ -98,7 +99,9 @@ def attempt(flow, functions, kept, pause=None):
         lambda e, step: errors.append(f"{step}: {e}"),
         id,
     )
-    cycle = Cycle(Outline(flow), ctx, Scope(ctx, {}), journal(kept), Emits(), State(b"", {}), host)
+    cycle = Cycle(
+        Outline(flow), ctx, Scope(ctx, {}), journal(kept), emits or Emits(), State(state, {}), host
+    )
     drive(cycle.run(Resumed("t1", pause)), lambda call: call.function())
     if cycle.pause:
         kept.entries = cycle.pause.journal
@@ -171,3 +174,30 @@ def test_a_result_that_is_too_large_fails_before_the_commit():
         None,
         ["result: it is too large: 300,002 bytes, and the limit is 256 KiB"],
     )
+
+
+@pytest.mark.parametrize(("begins_with", "calls", "told"), [(0, 1, b"1"), (5, 2, b"6")])
+def test_auto_commit_repeats_steps_that_used_a_state_only_if_it_has_changed(
+    begins_with, calls, told
+):
+    made, kept, emits = [], Kept(), Emits()
+
+    def bump(ctx):
+        made.append(ctx.state["n"])
+        ctx.state["n"] += 1
+
+    functions = {"bump": bump, "tell": lambda ctx: ctx.emit("t", ctx.state["n"]), "last": id}
+    flow = Flow([Step(python=name) for name in functions], auto_commit=True)
+    attempt(flow, functions | {"last": lambda ctx: 1 / 0}, kept, state=pack({"n": 0}, {}))
+    cycle, _ = attempt(flow, functions, kept, state=pack({"n": begins_with}, {}), emits=emits)
+    assert (len(made), [bytes(event.body) for event in emits.latest]) == (calls, [told])
+    assert unpack(cycle.state, {}) == {"n": begins_with + 1}
+
+
+def test_an_event_that_was_refused_fails_the_cycle_even_if_that_is_caught():
+    def tell(ctx):
+        with contextlib.suppress(Permanent):
+            ctx.emit("t", {1})
+
+    for step in (tell, lambda ctx: ctx.on_commit(lambda: tell(ctx))):
+        assert "is not JSON" in str(testing.run(step).error)
