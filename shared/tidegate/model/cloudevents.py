@@ -21,7 +21,7 @@ class _Outgoing(Struct, gc=False):
     type: str
     time: datetime
     datacontenttype: str
-    data: Event
+    data: Event | msgspec.Raw
 
 
 class Unreadable(Struct, frozen=True):
@@ -54,14 +54,7 @@ def encode(event: Event, service: str) -> bytes:
     return _encoder.encode(wrapped)
 
 
-class _OfTopic(Struct, omit_defaults=True, gc=False):
-    specversion: str
-    id: str
-    source: str
-    type: str
-    time: datetime
-    datacontenttype: str
-    data: msgspec.Raw
+class _OfTopic(_Outgoing, omit_defaults=True, gc=False):
     causedby: str | None = None
     traceparent: str | None = None
 

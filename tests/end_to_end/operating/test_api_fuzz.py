@@ -140,7 +140,8 @@ def server_errors(stack, operation, mode, examples):
     return [
         f"{r.status_code} {r.request.method} {r.request.url} {r.request.body!r:.500}"
         for r in replies
-        if r.status_code >= 500
+        # Only a runner reads and changes state, and there is none here.
+        if r.status_code >= 500 and not (r.status_code == 503 and "no runner is running" in r.text)
     ]
 
 
