@@ -186,7 +186,9 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             case Done():
                 self._done(message)
             case Ready():
-                self._ready.set_result(None)
+                # A runner that is stopping no longer waits for the worker.
+                if not self._ready.done():
+                    self._ready.set_result(None)
             case Marked():
                 self.marked = message
             case Delayed():
