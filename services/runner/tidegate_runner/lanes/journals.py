@@ -68,7 +68,7 @@ class Journals:
 
     async def _write(self) -> None:
         # A lane that is given up cancels its tasks, which must not cost other lanes their entries.
-        await asyncio.shield(asyncio.ensure_future(self._write_all()))
+        await asyncio.shield(self._write_all())
 
     async def _write_all(self) -> None:
         async with self._writing:

@@ -51,8 +51,9 @@ class KeyStates:
 
         async def follow() -> None:
             changed = await self._list()
-            folded = self.file.flows if self.flows else set()
-            present = (await self._catalog.catch_up()).flows_by_id if self.flows else {}
+            if not self.flows:
+                return
+            folded, present = self.file.flows, (await self._catalog.catch_up()).flows_by_id
             for flow_id in changed & present.keys():
                 await self.file.catch_up(flow_id)
             for flow_id in folded - present.keys():

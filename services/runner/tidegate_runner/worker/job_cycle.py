@@ -65,9 +65,11 @@ class Attempt(NamedTuple):
 
 def body_of(event: TriggerEvent, outside: Outside) -> Calls[bytes | None]:
     """Returns None if the body is large and no longer stored."""
-    if event.object or event.size > len(event.body):
-        return (yield Call(partial(outside.fetch_body, event))) if event.object else None
-    return event.body
+    if event.object:
+        body: bytes | None = yield Call(partial(outside.fetch_body, event))
+        return body
+    # A scheduler leaves a delivery's body out if the woken trigger would not fit an event.
+    return None if event.size > len(event.body) else event.body
 
 
 def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[Ended]:
