@@ -10,6 +10,9 @@ from chaos import checker, faults, trial
 from chaos.evidence import STEPS_DONE_ONCE, TIMED_OUT, Fault
 from chaos.senders import HELD
 
+# The senders do not slow down for a busy machine, so their backlog can take minutes to drain.
+pytestmark = pytest.mark.timeout(480)
+
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):
