@@ -1,5 +1,6 @@
 """Defines the `Context` that a Python step is called with, and the `Trigger` within it."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -10,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import msgspec
+from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
 from tidegate.basics.errors import suggest
@@ -21,6 +24,8 @@ from tidegate.project.selectors import Request
 Callback = Callable[[], object]
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_document = msgspec.json.Decoder(msgspec.Raw)
 
 
 class Permanent(Exception):
@@ -62,14 +67,31 @@ class Trigger:
 
     def json(self, **options: Any) -> Any:
         """Parses the body, or a form's only field `payload`. Options go to `json.loads`."""
+        return json.loads(self._json_text(), **options)
+
+    def _json_text(self) -> str:
         payload = self._request.payload
         if payload is None:
             text = self.text()
         else:
             text = form_fields.legible("payload", payload, self._request)
-        if "\\u" in text:
-            text = json_documents.mend(text.encode()).decode()
-        return json.loads(text, **options)
+        return json_documents.mend(text.encode()).decode() if "\\u" in text else text
+
+    def as_item(self) -> bytes:
+        """Returns the body for a batch's array: JSON as it is, a form as a table, or else text."""
+        try:
+            return self._as_json()
+        except ValueError as error:
+            raise Permanent(f"the body of trigger {self.id} cannot be read: {error}") from None
+
+    def _as_json(self) -> bytes:
+        with contextlib.suppress(ValueError, RecursionError):
+            return bytes(_document.decode(self._json_text()))
+        if any(isinstance(value, forms.Upload) for _, value in self._request.parts):
+            raise ValueError("it has files, which only a Python step can take")
+        fields = {name: self.form.getall(name) for name in self.form}
+        table = {name: all_ if len(all_) > 1 else all_[0] for name, all_ in fields.items()}
+        return msgspec.json.encode(table or self.text())
 
     @cached_property
     def headers(self) -> CIMultiDictProxy[str]:
@@ -136,8 +158,12 @@ class Context:
         actual_runtime: datetime,
         last_runtime: datetime | None,
         write: Callable[[Level, str], None],
+        batch: list[Trigger] | None = None,
     ) -> None:
         self.trigger = trigger
+        # These are in the order of their arrival, so `trigger` is the last.
+        self.triggers = batch or [trigger]
+        self._is_batch = batch is not None
         self.flow = flow
         self.run_id = run_id
         self.attempt = attempt
@@ -166,6 +192,17 @@ class Context:
             "prop_actual_runtime": actual,
             "prop_lastruntime": last,
         }
+
+    @property
+    def forwarded(self) -> Trigger:
+        """Has the body that HTTP and command steps pass on."""
+        return self._array if self._is_batch else self.trigger
+
+    @cached_property
+    def _array(self) -> Trigger:
+        items = b",".join(one.as_item() for one in self.triggers if one.body.strip())
+        event = replace(self.trigger.stored[0], headers=[("content-type", "application/json")])
+        return Trigger(event, b"[%b]" % items)
 
     @property
     def state(self) -> dict[str, Any]:

@@ -161,6 +161,8 @@ class TriggerRun(Reply):
     # This is the id of the earlier trigger of its key that it waits for.
     behind: str | None = None
     pause: Pause | None = None
+    # Its last cycle was a batch, whose first trigger has this id.
+    batch: str | None = None
     # This is the flow's `result`. Lists of triggers leave it out.
     result: Any = None
 

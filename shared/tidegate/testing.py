@@ -7,12 +7,14 @@ assert result.status == "SUCCESS"
 import asyncio
 import contextlib
 import json as jsonlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 from urllib.parse import urlencode
+
+from msgspec.structs import replace
 
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
@@ -53,6 +55,7 @@ def run(
     *steps: Callable[[Context], object],
     body: bytes | str = b"",
     json: object = None,
+    batch: Sequence[object] | None = None,
     form: Mapping[str, str] | None = None,
     files: Mapping[str, tuple[str, bytes]] | None = None,
     headers: Mapping[str, str] | None = None,
@@ -63,7 +66,11 @@ def run(
     actual_runtime: datetime | None = None,
     last_runtime: datetime | None = None,
 ) -> Result:
-    """Runs sync or async steps as one cycle, with commit or rollback. Call it from sync code."""
+    """Runs sync or async steps as one cycle, with commit or rollback. Call it from sync code.
+
+    `batch` gives the JSON bodies of a batch's triggers, in place of `json`.
+    """
+    earlier, json = (batch[:-1], batch[-1]) if batch else ((), json)
     kind, content = "", body.encode() if isinstance(body, str) else body
     if json is not None:
         kind, content = "application/json", jsonlib.dumps(json).encode()
@@ -75,8 +82,13 @@ def run(
     now, log = datetime.now(UTC), list[str]()
     encoded = urlencode(query or {})
     event = TriggerReceived(new_id(), "webhook", now, 0, headers=list(sent.items()), query=encoded)
+    triggers = [
+        Trigger(replace(event, trigger_id=new_id()), jsonlib.dumps(one).encode()) for one in earlier
+    ]
+    triggers.append(Trigger(event, content))
     context = Context(
-        trigger=Trigger(event, content),
+        trigger=triggers[-1],
+        batch=triggers if batch else None,
         flow="test",
         run_id=new_id(),
         attempt=attempt,

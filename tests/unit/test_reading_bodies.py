@@ -181,7 +181,7 @@ def test_when_names_what_it_cannot_read_unless_another_entry_decides(when, body,
     with pytest.raises(BadInput, match=cause):
         filters.matches(when | {"header:X-Topic": "a"}, request)
     assert not filters.matches(when | {"header:X-Topic": "b"}, request)
-    assert not filters.skips(Flow([], when=when), event(label), body)
+    assert filters.verdict(Flow([], when=when), event(label), body) is None
 
 
 def test_a_stray_byte_elsewhere_does_not_cost_a_delivery_its_key():

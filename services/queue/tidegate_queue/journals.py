@@ -9,12 +9,12 @@ from datetime import datetime
 from itertools import chain, repeat
 
 from tidegate.basics import ranges
+from tidegate.basics.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.model import journal_events, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import StepsJournalled, TriggerParked, TriggerPaused
 from tidegate.model.subjects import Lane
 from tidegate.store import journals, lanes, parking, pauses, streams
-from tidegate.store.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.store.errors import CannotRead, Conflict, NotDone
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import structlog
 
+from tidegate.basics.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import Emission, Emitted, EventsEmitted, EventsStaged, OutboxRelayed
 from tidegate.service.life_cycle import Service
 from tidegate.store import outbox, signals, streams, topics
-from tidegate.store.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.store.errors import CannotRead, Conflict, RepeatInBatch, Unavailable
 from tidegate.store.log import Entry, guard
 from tidegate.store.outbox import Position

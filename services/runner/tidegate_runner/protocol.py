@@ -95,6 +95,8 @@ class Assignment(OfStrand):
     again: list[int]
     # These are the states of the triggers' keys, where they are not empty.
     states: dict[str, bytes]
+    # If the only trigger is the first of a batch, these are the others.
+    others: list[TriggerEvent]
 
 
 class Work(Message):
@@ -227,6 +229,8 @@ class Ended(OfStrand):
     # This is an Emission, as JSON.
     emission: bytes | None = None
     state: bytes | None = None
+    # The members of a batch at these places do not match `when`.
+    left_out: list[int] = []
 
 
 class Done(OfStrand):

@@ -9,13 +9,13 @@ from functools import partial
 
 from msgspec.structs import asdict, replace
 
+from tidegate.basics.batches import MOST_BYTES
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import subjects
 from tidegate.model.events import TriggerEvent, TriggerPaused, TriggerWoken
 from tidegate.model.outcomes import FLOW_REMOVED
 from tidegate.service.life_cycle import Service
 from tidegate.store import pauses, signals, streams
-from tidegate.store.batches import MOST_BYTES
 from tidegate.store.errors import again_on_conflict
 from tidegate.store.objects import Gone, Objects
 from tidegate.store.open_pauses import Open, OpenPauses

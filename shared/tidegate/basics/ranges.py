@@ -28,6 +28,10 @@ def gaps(merged: Sequence[Range]) -> list[Range]:
     return [*left, (after, END)] if after < END else left
 
 
+def without(merged: Sequence[Range], seqs: Iterable[int]) -> list[Range]:
+    return gaps(merge([*gaps(merged), *((seq - 1, seq) for seq in seqs)]))
+
+
 def past(merged: list[Range], after: int) -> list[Range]:
     rest = merged[bisect_right(merged, after, key=itemgetter(1)) :]
     rest[:1] = [(max(start, after), until) for start, until in rest[:1]]

@@ -306,6 +306,9 @@ class Failure(Record, frozen=True):
     # Its cycle was in progress when a process died this often, and `deaths` of those were runners.
     crashes: int = 0
     deaths: int = 0
+    # A batch has the key's triggers up to `last`. Its journal stays with the one at `origin`.
+    last: int = 0
+    origin: int = 0
 
 
 class Unfinished(Record, frozen=True):
@@ -411,6 +414,13 @@ class Outcome(Record, frozen=True):
     pause: Pause | None = None
     woken_at: datetime | None = None
     caused_by: str | None = None
+    # It was in a batch. The first member, which has this id, has the log, the steps and the result.
+    batch: str | None = None
+
+    @property
+    def is_cycle(self) -> bool:
+        """Tells whether this outcome stands for its cycle, as only one of a batch does."""
+        return self.batch in (None, self.id)
 
 
 class LaneEvent(Event, frozen=True, kw_only=True):
@@ -472,11 +482,14 @@ class RunFinished(RunEvent, frozen=True, kw_only=True):
     # RunProgressed has already reported this many of `triggers`.
     reported: int = 0
     reason: str | None = None
+    # This many further members of batches did not fit here, and are only in RunProgressed.
+    omitted: int = 0
 
     @property
     def error(self) -> str | None:
         """Gives the last failure for good, or else the last one that will be retried."""
-        failed = sorted((o for o in self.triggers if o.error), key=lambda o: not o.retry_at)
+        failed = [o for o in self.triggers if o.error and o.is_cycle]
+        failed.sort(key=lambda o: not o.retry_at)
         return failed[-1].error if failed else None
 
 

@@ -39,6 +39,10 @@ def single(seq: int) -> str:
     return f"#{seq}"
 
 
+def is_single(name: str) -> bool:
+    return name[0] == "#"
+
+
 def names(seq: int, key: str) -> tuple[str, str, str]:
     """Returns each name under which a trigger can be unfinished."""
     return single(seq), short(key), key

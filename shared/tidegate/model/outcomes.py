@@ -9,6 +9,7 @@ from tidegate.basics.statuses import Status
 from tidegate.model.events import Outcome, RunDue, TickSkipped, TriggerEvent
 
 DISCARDED = "discarded by an operator"
+FILTERED = "it does not match `when`"
 FLOW_REMOVED = "its flow was removed"
 _LONGEST_CONTENT_TYPE = 200
 

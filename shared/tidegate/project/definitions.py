@@ -33,6 +33,7 @@ Scheme = Literal[
 ]
 # Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
 _RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
+MAX_BATCH = 10_000
 OnError = Literal["stop", "park", "hold"]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
@@ -193,6 +194,24 @@ class Retry(Record, frozen=True):
     max_delay: Duration = "5m"
 
 
+class Debounce(Record, frozen=True):
+    quiet: Duration
+    max_wait: Duration | None = None
+
+
+class Batch(Record, frozen=True):
+    size: Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+    max_wait: Duration | None = None
+    quiet: Duration | None = None
+
+
+def longest_wait(gathering: Debounce | Batch) -> float:
+    """Returns the seconds after which a key's oldest trigger waits for no further one."""
+    if gathering.max_wait:
+        return units.seconds(gathering.max_wait)
+    return 10 * units.seconds(gathering.quiet) if gathering.quiet else 1
+
+
 class Flow(Record, frozen=True):
     steps: list[Step]
     description: str | None = None
@@ -216,6 +235,13 @@ class Flow(Record, frozen=True):
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] | None = None
     result: str | dict[str, Any] | None = None
     topic: str | None = None
+    debounce: Debounce | None = None
+    batch: Batch | None = None
+
+    @property
+    def gathering(self) -> Debounce | Batch | None:
+        """Says how a key's deliveries wait for further ones, if they do."""
+        return self.batch or self.debounce
 
     @property
     def source(self) -> str | None:

@@ -14,13 +14,15 @@ OF_A_REPLY = ("status", "json", "text", "headers")
 _PLAIN = ("id", "text", "status")
 # As part of a key these would make a condition false without a word.
 _OPERATOR = re.compile(r"[=<>|!&(]+|:-|\?\?| (and|or|not|in|is|[-+*/]) | $")
-_REFERENCE = re.compile(r"(trigger|steps)\.(.*)", re.DOTALL)
+_REFERENCE = re.compile(r"(triggers?|steps)\.(.*)", re.DOTALL)
 
 
 class Reference(NamedTuple):
     # This is the name of a step, or None for the trigger.
     step: str | None
     path: tuple[str, ...]
+    # It stands for all triggers of a batch, whose bodies make one array.
+    of_batch: bool = False
 
 
 @lru_cache(maxsize=4096)
@@ -37,7 +39,9 @@ def parse(name: str) -> Reference | None:
         path = selectors.parse(f"json:{match[2]}").path
     except ValueError:
         raise ValueError(f"${{{name}}} needs a path such as .json.items[0].sku") from None
-    return Reference(None, path) if match[1] == "trigger" else Reference(path[0], path[1:])
+    if match[1] == "steps":
+        return Reference(path[0], path[1:])
+    return Reference(None, path, match[1] == "triggers")
 
 
 def check_path(path: tuple[str, ...], parts: tuple[str, ...]) -> None:

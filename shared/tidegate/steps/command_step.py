@@ -24,7 +24,7 @@ _INHERITED = dict(os.environ)
 async def run(
     command: list[str], context: Context, scope: Scope, write: Callable[[bytes], None]
 ) -> None:
-    argv = [scope.fill(item) for item in command]
+    argv, body = [scope.fill(item) for item in command], context.forwarded.body
     with _pipe_to(write) as output:
         try:
             process = await asyncio.create_subprocess_exec(
@@ -43,7 +43,7 @@ async def run(
             raise StepFailed(f"cannot run {argv[0]}: {error}") from None
         try:
             assert process.stdin
-            process.stdin.write(context.trigger.body)
+            process.stdin.write(body)
             process.stdin.close()
             await process.wait()
         except BaseException:

@@ -19,14 +19,19 @@ def applies(flow: Flow, event: TriggerEvent) -> bool:
     return bool(flow.when) and event.kind in (*DELIVERIES, "url") and not resumes
 
 
-def skips(flow: Flow, event: TriggerEvent, body: bytes) -> bool:
-    """A request that cannot be read is not skipped: its cycle fails and names the cause."""
-    if not applies(flow, event):
-        return False
+def verdict(flow: Flow, event: TriggerEvent, body: bytes) -> bool | None:
+    """Gives None for a request that cannot be read, whose cycle fails and names the cause."""
     try:
-        return not matches(flow.when, Request(event.headers, event.query, io.BytesIO(body)))
+        return passes(flow, event, body)
     except BadInput:
-        return False
+        return None
+
+
+def passes(flow: Flow, event: TriggerEvent, body: bytes) -> bool:
+    """Raises BadInput."""
+    if not applies(flow, event):
+        return True
+    return matches(flow.when, Request(event.headers, event.query, io.BytesIO(body)))
 
 
 def matches(when: Mapping[str, Any], request: Request) -> bool:

@@ -66,7 +66,9 @@ class Scope:
         return name in self.from_caller or references.parse(name) is not None
 
     def _source(self, reference: Reference) -> Any:
-        return self._context.results[reference.step] if reference.step else self._context.trigger
+        if reference.step:
+            return self._context.results[reference.step]
+        return self._context.forwarded if reference.of_batch else self._context.trigger
 
     def _follow(self, name: str, reference: Reference) -> Any:
         try:

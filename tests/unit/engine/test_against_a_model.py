@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.engine.world import ALWAYS, MANUAL, World
-from tidegate.project.definitions import Retry, Schedule
-from tidegate_runner.engine import queues, window
+from tidegate.project.definitions import Batch, Debounce, Retry, Schedule
+from tidegate_runner.engine import gathering, queues, window
 
 CONCURRENCY = st.sampled_from([None, 1, 3, 50])
 FLOWS = st.fixed_dictionaries(
@@ -21,15 +21,21 @@ FLOWS = st.fixed_dictionaries(
         "max_cycles": st.sampled_from([5, 1000]),
     }
 )
-ACTS = st.lists(
-    st.sampled_from(
-        ["burst"] * 4
-        + ["manual", "discard", "edit", "cancel", "retry", "activate", "deactivate"]
-        + ["kill_workers", "start_runner", "lose_lease", "crowd", "use_up_plan", "tick"]
-    ),
-    min_size=5,
-    max_size=25,
+ACTS = (
+    ["burst"] * 4
+    + ["manual", "discard", "edit", "cancel", "retry", "activate", "deactivate"]
+    + ["kill_workers", "start_runner", "lose_lease", "crowd", "use_up_plan", "tick"]
 )
+GATHERINGS = [
+    {"batch": Batch(4, "50ms"), "debounce": None},
+    {"batch": Batch(2, "1s", "30ms"), "debounce": None},
+    {"batch": None, "debounce": Debounce("30ms")},
+    {"batch": None, "debounce": None},
+]
+
+
+def acts(*more):
+    return st.lists(st.sampled_from([*ACTS, *more]), min_size=5, max_size=25)
 
 
 def act(world, what, short):
@@ -37,11 +43,19 @@ def act(world, what, short):
     if what == "burst":
         for _ in range(choose((1, 5, 25))):
             fails = choose([0] * 8 + [1, 2, ALWAYS])
-            world.send(choose((None, 1, 1, 1, 2, 3, 4)), fails, choose((0.001, 0.05)), short=short)
+            world.send(
+                choose((None, 1, 1, 1, 2, 3, 4)),
+                fails,
+                choose((0.001, 0.05)),
+                short=short,
+                wanted=choose((True, True, not world.flow.definition.when)),
+            )
     elif what == "manual":
         world.send(queue=MANUAL, fails=choose((0, 0, 1)))
     elif what == "edit":
         world.define(concurrency=choose((None, 1, 3, 50)))
+    elif what == "regather":
+        world.define(**choose(GATHERINGS))
     elif what in ("discard", "retry", "cancel"):
         for seq in waiting[:1] + world.random.sample(waiting, len(waiting) // 5):
             getattr(world, what)(seq)
@@ -54,7 +68,7 @@ def play(seed, keyed, flow, acts):
     world = World(seed, keyed, **flow)
     for number, what in enumerate(acts):
         # The first triggers have the short keys of format 1.
-        act(world, what, short=number < 2)
+        act(world, what, short=number < 2 and not flow.get("when"))
     world.used_up = False
     world.run(60)
     holds = keyed and flow["on_error"] in (None, "hold") and not flow["schedule"]
@@ -77,7 +91,7 @@ def play(seed, keyed, flow, acts):
 
 
 @settings(max_examples=100)
-@given(st.integers(0, 10**6), st.booleans(), FLOWS, ACTS)
+@given(st.integers(0, 10**6), st.booleans(), FLOWS, acts())
 def test_keys_keep_their_order_and_each_trigger_ends_once(seed, keyed, flow, acts):
     # With so little known of each key, most of its triggers have to be read again.
     with (
@@ -85,3 +99,14 @@ def test_keys_keep_their_order_and_each_trigger_ends_once(seed, keyed, flow, act
         mock.patch.object(queues, "KNOWN_PER_KEY", 8),
     ):
         play(seed, keyed, flow, acts)
+
+
+@settings(max_examples=100)
+@given(st.integers(0, 10**6), st.booleans(), FLOWS, st.sampled_from(GATHERINGS), acts("regather"))
+def test_that_holds_for_batches_and_debouncing_too(seed, keyed, flow, gathers, acts):
+    with (
+        mock.patch.multiple(gathering, SLACK=2, MOST_PER_KEY=12, MOST_AHEAD=20),
+        mock.patch.multiple(window, KNOWN_PER_KEY=3, CACHE_BYTES=2048),
+        mock.patch.object(queues, "KNOWN_PER_KEY", 8),
+    ):
+        play(seed, keyed, flow | gathers | {"when": {"json:a": 1}}, acts)

@@ -24,7 +24,7 @@ from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine, Outlook
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.runs import Cause
-from tidegate_runner.engine.window import Waiting
+from tidegate_runner.engine.window import Found, Waiting
 from tidegate_runner.protocol import Ended
 
 LANE = Lane("orders", "f1")
@@ -48,6 +48,10 @@ class Busy:
     def seq(self):
         return self.taken[self.ended].seq
 
+    @property
+    def seqs(self):
+        return [member.seq for member in self.strand.batch] or [self.seq]
+
 
 class World:
     def __init__(self, seed=0, keyed=True, **flow):
@@ -59,6 +63,8 @@ class World:
         # The model: what is final in the log, what has ended since, and each start of a cycle.
         self.final, self.ended, self.starts = {}, set(), []
         self.confirmed_discards, self.discards = set(), {}
+        # These do not match `when`. Each cycle's members are listed, and the batch of each trigger.
+        self.unwanted, self.cycles, self.batch_of = set(), [], {}
         self.engine, self.reads, self.append_seconds = None, 0, None
         # These checks take time in the square of the triggers.
         self.checks_ledger = self.checks_order = True
@@ -99,8 +105,11 @@ class World:
         self.change(events.DefinitionsChanged("file", webhooks=webhooks, flows=flows))
         self.ordered = getattr(self, "ordered", True) and (self.keyed or not flow.concurrency)
 
-    def send(self, key=None, fails=0, seconds=0.001, queue=QUEUE, short=False, **fields):
+    def send(
+        self, key=None, fails=0, seconds=0.001, queue=QUEUE, short=False, wanted=True, **fields
+    ):
         seq = 2 * len(self.triggers) + 2
+        self.unwanted.update(() if wanted else [seq])
         if self.keyed and key is not None and queue == QUEUE:
             head, tail = keys.hashed(str(key))
             fields |= {"key": head, "key_tail": "" if short else tail}
@@ -172,12 +181,8 @@ class World:
             ledger, self.catalog, "r", self.now, lambda: f"r{next(self.ids)}", self.random.random
         )
         runs = [[self.log[seq - 1] for seq in seqs] for seqs in ledger.runs.values()]
-        for queue, until in takeover.needed(engine, runs).items():
-            engine.queues.wake(queue, self.now)
-            window, before = engine.queues.windows[queue], -1
-            while before < window.read < until:
-                before = window.read
-                self._read(orders.Read(queue, window.read_from, 7))
+        for read in takeover.reads(engine, runs, self.now):
+            self._read(read._replace(limit=7))
         found = [{seq: self.triggers[seq][1] for seq in run[-1].running} for run in runs]
         abandoned = [takeover.Abandoned(*one, ()) for one in zip(runs, found, strict=True)]
         takeover.adopt(engine, abandoned, Cause.RUNNER_DIED, self.now)
@@ -252,7 +257,10 @@ class World:
         found = [Waiting(seq, self.triggers[seq][1]) for seq in seqs[: read.limit]]
         self.reads += len(found)
         until = found[-1].seq if found else read.after
-        self.engine.queues.found(read, found, until, len(seqs) > len(found), self.now)
+        matches = dict.fromkeys(self.unwanted, False)
+        self.engine.queues.found(
+            read, Found(found, matches), until, len(seqs) > len(found), self.now
+        )
 
     # Cycles, and what the model asks of each start
 
@@ -260,30 +268,53 @@ class World:
         # A failure can be final too, which the run knows before the log does.
         self.ended.update(o.seq for run in self.failed for o in run.outcomes if o.status.final)
         self.failed = [run for run in self.failed if run.id in self.engine.runs]
-        seq, others = busy.seq, [other.seq for other in self.busy.values() if other is not busy]
-        assert seq not in self.final and seq not in self.ended, "it has run already"
-        assert seq not in self.confirmed_discards, "its discard was confirmed"
+        seq, seqs = busy.seq, busy.seqs
+        others = [other.seq for other in self.busy.values() if other is not busy]
+        # A debounced trigger starts as soon as the older ones are skipped, before that is stored.
+        skips = [self.engine.recorder._skips.values(), self._skips_in_flight()]
+        self.ended.update(o.seq for skipped in itertools.chain(*skips) for o in skipped)
+        assert not any(s in self.final or s in self.ended for s in seqs), "it has run already"
+        assert not self.confirmed_discards.intersection(seqs), "its discard was confirmed"
         assert seq not in others
         if self.checks_order and (self.ordered or self.key_of[seq] == "own"):
-            key, done = self.key_of[seq], {*self.final, *self.ended, *self.discards}
+            key, done = self.key_of[seq], {*self.final, *self.ended, *self.discards, *seqs}
             assert key not in [self.key_of[other] for other in others], "its key is busy"
-            earlier = [s for s in range(2, seq, 2) if self.key_of[s] == key and s not in done]
+            earlier = [s for s in range(2, seqs[-1], 2) if self.key_of[s] == key and s not in done]
             assert not [s for s in earlier if self.triggers[s][0] != TICKS], "out of order"
+        if busy.strand.batch:
+            left = [s for s in self.batch_of.get(seq, seqs) if s not in self.final]
+            assert set(left) - set(self.discards) <= set(seqs) <= set(left), "other members"
+            self.batch_of |= dict.fromkeys(seqs, seqs)
+        self.cycles.append(seqs)
         self.starts.append((seq, self.clock, len(others) + 1))
         self._later(lambda ended=busy.ended: self._end(busy, ended), self.seconds[seq])
+
+    def _skips_in_flight(self):
+        flying = self.engine.recorder.in_flight
+        return (
+            [
+                e.triggers
+                for e in flying.events
+                if hasattr(e, "triggers") and not hasattr(e, "run_id")
+            ]
+            if flying
+            else []
+        )
 
     def _end(self, busy, number):
         if self.busy.get(busy.strand) is not busy or busy.ended != number:
             return
-        seq, at = busy.seq, self.now.time
-        fails = self.failures_left[seq] > 0 and not busy.interrupted
-        self.failures_left[seq] -= fails
+        seqs, at = busy.seqs, self.now.time
+        fails = any(self.failures_left[seq] > 0 for seq in seqs) and not busy.interrupted
+        for seq in seqs:
+            self.failures_left[seq] -= fails
         ended = Ended(0, at, at, error="boom" if fails else None, interrupted=busy.interrupted)
         ended.steps = [1234.56] * len(self.flow.definition.steps)
+        ended.left_out = [place for place, seq in enumerate(seqs) if seq in self.unwanted]
         self.engine.report(Report(busy.strand, ended))
         busy.ended += 1
         if not (fails or busy.interrupted):
-            self.ended.add(seq)
+            self.ended.update(seqs)
         else:
             self.failed.append(busy.strand.run)
         if fails or busy.halted or busy.ended == len(busy.taken):
@@ -306,7 +337,7 @@ class World:
                     self.final[outcome.seq] = outcome
         self.parked += append.copies
         self.engine.stored(len(self.log), self.now)
-        in_progress = {busy.seq for busy in self.busy.values()}
+        in_progress = {seq for busy in self.busy.values() for seq in busy.seqs}
         for run in self.engine.runs.values():
             in_progress.update(run.running if run.opened else ())
         for seq, revision in self.discards.items():

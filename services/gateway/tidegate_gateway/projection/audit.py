@@ -10,7 +10,13 @@ import zlib
 from functools import partial
 
 from tidegate.model import subjects
-from tidegate.model.events import LogDamaged, LostTrigger, RunFinished, RunProgressed
+from tidegate.model.events import (
+    LogDamaged,
+    LostTrigger,
+    RunFinished,
+    RunProgressed,
+    TriggersSkipped,
+)
 from tidegate.store import damage, streams
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
@@ -129,7 +135,7 @@ async def _record(
     waiting = {row[1]: row for row in lost if not db.execute(query, row[:1]).fetchone()}
     projected = db.execute("SELECT runs FROM meta").fetchone()[0]
     async for entry in log.read_all(streams.RUNS, subjects.ALL_LANES, projected):
-        if isinstance(event := entry.decode(), RunProgressed | RunFinished):
+        if isinstance(event := entry.decode(), RunProgressed | RunFinished | TriggersSkipped):
             for outcome in filter(lambda one: one.status.final or one.pause, event.triggers):
                 waiting.pop(outcome.id, None)
     named = [LostTrigger(row[1], moment(row[2]), row[3]) for row in waiting.values()]

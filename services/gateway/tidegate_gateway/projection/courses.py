@@ -15,15 +15,15 @@ class Course(Struct, array_like=True):
     recalled: list[int] = []
     passed_over: list[int] = []
     pause: Pause | None = None
+    batch: str | None = None
 
 
 _course = msgspec.json.Decoder(Course)
 
 
 def stored(outcome: Outcome) -> bytes | None:
-    if not (outcome.recalled or outcome.passed_over or outcome.pause):
-        return None
-    return msgspec.json.encode(Course(outcome.recalled, outcome.passed_over, outcome.pause))
+    facts = (outcome.recalled, outcome.passed_over, outcome.pause, outcome.batch)
+    return msgspec.json.encode(facts) if any(facts) else None
 
 
 def of(cycle: sqlite3.Row) -> Course:

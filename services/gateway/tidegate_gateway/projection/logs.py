@@ -1,6 +1,7 @@
 """Builds the log of a trigger or run from its steps' output and lines about its life cycle."""
 
 import sqlite3
+from collections.abc import Sequence
 from operator import attrgetter
 
 from tidegate.model.events import Level
@@ -17,6 +18,8 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     flow, status, error = cycle["flow"], cycle["status"], cycle["error"]
     started = "Cycle started" + (f", attempt {cycle['attempt']}" if cycle["attempt"] > 1 else "")
     ended = f"Cycle ended {status}"
+    if batch := courses.of(cycle).batch:
+        started += f", for the batch that begins with trigger {batch}"
     if pause := courses.of(cycle).pause:
         ended = f"Cycle committed, and paused for {courses.waiting_for(pause)}"
     if error:
@@ -35,11 +38,13 @@ def cycle_lines(cycle: sqlite3.Row, trigger_id: str, *, errors: bool = True) -> 
     ]
 
 
-def output(view: Snapshot, condition: str, value: object, limit: int = MAX_LINES) -> list[LogLine]:
+def output(
+    view: Snapshot, condition: str, values: Sequence[object], limit: int = MAX_LINES
+) -> list[LogLine]:
     rows = view.db.execute(
         "SELECT time, level, message, flow, triggers.id, step FROM lines"
         f" LEFT JOIN triggers USING (seq) WHERE {condition} ORDER BY lines.rowid DESC LIMIT ?",
-        (value, limit),
+        (*values, limit),
     ).fetchall()
     return [LogLine(moment(row[0]), *row[1:]) for row in reversed(rows)]
 

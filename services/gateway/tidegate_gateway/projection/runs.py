@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from tidegate.basics.statuses import Status
 from tidegate.replies import CycleStatus, LogLine, Page, RunDetail, RunStatus
-from tidegate_gateway.projection import logs
+from tidegate_gateway.projection import courses, logs
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 
@@ -69,8 +69,10 @@ def detail(view: Snapshot, known: RunStatus, *, output: bool = True) -> RunDetai
         (run_id,),
     ).fetchall()
     lines = [LogLine(run.started_at, "INFO", "Run started", run.flow)]
-    lines += (line for cycle in cycles for line in logs.cycle_lines(cycle, cycle["id"]))
-    lines += logs.output(view, "run_id = ?", run_id) if output else ()
+    for cycle in cycles:
+        if courses.of(cycle).batch in (None, cycle["id"]):
+            lines += logs.cycle_lines(cycle, cycle["id"])
+    lines += logs.output(view, "run_id = ?", [run_id]) if output else ()
     if run.finished_at:
         ended = f"Run ended {run.status}" + (f": {run.reason}" if run.reason else "")
         lines.append(LogLine(run.finished_at, "INFO", ended, run.flow))

@@ -94,10 +94,15 @@ def detail(
     if status.webhook in view.catalog.awaited and not found.rows[0]["key"]:
         lines.append(LogLine(status.received_at, "WARNING", "It has no key, so it ends no pause"))
     for row in found.rows if output else ():
-        lines += logs.output(view, "lines.seq = ?", row["seq"], output)
+        lines += logs.output(view, "lines.seq = ?", [row["seq"]], output)
+    for cycle in cycles if output else ():
+        if (first := courses.of(cycle).batch) not in (None, trigger_id) and not cycle["reason"]:
+            of_batch = [_seq_of(view, first), cycle["run_id"]]
+            lines += logs.output(view, "lines.seq = ? AND run_id = ?", of_batch, output)
     for run in status.runs:
         if run.status in (Status.SUCCESS, Status.WARNING):
-            run.result = _result(view, run.run_id, found.row(run.flow)["seq"])
+            seq = _seq_of(view, run.batch) if run.batch else found.row(run.flow)["seq"]
+            run.result = _result(view, run.run_id, seq)
     return TriggerDetail(
         **asdict(status),
         result=status.first_result,
@@ -105,6 +110,11 @@ def detail(
         attempts=[courses.attempt(c) for c in cycles if output and not c["reason"]],
         log=logs.in_order(lines),
     )
+
+
+def _seq_of(view: Snapshot, trigger_id: str | None) -> int:
+    query = "SELECT coalesce(max(seq), 0) FROM triggers WHERE id = ?"
+    return int(view.db.execute(query, (trigger_id,)).fetchone()[0])
 
 
 def _emitted(view: Snapshot, trigger_id: str) -> list[EmittedEvent]:
@@ -229,7 +239,8 @@ def _runs(
 def _entry(flow: str, status: Status, cycle: sqlite3.Row | None) -> TriggerRun:
     if cycle is None:
         return TriggerRun(flow, status, None, 0, None, None, False)
-    return TriggerRun(flow, status, cycle["run_id"], cycle["attempt"], cycle["error"], None, False)
+    facts = (cycle["run_id"], cycle["attempt"], cycle["error"], None, False)
+    return TriggerRun(flow, status, *facts, batch=courses.of(cycle).batch)
 
 
 def _running(

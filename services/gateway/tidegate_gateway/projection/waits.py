@@ -9,6 +9,7 @@ from tidegate.model import keys, subjects
 from tidegate.model.catalog import ignores_switch, starts_run
 from tidegate.model.events import AppliedFlow
 from tidegate.model.subjects import Lane
+from tidegate.project.definitions import Batch, Debounce, longest_wait
 from tidegate_gateway.projection import unfinished
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 from tidegate_gateway.projection.unfinished import Key
@@ -48,12 +49,22 @@ def of(
     if cycle and cycle["retry_at"] and not released:
         retry_at = moment(cycle["retry_at"])
         return Wait(f"a retry at {retry_at.isoformat(timespec='seconds')}", retry_at=retry_at)
-    if (first := unfinished.holding_all(view, flow, queue) or key) and first.first < seq:
+    gathering = flow.definition.gathering if subjects.queue_kind(queue) == "webhook" else None
+    first = unfinished.holding_all(view, flow, queue) or key
+    if first and first.first < seq and (first.failure or not gathering):
         return _behind(view, flow, queue, first)
     if not (key and key.failure) and is_saturated(view, flow, lane.number, queue):
         return Wait(f"fewer than {keys.MAX_RETRYING:,} of the flow's keys to wait for a retry")
+    if gathering and starts_run(flow, queue) and not (trigger["leg"] or (key and key.failure)):
+        return Wait(_for_more(gathering))
     ahead = _ahead(view, flow, lane, queue, seq) if count_ahead and not passed else 0
     return Wait(_for_its_turn(view, flow, queue, ahead))
+
+
+def _for_more(gathering: Debounce | Batch) -> str:
+    ends = [f"a batch of {gathering.size:,}"] if isinstance(gathering, Batch) else []
+    ends += [f"{gathering.quiet} without a newer trigger of its key"] if gathering.quiet else []
+    return f"{' or '.join(ends)}, for at most {longest_wait(gathering):g}s; then its turn"
 
 
 def _behind(view: Snapshot, flow: AppliedFlow, queue: str, key: Key) -> Wait:

@@ -214,18 +214,19 @@ class Writer:
             fresh = [outcome for outcome in event.triggers if outcome.seq not in seen]
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
             error = event.error
+        ended = [outcome for outcome in fresh if outcome.is_cycle]
         row = (
             *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
-            *(cycles + len(fresh), event.started_at.timestamp(), finished_at, error, reason, steps),
+            *(cycles + len(ended), event.started_at.timestamp(), finished_at, error, reason, steps),
         )
         self._db.execute("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", row)
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
-            failed = sum(outcome.error is not None for outcome in fresh)
+            failed = sum(outcome.error is not None for outcome in ended)
             self._db.execute(
                 "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT (minute) DO UPDATE SET"
                 " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
-                (int(fresh[-1].finished_at.timestamp()) // 60, len(fresh), failed),
+                (int(fresh[-1].finished_at.timestamp()) // 60, len(ended), failed),
             )
 
     def _without_run(self, seq: int, event: _WithOutcomes) -> None:

@@ -11,9 +11,17 @@ from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.orders import AskPermit, Borrow, GiveBack, Order
 from tidegate_runner.engine.queues import Pick, Queues
 from tidegate_runner.engine.recorder import Recorder
-from tidegate_runner.engine.runs import MAX_CYCLES, OPEN_SECONDS, Manner, Phase, Run, Strand
+from tidegate_runner.engine.runs import (
+    MAX_CYCLES,
+    MOST_MEMBERS,
+    OPEN_SECONDS,
+    Manner,
+    Phase,
+    Run,
+    Strand,
+)
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Waiting, Window
+from tidegate_runner.engine.window import Key, Taken, Waiting, Window
 
 # A lane starts no further cycle while those in progress have this many bytes of bodies.
 _MOST_BYTES = 256 * MIB
@@ -109,6 +117,9 @@ class Admission:
                 continue
             if key is tick:
                 return None
+            if key.window.gathering and (skipped := key.window.skip(key, now)):
+                self._recorder.skipped(key.window.queue, self.terms.fed_by, skipped, now)
+                continue
             if key.crashes < 2 or self._suspects in (None, self.filling):
                 return pick
             if own or key.window.strict:
@@ -122,12 +133,13 @@ class Admission:
         if trigger is None or (self.filling and self.filling.tick):
             return False
         reason, ran = self.terms.outdated(trigger), pick.tick and self._recorder.state.tick_cycles
-        waits = fed and (fed.wakes_at or self._queues.is_undecided(fed))
+        waits = fed and (fed.has_waits or self._queues.is_undecided(fed))
         if not (reason or (pick.tick and (self.tick_room <= 0 or (pick.key is own and not waits)))):
             return False
         at = now.time
         skipped = outcomes.of(own.first, trigger, Status.SKIPPED, at, at, reason=reason)
-        self._recorder.skipped(own.window.queue, [skipped] if reason and not ran else [])
+        listed = [skipped] if reason and not ran else []
+        self._recorder.skipped(own.window.queue, ("schedule", None), listed, now)
         self.pass_tick(own, now)
         return True
 
@@ -212,25 +224,34 @@ class Admission:
         # A key gets several cycles at once only while that keeps no other key from a slot.
         crowded = shared and window.ready > self.terms.limit - self.in_progress
         single = crowded or self.careful or key.crashes or self.terms.definition.throttle
-        taken = window.take(key, 1 if single else run.room, run.fits, any_key=not shared)
-        self.add(strand := Strand(run, taken))
+        if window.gathering:
+            members = window.take_members(key)
+            taken, batch = [Taken(key, *members[0])], members if window.gathering.size else []
+        else:
+            most, batch = 1 if single else run.room, []
+            taken = window.take(key, most, run.fits, any_key=not shared)
+        self.add(strand := Strand(run, taken, batch))
         self.unsent.setdefault(run, []).append(strand)
         if run.phase is Phase.OPEN:
-            self._recorder.announce(run, now, at_once=self.careful > 0)
-        run.room -= len(taken)
-        if run.room <= 0:
-            self.close(now, cut_short=run.manner.suspects > 0)
+            self._recorder.announce(run, now, at_once=self.announces_first(run))
+        run.room, run.members = run.room - len(taken), run.members + len(batch)
+        if run.room <= 0 or run.members >= MOST_MEMBERS:
+            self.close(now, cut_short=run.manner.suspects > 0 or run.room > 0)
+
+    def announces_first(self, run: Run) -> bool:
+        """A batch is recorded before it starts, so that it has the same members after a crash."""
+        return self.careful > 0 or run.terms.definition.batch is not None
 
     def add(self, strand: Strand) -> None:
         strand.run.strands[strand] = None
         self.in_progress += 1
-        self._bytes += strand.taken[0].trigger.size
+        self._bytes += strand.size
 
     def release(self, strand: Strand, now: Moment) -> None:
         run, first = strand.run, strand.taken[0]
         del run.strands[strand]
         self.in_progress -= 1
-        self._bytes -= first.trigger.size
+        self._bytes -= strand.size
         self._idle_since = now.clock
         first.key.window.give_back(strand.taken, strand.ended, now)
         if not _is_fed(first.key.window):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes
-from tidegate.model.events import Alarm, Outcome, Stop
+from tidegate.model.events import Alarm, Failure, Outcome, Stop
 from tidegate.project.definitions import DELIVERIES
 from tidegate_runner.engine import pauses, verdicts
 from tidegate_runner.engine.admission import Admission
@@ -14,7 +14,7 @@ from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.engine.verdicts import SUCCEEDED
-from tidegate_runner.engine.window import Taken
+from tidegate_runner.engine.window import Key, Taken
 from tidegate_runner.protocol import Ended, state_key
 
 OVER_LIMIT = "the plan's monthly runs are used up"
@@ -51,7 +51,8 @@ class Consequences:
         self._halt = halt
         self._chance = chance
 
-    def take(self, report: Report, now: Moment) -> None:
+    def take(self, report: Report, now: Moment) -> bool:
+        """Returns False if the recorder is full, and the same report has to be taken again."""
         strand, ended, over, trouble, crashed, delayed, journalled = report
         run, current = strand.run, strand.current
         if delayed and strand.began is not None:
@@ -60,22 +61,28 @@ class Consequences:
             # It never got to hear of its interruption, so the time may have been another's.
             strand.cause = None
         if current and ended:
-            cause = None
+            cause = (strand.cause or trouble) if ended.error or ended.interrupted else None
+            outcome = strand.verdict or verdicts.outcome(
+                current, ended, cause, run.terms, self._chance()
+            )
+            if outcome and strand.batch and not self._note_batch(strand, outcome, ended, now):
+                return False
             if ended.error or ended.interrupted:
-                cause = strand.cause or trouble
                 strand.failed, run.cause = True, run.cause or cause
-            if outcome := verdicts.outcome(current, ended, cause, run.terms, self._chance()):
-                self._apply(strand, current, outcome, ended.step, now)
+            if outcome:
+                if not strand.batch:
+                    self._note(run, current, outcome, ended.step, now)
+                self._apply(strand, current, outcome, now)
                 if ended.state is not None:
                     self._recorder.save(state_key(run.state_by, current.trigger), ended.state)
                 if ended.emission:
-                    self._recorder.emit(ended.emission, run.terms.catalog.revision)
+                    self._recorder.cargo.emit(ended.emission, run.terms.catalog.revision)
                 if ended.pause:
-                    self._recorder.keep(pauses.paused(run, current, outcome, ended.pause))
+                    self._recorder.cargo.keep(pauses.paused(run, current, outcome, ended.pause))
             elif crashed and cause:
-                current.key.window.fail(current.key, verdicts.crashed(current.key, cause))
-            elif journalled:
-                current.key.window.fail(current.key, verdicts.cut_off(current.key))
+                _fail(strand, current.key, verdicts.crashed(current.key, cause))
+            elif journalled or strand.batch:
+                _fail(strand, current.key, verdicts.cut_off(current.key))
             if strand.failed and run is self._admission.filling:
                 # A trigger has at most one cycle in a run, and this one may soon be tried again.
                 self._admission.close(now, cut_short=True)
@@ -86,17 +93,31 @@ class Consequences:
                     tick = run.started and run.started.tick
                     self._recorder.change(prepaid=tick or strand.taken[strand.ended].seq)
             self._admission.release(strand, now)
+        return True
 
-    def _apply(
-        self, strand: Strand, taken: Taken, outcome: Outcome, step: str, now: Moment
-    ) -> None:
+    def _note(self, run: Run, taken: Taken, outcome: Outcome, step: str, now: Moment) -> None:
+        self._recorder.note(run, taken.trigger, outcome, step, now)
+        if outcome.status.final or outcome.pause:
+            taken.key.window.finish(taken.key, taken.seq)
+
+    def _note_batch(self, strand: Strand, outcome: Outcome, ended: Ended, now: Moment) -> bool:
+        """Only a batch that is parked can take several appends, as each member needs a copy."""
+        key, left_out = strand.taken[0].key, set(ended.left_out)
+        strand.verdict = outcome
+        for place, member in enumerate(strand.batch[strand.noted :], strand.noted):
+            if outcome.parked and self._recorder.is_full:
+                return False
+            own = verdicts.of_member(member, outcome, left_out=place in left_out)
+            self._note(strand.run, Taken(key, *member), own, ended.step, now)
+            strand.noted += 1
+        return True
+
+    def _apply(self, strand: Strand, taken: Taken, outcome: Outcome, now: Moment) -> None:
         (key, seq, trigger), run, recorder = taken, strand.run, self._recorder
         strand.ended, strand.began = strand.ended + 1, now.clock
-        recorder.note(run, trigger, outcome, step, now)
         if recorder.state.prepaid == seq:
             recorder.change(prepaid=None)
         if outcome.status.final or outcome.pause:
-            key.window.finish(key)
             if run.tick:
                 recorder.change(tick_cycles=recorder.state.tick_cycles + 1)
             elif trigger.sets_last_runtime and (outcome.status in SUCCEEDED or outcome.pause):
@@ -105,7 +126,7 @@ class Consequences:
             # The run may be older than the request to retry that this attempt has answered.
             asked = (self._admission.terms.requests or {}).get(seq, 0)
             revision = max(run.terms.catalog.revision, asked)
-            key.window.fail(key, verdicts.failure(key.failure, outcome, revision))
+            _fail(strand, key, verdicts.failure(key.failure, outcome, revision))
         if outcome.error and not outcome.retry_at:
             stops = self._stops(run, taken, outcome, now)
             if run.terms.definition.on_failure and (stops or outcome.held or outcome.status.final):
@@ -139,7 +160,7 @@ class Consequences:
         if run.tick:
             ended = run.failed or run.cause is Cause.CANCELLED or self._admission.tick_room <= 0
             left = fed and run.cut_short and (fed.top() or self._queues.is_undecided(fed))
-            if (left or (fed and fed.wakes_at)) and not ended:
+            if (left or (fed and fed.has_waits)) and not ended:
                 recorder.change(prepaid=run.tick.last)
                 return
             self._admission.pass_tick(run.tick, now)
@@ -156,5 +177,10 @@ class Consequences:
     def skip_over_limit(self, strand: Strand, now: Moment) -> None:
         (taken,), at = strand.taken, now.time
         outcome = outcomes.of(*taken[1:], Status.ERROR_SKIP, at, at, reason=OVER_LIMIT)
-        self._apply(strand, taken, outcome, "", now)
+        self._note(strand.run, taken, outcome, "", now)
+        self._apply(strand, taken, outcome, now)
         self._admission.release(strand, now)
+
+
+def _fail(strand: Strand, key: Key, failure: Failure) -> None:
+    key.window.fail(key, verdicts.of_batch(failure, key.failure, strand.batch))

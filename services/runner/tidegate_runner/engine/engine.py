@@ -105,7 +105,8 @@ class Engine:
         if run and trigger_id is None and run is self.admission.filling:
             self.admission.close(now)
         for strand in run.strands if run else ():
-            if (current := strand.current) and trigger_id in (None, current.trigger.trigger_id):
+            ids = (None, *(one.trigger.trigger_id for one in strand.in_cycle))
+            if (current := strand.current) and trigger_id in ids:
                 aim = current.seq if trigger_id else None
                 self._interruptions.doom(strand, Cause.CANCELLED, aim, now)
 
@@ -123,7 +124,7 @@ class Engine:
         for run in self._starting:
             # Cycles may have joined the run while its start was being stored.
             if not all(strand.announced for strand in run.strands):
-                self.recorder.announce(run, now, at_once=self.admission.careful > 0)
+                self.recorder.announce(run, now, at_once=self.admission.announces_first(run))
         self._starting, self._announcing = [], []
 
     def refused(self, now: Moment) -> None:
@@ -137,7 +138,8 @@ class Engine:
     def decide(self, now: Moment, outlook: Outlook) -> list[Order]:
         admission, recorder = self.admission, self.recorder
         while self._reports and not recorder.is_full:
-            self._consequences.take(self._reports.popleft(), now)
+            if self._consequences.take(self._reports[0], now):
+                self._reports.popleft()
         if self.edits:
             self._apply_edits(now)
         self._interruptions.watch(now)
@@ -150,6 +152,7 @@ class Engine:
             if window.moved:
                 recorder.soon(now.clock + _MOVED_SECONDS)
         if outlook.may_start:
+            self.queues.ripen(now)
             admission.admit(now)
             if outlook.contended:
                 admission.queue_unread(now)
@@ -177,6 +180,9 @@ class Engine:
         for window in self.queues.windows.values():
             if window.blocked and (retry := window.wakes_at):
                 wait = min(wait, retry - now.time.timestamp())
+            # One that is overdue waits for a read, or for the flow to be active.
+            if window.gathering and (due := window.gathering.due or 0) > now.time.timestamp():
+                wait = min(wait, due - now.time.timestamp())
         return wait
 
     @property
@@ -223,7 +229,7 @@ class Engine:
         for run, strands in list(admission.unsent.items()):
             if run.phase is not Phase.OPEN:
                 continue
-            careful = admission.careful > 0
+            careful = admission.announces_first(run)
             going = [strand for strand in strands if strand.announced or not careful]
             admission.unsent[run] = strands[len(going) :]
             if len(going) == len(strands):
@@ -252,7 +258,9 @@ class Engine:
             return self._progress(now)
         if starting:
             self._starting = starting[:1] if any(r.terms.plan for r in starting) else starting
-            self._announcing = [(s, 0) for run in self._starting for s in run.strands]
+            # A takeover believes a batch's start only if its key's earlier outcomes are stored.
+            is_clear = recorder.due == NEVER or not self.terms.definition.batch
+            self._announcing = [(s, 0) for run in self._starting for s in run.strands if is_clear]
             self._started_last = True
             return recorder.start(self._starting)
         return recorder.snapshot() if recorder.ledger.needs_snapshot else None

@@ -1,5 +1,6 @@
 """Defines what the engine asks for. Each order says which of its methods takes the answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,16 +73,16 @@ class Append(NamedTuple):
 
     events: list[LaneEvent]
     # These triggers leave their queue, and are kept whole on other subjects.
-    copies: tuple[TriggerParked | TriggerPaused, ...] = ()
-    emitted: tuple[EventsEmitted, ...] = ()
-    saved: tuple[StatesSaved, ...] = ()
+    copies: Sequence[TriggerParked | TriggerPaused] = ()
+    emitted: Sequence[EventsEmitted] = ()
+    saved: Sequence[StatesSaved] = ()
     # These changes by operators are among the saved states.
-    edits: tuple[Edit, ...] = ()
+    edits: Sequence[Edit] = ()
     # The run that starts is counted against this plan, in the same batch.
     plan: Plan | None = None
     zone: str = "UTC"
     # These are the outcomes for which a sender or a trace waits.
-    judged: tuple[Judged, ...] = ()
+    judged: Sequence[Judged] = ()
 
 
 class Start(NamedTuple):

@@ -1,20 +1,23 @@
 """Chooses a lane's next trigger from among its queues, and decides what to read for that."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import NamedTuple
 
 from tidegate.model import keys
 from tidegate.model.catalog import ignores_switch
 from tidegate.model.events import TriggerEvent
 from tidegate.model.ledger import Ledger
-from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.gathering import Gathering
+from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.orders import Fetch, Read
 from tidegate_runner.engine.runs import MAX_CYCLES
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import CACHE_BYTES, KNOWN_PER_KEY, Key, Waiting, Window
+from tidegate_runner.engine.window import CACHE_BYTES, KNOWN_PER_KEY, Found, Key, Window
 
 # A lane without a worker reads only this many triggers, since thousands of lanes may wait for one.
 _FIRST_READ = 1
+_CAUGHT_UP = timedelta(seconds=1)
 
 
 class Pick(NamedTuple):
@@ -39,7 +42,9 @@ class Queues:
         self.reads = 0
 
     def follow(self, terms: Terms, now: Moment) -> None:
-        self._terms = terms
+        self._terms, fed = terms, self.fed
+        if fed and terms.definition.gathering and not (fed.gathering or self.is_reading):
+            fed.unread_singles()
         for window in self.windows.values():
             window.follow(terms, now)
         for queue in self._ledger.keys:
@@ -139,12 +144,27 @@ class Queues:
         return not ((window.strict and window.blocked) or self.is_saturated)
 
     def need(self, key: Key, *, ahead: bool) -> TriggerEvent | None:
-        """Returns the key's first trigger, or else has it fetched."""
-        trigger = key.window.bodies.get(key.first)
+        """Returns the key's first trigger, or else has what its next cycle lacks fetched."""
+        window = key.window
+        trigger = window.bodies.get(key.first)
+        if window.gathering and not all(map(window.bodies.__contains__, window.members(key))):
+            trigger = None
         if trigger is None and not self._fetching:
-            seqs = key.window.lacking(MAX_CYCLES if ahead else _FIRST_READ)
-            self._fetch, self._fetching = Fetch(key.window.queue, seqs), True
+            seqs = window.lacking(MAX_CYCLES if ahead else _FIRST_READ)
+            self._fetch, self._fetching = Fetch(window.queue, seqs), True
         return trigger
+
+    def ripen(self, now: Moment) -> None:
+        """A wait ends only after a read, since another runner may have got a signal meanwhile."""
+        fed, time = self.fed, now.time.timestamp()
+        if fed and fed.gathering and (fed.gathering.due or NEVER) <= time and self._is_open(fed):
+            if not self._gathers_more(fed, fed.gathering):
+                fed.ripen(time, now)
+            elif (fed.queue, False) not in self._reading:
+                self._unread.add(fed.queue)
+
+    def _gathers_more(self, fed: Window, gathering: Gathering) -> bool:
+        return gathering.wants_more(self._terms.limit, lambda name: fed.keys[name].busy)
 
     def orders(self, wanted: int, *, free: bool) -> Iterator[Read | Fetch]:
         """`wanted` triggers should be at hand. `free` says that one could start now."""
@@ -156,16 +176,22 @@ class Queues:
                 yield from self._read(window, _FIRST_READ)
         if (fed := self.fed) is None or not self._is_open(fed):
             return
-        limit = min(max(wanted, _FIRST_READ), KNOWN_PER_KEY)
-        # A busy key's triggers are at hand for the slot that it has, and for no other.
-        at_hand = fed.ready if free else max(fed.ready, len(fed.bodies))
-        has_room = fed.bytes < 4 * CACHE_BYTES or not fed.ready
-        if at_hand < max(wanted, 1) and has_room and self._may_read(fed):
-            # Passing over triggers is cheaper in large reads.
-            yield from self._read(fed, KNOWN_PER_KEY if fed.moved else limit)
+        if self._may_read(fed) and (limit := self._to_read(fed, wanted, free=free)):
+            yield from self._read(fed, limit)
         if fed.needy and (fed.queue, True) not in self._reading:
             self._reading.add((fed.queue, True))
             yield Read(fed.queue, fed.reread_from, KNOWN_PER_KEY, again=fed.read)
+
+    def _to_read(self, fed: Window, wanted: int, *, free: bool) -> int:
+        if fed.gathering:
+            wants = len(fed.needy) < self._terms.limit and self._gathers_more(fed, fed.gathering)
+            return KNOWN_PER_KEY if wants else 0
+        # A busy key's triggers are at hand for the slot that it has, and for no other.
+        at_hand = fed.ready if free else max(fed.ready, len(fed.bodies))
+        if at_hand >= max(wanted, 1) or (fed.bytes >= 4 * CACHE_BYTES and fed.ready):
+            return 0
+        # Passing over triggers is cheaper in large reads.
+        return KNOWN_PER_KEY if fed.moved else min(max(wanted, _FIRST_READ), KNOWN_PER_KEY)
 
     def _read(self, window: Window, limit: int) -> Iterator[Read]:
         if (window.queue, False) not in self._reading:
@@ -173,9 +199,7 @@ class Queues:
             self._unread.discard(window.queue)
             yield Read(window.queue, window.read_from, limit)
 
-    def found(
-        self, read: Read, found: Sequence[Waiting], until: int, more: bool, now: Moment
-    ) -> None:
+    def found(self, read: Read, found: Found, until: int, more: bool, now: Moment) -> None:
         """`until` is the last sequence that was read, and `more` says that others may follow."""
         window = self.windows[read.queue]
         self.reads += 1
@@ -184,9 +208,14 @@ class Queues:
             # If the queue ends early, it has lost triggers that had been read before.
             window.add_again(found, read.after, until if more else max(until, read.again), now)
             return
-        window.add(found, until)
+        window.add(found, until, now)
         if more:
             self._unread.add(read.queue)
+        if window.gathering:
+            # A cluster says that there is no more only of an empty read, which may never come.
+            reached = found.triggers[-1].trigger.received_at if more and found.triggers else None
+            if not more or (reached and now.time - reached < _CAUGHT_UP):
+                window.ripen(min(reached or now.time, now.time).timestamp(), now)
 
     def fetched(self, fetch: Fetch, found: Mapping[int, TriggerEvent | None], now: Moment) -> None:
         self._fetching = False

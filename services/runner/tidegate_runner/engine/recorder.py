@@ -3,29 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from tidegate.basics.units import KIB
 from tidegate.model.events import (
     Alarm,
     Changes,
-    Emission,
-    EventsEmitted,
     LaneEvent,
     LaneState,
     Outcome,
-    RunEvent,
-    RunFinished,
-    RunProgressed,
     RunStarted,
-    StatesSaved,
     TriggerEvent,
     TriggerParked,
-    TriggerPaused,
     TriggersSkipped,
 )
 from tidegate.model.ledger import Ledger, in_parts, restated
+from tidegate_runner.engine import run_events
+from tidegate_runner.engine.cargo import Cargo
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.orders import Append, Edit, Judged, Raise
 from tidegate_runner.engine.queues import Queues
@@ -35,12 +28,8 @@ from tidegate_runner.protocol import MAX_UNRECORDED_SECONDS
 # Cycles that end within this time share an append.
 SHARING_SECONDS = 0.025
 _QUIET_SECONDS = 0.15
-# An atomic batch holds up to 1,000 messages. A large copy of a trigger counts for several.
-_MOST_EVENTS, _BYTES_PER_WEIGHT = 300, 24 * KIB
-# More step times could take RunFinished over an event's 1 MiB. RunProgressed has them already.
-_MAX_STEP_TIMES = 20_000
-_EMITTED_BYTES, _SAVED_BYTES = 96 * KIB, 256 * KIB
-_emission = msgspec.json.Decoder(Emission)
+# An atomic batch holds up to 1,000 messages. So many outcomes weigh as much as one.
+_MOST_EVENTS, _OUTCOMES_PER_WEIGHT = 300, 100
 _ALARMS_AT_ONCE = 50
 _ALARM_PAUSE = 2.0
 
@@ -57,16 +46,10 @@ class Recorder:
         self._runs: dict[Run, None] = {}
         # In these runs only cycles have begun, which most often end before that is worth storing.
         self._quiet: dict[Run, float] = {}
-        self._skips: list[TriggersSkipped] = []
-        self._copies: list[TriggerParked | TriggerPaused] = []
-        self._copies_weight = 0
-        self._emitted: list[EventsEmitted] = []
-        self._emitted_bytes = 0
-        self._saved: list[StatesSaved] = []
-        self._saved_bytes = 0
-        self._edits: list[Edit] = []
-        # These keys have a newer state in these events than in the runner's file.
-        self.unfolded: dict[str, StatesSaved] = {}
+        # These outcomes have had no run. They are listed by their queue, kind and webhook.
+        self._skips: dict[tuple[str, str, str | None], list[Outcome]] = {}
+        self._outcomes = 0
+        self.cargo = Cargo(ledger.lane.flow_id)
         self._judged: list[Judged] = []
         self._alarms: dict[str, Alarm | None] = {one.id: one for one in ledger.head.state.alarms}
         self._raise_at = 0.0
@@ -104,6 +87,7 @@ class Recorder:
         self, run: Run, trigger: TriggerEvent, outcome: Outcome, step: str, now: Moment
     ) -> None:
         run.outcomes.append(outcome)
+        self._outcomes += 1
         self._since = min(self._since, now.clock)
         self._runs[run] = None
         self._quiet.pop(run, None)
@@ -113,59 +97,28 @@ class Recorder:
             self._judged.append(Judged(run, trigger, outcome, step))
         if outcome.parked:
             lane, queue = self.ledger.lane, run.manner.queue
-            self.keep(TriggerParked(lane.flow, lane.flow_id, queue, outcome, trigger.as_received()))
-
-    def keep(self, copy: TriggerParked | TriggerPaused) -> None:
-        """Has the copy stored in one batch with its outcome."""
-        past = copy.trigger.past
-        size = len(copy.trigger.body) + (sum(map(len, past.journal.values())) if past else 0)
-        self._copies.append(copy)
-        self._copies_weight += 1 + size // _BYTES_PER_WEIGHT
-
-    def emit(self, emission: bytes, revision: int) -> None:
-        """Has a cycle's events stored in one batch with its outcome. Small ones share an event."""
-        if (
-            not self._emitted
-            or self._emitted_bytes + len(emission) > _EMITTED_BYTES
-            or self._emitted[-1].revision != revision
-        ):
-            self._emitted.append(EventsEmitted(self.ledger.lane.flow_id, [], revision))
-            self._emitted_bytes, self._copies_weight = 0, self._copies_weight + 1
-        self._emitted[-1].emissions.append(_emission.decode(emission))
-        self._emitted_bytes += len(emission)
-        self._copies_weight += len(emission) // _BYTES_PER_WEIGHT
+            copy = TriggerParked(lane.flow, lane.flow_id, queue, outcome, trigger.as_received())
+            self.cargo.keep(copy)
 
     def save(self, key: str, state: bytes, edit: Edit | None = None) -> None:
         """Has a key's state stored in the next batch, which has its cycle's outcome too."""
-        if not self._saved or self._saved_bytes >= _SAVED_BYTES:
-            self._saved.append(StatesSaved(self.ledger.lane.flow_id, {}))
-            self._saved_bytes, self._copies_weight = 0, self._copies_weight + 1
-        self._saved[-1].states[key], self.unfolded[key] = state, self._saved[-1]
-        self._saved_bytes += len(key) + len(state)
-        self._copies_weight += len(state) // _BYTES_PER_WEIGHT
+        self.cargo.save(key, state, edit)
         if not self.state.saves_state:
             self.change(saves_state=True)
         if edit:
-            self._edits.append(edit)
             self.due = 0
 
-    def folded(self, append: Append) -> None:
-        """Call it once the runner's file has the append's states."""
-        for event in append.saved:
-            for key in event.states:
-                if self.unfolded.get(key) is event:
-                    del self.unfolded[key]
-
-    def skipped(self, queue: str, outcomes: list[Outcome]) -> None:
-        lane, state = self._lane_fields(), self.state
-        skip = TriggersSkipped(**lane, kind="schedule", queue=queue, state=state, triggers=outcomes)
-        self._skips.append(skip)
-        self.due = 0
+    def skipped(
+        self, queue: str, source: tuple[str, str | None], outcomes: list[Outcome], now: Moment
+    ) -> None:
+        self._skips.setdefault((queue, *source), []).extend(outcomes)
+        self._outcomes += len(outcomes)
+        self.soon(now.clock)
 
     @property
     def is_full(self) -> bool:
         """No outcome may be noted until the next append has left, which must hold them all."""
-        waiting = len(self._runs) + len(self._skips) + self._copies_weight
+        waiting = len(self._runs) + self._outcomes // _OUTCOMES_PER_WEIGHT + self.cargo.weight
         return waiting >= _MOST_EVENTS
 
     def is_behind(self, now: Moment) -> bool:
@@ -245,9 +198,9 @@ class Recorder:
         open_runs = len(self.ledger.runs) - sum(run.is_over for run in runs)
         state = replace(state, owner=self._runner if open_runs else None)
         base = head.next_base
-        before = {"state": head.state, "base": base}
-        events: list[LaneEvent] = [replace(skip, **before) for skip in self._skips]
-        events += (_event(run, now, before) for run in runs)
+        before: dict[str, Any] = {"state": head.state, "base": base}
+        events: list[LaneEvent] = [*self._skip_events(before)]
+        events += (event for run in runs for event in run_events.news(run, now, before))
         # The changes come last, so that no reader sees a trigger as final before its outcome.
         *parts, last = in_parts(changes)
         events += (restated(self.ledger.lane, head.state, base, part) for part in parts)
@@ -255,18 +208,18 @@ class Recorder:
             events.append(restated(self.ledger.lane, state, base))
         is_empty = not (open_runs or self._size_after(changes))
         events[-1] = replace(events[-1], state=state, changes=last, base=None if is_empty else base)
-        append = Append(
-            events,
-            tuple(self._copies),
-            tuple(self._emitted),
-            tuple(self._saved),
-            tuple(self._edits),
-            judged=tuple(self._judged),
-        )
-        self._skips, self._copies, self._judged, self._alarms = [], [], [], {}
-        self._copies_weight, self._emitted, self._saved, self._edits = 0, [], [], []
+        append = self.cargo.load_onto(Append(events, judged=self._judged))
+        self._skips, self._outcomes, self._judged, self._alarms = {}, 0, [], {}
         self._sent_since, self._since, self.due = self._since, NEVER, 0 if self._runs else NEVER
         return self._send(append)
+
+    def _skip_events(self, state: dict[str, Any]) -> Iterator[TriggersSkipped]:
+        fields = self._lane_fields() | state
+        for (queue, kind, webhook), outcomes in self._skips.items():
+            for part in run_events.in_parts(outcomes):
+                yield TriggersSkipped(
+                    **fields, kind=kind, queue=queue, webhook=webhook, triggers=part
+                )
 
     def snapshot(self) -> Append:
         return self._send(Append(self.ledger.snapshot()))
@@ -307,28 +260,3 @@ class Recorder:
         tables += ((self.ledger.keys.get(queue, {}), new) for queue, new in changes.keys.items())
         added = sum((new[name] is not None) - (name in old) for old, new in tables for name in new)
         return self.ledger.size - len(self.ledger.runs) + added
-
-
-def _event(run: Run, now: Moment, state: dict[str, Any]) -> RunEvent:
-    fields = {name: getattr(run.started, name) for name in _CARRIED} | state
-    reported, run.reported = run.reported, len(run.outcomes)
-    if not run.is_over:
-        running, fresh = run.running, run.outcomes[reported:]
-        fields |= {"current": next(iter(running), None), "beside": running[1:]}
-        return RunProgressed(**fields, opened=run.opened, triggers=fresh)
-    ended = run.outcomes
-    if sum(len(o.steps) for o in ended) > _MAX_STEP_TIMES:
-        ended = [
-            replace(o, steps=[], recalled=[], passed_over=[]) for o in ended[:reported]
-        ] + ended[reported:]
-    return RunFinished(
-        **fields,
-        status=run.status,
-        finished_at=now.time,
-        triggers=ended,
-        reported=reported,
-        reason=run.reason,
-    )
-
-
-_CARRIED = set(RunEvent.__struct_fields__) - {"state", "base", "changes", "current", "beside"}

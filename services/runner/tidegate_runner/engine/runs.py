@@ -1,5 +1,6 @@
 """Holds what the engine knows of a run and of its strands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -8,10 +9,12 @@ from typing import NamedTuple
 from tidegate.basics.statuses import Status, worst
 from tidegate.model.events import Outcome, RunStarted, TriggerEvent
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.engine.window import Key, Taken, Waiting
 from tidegate_runner.protocol import StateBy
 
 MAX_CYCLES = 100
+# A run takes no further batch once its batches have had this many triggers.
+MOST_MEMBERS = 1000
 # A run also takes the triggers that arrive within this time of its start.
 OPEN_SECONDS = 0.05
 _OPEN = timedelta(seconds=OPEN_SECONDS)
@@ -58,7 +61,12 @@ class Strand:
 
     run: "Run"
     taken: list[Taken]
-    # This many of them have an outcome.
+    # If it has a batch, that is its only cycle, and the first of these is the one in `taken`.
+    batch: list[Waiting] = field(default_factory=list)
+    # The batch has ended like this, and so many of its members have been given their outcome.
+    verdict: Outcome | None = None
+    noted: int = 0
+    # This many of `taken` have an outcome.
     ended: int = 0
     failed: bool = False
     # The log names its cycle in progress.
@@ -73,6 +81,15 @@ class Strand:
     @property
     def current(self) -> Taken | None:
         return None if self.failed or self.ended == len(self.taken) else self.taken[self.ended]
+
+    @property
+    def in_cycle(self) -> Sequence[Taken | Waiting]:
+        """Gives the triggers of the cycle in progress."""
+        return self.batch[self.noted :] or [current] if (current := self.current) else ()
+
+    @property
+    def size(self) -> int:
+        return sum(one.trigger.size for one in self.batch or self.taken[:1])
 
 
 @dataclass(eq=False)
@@ -95,6 +112,7 @@ class Run:
     strands: dict[Strand, None] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     reported: int = 0
+    members: int = 0
     cause: Cause | None = None
     closed: bool = False
     # It was closed before it had taken all that it could.
@@ -118,7 +136,7 @@ class Run:
 
     @property
     def running(self) -> list[int]:
-        return sorted(current.seq for strand in self.strands if (current := strand.current))
+        return sorted(one.seq for strand in self.strands for one in strand.in_cycle)
 
     @property
     def actual_runtime(self) -> datetime:

@@ -1,6 +1,6 @@
 """Takes over the runs that a dead runner has left open, and the failures that format 1 stored."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent
@@ -8,8 +8,9 @@ from tidegate_runner.engine import verdicts
 from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
+from tidegate_runner.engine.orders import Read
 from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Manner, Phase, Run, Strand
-from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.engine.window import KNOWN_PER_KEY, Key, Taken, Waiting
 from tidegate_runner.protocol import Ended
 
 KILLS_THE_RUNNER = "the runner died during this cycle again, while nothing else ran"
@@ -26,16 +27,26 @@ class Abandoned(NamedTuple):
 Stored = tuple[str, int]
 
 
-def needed(
-    engine: Engine, runs: Sequence[Sequence[RunEvent]], journalled: Collection[Stored] = ()
-) -> dict[str, int]:
-    """Returns how far each queue must have been read before `adopt`."""
+def reads(
+    engine: Engine,
+    runs: Sequence[Sequence[RunEvent]],
+    now: Moment,
+    journalled: Collection[Stored] = (),
+) -> Iterator[Read]:
+    """Yields what must be read before `adopt`. Each is to be carried out before the next."""
     reach = {queue: one.seq for queue, one in engine.recorder.state.failures.items()}
     for *_, last in runs:
         reach[last.queue] = max(reach.get(last.queue, 0), *last.running, 0)
     for queue, seq in journalled:
         reach[queue] = max(reach.get(queue, 0), seq)
-    return {queue: seq for queue, seq in reach.items() if queue in engine.terms.queues}
+    for queue in reach.keys() & engine.terms.queues:
+        engine.queues.wake(queue, now)
+        window, before = engine.queues.windows[queue], -1
+        while window.gathering and window.needy:
+            yield Read(queue, window.reread_from, KNOWN_PER_KEY, again=window.read)
+        while before < window.read < reach[queue]:
+            before = window.read
+            yield Read(queue, window.read_from, KNOWN_PER_KEY)
 
 
 def adopt(
@@ -86,10 +97,14 @@ def _adopt_run(
         if key is None or trigger is None or key.name in key.window.blocked:
             continue
         key.busy = True
-        engine.admission.add(strand := Strand(run, [Taken(key, seq, trigger)]))
+        is_batch = key.window.gathering and key.window.gathering.size
+        members = filter(abandoned.triggers.__contains__, key.seqs if is_batch else ())
+        batch = [Waiting(member, abandoned.triggers[member]) for member in members]
+        engine.admission.add(strand := Strand(run, [Taken(key, seq, trigger)], batch))
+        ids = {None, *(one.trigger.trigger_id for one in strand.in_cycle)}
         ended = Ended(0, began, now.time, interrupted=True)
         died = cause is Cause.RUNNER_DIED
-        if None in abandoned.cancelled or trigger.trigger_id in abandoned.cancelled:
+        if ids.intersection(abandoned.cancelled):
             strand.cause = Cause.CANCELLED
         elif died and verdicts.manner(key, engine.terms).alone:
             engine.report(Report(strand, Ended(0, began, now.time, error=KILLS_THE_RUNNER), True))

@@ -23,11 +23,13 @@ class Terms:
         webhook = catalog.webhook_of(flow)
         # This is the queue by which the flow's webhook feeds the lane.
         self.fed = self.queues[0] if webhook else None
+        # These are the kind of its deliveries, and the name of their webhook or topic.
+        self.fed_by = ("topic" if flow.definition.topic else "webhook", flow.definition.source)
         self.own = self.queues[1:] if webhook else self.queues
         self.keyed = bool(webhook and webhook.definition.key)
         # The cycles of such a flow share a worker.
         self.shared = flow.definition.concurrency is not None
-        lanes = webhook.definition.lanes if webhook else 1
+        self.lanes = lanes = webhook.definition.lanes if webhook else 1
         self.limit = keys.share(flow.definition.concurrency or 1, lanes, lane.number)
         self.most_retrying = keys.share(keys.MAX_RETRYING, lanes, lane.number)
         self.switch = catalog.switch(flow)

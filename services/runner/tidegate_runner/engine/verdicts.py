@@ -1,5 +1,6 @@
 """Judges how a cycle ended, and how a trigger that has been in crashes may run again."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from tidegate.model.events import Failure, Outcome
 from tidegate_runner.engine import retries
 from tidegate_runner.engine.runs import Cause, Manner
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Taken
+from tidegate_runner.engine.window import Key, Taken, Waiting
 from tidegate_runner.protocol import Ended
 
-FILTERED = "it does not match `when`"
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 # After this many deaths of a runner during its cycle, a trigger runs alone.
 ALONE_AFTER = 4
+# Only the first member of a batch has the whole error, since there can be thousands.
+_MEMBERS_ERROR = 200
 
 
 def outcome(
@@ -32,7 +34,7 @@ def outcome(
     if ended.pause:
         status, more["pause"] = Status.SCHEDULED, ended.pause.pause
     elif ended.filtered:
-        status, more["reason"] = Status.SKIPPED, FILTERED
+        status, more["reason"] = Status.SKIPPED, outcomes.FILTERED
     elif not (ended.error or ended.interrupted):
         status = Status.WARNING if ended.warned else Status.SUCCESS
     elif cause is Cause.CANCELLED:
@@ -52,6 +54,33 @@ def outcome(
         status = Status.ERROR if on_error in (None, "park") else Status.QUEUED
         more |= {"parked": on_error == "park", "held": on_error == "hold"}
     return outcomes.of(seq, trigger, status, ended.started_at, ended.finished_at, **more)
+
+
+def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
+    """Returns a batch's outcome for one of its triggers. `left_out` is by `when`."""
+    seq, trigger = member
+    own = partial(outcomes.of, seq, trigger, began=first.started_at, ended=first.finished_at)
+    if left_out and first.status.final:
+        return own(Status.SKIPPED, reason=outcomes.FILTERED, batch=first.id)
+    if seq == first.seq:
+        return replace(first, batch=first.id)
+    return own(
+        first.status,
+        attempt=first.attempt,
+        error=first.error and first.error[:_MEMBERS_ERROR],
+        reason=first.reason,
+        retry_at=first.retry_at,
+        parked=first.parked,
+        held=first.held,
+        batch=first.id,
+    )
+
+
+def of_batch(failure: Failure, before: Failure | None, batch: Sequence[Waiting]) -> Failure:
+    """Adds what gives a batch's next attempt the same members and the same journal."""
+    if not batch:
+        return failure
+    return replace(failure, last=batch[-1].seq, origin=(before and before.origin) or batch[0].seq)
 
 
 def failure(before: Failure | None, failed: Outcome, revision: int) -> Failure:

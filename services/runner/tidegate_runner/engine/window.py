@@ -8,12 +8,17 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush, nsmallest
+from itertools import chain, islice
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tidegate.basics import ranges
+from tidegate.basics.ranges import Range
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import keys
-from tidegate.model.events import Failure, TriggerEvent, Unfinished
+from tidegate.model.events import Failure, Outcome, TriggerEvent, Unfinished
+from tidegate_runner.engine.gathering import MOST_PER_KEY, Gathering
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.terms import Terms
 
@@ -26,6 +31,12 @@ _OVERHEAD = KIB
 class Waiting(NamedTuple):
     seq: int
     trigger: TriggerEvent
+
+
+class Found(NamedTuple):
+    triggers: Sequence[Waiting]
+    # A flow that gathers is told here which do not match its `when`, or None if that is unknown.
+    matches: Mapping[int, bool | None] = {}
 
 
 class Key:
@@ -50,6 +61,11 @@ class Key:
     def crashes(self) -> int:
         return self.failure.crashes if self.failure else 0
 
+    def journal_of(self, seq: int) -> int:
+        """Returns the sequence under which a trigger's journal is kept."""
+        failure = self.failure
+        return failure.origin if failure and failure.origin and failure.seq == seq else seq
+
 
 class Taken(NamedTuple):
     key: Key
@@ -64,6 +80,8 @@ class Window:
         # Only this much of `read` is stored, so that triggers read ahead need no entries.
         self._settled = read
         self.finished = 0
+        # These ranges are for this flow, and have been neither discarded nor lost.
+        self.left: list[Range] = []
         self.keys: dict[str, Key] = {}
         self.bodies: dict[int, TriggerEvent] = {}
         self.bytes = 0
@@ -81,6 +99,8 @@ class Window:
         self.aside: list[tuple[int, str]] = []
         self._asleep: list[tuple[float, str]] = []
         self._changed: set[str] = set()
+        self.gathering: Gathering | None = None
+        self._gathers_by: object = None
         for name, entry in stored.items():
             self._restore(name, entry)
 
@@ -93,10 +113,12 @@ class Window:
         if key.unknown:
             self._lagging.add(name)
 
-    def follow(self, terms: Terms, now: Moment) -> None:
+    def follow(self, terms: Terms, now: Moment, gone: Sequence[int] = ()) -> None:
         """Sorts every key anew, as discards, activations and requests to retry change them."""
-        self._terms, self.left = terms, terms.left(self.queue)
-        self._keyed = terms.keyed and self.queue == terms.fed
+        self._terms = terms
+        self.left = ranges.without(self.left, gone) if gone else terms.left(self.queue)
+        self._follow_gathering(terms)
+        self._keyed = self.queue == terms.fed and (terms.keyed or self.gathering is not None)
         # In such a queue each trigger is a key of its own, and none passes an earlier one.
         self.strict = self.queue != terms.fed or not (terms.keyed or terms.shared)
         self.read = max(self.read, terms.flow.places.get(self.queue, 0))
@@ -104,6 +126,25 @@ class Window:
         self.blocked, self.held, self.needy = set(), set(), set()
         for key in list(self.keys.values()):
             self.offer(key, now)
+
+    def _follow_gathering(self, terms: Terms) -> None:
+        rule = terms.definition.gathering if self.queue == terms.fed else None
+        if self._gathers_by != (by := rule and (rule, terms.definition.when)):
+            self._gathers_by = by
+            self.gathering = Gathering(rule, terms.lanes, self._is_kept) if rule else None
+        elif self.gathering:
+            self.gathering.doubt()
+
+    def _is_kept(self, seq: int) -> bool:
+        return ranges.cover(self.left, seq)
+
+    def unread_singles(self) -> None:
+        """Takes back what was read ahead as keys of their own, so that it can be gathered."""
+        if any(not keys.is_single(name) for name in self.keys):
+            return
+        self.read = max([self._settled, *(key.last for key in self.keys.values() if key.busy)])
+        for key in [key for key in self.keys.values() if key.last > self.read]:
+            self._uncache(self.keys.pop(key.name).last)
 
     # Reading
 
@@ -113,58 +154,87 @@ class Window:
         ahead = ranges.past(self.left, self.read)
         return ahead[0][0] if ahead and not self.keys else self.read
 
-    def add(self, found: Sequence[Waiting], until: int) -> None:
-        for seq, trigger in found:
+    def add(self, found: Found, until: int, now: Moment) -> None:
+        # A queue without keys has this one only from gathering, and nothing may pass it.
+        joins, grown = self._keyed or (self.strict and keys.NONE in self.keys), set[str]()
+        for seq, trigger in found.triggers:
             if seq <= self.read:
                 continue
             if not trigger.is_for(self._terms.flow.id):
                 self.moved = True
                 continue
-            name = keys.of(trigger) if self._keyed else keys.single(seq)
-            if self._keyed and (key := self._key_named(name)):
-                self._append(key, seq, trigger)
-            elif ranges.cover(self.left, seq):
+            name = keys.of(trigger) if joins else ""
+            if joins and (key := self._key_named(name)):
+                self._append(key, seq, trigger, found, now)
+            elif not ranges.cover(self.left, seq):
+                continue
+            elif self.gathering:
+                key = self.keys[name] = Key(self, name, seq)
+                key.seqs.pop()
+                self._append(key, seq, trigger, found, now)
+            else:
+                name = name if self._keyed else keys.single(seq)
                 self.keys[name] = Key(self, name, seq)
                 self._changed.add(name)
                 self._cache(seq, trigger)
                 heappush(self._ready, (seq, name))
+                continue
+            grown.add(key.name)
         self.read = max(self.read, until)
+        if self.gathering:
+            # Else each append would have to go through all that was read ahead.
+            self._settled = self.read
+            for name in filter(self.gathering.is_unripe, grown - self.needy):
+                self.offer(self.keys[name], now)
 
     def _key_named(self, name: str) -> Key | None:
         return self.keys.get(keys.short(name)) or self.keys.get(name)
 
-    def _append(self, key: Key, seq: int, trigger: TriggerEvent) -> None:
-        if key.unknown or len(key.seqs) >= KNOWN_PER_KEY:
+    def _room(self, key: Key) -> int:
+        """Returns how many of the key's triggers may be known."""
+        if self.gathering is None or key.name in self.blocked:
+            return KNOWN_PER_KEY
+        return MOST_PER_KEY if key.failure and key.failure.last else self.gathering.room_per_key
+
+    def _append(self, key: Key, seq: int, trigger: TriggerEvent, found: Found, now: Moment) -> None:
+        if key.unknown or len(key.seqs) >= self._room(key):
             key.unknown += 1
             self._lagging.add(key.name)
         else:
-            self._note(key, seq, trigger)
+            self._note(key, seq, trigger, found, now)
         key.last = seq
         self._changed.add(key.name)
-        if seq not in self.bodies:
+        if seq not in self.bodies and (key.unknown or not self.gathering):
             self._settled, self.moved = seq, True
 
-    def _note(self, key: Key, seq: int, trigger: TriggerEvent) -> None:
+    def _note(self, key: Key, seq: int, trigger: TriggerEvent, found: Found, now: Moment) -> None:
         key.seqs.append(seq)
         key.known_to = seq
-        if key.name not in self.blocked and (self.bytes < CACHE_BYTES or len(key.seqs) == 1):
+        if gathering := self.gathering:
+            if len(key.seqs) == 1:
+                gathering.begin(key.name)
+            gathering.note(key.name, seq, trigger, found.matches.get(seq, True), now.time)
+            has_room = self.bytes < (4 if gathering.size else 1) * CACHE_BYTES
+        else:
+            has_room = self.bytes < CACHE_BYTES or len(key.seqs) == 1
+        if has_room and key.name not in self.blocked:
             self._cache(seq, trigger)
 
     @property
     def reread_from(self) -> int:
         return min(self.keys[name].known_to for name in self.needy)
 
-    def add_again(self, found: Sequence[Waiting], after: int, until: int, now: Moment) -> None:
+    def add_again(self, found: Found, after: int, until: int, now: Moment) -> None:
         """Takes what was passed over before. One read serves every key that has got that far."""
 
         def gains(key: Key) -> bool:
-            return bool(key.unknown) and after <= key.known_to and len(key.seqs) < KNOWN_PER_KEY
+            return bool(key.unknown) and after <= key.known_to and len(key.seqs) < self._room(key)
 
-        for seq, trigger in found:
+        for seq, trigger in found.triggers:
             key = self._key_named(keys.of(trigger))
             meant = key and key.known_to < seq <= key.last and trigger.is_for(self._terms.flow.id)
             if key and meant and gains(key):
-                self._note(key, seq, trigger)
+                self._note(key, seq, trigger, found, now)
                 key.unknown = max(key.unknown - 1, 1) if seq < key.last else 0
         for key in [self.keys[name] for name in self._lagging]:
             if gains(key) and key.known_to < until:
@@ -180,6 +250,9 @@ class Window:
     def lacking(self, most: int) -> list[int]:
         """Returns the sequences of the triggers that are next to run and are not in memory."""
         soon = filter(None, map(self._if_ready, nsmallest(most, self._ready)))
+        if self.gathering:
+            wanted = chain.from_iterable(map(self.members, soon))
+            return list(islice((seq for seq in wanted if seq not in self.bodies), KNOWN_PER_KEY))
         seqs = nsmallest(most, {seq for key in soon for seq in key.seqs[:most]})
         return [seq for seq in seqs if seq not in self.bodies]
 
@@ -188,11 +261,8 @@ class Window:
         for seq, trigger in found.items():
             if trigger and seq not in self.bodies:
                 self._cache(seq, trigger)
-        gone = {seq for seq, trigger in found.items() if trigger is None}
-        for key in list(self.keys.values()) if gone else ():
-            if not key.busy and key.first in gone and key.seqs:
-                self.drop_first(key)
-                self.offer(key, now)
+        if gone := [seq for seq, trigger in found.items() if trigger is None]:
+            self.follow(self._terms, now, gone)
 
     def _cache(self, seq: int, trigger: TriggerEvent) -> None:
         self.bodies[seq] = trigger
@@ -225,7 +295,7 @@ class Window:
         """The heap is not searched when a key changes, so an entry may be outdated."""
         key = self.keys.get(entry[1])
         current = key and not key.busy and key.seqs and key.seqs[0] == entry[0]
-        return key if current and entry[1] not in self.blocked else None
+        return key if current and not (entry[1] in self.blocked or entry[1] in self.needy) else None
 
     def set_top_aside(self) -> None:
         self.aside.append(heappop(self._ready))
@@ -233,6 +303,32 @@ class Window:
     def bring_back(self) -> None:
         while self.aside:
             heappush(self._ready, self.aside.pop())
+
+    def members(self, key: Key) -> list[int]:
+        """Returns the sequences of the triggers that a ready key's next cycle gets."""
+        gathering, failure = self.gathering, key.failure
+        if gathering and gathering.size and failure and failure.last:
+            return list(filter(self._is_kept, key.seqs[: bisect_right(key.seqs, failure.last)]))
+        if gathering and gathering.knows(key.name) and not failure:
+            return gathering.members(key.name)
+        return [key.first]
+
+    def skip(self, key: Key, now: Moment) -> list[Outcome]:
+        """Ends those first triggers of a ready key that gathering leaves without a cycle."""
+        if key.failure or not (self.gathering and self.gathering.knows(key.name)):
+            return []
+        if skipped := self.gathering.skips(key.name, now.time):
+            for outcome in skipped:
+                self._uncache(outcome.seq)
+                self.finish(key, outcome.seq)
+            self.offer(key, now)
+        return skipped
+
+    def take_members(self, key: Key) -> list[Waiting]:
+        key.busy, members = True, [Waiting(seq, self.bodies[seq]) for seq in self.members(key)]
+        for seq, _ in members:
+            self._uncache(seq)
+        return members
 
     def take(
         self, first: Key, most: int, fits: Callable[[TriggerEvent], bool], *, any_key: bool
@@ -273,10 +369,14 @@ class Window:
         if key.busy:
             return
         self._drop_discarded(key)
+        if key.seqs and key.failure and key.failure.seq < key.seqs[0]:
+            self._pass_failure_on(key, key.failure)
         if key.seqs and not (key.failure and self._terms.waits(key.failure, now)):
-            heappush(self._ready, (key.seqs[0], key.name))
+            if self.gathering is None or self._is_gathered(key, self.gathering):
+                heappush(self._ready, (key.seqs[0], key.name))
         elif key.seqs and key.failure:
             self.blocked.add(key.name)
+            self._drop_pile(key)
             for seq in key.seqs:
                 self._uncache(seq)
             if key.failure.retry_at:
@@ -289,6 +389,40 @@ class Window:
             del self.keys[key.name]
             self._lagging.discard(key.name)
             self._changed.add(key.name)
+            self._drop_pile(key)
+            if key.failure:
+                self._set_failure(key, None)
+
+    def _pass_failure_on(self, key: Key, failure: Failure) -> None:
+        """The rest of a batch keeps its attempts and its wait, but a discard frees a held key."""
+        is_member = key.seqs[0] <= failure.last
+        self._set_failure(key, replace(failure, seq=key.seqs[0], held=False) if is_member else None)
+        self._changed.add(key.name)
+
+    def _drop_pile(self, key: Key) -> None:
+        if self.gathering:
+            self.gathering.drop(key.name)
+
+    def _is_gathered(self, key: Key, gathering: Gathering) -> bool:
+        """Tells whether the key's next cycle need wait for no further trigger, and for no read."""
+        if keys.is_single(key.name):
+            return True
+        if not (key.failure or gathering.knows(key.name)):
+            self._forget(key)
+        needs_more = key.known_to < key.failure.last if key.failure else True
+        if needs_more and key.unknown and len(key.seqs) < self._room(key):
+            self.needy.add(key.name)
+            return False
+        return bool(key.failure) or gathering.ripens(key.name, has_more=key.unknown > 0)
+
+    def _forget(self, key: Key) -> None:
+        """Has the key's triggers read again, since gathering needs more than their sequences."""
+        for seq in key.seqs:
+            self._uncache(seq)
+        key.unknown, key.known_to = key.unknown + len(key.seqs), key.seqs[0] - 1
+        del key.seqs[:]
+        self._lagging.add(key.name)
+        self._settled = max(self._settled, key.last)
 
     def _drop_discarded(self, key: Key) -> None:
         while key.seqs and not ranges.cover(self.left, key.seqs[0]):
@@ -298,6 +432,7 @@ class Window:
             if not ahead or ahead[0][0] >= key.last:
                 key.unknown, self.moved = 0, True
             elif key.unknown == 1:
+                self._drop_pile(key)
                 key.seqs.append(key.last)
                 key.unknown, key.known_to = 0, key.last
                 self._drop_discarded(key)
@@ -311,6 +446,16 @@ class Window:
     def wakes_at(self) -> float | None:
         return self._asleep[0][0] if self._asleep else None
 
+    @property
+    def has_waits(self) -> bool:
+        """Tells whether a key will be ready in time, without anyone's doing."""
+        return bool(self._asleep or (self.gathering and self.gathering.due))
+
+    def ripen(self, horizon: float, now: Moment) -> None:
+        for name in self.gathering.ripened(horizon) if self.gathering else ():
+            if name not in self.needy:
+                self.offer(self.keys[name], now)
+
     def wake(self, now: Moment) -> None:
         while self._asleep:
             key = self.keys[self._asleep[0][1]]
@@ -322,15 +467,19 @@ class Window:
 
     # Results
 
-    def finish(self, key: Key) -> None:
-        """Makes the key's first trigger final."""
-        self.finished = max(self.finished, key.seqs[0])
+    def finish(self, key: Key, seq: int) -> None:
+        """Makes a trigger final. Any that its key has before it have been discarded."""
+        while key.seqs[0] < seq:
+            self.drop_first(key)
+        self.finished = max(self.finished, seq)
         self._pass_first(key)
 
     def _pass_first(self, key: Key) -> None:
-        self._settled = max(self._settled, key.seqs.pop(0))
+        self._settled = max(self._settled, seq := key.seqs.pop(0))
         self._changed.add(key.name)
-        if key.failure:
+        if self.gathering:
+            self.gathering.passed(key.name)
+        if key.failure and seq >= key.failure.last:
             self._set_failure(key, None)
 
     def fail(self, key: Key, failure: Failure) -> None:

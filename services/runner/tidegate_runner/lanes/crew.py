@@ -161,11 +161,11 @@ class Crew:
             listener = StrandListener(number, strand, loan, self._around, self._callbacks)
             self._listeners[strand] = loan.worker.strands[number] = listener
             taken = strand.taken if strand.halted_at is None else strand.taken[:1]
-            assignments.append(_assignment(number, taken, self._states_of(run, taken)))
+            assignments.append(_assignment(number, strand, taken, self._states_of(run, taken)))
         loan.worker.send(Work(loan.job, assignments))
 
     def _states_of(self, run: Run, taken: list[Taken]) -> dict[str, bytes]:
-        states, unfolded = self._around.states, self._engine.recorder.unfolded
+        states, unfolded = self._around.states, self._engine.recorder.cargo.unfolded
         flow_id, by = run.terms.flow.id, run.state_by
         if not (unfolded or flow_id in states.flows):
             return {}
@@ -220,7 +220,7 @@ class Crew:
                 await loan.responder.settle(trigger, outcome, step)
         if append.saved:
             await self._around.states.catch_up(append.events[0].flow_id)
-            self._engine.recorder.folded(append)
+            self._engine.recorder.cargo.folded(append)
 
     async def abandon(self) -> None:
         """Returns once no cycle of the lane is in progress any more."""
@@ -234,13 +234,16 @@ class Crew:
             self._give_back(run)
 
 
-def _assignment(number: int, taken: list[Taken], states: dict[str, bytes]) -> Assignment:
+def _assignment(
+    number: int, strand: Strand, taken: list[Taken], states: dict[str, bytes]
+) -> Assignment:
     attempts, again = [1] * len(taken), []
     for place, (key, seq, _) in enumerate(taken):
         if key.failure and key.failure.seq == seq:
             attempts[place] += key.failure.attempts
             again.append(place)
-    return Assignment(number, [one.trigger for one in taken], attempts, again, states)
+    others = [one.trigger for one in strand.batch[1:]]
+    return Assignment(number, [one.trigger for one in taken], attempts, again, states, others)
 
 
 def _job(run: Run, state: LaneState, around: Surroundings) -> Job:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from tidegate.basics.batches import in_batches
 from tidegate.model import journal_events, subjects
 from tidegate.model.events import Journal, StepsJournalled
 from tidegate.model.subjects import Lane
 from tidegate.store import journals
-from tidegate.store.batches import in_batches
 from tidegate.store.log import Log
 from tidegate.store.troubles import persist
 from tidegate_runner.engine.recorder import SHARING_SECONDS

@@ -21,9 +21,8 @@ from tidegate.store.troubles import persist
 from tidegate_runner.engine import takeover
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
-from tidegate_runner.engine.orders import Append, Read
+from tidegate_runner.engine.orders import Append
 from tidegate_runner.engine.runs import Cause
-from tidegate_runner.engine.window import KNOWN_PER_KEY
 from tidegate_runner.lanes.quota import Quota
 from tidegate_runner.lanes.reader import Reader
 from tidegate_runner.lanes.surroundings import Surroundings
@@ -109,12 +108,8 @@ async def take_over(
     if runs:
         began = min(seqs[0] for seqs in ledger.runs.values())
         noted = await journals.in_progress(log, ledger.lane, began, ledger.next_test())
-    for queue, until in takeover.needed(engine, runs, noted).items():
-        engine.queues.wake(queue, now())
-        window, before = engine.queues.windows[queue], -1
-        while before < window.read < until:
-            before = window.read
-            await reader.carry_out(Read(queue, window.read_from, KNOWN_PER_KEY))
+    for read in takeover.reads(engine, runs, now(), noted):
+        await reader.carry_out(read)
     abandoned = []
     for events in runs:
         run_id, found = events[0].run_id, await reader.fetch(events[-1].running)

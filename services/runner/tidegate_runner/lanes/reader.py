@@ -12,7 +12,8 @@ from tidegate.store.log import spacing_of
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
-from tidegate_runner.engine.window import Waiting
+from tidegate_runner.engine.window import KNOWN_PER_KEY, Found, Waiting
+from tidegate_runner.lanes import filtering
 from tidegate_runner.lanes.surroundings import Surroundings
 
 
@@ -31,9 +32,11 @@ class Reader:
             await self._read(order)
 
     async def fetch(self, seqs: list[int]) -> dict[int, TriggerEvent | None]:
-        async with self._around.reading:
-            reads = (self._around.log.at(streams.TRIGGERS, seq) for seq in seqs)
-            entries = await asyncio.gather(*reads)
+        log, entries = self._around.log, []
+        for start in range(0, len(seqs), KNOWN_PER_KEY):
+            async with self._around.reading:
+                some = seqs[start : start + KNOWN_PER_KEY]
+                entries += await asyncio.gather(*(log.at(streams.TRIGGERS, seq) for seq in some))
         return {seq: e and e.expect(TriggerEvent) for seq, e in zip(seqs, entries, strict=True)}
 
     async def _read(self, read: Read) -> None:
@@ -57,8 +60,21 @@ class Reader:
         # No trigger is run under older definitions than its gateway knew.
         revision = max((trigger.revision for _, trigger in found), default=0)
         await around.catalog.at_least(revision)
+        matches = await self._matches(queue, found)
+        self._engine.queues.found(read, Found(found, matches), until, more, self._now())
+
+    async def _matches(self, queue: str, found: list[Waiting]) -> dict[int, bool | None]:
+        """Follows the catalog too, so that the answer holds for the definition in force."""
+        flow, matches = None, dict[int, bool | None]()
         self.follow_catalog()
-        self._engine.queues.found(read, found, until, more, self._now())
+        while flow != (terms := self._engine.terms).definition:
+            flow = terms.definition
+            if flow.gathering and flow.when and queue == terms.fed:
+                each = await filtering.matches(self._around.log, flow, [t for _, t in found])
+                matches = dict(zip((seq for seq, _ in found), each, strict=True))
+            else:
+                matches = {}
+        return matches
 
     def follow_catalog(self) -> None:
         engine, catalog = self._engine, self._around.catalog.current

@@ -20,7 +20,7 @@ _seconds = Histogram("tidegate_run_seconds", "Run time.", buckets=SECONDS, regis
 def note(events: Iterable[LaneEvent]) -> None:
     for run in (event for event in events if isinstance(event, RunFinished)):
         _runs.labels(run.flow, run.status).inc()
-        _cycles.labels(run.flow).inc(len(run.triggers))
+        _cycles.labels(run.flow).inc(sum(outcome.is_cycle for outcome in run.triggers))
         _seconds.observe((run.finished_at - run.started_at).total_seconds())
         if run.status is Status.ERROR:
             error = printable(run.error or run.reason or "")

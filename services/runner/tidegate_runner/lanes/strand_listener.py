@@ -91,7 +91,8 @@ class StrandListener:
 
     @property
     def _whose_journal(self) -> tuple[Lane, str, int]:
-        return self.loan.lane, self._strand.run.manner.queue, self._current.seq
+        key, seq, _ = self._current
+        return self.loan.lane, self._strand.run.manner.queue, key.journal_of(seq)
 
     def _settle_journal(self, *, failed: bool) -> bool:
         """Returns whether the cycle leaves a journal for its next attempt."""
@@ -193,13 +194,14 @@ class StrandListener:
         self.loan.worker.send(await self._answer_to(question))
 
     async def _answer_to(self, question: Question) -> Answer:
-        around, (_, seq, trigger), flow_id = self._around, self._current, self.loan.lane.flow_id
+        around, (key, seq, trigger), flow_id = self._around, self._current, self.loan.lane.flow_id
         if isinstance(question, ChildAsked):
-            return ChildAnswered(
-                self._number, await around.children.start(question.wanted, trigger.depth)
-            )
+            depth = max([trigger.depth, *(one.trigger.depth for one in self._strand.batch)])
+            return ChildAnswered(self._number, await around.children.start(question.wanted, depth))
         if isinstance(question, JournalWanted):
-            return Recalled(self._number, await around.journals.load(self.loan.lane, seq))
+            return Recalled(
+                self._number, await around.journals.load(self.loan.lane, key.journal_of(seq))
+            )
         if isinstance(question, StageWanted):
             part = EventsStaged(msgspec.json.decode(question.events, type=list[Emitted]))
             append = partial(around.log.append, subjects.staged(flow_id), part)

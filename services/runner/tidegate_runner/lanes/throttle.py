@@ -7,33 +7,19 @@ from tidegate.basics import units
 from tidegate.basics.times import CLOCK_SLACK
 from tidegate.model import subjects
 from tidegate.model.events import AppliedFlow, TriggerEvent
-from tidegate.project import selectors
-from tidegate.steps import filters
 from tidegate.store import shared_values
 from tidegate.store.log import Log
-from tidegate.store.objects import Gone, Objects
+from tidegate_runner.lanes import filtering
 
 # A lane that must wait longer than this for a permit does so outside a run, without a worker.
 _LONGEST_WAIT = 1.0
-# Parsing a larger body in the runner's own process could delay its heartbeat.
-_LARGEST_INSPECTED = 8 * units.MIB
 
 
 async def needs_permit(log: Log, flow: AppliedFlow, trigger: TriggerEvent) -> bool:
     """A trigger that `when` skips needs no permit."""
-    definition, body = flow.definition, trigger.body
-    if definition.throttle is None:
+    if flow.definition.throttle is None:
         return False
-    if not filters.applies(definition, trigger):
-        return True
-    if trigger.object and any(selectors.parse(text).source != "header" for text in definition.when):
-        if trigger.size > _LARGEST_INSPECTED:
-            return True
-        try:
-            body = await Objects(log).get(trigger.object)
-        except Gone:
-            return True
-    return not await asyncio.to_thread(filters.skips, definition, trigger, body)
+    return await filtering.matches(log, flow.definition, [trigger]) != [False]
 
 
 async def take_permit(log: Log, flow: AppliedFlow) -> float | None:

@@ -1,12 +1,14 @@
 """Runs a cycle for one trigger of a job, and describes for the runner how it ended."""
 
 import asyncio
+import hashlib
 import io
 import time
 import traceback
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +56,8 @@ class Outside(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    event: TriggerEvent
-    body: bytes
+    # These are the triggers with their bodies. Only a batch has more than one.
+    members: list[tuple[TriggerEvent, bytes]]
     number: int
     # Earlier attempts have added this to the journal that the trigger came with.
     kept: events.Journal
@@ -73,19 +75,24 @@ def body_of(event: TriggerEvent, outside: Outside) -> Calls[bytes | None]:
 
 
 def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[Ended]:
-    started_at, outline, (event, body, *_) = datetime.now(UTC), job.outline, attempt
-    flow, past = outline.flow, event.past
+    started_at, outline, members = datetime.now(UTC), job.outline, attempt.members
+    flow, first = outline.flow, members[0][0]
     ended = Ended(log.strand, started_at, started_at)
-    request = Request(event.headers, event.query, io.BytesIO(body))
-    try:
-        if filters.applies(flow, event) and not filters.matches(flow.when, request):
+    if flow.when:
+        try:
+            passing = [filters.passes(flow, *member) for member in members]
+        except StepFailed as failure:
+            return replace(ended, error=clean(str(failure))[:_MAX_ERROR], permanent=True)
+        if not (members := list(compress(members, passing))):
             return replace(ended, filtered=True)
-    except StepFailed as failure:
-        return replace(ended, error=clean(str(failure))[:_MAX_ERROR], permanent=True)
-    # A manual start's request only carries its variables, and is not for steps to forward.
-    bare = event.kind in ("manual", "flow")
+        ended.left_out = [place for place, passes in enumerate(passing) if not passes]
+    (event, body), triggers = members[-1], [_trigger(*member) for member in members]
+    request, past = Request(event.headers, event.query, io.BytesIO(body)), event.past
+    # A parked batch's journal is of no use to its replay, which may have other members.
+    is_afresh = flow.batch is not None and not (past and past.pause)
     context = Context(
-        trigger=Trigger(replace(event, headers=[]), b"") if bare else Trigger(event, body),
+        trigger=triggers[-1],
+        batch=triggers if flow.batch else None,
         flow=job.name,
         run_id=job.run_id,
         attempt=attempt.number,
@@ -94,8 +101,8 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
         last_runtime=job.last_runtime,
         write=log.write,
     )
-    span, began = cycle_span(job.run_id, event), 0.0
-    context.tracestate = traces.state(event.headers) if span else None
+    span, began = cycle_span(job.run_id, first), 0.0
+    context.tracestate = traces.state(first.headers) if span else None
 
     def step_begins(number: int) -> None:
         nonlocal began
@@ -125,13 +132,14 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     except Exception as failure:
         failed(failure)
     else:
-        resumed = yield from _resumed(event, outside)
-        entries = past.journal | attempt.kept if past else attempt.kept
+        resumed = _of_batch(members) if is_afresh else (yield from _resumed(event, outside))
+        entries = past.journal | attempt.kept if past and not is_afresh else attempt.kept
+        depth = max(member.depth for member, _ in members) if flow.batch else event.depth
         # With `context.log` the two would hold each other, and only the collector could free them.
         journal = Journal(entries, job.secrets, attempt.storage, partial(log.write, "INFO"))
         before_pause = partial(_keep_body, event, outside)
         own = (step_begins, step_ends, outside.respond, failed, rollback_failed, before_pause)
-        emits = Emits(job.topics, event.depth, job.largest_event, job.secrets.values())
+        emits = Emits(job.topics, depth, job.largest_event, job.secrets.values())
         state = State(attempt.state, job.secrets)
         cycle = Cycle(
             outline, context, scope, journal, emits, state, Host(outside.kinds, *own, job.zone)
@@ -143,7 +151,7 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
             staged = []
             for part in emits.earlier_parts():
                 staged.append((yield Call(partial(outside.stage, part))))
-            cause = (event.trigger_id, event.depth + 1, emits.latest, staged)
+            cause = (event.trigger_id, depth + 1, emits.latest, staged)
             ended.emission = msgspec.json.encode(
                 Emission(*cause, span.traceparent if span else None)
             )
@@ -155,9 +163,22 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
             if isinstance(result, Trigger):
                 result.close()
     log.flush()
-    context.trigger.close()
+    for trigger in triggers:
+        trigger.close()
     ended.finished_at, ended.warned = datetime.now(UTC), context.warned
     return ended
+
+
+def _trigger(event: TriggerEvent, body: bytes) -> Trigger:
+    # A manual start's request only carries its variables, and is not for steps to forward.
+    bare = event.kind in ("manual", "flow")
+    return Trigger(replace(event, headers=[]), b"") if bare else Trigger(event, body)
+
+
+def _of_batch(members: list[tuple[TriggerEvent, bytes]]) -> Resumed:
+    """Other members make another request, which must not get the same idempotency key."""
+    ids = ((event.past and event.past.trigger_id) or event.trigger_id for event, _ in members)
+    return Resumed(hashlib.sha256(" ".join(ids).encode()).hexdigest()[:32])
 
 
 def _resumed(event: TriggerEvent, outside: Outside) -> Calls[Resumed]:

@@ -123,16 +123,18 @@ class Strands:
                     yield Call(partial(self._until, is_decided))
                 if strand.halted or self._marks.spent or interruption.requested():
                     return
-            body = yield from job_cycle.body_of(trigger, outside)
-            if body is None:
-                now, error = datetime.now(UTC), "Failed to read file from storage"
-                strand.unsent.append(Ended(strand.id, now, now, error=error, permanent=True))
-                return
+            members = []
+            for member in (trigger, *work.others):
+                if (body := (yield from job_cycle.body_of(member, outside))) is None:
+                    now, error = datetime.now(UTC), "Failed to read file from storage"
+                    strand.unsent.append(Ended(strand.id, now, now, error=error, permanent=True))
+                    return
+                members.append((member, body))
             kept = (yield Call(partial(self._journal, strand))) if place in work.again else {}
             storage = StrandStorage(self._unstored, strand.id)
             key = state_key(job.state_by, trigger)
             state = None if job.state_by == "nothing" else work.states.get(key, b"")
-            attempt = job_cycle.Attempt(trigger, body, work.attempts[place], kept, storage, state)
+            attempt = job_cycle.Attempt(members, work.attempts[place], kept, storage, state)
             strand.log = self.output.begin_cycle(strand.id, job.flow_id)
             ended = yield from job_cycle.run(job, attempt, strand.log, outside)
             storage.is_open = False

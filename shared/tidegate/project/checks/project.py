@@ -5,7 +5,15 @@ from collections import Counter
 from tidegate.basics import times
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.project import variables
-from tidegate.project.checks import addresses, names, schedules, step_values, steps, values
+from tidegate.project.checks import (
+    addresses,
+    gathering,
+    names,
+    schedules,
+    step_values,
+    steps,
+    values,
+)
 from tidegate.project.checks.names import Faults
 from tidegate.project.definitions import Flow, Project
 
@@ -66,6 +74,7 @@ def _flow(path: str, flow: Flow, project: Project) -> Faults:
         yield from addresses.check_url_trigger(f"{path}.url_trigger", trigger, flow, project)
     yield from schedules.check_schedule(path, flow, project)
     yield from _run_conditions(path, flow, project)
+    yield from gathering.check_gathering(path, flow, project)
     for name in flow.secrets:
         yield from names.check_known(f"{path}.secrets", "project variable", name, project.variables)
     if not 0 < len(flow.steps) <= MAX_STEPS:

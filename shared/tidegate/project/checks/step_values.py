@@ -35,7 +35,9 @@ def check_references(path: str, names: set[str], earlier: Sequence[Step], flow: 
 
 
 def _check_reference(reference: references.Reference, earlier: Sequence[Step], flow: Flow) -> None:
-    name, path = reference
+    name, path, of_batch = reference
+    if of_batch and not (flow.batch and path[:1] == ("json",)):
+        raise ValueError("only a flow with `batch` has triggers.json; one alone is trigger.json")
     step = next((step for step in earlier if step.name == name), None) if name else None
     if name and step is None:
         known = [step.name for step in flow.steps if step.name]
@@ -58,7 +60,7 @@ def _check_reference(reference: references.Reference, earlier: Sequence[Step], f
 
 def known_names(names: set[str], flow: Flow, project: Project) -> set[str]:
     """Returns the variables, and those of `names` that `check_references` answers for."""
-    dotted = {name for name in names if name.startswith(("trigger.", "steps."))}
+    dotted = {name for name in names if name.startswith(("trigger.", "triggers.", "steps."))}
     return {*project.variables, *flow.variables, *variables.PROPS, *dotted}
 
 

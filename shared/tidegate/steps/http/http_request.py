@@ -75,7 +75,7 @@ def build(http: Http, idempotency_key: str, context: Context, scope: Scope) -> R
             filled = body_templates.body(http.body, content_type, scope)
             content_type, body = encoding.encode(filled, content_type)
         elif method not in ("GET", "HEAD"):
-            content_type, body = _forwarded(context.trigger, content_type)
+            content_type, body = _forwarded(context.forwarded, content_type)
     except ValueError as error:
         raise BadInput(str(error)) from None
     if content_type:

@@ -1,4 +1,4 @@
-"""Cuts a long list of appends into batches that the broker takes in good time."""
+"""Cuts a long list into parts. By default they make batches that the broker takes in good time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -11,11 +11,17 @@ T = TypeVar("T")
 MOST_MESSAGES, MOST_BYTES = 500, 4 * MIB
 
 
-def in_batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def in_batches(
+    items: Iterable[T],
+    size: Callable[[T], int],
+    most: int = MOST_MESSAGES,
+    most_bytes: int = MOST_BYTES,
+) -> Iterator[list[T]]:
+    """A part ends with the item that takes it to either limit."""
     batch, total = list[T](), 0
     for item in items:
         batch.append(item)
-        if (total := total + size(item)) >= MOST_BYTES or len(batch) == MOST_MESSAGES:
+        if (total := total + size(item)) >= most_bytes or len(batch) == most:
             yield batch
             batch, total = [], 0
     if batch:

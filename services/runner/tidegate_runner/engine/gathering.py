@@ -1,0 +1,220 @@
+"""Lets each key's triggers wait for further ones, for a flow's `debounce` or `batch`.
+
+A key has a pile with a few facts of each of its known triggers. The pile is ripe once it is full,
+or the queue has been read up to the time at which its wait ends. Nothing here is stored, since the
+triggers' own times give the same again.
+"""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from enum import Enum, auto
+from heapq import heappop, heappush
+from math import ceil
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tidegate.basics import units
+from tidegate.basics.statuses import Status
+from tidegate.model import keys, outcomes
+from tidegate.model.events import Outcome, TriggerEvent
+from tidegate.project.definitions import MAX_BATCH, Batch, Debounce, longest_wait
+from tidegate_runner.engine.moments import NEVER
+
+MAX_BATCH_BYTES = 32 * units.MIB
+# A lane knows at most this many triggers of one key, and a flow reads this far ahead in all.
+MOST_PER_KEY, MOST_AHEAD = 20_000, 50_000
+# A read may bring this many triggers more than were needed.
+SLACK = 500
+# Each end of a wait costs a read, so those within this time share one.
+_GRAIN = 0.02
+
+
+class Role(Enum):
+    GATHERED = auto()
+    # It does not match `when`, so it neither fills a batch nor stands in for older triggers.
+    FILTERED = auto()
+    ALONE = auto()
+
+
+class Arrival(NamedTuple):
+    # This is its outcome if it is skipped.
+    facts: Outcome
+    role: Role
+    at: float
+
+
+class Pile(list[Arrival]):
+    __slots__ = ("bytes", "chosen", "gathered", "looks_at", "ripe")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gathered = self.bytes = 0
+        self.ripe = False
+        # This tells its entry among the waiting ones from outdated entries.
+        self.looks_at = NEVER
+        # Older triggers have been skipped for this one, so no newer one may take its place.
+        self.chosen: Arrival | None = None
+
+
+class Gathering:
+    def __init__(self, rule: Debounce | Batch, lanes: int, is_kept: Callable[[int], bool]) -> None:
+        self._quiet = units.seconds(rule.quiet) if rule.quiet else NEVER
+        self._max_wait = longest_wait(rule)
+        self._is_kept = is_kept
+        self.size = rule.size if isinstance(rule, Batch) else 0
+        # With a second batch at hand, reading goes on while the first one runs.
+        self._plenty = min(2 * self.size, MOST_PER_KEY - SLACK) or MOST_PER_KEY - SLACK
+        self._most = keys.share(MOST_AHEAD, lanes, 0)
+        self._piles: dict[str, Pile] = {}
+        self._count = 0
+        self._plentiful: set[str] = set()
+        self._waiting: list[tuple[float, str]] = []
+        # Every trigger that had come by this time has been read.
+        self._horizon = 0.0
+
+    def doubt(self) -> None:
+        """Call it when triggers may have come or gone without a signal, and offer each key anew."""
+        self._waiting, self._horizon = [], 0
+        for pile in self._piles.values():
+            pile.ripe, pile.looks_at = False, NEVER
+            if pile.chosen and not self._is_kept(pile.chosen.facts.seq):
+                pile.chosen = None
+
+    # What is known
+
+    def knows(self, name: str) -> bool:
+        return name in self._piles
+
+    @property
+    def room_per_key(self) -> int:
+        return self._plenty + SLACK if self._count < self._most + MOST_PER_KEY else SLACK
+
+    def wants_more(self, slots: int, busy: Callable[[str], bool]) -> bool:
+        """Tells whether to read on. What busy keys have must not keep other keys unread."""
+        if len(self._plentiful) >= slots:
+            return False
+        if self._count < self._most:
+            return True
+        in_use = sum(len(pile) for name, pile in self._piles.items() if busy(name))
+        return self._count - in_use < self._most
+
+    def begin(self, name: str) -> None:
+        self.drop(name)
+        self._piles[name] = Pile()
+
+    def note(
+        self, name: str, seq: int, trigger: TriggerEvent, matches: bool | None, now: datetime
+    ) -> None:
+        """`matches` is None if only a cycle can tell whether the trigger matches `when`."""
+        if (pile := self._piles.get(name)) is None:
+            return
+        # A replay is older news than it seems, so it must not stand in for another trigger.
+        apart = matches is None or trigger.woken_at or (trigger.replay_of and not self.size)
+        role = Role.ALONE if apart else Role.GATHERED if matches else Role.FILTERED
+        facts = outcomes.of(seq, trigger, Status.SKIPPED, now, now)
+        # A time in the future is from a wrong clock.
+        pile.append(Arrival(facts, role, min(trigger.received_at, now).timestamp()))
+        self._weigh(name, pile, pile[-1], 1)
+
+    def passed(self, name: str) -> None:
+        """Takes the key's first trigger off its pile."""
+        if pile := self._piles.get(name):
+            self._weigh(name, pile, first := pile.pop(0), -1)
+            pile.ripe, pile.chosen = False, None if first is pile.chosen else pile.chosen
+
+    def _weigh(self, name: str, pile: Pile, arrival: Arrival, sign: int) -> None:
+        self._count += sign
+        pile.bytes += sign * arrival.facts.size
+        pile.gathered += sign * (arrival.role is Role.GATHERED)
+        (self._plentiful.add if len(pile) >= self._plenty else self._plentiful.discard)(name)
+
+    def drop(self, name: str) -> None:
+        self._count -= len(self._piles.pop(name, ()))
+        self._plentiful.discard(name)
+
+    # Waiting
+
+    def is_unripe(self, name: str) -> bool:
+        return name in self._piles and not self._piles[name].ripe
+
+    def ripens(self, name: str, *, has_more: bool) -> bool:
+        """If the key must wait yet, `ripened` names it again when its time may have come."""
+        pile = self._piles[name]
+        due = 0 if has_more or self._is_full(pile) else self._due(pile)
+        pile.ripe |= due <= self._horizon
+        if pile.ripe:
+            pile.looks_at = NEVER
+        elif due < pile.looks_at:
+            pile.looks_at = due
+            heappush(self._waiting, (due, name))
+        return pile.ripe
+
+    def _is_full(self, pile: Pile) -> bool:
+        if not self.size:
+            return len(pile) >= self._plenty or pile.chosen is not None
+        return pile.gathered >= self.size or len(pile) >= MAX_BATCH or pile.bytes >= MAX_BATCH_BYTES
+
+    def _due(self, pile: Pile) -> float:
+        if pile[0].role is not Role.GATHERED:
+            return 0
+        due = min(pile[0].at + self._max_wait, self._newest(pile).at + self._quiet)
+        return ceil(due / _GRAIN) * _GRAIN
+
+    def _newest(self, pile: Pile) -> Arrival:
+        gathered = (one for one in reversed(pile) if one.role is Role.GATHERED)
+        return next((one for one in gathered if self._is_kept(one.facts.seq)), pile[0])
+
+    @property
+    def due(self) -> float | None:
+        """Gives the wall-clock time at which the next wait may end."""
+        while self._waiting:
+            due, name = self._waiting[0]
+            if name in self._piles and self._piles[name].looks_at == due:
+                return due
+            heappop(self._waiting)
+        return None
+
+    def ripened(self, horizon: float) -> Iterator[str]:
+        """Names the keys to offer again, now that the queue has been read up to that time."""
+        self._horizon = horizon
+        while (due := self.due) is not None and due <= horizon:
+            name = heappop(self._waiting)[1]
+            self._piles[name].looks_at = NEVER
+            yield name
+
+    # Choosing
+
+    def skips(self, name: str, now: datetime) -> list[Outcome]:
+        """Returns the outcomes of a ripe key's first triggers, as far as they will not run."""
+        pile, skipped = self._piles[name], []
+        if not (self.size or pile.chosen) and pile[0].role is Role.GATHERED:
+            pile.chosen = self._newest(pile)
+        superseded = pile.chosen and f"superseded by trigger {pile.chosen.facts.id}"
+        for arrival in pile:
+            reason = outcomes.FILTERED if arrival.role is Role.FILTERED else superseded
+            if not reason or arrival.role is Role.ALONE or arrival is pile.chosen:
+                break
+            if self._is_kept(arrival.facts.seq):
+                ended = replace(arrival.facts, started_at=now, finished_at=now, reason=reason)
+                skipped.append(ended)
+        return skipped
+
+    def members(self, name: str) -> list[int]:
+        """Returns the sequences of the triggers that the key's next cycle would get."""
+        pile = self._piles[name]
+        if pile[0].role is Role.ALONE:
+            return [pile[0].facts.seq]
+        if not self.size:
+            return [(pile.chosen or self._newest(pile)).facts.seq]
+        seqs, room, size = list[int](), self.size, 0
+        for place, (facts, role, _) in enumerate(pile):
+            size += facts.size
+            if place and (
+                not room or place == MAX_BATCH or size > MAX_BATCH_BYTES or role is Role.ALONE
+            ):
+                break
+            if self._is_kept(facts.seq):
+                seqs.append(facts.seq)
+                room -= role is Role.GATHERED
+        return seqs

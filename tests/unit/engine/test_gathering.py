@@ -1,0 +1,181 @@
+"""`debounce` and `batch`, with a given clock."""
+
+from datetime import timedelta
+
+from tests.unit.engine.world import ALWAYS, MANUAL, World
+from tidegate.basics.units import MIB
+from tidegate.model import events
+from tidegate.project.definitions import Batch, Debounce, Retry, Schedule
+
+
+def large(**flow):
+    world = World(**flow)
+    world.checks_ledger = world.checks_order = False
+    return world
+
+
+def test_only_the_newest_runs_once_its_key_is_quiet():
+    world = World(debounce=Debounce("30s"), concurrency=5)
+    first, other = world.send("a"), world.send("b")
+    world.run(20)
+    second, newest = world.send("a"), world.send("a")
+    world.run(29)
+    assert (world.started(), list(world.final)) == ([other], [other])
+    world.run(2)
+    assert world.started() == [other, newest]
+    assert {world.final[seq].reason for seq in (first, second)} == {
+        f"superseded by trigger t{newest}"
+    }
+
+
+def test_a_key_that_is_never_quiet_runs_after_ten_times_that():
+    world = World(keyed=False, debounce=Debounce("3s"))
+    for _ in range(35):
+        world.send()
+        world.run(2)
+    assert [round(at) for _, at, _ in world.starts] == [30, 62]
+
+
+def test_waits_go_on_where_they_were_after_a_restart():
+    world = World(debounce=Debounce("30s"))
+    world.send("a")
+    newest = world.send("a")
+    world.run(20)
+    world.start_runner()
+    world.run(11)
+    assert [(seq, round(at)) for seq, at, _ in world.starts] == [(newest, 30)]
+
+
+def test_a_backlog_is_debounced_as_a_whole():
+    world = large(debounce=Debounce("1s"))
+    world.deactivate()
+    sent = []
+    for number in range(3000):
+        sent.append(world.send(number % 3))
+        world.clock += 1
+    world.activate()
+    world.run(5)
+    assert (world.started(), len(world.final)) == (sent[-3:], 3000)
+
+
+def test_no_trigger_gives_way_to_one_that_is_filtered_discarded_or_replayed():
+    world = World(debounce=Debounce("1s"))
+    meant, unwanted = world.send("a"), world.send("a", wanted=False)
+    world.discard(world.send("a"))
+    replay = world.send("a", replay_of="t0")
+    world.run(5)
+    assert world.started() == [meant, replay]
+    assert world.final[unwanted].reason == "it does not match `when`"
+
+
+def test_a_time_from_a_wrong_clock_does_not_hold_a_key():
+    world = World(debounce=Debounce("1s"))
+    world.clock += timedelta(days=9).total_seconds()
+    seq, world.clock = world.send("a"), 0
+    world.run(2)
+    assert world.started() == [seq]
+
+
+def test_a_batch_goes_when_it_is_full_and_the_rest_after_max_wait():
+    world = World(batch=Batch(3, "10s"))
+    sent, other = [world.send("a") for _ in range(7)], world.send("b")
+    world.run(9)
+    assert world.cycles == [sent[:3], sent[3:6]]
+    world.run(2)
+    assert world.cycles[2:] == [sent[6:], [other]]
+
+
+def test_a_batch_goes_early_once_its_key_is_quiet():
+    world = World(batch=Batch(100, "1h", "2s"))
+    sent = []
+    for _ in range(5):
+        sent.append(world.send("a"))
+        world.run(1.5)
+    assert not world.cycles
+    world.run(1)
+    assert world.cycles == [sent]
+
+
+def test_a_batch_has_at_most_32_mib_and_counts_only_what_matches():
+    world = World(batch=Batch(2))
+    big = [world.send("a", size=20 * MIB) for _ in range(2)]
+    mixed = [world.send("b", wanted=wanted) for wanted in (True, False, False, True, True)]
+    world.run(5)
+    assert sorted(world.cycles) == [big[:1], big[1:], mixed[:4], mixed[4:]]
+    assert [world.final[seq].status for seq in mixed[:4]] == [
+        "SUCCESS",
+        *["SKIPPED"] * 2,
+        "SUCCESS",
+    ]
+
+
+def test_a_retry_has_the_same_members_less_the_discarded():
+    world = World(batch=Batch(10, "1s"), retry=Retry(attempts=9, delay="5s"))
+    sent = [world.send("a", fails=fails) for fails in (0, ALWAYS, 1, 0)]
+    world.run(2)
+    later = world.send("a")
+    for seq in sent[:2]:
+        world.discard(seq)
+    world.start_runner()
+    world.run(2)
+    assert world.cycles == [sent]
+    world.run(60)
+    assert world.cycles == [sent, sent[2:], [later]]
+    assert [world.final[seq].attempt for seq in (*sent[2:], later)] == [2, 2, 1]
+
+
+def test_a_batch_has_the_same_members_after_a_crash():
+    world = World(batch=Batch(10, "1s"))
+    sent = [world.send("a", seconds=5) for _ in range(3)]
+    world.run(1.2)
+    later = world.send("a")
+    world.start_runner()
+    world.run(60)
+    assert world.cycles == [sent, sent, [later]]
+
+
+def test_the_largest_batch_fits_the_log_when_it_succeeds_and_when_it_is_parked():
+    world = large(batch=Batch(10_000), on_error="park", on_failure="alarm")
+    sent = [world.send("a", fails=number == 0) for number in range(20_000)]
+    world.run(60)
+    assert world.cycles == [sent[:10_000], sent[10_000:]]
+    assert (len(world.final), len(world.parked), len(world.alarms)) == (20_000, 10_000, 1)
+    finished = world.stored(events.RunFinished)
+    assert [(len(run.triggers), run.omitted) for run in finished] == [(1, 9999)] * 2
+    assert world.reads == 20_000
+
+
+def test_a_key_with_a_long_backlog_holds_up_no_other_key():
+    world = large(batch=Batch(10, "1s"), concurrency=2)
+    for _ in range(3000):
+        world.send("hangs", seconds=1000)
+    other = world.send("b")
+    world.run(3)
+    assert other in world.final
+
+
+def test_other_triggers_of_the_flow_do_not_wait():
+    world = World(batch=Batch(10, "1h"))
+    world.send("a")
+    manual = world.send(queue=MANUAL)
+    world.run(1)
+    assert world.cycles == [[manual]]
+
+
+def test_a_tick_takes_one_batch_for_each_of_its_cycles():
+    world = World(keyed=False, batch=Batch(4), schedule=Schedule(every="1m"), max_cycles=2)
+    sent = [world.send() for _ in range(10)]
+    world.run(30)
+    world.tick()
+    world.run(30)
+    assert world.cycles == [sent[:4], sent[4:8]]
+
+
+def test_what_waits_is_gathered_once_the_flow_gets_a_batch():
+    world = World(keyed=False)
+    first, *rest = [world.send(fails=number == 0) for number in range(50)]
+    world.run(1)
+    world.define(batch=Batch(100))
+    world.activate()
+    world.run(5)
+    assert world.cycles == [[first], [first], rest]
