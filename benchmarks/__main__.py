@@ -20,6 +20,7 @@ from benchmarks import (
     schedules,
     senders,
     throughput,
+    topics,
     versions,
 )
 
@@ -33,6 +34,11 @@ BENCHMARKS = {
     "steady-empty": concurrency.steady_empty,
     "held-key": concurrency.held_key,
     "paused": pauses.paused,
+    "emit-and-state": topics.emit_and_state,
+    "many-events": topics.many_events,
+    "subscriber": topics.subscriber,
+    "many-states": topics.many_states,
+    "batches": topics.batches,
     "sustained": endurance.sustained,
     "overload": endurance.overload,
     "stored": scale.stored,

@@ -78,13 +78,21 @@ def project(toml, env=None):
         stack.stop()
 
 
-def succeeded(data):
-    """Of all flows, from the tables that the API reads: listing thousands would be a load."""
+def _projected(data, query, *values):
+    """Asks the tables that the API reads: listing thousands would be a load."""
     path = schema.database(data / "projection")
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
-        return int(
-            db.execute("SELECT total(count) FROM counts WHERE status = 'SUCCESS'").fetchone()[0]
-        )
+        return int(db.execute(query, values).fetchone()[0])
+
+
+def succeeded(data):
+    """Of all flows."""
+    return _projected(data, "SELECT total(count) FROM counts WHERE status = 'SUCCESS'")
+
+
+def received(data, source):
+    newest = "SELECT queue FROM triggers WHERE webhook = ? ORDER BY seq DESC LIMIT 1"
+    return _projected(data, f"SELECT total(total) FROM queues WHERE id = ({newest})", source)
 
 
 def many_flows(count):

@@ -29,6 +29,24 @@ async def wait_unless_held(ctx):
     await asyncio.sleep(WAIT)
 
 
+def count(ctx):
+    ctx.state["n"] = ctx.state.get("n", 0) + 1
+
+
+def count_and_emit(ctx):
+    count(ctx)
+    ctx.emit("counted", {"key": ctx.trigger.json()["key"], "n": ctx.state["n"]})
+
+
+def emit_many(ctx):
+    for number in range(ctx.trigger.json()["count"]):
+        ctx.emit("counted", {"key": number, "note": "x" * 1000})
+
+
+def emit_time(ctx):
+    ctx.emit("counted", {"at": time.time()})
+
+
 def reply(ctx):
     ctx.respond(body={"started": time.time()})
 

@@ -80,3 +80,9 @@ def tell(ctx):
     for number in range(script.get("times", 1)):
         body = {"n": number, "padding": "x" * script.get("padding", 0)}
         ctx.emit(script.get("topic", "told"), body, script.get("ids") and script["ids"][number])
+
+
+def members(ctx):
+    note(ctx, "members", ids=[trigger.id for trigger in ctx.triggers])
+    ctx.log(f"{len(ctx.triggers)} at once")
+    return len(ctx.triggers)

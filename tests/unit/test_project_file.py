@@ -10,6 +10,7 @@ from tidegate.project.definitions import Project
 from tidegate_cli import step_code
 
 FLOW = '[flows.a]\nsteps = [{ python = "shop:go" }]\n'
+FED = "[webhooks.w]\n" + FLOW + 'webhook = "w"\n'
 SECRET = '[variables]\nkey = { type = "secret", env = "KEY" }\n'
 TWILIO = '[webhooks.a]\nverify = { scheme = "twilio", secret = "${key}", url = "%s" }'
 
@@ -40,6 +41,14 @@ def step(text):
         (FLOW + 'when = { "header:X-Api-Key" = "a" }', "never stored"),
         (FLOW + 'when = { "json:a" = { b = 1 } }', "takes text"),
         (FLOW + 'throttle = "10"', "is not a rate"),
+        (FLOW + "batch.size = 5", "flows.a.batch: needs a `webhook` or a `topic`"),
+        (FED + "batch.size = 10001", "flows.a.batch.size"),
+        (FED + 'batch.size = 5\ndebounce.quiet = "1s"', "cannot go with `batch`"),
+        (FED + 'debounce = { quiet = "1m", max_wait = "30s" }', "longer than `max_wait`"),
+        (FED.replace("]\n", ']\nreply = "flow"\n', 1) + "batch.size = 5", "whose senders wait"),
+        (step('{ sleep = "1s" }') + "batch.size = 5", "a batch cannot pause"),
+        (step('{ emit.topic = "t" }') + "batch.size = 5", "only the newest trigger"),
+        (step('{ command = ["cat", "${triggers.json}"] }'), "only a flow with `batch`"),
         (FLOW + 'retry = { four = "1h" }', 'did you mean "for"?'),
         (FLOW + 'on_failure = "a"', "in a loop"),
         (FLOW + 'schedule.every = "1h"\nvariables.x.required = true', "no tick can give"),

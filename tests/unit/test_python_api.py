@@ -115,3 +115,11 @@ def test_the_project_schema_refuses(wrong):
 def test_a_malformed_address_is_named():
     with pytest.raises(ApiError, match="localhost:80a is not a gateway's address"):
         Client("http://localhost:80a", "token")
+
+
+def test_a_step_is_tested_with_a_batch():
+    def skus(ctx):
+        return [trigger.json() for trigger in ctx.triggers], ctx.trigger.json()
+
+    assert testing.run(skus, batch=[1, 2, 3]).results == [([1, 2, 3], 3)]
+    assert testing.run(skus, json=1).results == [([1], 1)]

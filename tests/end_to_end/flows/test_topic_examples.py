@@ -1,4 +1,4 @@
-"""The examples that emit events."""
+"""The examples that emit events, or gather them."""
 
 import json
 import os
@@ -56,3 +56,24 @@ def test_an_array_is_split_into_a_trigger_for_each_new_event(project):
         stack.send("sendgrid", array, params={"t": "a-long-enough-token"})
     until(lambda: stack.get("flows/note_bounce/state", key="ada@example.com") == {"bounces": 2})
     assert events_of(stack, "mail_event") == events
+
+
+def test_stock_updates_go_in_batches_and_each_warehouse_is_reindexed_once(project):
+    stack = project(env={"WAREHOUSE_TOKEN": "a-long-enough-token", "NO_PROXY": "*"})
+    toml = (EXAMPLES / "stock_updates" / "tidegate.toml").read_text()
+    changes = [{"warehouse": "north" if n % 10 else "south", "sku": n} for n in range(250)]
+    with receiver() as shop:
+        stack.write(toml.replace("http://127.0.0.1:9090", shop.url).replace('"30s"', '"1s"'))
+        stack.up()
+        for name in ("update_shop", "reindex"):
+            stack.post(f"flows/{name}/deactivate")
+        ids = [stack.send("stock", one, params={"t": "a-long-enough-token"}) for one in changes]
+        for name in ("update_shop", "reindex"):
+            stack.post(f"flows/{name}/activate")
+        assert [stack.settled(ids[last])["status"] for last in (240, 249)] == ["SUCCESS"] * 2
+    batches = [json.loads(r.body)["changes"] for r in shop.requests if r.path == "/stock"]
+    assert sorted(map(len, batches)) == [25, 25, 200]
+    north = [one for batch in batches for one in batch if one["warehouse"] == "north"]
+    assert north == [one for one in changes if one["warehouse"] == "north"]
+    others = sorted(r.path for r in shop.requests if r.path != "/stock")
+    assert others == ["/reindex/north", "/reindex/south"]
