@@ -1,5 +1,6 @@
 """What a project's own tools use: the client and `export`."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tests.harness.projects import PROJECT
 from tests.harness.stack import ADMIN_TOKEN
 from tests.harness.waiting import free_port
-from tidegate.client import ApiError, Client
+from tidegate.client import ApiError, AsyncClient, Client
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,24 @@ def test_the_clients_errors_carry_the_status(stack):
             for results in (client.flows(), client.events()):
                 with pytest.raises(ApiError) as error:
                     next(results)
+                assert error.value.status == status
+
+
+async def test_the_async_client_starts_lists_and_raises_as_the_other_does(stack):
+    async with AsyncClient(stack.url, ADMIN_TOKEN) as client:
+        started = await asyncio.gather(*(client.start("good") for _ in range(3)))
+        assert [(await client.trigger(one, wait=30)).status for one in started] == ["SUCCESS"] * 3
+        listed = [found.id async for found in client.triggers(flow="good", limit="2")]
+        assert set(listed[:3]) == set(started)
+        async for _, event in client.events(types=["TriggerReceived"], after="0"):
+            if event["data"]["triggerId"] in started:
+                break
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    for url, token, status in ((stack.url, "wrong", 401), (nowhere, ADMIN_TOKEN, 0)):
+        async with AsyncClient(url, token) as client:
+            for call in (client.usage(), anext(client.flows()), anext(client.events())):
+                with pytest.raises(ApiError) as error:
+                    await call
                 assert error.value.status == status
 
 
