@@ -46,6 +46,13 @@ groups:
         annotations:
           summary: "A trigger of {{ $labels.flow }} has waited {{ $value | humanizeDuration }}."
 
+      - alert: TidegateEventsNotRelayed
+        expr: max by (flow) (tidegate_outbox_oldest_seconds) > 300
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "What {{ $labels.flow }} emits does not reach its topics. `tidegate doctor` says why."
+
       - alert: TidegateKeysHeld
         expr: max by (flow) (tidegate_held_keys) > 0
         for: 5m

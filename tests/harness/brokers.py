@@ -10,6 +10,7 @@ import subprocess
 
 import nats
 
+from tests.harness import ROOT
 from tests.harness.links import Link
 from tests.harness.waiting import free_port, listening, until
 from tidegate_cli.up import nats_binary
@@ -62,6 +63,18 @@ class LocalBroker:
         self._process.send_signal(signal.SIGCONT)
 
     close = kill
+
+
+class BrokerWithReader(LocalBroker):
+    def start(self):
+        users = (ROOT / "deploy/nats-reader.conf").read_text()
+        passwords = 'NATS_PASSWORD: "broker-password"\nBILLING_PASSWORD: "reader-password"\n'
+        self.config.write_text(
+            self.config.read_text().partition("authorization")[0] + passwords + users
+        )
+        self.url = f"nats://tidegate:broker-password@127.0.0.1:{self.port}"
+        self.reader_url = f"nats://billing:reader-password@127.0.0.1:{self.port}"
+        super().start()
 
 
 class Cluster:

@@ -48,6 +48,7 @@ def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
     ]
     warnings += map(str, step_code.warnings(project, folder))
     counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
+    counts["topics"] = len(project.topics)
     if json:
         return show.as_json({"ok": True, **counts, "warnings": warnings})
     for warning in warnings:

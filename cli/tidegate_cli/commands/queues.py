@@ -19,6 +19,7 @@ Call = Callable[..., Handled]
 Filters = dict[str, str | None]
 Ids = Annotated[list[str] | None, typer.Argument(help="Triggers' ids; or use a filter.")]
 Webhook = Annotated[str | None, typer.Option(help="Only this webhook's.")]
+Topic = Annotated[str | None, typer.Option(help="Only this topic's.")]
 Since = Annotated[str | None, typer.Option(metavar="TIME", help="Received from then.")]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Received before then.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
@@ -29,6 +30,7 @@ def replay(
     ids: Ids = None,
     flow: options.FlowFilter = None,
     webhook: Webhook = None,
+    topic: Topic = None,
     status: options.StatusFilter = None,
     since: Since = None,
     until: Until = None,
@@ -40,7 +42,8 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run finished or parked triggers again, as new triggers."""
-    filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
+    filters = {"flow": flow, "webhook": webhook, "topic": topic}
+    filters |= {"status": status, "since": since, "until": until}
     call, found = _dry_run(partial(connect.client().replay, from_start=from_start), ids, filters)
     if found.count and not yes and (found.question or not ids):
         _confirm(f"Replay {found.count} triggers{' from the start' * from_start}?", found, filters)
@@ -53,6 +56,7 @@ def discard(
     ids: Ids = None,
     flow: options.FlowFilter = None,
     webhook: Webhook = None,
+    topic: Topic = None,
     status: options.StatusFilter = None,
     since: Since = None,
     until: Until = None,
@@ -63,7 +67,8 @@ def discard(
     json: options.Json = False,
 ) -> None:
     """Drop waiting, delayed, paused or parked triggers."""
-    filters = {"flow": flow, "webhook": webhook, "status": status, "since": since, "until": until}
+    filters = {"flow": flow, "webhook": webhook, "topic": topic}
+    filters |= {"status": status, "since": since, "until": until}
     call, found = _dry_run(connect.client().discard, ids, filters)
     if found.question and not all_flows:
         choices = ", ".join(f"--flow {name}" for name in found.flows)
@@ -75,7 +80,13 @@ def discard(
 
 def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, Handled]:
     """Returns the call and what it would affect. It keeps the filter, as triggers may change."""
-    call = partial(act, **filters, once=not ids)
+    selection = dict(filters)
+    if topic := selection.pop("topic"):
+        if selection["webhook"]:
+            raise typer.BadParameter("give either --webhook or --topic")
+        # The API has one filter for both, since their names are unique.
+        selection["webhook"] = topic
+    call = partial(act, **selection, once=not ids)
     return call, call(ids=ids or None, dry_run=True)
 
 

@@ -29,8 +29,8 @@ _COLOURS |= {"ERROR": "red", "ERROR_SKIP": "red", "inactive": "red", "CANCELLED"
 _COLOURS |= {"failed": "red", "cancelled": "yellow", "paused": "cyan"}
 _NOTE_WIDTH = 100
 _ATTEMPTS_SHOWN = 10
-# Steps that went these ways did no work, so they have no time worth showing.
 _EMITTED_SHOWN = 10
+# Steps that went these ways did no work, so they have no time worth showing.
 _IDLE = {"journal": "from the journal", "passed over": "passed over", "paused": "paused"}
 _encoder = msgspec.json.Encoder(decimal_format="number")
 
@@ -89,10 +89,9 @@ def flows(items: list[FlowStatus]) -> None:
         state = "active" if flow.active else "inactive"
         counts = [flow.waiting, *(flow.counts[status] for status in counted)]
         rare = [flow.paused or None, flow.held or None, flow.retrying or None]
-        rows.append(
-            (flow.name, state, flow.webhook or flow.topic, flow.next_run, *counts, *rare, flow.url)
-        )
-    headings = ("FLOW", "STATE", "WEBHOOK", "NEXT RUN", "WAITING", *counted)
+        starts = (flow.webhook, flow.topic, flow.next_run)
+        rows.append((flow.name, state, *starts, *counts, *rare, flow.url))
+    headings = ("FLOW", "STATE", "WEBHOOK", "TOPIC", "NEXT RUN", "WAITING", *counted)
     table((*headings, "PAUSED", "HELD KEYS", "RETRYING KEYS", "URL"), rows, "No flows.")
     for flow in items:
         if flow.reason:
@@ -194,9 +193,10 @@ def state(item: TriggerDetail) -> None:
             say(f"Result{f' of {run.flow}' * several}: {_json(run.result)}")
     if not item.runs and item.waiting_for:
         say(f"It waits for {item.waiting_for}")
+    elif not item.runs and item.status is Status.SUCCESS and item.topic:
+        say(f'It is stored for the subscribers of "{item.topic}", and the flows that wait for it')
     elif not item.runs and item.status is Status.SUCCESS:
-        takers = "subscribers, and " * bool(item.topic)
-        say(f'It is stored for {takers}the flows that wait for a delivery to "{item.webhook}"')
+        say(f'It is stored for the flows that wait for a delivery to "{item.webhook}"')
     if item.caused_by:
         say(f'Trigger {item.caused_by} emitted it to "{item.topic}"')
     for event in item.emitted[:_EMITTED_SHOWN]:

@@ -119,7 +119,7 @@ def activate(flow: options.FlowName, json: options.Json = False) -> None:
 
 @commands.command()
 def deactivate(flow: options.FlowName, json: options.Json = False) -> None:
-    """Stop a flow after its current cycle. Its webhook keeps accepting."""
+    """Stop a flow after its current cycle. Its webhook or topic keeps accepting."""
     result = connect.client().deactivate(flow)
     return show.as_json(result) if json else show.flows([result])
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_FIELDS_SHOWN = ("flow", "webhook", "status", "triggerId", "runId", "reason")
+_FIELDS_SHOWN = ("flow", "webhook", "topic", "status", "triggerId", "runId", "reason")
 
 
 @commands.command()
@@ -64,6 +64,8 @@ def _lines(event: dict[str, Any]) -> Iterator[str]:
     elif event["type"] == "OutputLogged":
         yield from (f"{time}   {data['flow']} | {line['message']}" for line in data["lines"])
     else:
+        if data.get("kind") == "topic" and "webhook" in data:
+            data["topic"] = data.pop("webhook")
         facts = " ".join(f"{key}={data[key]}" for key in _FIELDS_SHOWN if key in data)
         yield f"{time} {event['type']} {facts}".rstrip()
 

@@ -21,6 +21,7 @@ from tests.harness.brokers import new_broker
 from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 from tests.harness.waiting import free_port, until
+from tidegate.client import Client
 from tidegate.store import streams
 
 SERVICES = ("gateway", "scheduler", "runner", "queue")
@@ -35,6 +36,11 @@ readers.one = {{ token = "{READS_ONE}", flows = ["good"] }}
 webhooks.locked = {{ path = "locked", token = "{HOOK_TOKEN}" }}
 flows.locked = {{ webhook = "locked", steps = [{{ python = "scripted:step" }}], secrets = ["key"] }}
 {flow("good")}{flow("bad")}{flow("parks", 'on_error = "park"')}{url_flow("called")}
+{flow("emits", steps='[{ emit.topic = "told" }]')}
+[topics.told]
+[flows.hears]
+topic = "told"
+steps = [{{ python = "scripted:step" }}]
 """
 
 
@@ -188,6 +194,17 @@ def test_a_trace_leads_from_the_sender_through_each_step(stack):
     assert stack.target.requests[-1].headers["traceparent"] == f"00-{TRACE}-{http.span_id.hex()}-01"
     assert stack.target.requests[-1].headers["tracestate"] == "shop=7"
     assert can_export(stack.services["runner"].pid)
+
+
+def test_a_trace_continues_through_a_topic(stack):
+    sent = stack.send("emits", {}, headers=TRACED)
+    (event,) = until(lambda: stack.get(f"triggers/{sent}")["emitted"])
+    emitter, heard = all_spans(stack, sent, 3)["cycle emits"], all_spans(stack, event["id"], 2)
+    assert {span.trace_id.hex() for span in heard.values()} == {TRACE}
+    assert heard["cycle hears"].parent_span_id == emitter.span_id
+    with Client(stack.url, ADMIN_TOKEN) as client:
+        _, seen = next(client.events(topics=["told"], after="0"))
+    assert seen["traceparent"] == f"00-{TRACE}-{emitter.span_id.hex()}-01"
 
 
 def test_an_unsampled_trace_is_dropped_and_a_malformed_one_starts_afresh(stack):

@@ -1,9 +1,8 @@
-"""Other services on the broker: the events' form, a read-only user, and the billing example."""
+"""Other services on the broker: the events' form, and a read-only user."""
 
 import asyncio
 import contextlib
 import json
-import sqlite3
 import subprocess
 import sys
 import time
@@ -14,8 +13,7 @@ import pytest
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
-from tests.harness import ROOT
-from tests.harness.brokers import LocalBroker, stored_events
+from tests.harness.brokers import BrokerWithReader, stored_events
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow, with_shop_steps
 from tests.harness.waiting import until
 from tidegate.basics.ids import new_id
@@ -64,18 +62,6 @@ async def main():
 asyncio.run(main())
 assert not [name for name in sys.modules if name.startswith("tidegate")]
 """
-
-
-class BrokerWithReader(LocalBroker):
-    def start(self):
-        users = (ROOT / "deploy/nats-reader.conf").read_text()
-        passwords = 'NATS_PASSWORD: "broker-password"\nBILLING_PASSWORD: "reader-password"\n'
-        self.config.write_text(
-            self.config.read_text().partition("authorization")[0] + passwords + users
-        )
-        self.url = f"nats://tidegate:broker-password@127.0.0.1:{self.port}"
-        self.reader_url = f"nats://billing:reader-password@127.0.0.1:{self.port}"
-        super().start()
 
 
 @pytest.fixture(scope="module")
@@ -239,36 +225,6 @@ async def new_consumer(broker):
         await js.add_consumer(
             "TIDEGATE_RUNS", durable_name="billing", filter_subject="tidegate.runs.>", ack_wait=5
         )
-
-
-async def caught_up(broker):
-    async with await nats.connect(broker.url) as client:
-        info = await client.jetstream().consumer_info("TIDEGATE_RUNS", "billing")
-        return info.num_pending == info.num_ack_pending == 0
-
-
-def test_billing_misses_nothing_while_down_and_counts_nothing_twice(stack, broker):
-    stack.env["BILLING_NATS"] = broker.reader_url
-
-    def bill():
-        process = stack.start(command=[sys.executable, ROOT / "examples/billing/billing.py"])
-        until(lambda: not stack.get("runs", status="RUNNING")["items"])
-        until(lambda: asyncio.run(caught_up(broker)), 40)
-        process.kill()
-        process.wait()
-        with contextlib.closing(sqlite3.connect(stack.folder / "ledger.sqlite")) as ledger:
-            billed = ledger.execute("SELECT id, cycles FROM runs ORDER BY id").fetchall()
-        assert billed == sorted((run["id"], run["cycles"]) for run in stack.get("runs")["items"])
-        return billed
-
-    asyncio.run(new_consumer(broker))
-    before = bill()
-    stack.settled(stack.send("good"))
-    after = bill()
-    assert len(after) == len(before) + 1
-    # With a new consumer, every event is delivered again.
-    asyncio.run(new_consumer(broker))
-    assert bill() == after
 
 
 def test_the_events_of_schedules_and_retention_fit_too(stack):

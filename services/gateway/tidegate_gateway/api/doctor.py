@@ -19,7 +19,7 @@ from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
 from tidegate_gateway.api.backend import Backend, Gateway
 from tidegate_gateway.api.metrics import store_use
-from tidegate_gateway.monitoring import process_reports
+from tidegate_gateway.monitoring import outboxes, process_reports
 from tidegate_gateway.projection import backlogs, losses
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -28,9 +28,12 @@ _EFFECT_IF_MISSING = {
     "gateway": "nothing is accepted",
     "scheduler": "schedules and delayed triggers do not fire",
     "runner": "no step runs",
-    "queue": "nothing is purged",
+    "queue": "nothing is purged, and emitted events do not reach their topics",
 }
 _LONG_WAIT = 300
+_LONG_IN_OUTBOX = 60
+_NEARLY_FULL = 0.95
+_MAKE_ROOM = "lower payload_retention, work off or discard backlogs, or raise --max-store"
 _MANY_RETRYING = 100
 _LARGE_LAG = 10_000
 _IF_IT_LASTS = "if it lasts, read the gateway's log"
@@ -50,11 +53,11 @@ _AFTER_LOSS = {
 async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
     log, catalog = gateway.service.log, gateway.service.catalog.current
     yield Finding("ok", "the broker answers")
-    for name, used in (await store_use(log)).items():
+    stores = await store_use(log)
+    for name, used in stores.items():
         if used > 0.8:
             what = f"the store for {name} is {used:.0%} full"
-            advice = "lower payload_retention, work off or discard backlogs, or raise --max-store"
-            yield Finding("problem" if used > 0.95 else "warning", what, advice)
+            yield Finding("problem" if used > _NEARLY_FULL else "warning", what, _MAKE_ROOM)
     running = [report.service for report in await process_reports.take(log)]
     for service, effect in _EFFECT_IF_MISSING.items():
         if service in running:
@@ -62,6 +65,9 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
         else:
             advice = f"start `tidegate serve {service}`, or read its log"
             yield Finding("problem", f"no {service} is running, so {effect}", advice)
+    for name, waiting in (await outboxes.of_all(log, catalog)).items():
+        if finding := _outbox(name, waiting, "queue" in running, max(stores.values())):
+            yield finding
     # These two send no reports. Each gateway has a projector, and each copy of the log a broker.
     running += ["projector"] * running.count("gateway")
     running += ["broker"] * (await log.info(streams.DEFINITIONS)).config.num_replicas
@@ -79,6 +85,21 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
         if counter.runs >= plan.monthly_runs:
             advice = "raise monthly_runs, or set metered = true"
             yield Finding("problem", "the plan's monthly runs are used up", advice)
+
+
+def _outbox(flow: str, waiting: outboxes.Waiting, has_relay: bool, used: float) -> Finding | None:
+    if not waiting.events:
+        return None
+    count = f"{'' if waiting.is_exact else 'at least '}{waiting.events:,}"
+    what = f"flow {flow} has emitted events that wait for their topics: {count}"
+    if not has_relay:
+        return Finding("problem", what, "start `tidegate serve queue`; none is lost")
+    if used > _NEARLY_FULL:
+        return Finding("problem", what, f"{_MAKE_ROOM}; none is lost")
+    if waiting.oldest_seconds > _LONG_IN_OUTBOX:
+        what += f", the oldest for {waiting.oldest_seconds / 60:.0f} min"
+        return Finding("warning", what, "read the queue service's log")
+    return None
 
 
 async def _replicas(log: Log) -> AsyncIterator[Finding]:
@@ -120,10 +141,12 @@ def _losses(view: Snapshot) -> Iterator[Finding]:
 
 def _flows(view: Snapshot) -> Iterator[Finding]:
     for name, backlog in backlogs.of_all(view).items():
-        scheduled = view.catalog.flows[name].definition.schedule
+        definition = view.catalog.flows[name].definition
+        waiting = f"{backlog.waiting} waiting"
+        waiting += f" in topic {definition.topic}" if definition.topic else ""
         if reason := backlog.inactive_because:
             failed = reason.startswith("trigger ") or reason == TOO_MANY_HELD
-            what = f"flow {name} is inactive, with {backlog.waiting} waiting: {reason}"
+            what = f"flow {name} is inactive, with {waiting}: {reason}"
             advice = f"{'fix the cause, then ' if failed else ''}`tidegate activate {name}`"
             yield Finding("problem" if failed else "warning", what, advice)
         elif backlog.saturated:
@@ -133,9 +156,9 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
         elif backlog.retrying >= _MANY_RETRYING:
             what = f"flow {name} is retrying {backlog.retrying:,} keys"
             yield Finding("warning", what, f"`tidegate runs {name}` shows the errors")
-        elif backlog.oldest_seconds > _LONG_WAIT and not scheduled:
+        elif backlog.oldest_seconds > _LONG_WAIT and not definition.schedule:
             minutes = backlog.oldest_seconds / 60
-            what = f"flow {name} has {backlog.waiting} waiting, the oldest for {minutes:.0f} min"
+            what = f"flow {name} has {waiting}, the oldest for {minutes:.0f} min"
             advice = f"`tidegate status --flow {name} --status queued` says why"
             yield Finding("warning", what, advice)
         if backlog.held:
@@ -152,8 +175,8 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
 def _keys(view: Snapshot) -> Iterator[Finding]:
     for name, webhook in view.catalog.webhooks.items():
         if webhook.definition.key and backlogs.lack_their_key(view, webhook):
-            kind = "topic" if webhook.is_topic else "webhook"
-            what = f"{kind} {name} finds no {webhook.definition.key} in its latest deliveries"
+            kind, items = ("topic", "events") if webhook.is_topic else ("webhook", "deliveries")
+            what = f"{kind} {name} finds no {webhook.definition.key} in its latest {items}"
             effect = "end no pause" if name in view.catalog.awaited else "run one at a time"
             yield Finding("warning", f"{what}, so they {effect}", "check its `key`")
 
@@ -165,7 +188,7 @@ def _projected(view: Snapshot) -> list[Finding]:
 async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
     catalog = gateway.service.catalog.current
     refusals, lately = await gateway.refusals.of(), datetime.now(UTC) - timedelta(hours=1)
-    for name, webhook in catalog.webhooks.items():
+    for name, webhook in catalog.addressed.items():
         if closed := catalog.closed.get(webhook.id):
             what = f"webhook {name} answers 410: {closed.reason}"
             yield Finding("problem", what, "attach or activate a flow")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from litestar import Response, get
 from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
@@ -19,10 +19,13 @@ from tidegate.store import streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
 from tidegate_gateway.api.backend import Backend
-from tidegate_gateway.monitoring import process_reports
+from tidegate_gateway.monitoring import outboxes, process_reports
+from tidegate_gateway.monitoring.topic_counts import TopicCounts
 from tidegate_gateway.projection import backlogs
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
+
+_topic_counts = TopicCounts()
 
 
 class _Collected(Collector):
@@ -54,6 +57,22 @@ def _of_flows(view: Snapshot) -> list[Metric]:
         _gauge("cycles_in_progress", "Running now.", "flow", {n: b.running for n, b in found}),
         _gauge("held_keys", "They wait for an operator.", "flow", {n: b.held for n, b in found}),
         _gauge("retrying_keys", "They are retried.", "flow", {n: b.retrying for n, b in found}),
+    ]
+
+
+def _of_topics(view: Snapshot) -> Metric:
+    family = CounterMetricFamily("tidegate_topic_events", "Added events.", labels=["topic"])
+    for name, count in _topic_counts.of_all(view).items():
+        family.add_metric([name], count)
+    return family
+
+
+def _of_outboxes(found: Mapping[str, outboxes.Waiting]) -> list[Metric]:
+    events = {name: waiting.events for name, waiting in found.items()}
+    oldest = {name: waiting.oldest_seconds for name, waiting in found.items()}
+    return [
+        _gauge("outbox_events", "Emitted, and not yet in their topics.", "flow", events),
+        _gauge("outbox_oldest_seconds", "The age of the oldest.", "flow", oldest),
     ]
 
 
@@ -90,9 +109,11 @@ async def scrape(gateway: Backend) -> Response[bytes]:
         name, lag = "tidegate_projection_lag_events", await gateway.projection.lag()
         families.append(GaugeMetricFamily(name, "Events to project.", lag))
         reports = await process_reports.take(log)
+        families += _of_outboxes(await outboxes.of_all(log, gateway.service.catalog.current))
     families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
     with contextlib.suppress(Behind, sqlite3.DatabaseError):
         families += await asyncio.to_thread(gateway.projection.read, _of_flows)
+        families.append(await asyncio.to_thread(gateway.projection.read, _of_topics))
 
     def render() -> bytes:
         registry = CollectorRegistry()

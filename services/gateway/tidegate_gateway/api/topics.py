@@ -1,5 +1,6 @@
 """Serves the routes that show topics and add events to them."""
 
+from functools import partial
 from typing import Annotated
 
 from litestar import Router, get, post
@@ -8,23 +9,27 @@ from litestar.params import FromPath, HeaderParameter
 from tidegate.model import subjects
 from tidegate.model.events import AppliedWebhook
 from tidegate.replies import Added, Page, TopicStatus
-from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Limit, page_by_name
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, page_by_name
 from tidegate_gateway.projection.flows import webhook_status
 from tidegate_gateway.projection.snapshot import Snapshot
+
+
+def status(view: Snapshot, topic: AppliedWebhook) -> TopicStatus:
+    queue, subject = webhook_status(view, topic, "", []), subjects.topic(topic.name)
+    return TopicStatus(topic.name, subject, queue.flows, queue.awaited_by, queue.waiting)
+
+
+async def page_of(gateway: Gateway, limit: int, cursor: str | None) -> Page[TopicStatus]:
+    return await gateway.projection.search(
+        lambda view: page_by_name(view.catalog.topics, cursor, limit, partial(status, view))
+    )
 
 
 @get(summary="List topics by name")
 async def list_topics(
     gateway: Backend, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[TopicStatus]:
-    def read(view: Snapshot) -> Page[TopicStatus]:
-        def status(topic: AppliedWebhook) -> TopicStatus:
-            queue, subject = webhook_status(view, topic, "", []), subjects.topic(topic.name)
-            return TopicStatus(topic.name, subject, queue.flows, queue.awaited_by, queue.waiting)
-
-        return page_by_name(view.catalog.topics, cursor, limit, status)
-
-    return await gateway.projection.search(read)
+    return await page_of(gateway, limit, cursor)
 
 
 @post("/{name:str}", status_code=200, summary="Add the JSON body to a topic, as an event")

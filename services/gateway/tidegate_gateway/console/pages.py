@@ -13,11 +13,11 @@ from tidegate.project import overrides, templates, variables
 from tidegate.project.checks.schedules import PRESETS
 from tidegate.project.definitions import Flow
 from tidegate.project.schedules import sentences, weekday_times
-from tidegate.replies import LogLine, RunDetail, StepStatus
+from tidegate.replies import LogLine, RunDetail, StepStatus, TriggerStatus
 from tidegate.steps.outline import Outline
 from tidegate.store.objects import Gone
-from tidegate_gateway.api import etags, flows, runs, triggers, webhooks
-from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
+from tidegate_gateway.api import etags, flows, runs, topics, triggers, webhooks
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before, named
 from tidegate_gateway.console import charts, payloads
 from tidegate_gateway.console.rendering import page
 from tidegate_gateway.projection import backlogs, courses, search
@@ -27,6 +27,7 @@ from tidegate_gateway.projection.flows import flow_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
 ROWS = 50
+_LATEST = 15
 Page = Response[bytes]
 
 
@@ -75,7 +76,8 @@ async def flow_page(
         catalog = view.catalog
         scope = {**catalog.variables, **definition.variables}
         slots = overrides.slots(catalog.variables, definition)
-        webhook = catalog.webhooks.get(flow.webhook or "")
+        webhook = catalog.addressed.get(flow.webhook or "")
+        source = catalog.webhooks.get(definition.source or "")
         return {
             "runs": run_queries.search(view, [name], None, END, 10).items,
             "parked": backlogs.parked(view).get(name, 0),
@@ -84,7 +86,7 @@ async def flow_page(
                 (n, v, variables.default_text(v)) for n, v in scope.items() if not slots[n].secret
             ],
             "webhook_url": webhook.url(gateway.base_url(request)) if webhook else None,
-            "lanes": webhook.definition.lanes if webhook else 1,
+            "lanes": source.definition.lanes if source else 1,
             "timezone": catalog.timezone,
         }
 
@@ -104,6 +106,10 @@ async def flow_page(
     )
 
 
+def _latest(view: Snapshot, source: str) -> list[TriggerStatus]:
+    return search.search(view, [search.Filter(webhook=source)], END, _LATEST).items
+
+
 @get("/webhooks")
 async def webhook_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
     listed = await webhooks.page_of(gateway, request, ROWS, cursor)
@@ -114,8 +120,7 @@ async def webhook_list(gateway: Backend, request: AnyRequest, cursor: Cursor = N
 async def webhook_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Page:
     webhook = await webhooks.status_of(gateway, request, name)
     definition = gateway.service.catalog.current.webhooks[name].definition
-    wanted = [search.Filter(webhook=name)]
-    latest = await gateway.projection.search(lambda view: search.search(view, wanted, END, 15))
+    latest = await gateway.projection.search(lambda view: _latest(view, name))
     secret = templates.sole_name(definition.token or "")
     return page(
         request,
@@ -123,8 +128,26 @@ async def webhook_page(gateway: Backend, request: AnyRequest, name: FromPath[str
         webhook=webhook,
         definition=definition,
         secret=secret,
-        triggers=latest.items,
+        triggers=latest,
     )
+
+
+@get("/topics")
+async def topic_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
+    return page(request, "topics", topics=await topics.page_of(gateway, ROWS, cursor))
+
+
+@get("/topics/{name:str}")
+async def topic_page(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> Page:
+    def read(view: Snapshot) -> dict[str, Any]:
+        topic = named(view.catalog.topics, "topic", name)
+        return {
+            "topic": topics.status(view, topic),
+            "definition": topic.definition,
+            "triggers": _latest(view, name),
+        }
+
+    return page(request, "topic", **await gateway.projection.search(read))
 
 
 @get(["/runs", "/triggers"])
@@ -190,7 +213,13 @@ async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPa
         stopped = (view.catalog.flows.get(run.flow) for run in trigger.runs if run.stopped)
         return [flow.name for flow in stopped if flow and view.why_inactive(flow)]
 
-    return page(request, "trigger", trigger=trigger, inactive=gateway.projection.read(inactive))
+    return page(
+        request,
+        "trigger",
+        trigger=trigger,
+        inactive=gateway.projection.read(inactive),
+        topics=gateway.service.catalog.current.topics,
+    )
 
 
 @get("/triggers/{trigger_id:str}/request")
@@ -213,6 +242,8 @@ router = Router(
         flow_page,
         webhook_list,
         webhook_page,
+        topic_list,
+        topic_page,
         history,
         run_page,
         trigger_page,

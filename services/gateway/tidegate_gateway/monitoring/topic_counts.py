@@ -1,0 +1,32 @@
+"""Counts the events that each topic has got since this gateway started, whoever added them."""
+
+import threading
+import time
+from collections import Counter
+
+from tidegate_gateway.projection.snapshot import Snapshot
+
+# A replay or the end of a pause adds a trigger to the topic's queue, but no event.
+_NEW_EVENTS = (
+    "SELECT webhook, count(*) FROM triggers WHERE seq > ? AND seq <= ? AND received_at >= ?"
+    " AND kind = 'topic' AND leg = 0 AND replay_of IS NULL GROUP BY webhook"
+)
+
+
+class TopicCounts:
+    def __init__(self) -> None:
+        self._began = time.time()
+        self._counted_to = 0
+        self._counts = Counter[str]()
+        self._counting = threading.Lock()
+
+    def of_all(self, view: Snapshot) -> dict[str, int]:
+        """Reads only the triggers that have come since the last call."""
+        if not view.catalog.topics:
+            return {}
+        with self._counting:
+            (last,) = view.db.execute("SELECT coalesce(max(seq), 0) FROM triggers").fetchone()
+            rows = view.db.execute(_NEW_EVENTS, (self._counted_to, last, self._began))
+            self._counts.update(dict(rows))
+            self._counted_to = max(self._counted_to, last)
+            return {name: self._counts[name] for name in view.catalog.topics}
