@@ -9,7 +9,7 @@ from faststream import AckPolicy, FastStream
 from faststream.nats import ConsumerConfig, JStream, NatsBroker, NatsMessage, PullSub
 
 ledger = sqlite3.connect(os.environ.get("BILLING_LEDGER", "ledger.sqlite"))
-ledger.execute("CREATE TABLE IF NOT EXISTS charges (event PRIMARY KEY, customer, cents)")
+ledger.execute("CREATE TABLE IF NOT EXISTS charges (event PRIMARY KEY, order_number)")
 
 broker = NatsBroker(os.environ["BILLING_NATS"])
 app = FastStream(broker)
@@ -28,12 +28,10 @@ app = FastStream(broker)
 )
 async def charge(message: NatsMessage) -> None:
     event = json.loads(message.body)
-    order = event["data"]
     with ledger:
         # The key makes a repeat harmless.
         ledger.execute(
-            "INSERT OR IGNORE INTO charges VALUES (?, ?, ?)",
-            (event["id"], order["customer"], order["cents"]),
+            "INSERT OR IGNORE INTO charges VALUES (?, ?)", (event["id"], event["data"]["order"])
         )
 
 

@@ -67,8 +67,8 @@ def emitted(stack, trigger_id):
     return until(lambda: stack.get(f"triggers/{trigger_id}")["emitted"])[0]["id"]
 
 
-def order(stack, cents):
-    return emitted(stack, stack.send("orders", {"customer": "ada", "cents": cents}))
+def order(stack, number):
+    return emitted(stack, stack.send("orders", {"order": number}))
 
 
 def metrics(stack, label):
@@ -107,7 +107,7 @@ def test_the_cloudevents_sdk_reads_an_event_from_the_read_only_user_and_from_sse
     for document in (on_broker(broker.reader_url, fetch), sent):
         parsed = JSONFormat().read(CloudEvent, document)
         assert (parsed.get_type(), parsed.get_id()) == ("order_imported", event)
-        assert parsed.get_data() == {"customer": "ada", "cents": 1990}
+        assert parsed.get_data() == {"order": 1990}
         assert parsed.get_extension("causedby") == stack.get(f"triggers/{event}")["causedBy"]
 
 
@@ -127,12 +127,12 @@ def test_billing_misses_nothing_while_down_and_charges_nothing_twice(stack, brok
     new_consumer(broker)
     first = order(stack, 100)
     before = bill()
-    assert before[-1] == (first, "ada", 100)
+    assert before[-1] == (first, 100)
     second = order(stack, 200)
-    assert bill() == [*before, (second, "ada", 200)]
+    assert bill() == [*before, (second, 200)]
     # With a new consumer, every event is delivered again.
     new_consumer(broker)
-    assert bill() == [*before, (second, "ada", 200)]
+    assert bill() == [*before, (second, 200)]
 
 
 def paused_cart(stack, number):
@@ -163,6 +163,7 @@ def test_the_console_shows_a_topic_and_links_to_it(stack):
         expect(page.get_by_text("<b>Paid</b> carts")).to_be_visible()
         expect(page.locator("tbody a").first).to_have_attribute("title", event)
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        expect(page.get_by_role("link", name="Triggers")).to_be_in_viewport(ratio=1)
         newer = stack.post("topics/paid", json={"n": 10})["triggerId"]
         expect(page.locator("tbody a").first).to_have_attribute("title", newer)
         assert not re.search("webhook|/hooks/", page.locator("main").inner_text(), re.IGNORECASE)
