@@ -36,6 +36,7 @@ BENCHMARKS = {
     "paused": pauses.paused,
     "emit-and-state": topics.emit_and_state,
     "many-events": topics.many_events,
+    "posted-events": topics.posted_events,
     "subscriber": topics.subscriber,
     "many-states": topics.many_states,
     "batches": topics.batches,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import contenders
 from benchmarks.concurrency import KEYS
-from benchmarks.load import in_turn, json_body, numbered, wrk
+from benchmarks.load import in_turn, json_body, numbered, posting, wrk
 from benchmarks.requests import percentile
 from benchmarks.throughput import PATH, end_to_end, worked_off
 from benchmarks.usage import memory_mib, memory_samples
@@ -45,6 +45,15 @@ def emit_and_state(seconds):
         "plain end to end (triggers/s)": plain,
         "ratio": rate / plain,
     }
+
+
+def posted_events(seconds):
+    with contenders.project(_TOPIC) as stack:
+        script = (
+            f'{posting(json_body(key=1))}\nwrk.headers["Authorization"] = "Bearer {ADMIN_TOKEN}"'
+        )
+        rate = wrk(stack.up().port, "/api/topics/counted", seconds, script).rate
+    return {"events added through the API (requests/s)": rate}
 
 
 def _starts_while(stack, busy):

@@ -187,6 +187,8 @@ class TriggerStatus(Reply):
     # An event of a topic names it here as well as in `webhook`, and the trigger that emitted it.
     topic: str | None = None
     caused_by: str | None = None
+    # A flow's `debounce` has skipped it for this newer trigger.
+    superseded_by: str | None = None
 
     @property
     def first_result(self) -> Any:

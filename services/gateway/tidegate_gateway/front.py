@@ -14,7 +14,7 @@ from tidegate_gateway.ingress import hooks, url_triggers
 
 _OPEN = ("/healthz", "/readyz", "/sign-in")
 _STATIC = re.compile(r"/static/\w+\.\w+")
-_PAGES = ("", "flows", "webhooks", "runs", "triggers")
+_PAGES = ("", "flows", "webhooks", "topics", "runs", "triggers")
 
 
 class Front:

@@ -162,7 +162,7 @@ def decide(
 
 
 def _pause_is_used(place: WaitedIn, count: int) -> str:
-    where, keep = f'for the webhook "{place.owner}"', "it until they have woken"
+    where, keep = f'for a delivery to "{place.owner}"', "it until they have woken"
     if place.step:
         where = f'in the step "{place.step}" of flow "{place.owner}"'
         keep = f'a pause with name = "{place.step}" for them'

@@ -10,6 +10,8 @@ from tidegate.model.events import Outcome, RunDue, TickSkipped, TriggerEvent
 
 DISCARDED = "discarded by an operator"
 FILTERED = "it does not match `when`"
+# The id of the newer trigger follows.
+SUPERSEDED = "superseded by trigger "
 FLOW_REMOVED = "its flow was removed"
 _LONGEST_CONTENT_TYPE = 200
 

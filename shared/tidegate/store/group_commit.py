@@ -25,15 +25,21 @@ _SMALLEST_BATCH = 8
 _CROWD = 16
 _KEPT_BACK = 2
 _LINGER_SECONDS = 0.006
+# With a copy each, these just fit the broker's 1,000 messages.
 _LARGEST_BATCH = 500
 _BATCH_BYTES = 4 * MIB
 _MAX_WAITING_BYTES = 64 * MIB
+# The broker allows 50 open batches in a stream, among all of its writers.
+_BATCHES_AT_ONCE = 8
 
 
 class _Write(NamedTuple):
     message: Message
     deadline: float
     stored: asyncio.Future[int]
+    size: int
+    # These are stored right after it, or not at all.
+    copies: tuple[Message, ...]
 
 
 class GroupCommit:
@@ -47,6 +53,7 @@ class GroupCommit:
         self._bytes = 0
         self._expected = 0
         self._gathered = asyncio.Event()
+        self._own_batches = asyncio.Semaphore(_BATCHES_AT_ONCE)
         self._writer: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -54,14 +61,19 @@ class GroupCommit:
         """Beyond two full batches, more waiting writes would only wait longer."""
         return len(self._waiting) < 2 * _LARGEST_BATCH and self._bytes < 2 * _BATCH_BYTES
 
-    def store(self, subject: str, data: bytes, headers: Headers | None) -> asyncio.Future[int]:
-        """The future gives the sequence once the event is on disk, or fails as `Log.store` does."""
+    def store(
+        self, subject: str, data: bytes, headers: Headers | None, *copies: Message
+    ) -> asyncio.Future[int]:
+        """The future gives the last sequence once all is on disk, or fails as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
             raise NotDone(OVERLOADED)
         stored = self._loop.create_future()
         deadline = time.monotonic() + ANSWER_SECONDS
-        self._waiting.append(_Write(Message(subject, data, headers), deadline, stored))
-        self._bytes += len(data)
+        size = len(data) + sum(len(copy.data) for copy in copies) if copies else len(data)
+        self._waiting.append(
+            _Write(Message(subject, data, headers), deadline, stored, size, copies)
+        )
+        self._bytes += size
         if len(self._waiting) == self._expected:
             self._gathered.set()
         if self._writer is None:
@@ -83,20 +95,22 @@ class GroupCommit:
         size = 0
         while self._waiting and len(group) < min(most, _LARGEST_BATCH) and size < _BATCH_BYTES:
             group.append(self._waiting.popleft())
-            size += len(group[-1].message.data)
+            size += group[-1].size
         self._bytes -= size
         return group
 
     def _refuse_late(self) -> None:
         soon = time.monotonic() + _LEAST_SECONDS + _OPENING_SECONDS
         while self._waiting and self._waiting[0].deadline < soon:
-            self._bytes -= len(self._waiting[0].message.data)
+            self._bytes -= self._waiting[0].size
             _settle([self._waiting.popleft()], NotDone(_TOO_SLOW))
 
     async def _write_group(self, crowd: int) -> list[_Write]:
         self._refuse_late()
         count, batch = len(self._waiting), None
-        if count >= (_KEPT_BACK if crowd else _SMALLEST_BATCH):
+        # Writes with copies need a batch anyway, so they may as well share one.
+        shares = crowd or (count and self._waiting[0].copies)
+        if count >= (_KEPT_BACK if shares else _SMALLEST_BATCH):
             batch = await self._open_batch()
         if batch and crowd:
             await self._gather(min(count + crowd, _LARGEST_BATCH))
@@ -127,7 +141,7 @@ class GroupCommit:
 
     async def _commit(self, batch: str, group: list[_Write]) -> bool:
         """Returns False if the batch was refused, so that each write gets a try of its own."""
-        rest = [write.message for write in group[1:]]
+        _, *rest = (message for write in group for message in (write.message, *write.copies))
         try:
             _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
         except (NotDone, Conflict):
@@ -138,7 +152,12 @@ class GroupCommit:
 
     async def _write_one(self, write: _Write) -> None:
         try:
-            _settle([write], await self._log.store(*write.message, _time_left(write)))
+            if write.copies:
+                async with self._own_batches:
+                    messages = [write.message, *write.copies]
+                    _settle([write], await self._log.store_batch(messages, _time_left(write)))
+            else:
+                _settle([write], await self._log.store(*write.message, _time_left(write)))
         except Exception as error:
             _settle([write], error)
 
@@ -152,7 +171,9 @@ def _time_left(write: _Write) -> float:
 
 def _settle(group: list[_Write], result: int | Exception) -> None:
     """Resolves the futures. A number is the last write's sequence; a batch has no gaps."""
-    for back, write in enumerate(group, 1 - len(group)):
+    back = -sum(1 + len(write.copies) for write in group)
+    for write in group:
+        back += 1 + len(write.copies)
         if write.stored.done():
             continue
         if isinstance(result, int):

@@ -88,7 +88,7 @@ def test_the_newest_that_matches_runs_and_the_older_ones_name_it(stack):
             "SKIPPED",
             f"superseded by trigger {newest}",
         )
-        assert not batches(stack, status["id"])
+        assert status["supersededBy"] == newest and not batches(stack, status["id"])
     replay = stack.post("triggers/replay", json={"ids": older[:1]})["items"][0]["triggerIds"][0]
     assert stack.settled(replay)["status"] == "SUCCESS"
 

@@ -177,7 +177,7 @@ def test_an_apply_keeps_the_pause_by_name_and_removes_it_only_with_consent(proje
         .replace("webhooks.payments", "webhooks.pay")
         .replace('webhook = "payments"', 'webhook = "pay"')
     )
-    assert 'triggers (2) are paused for the webhook "payments"' in stack.apply(
+    assert 'triggers (2) are paused for a delivery to "payments"' in stack.apply(
         renamed_hook, ok=False
     )
     stack.post("flows/carts/deactivate")

@@ -252,3 +252,18 @@ def test_state_outlasts_retention_new_lanes_and_a_restore(project, tmp_path):
     for key in "abc":
         emitted(stack, stack.send("counts", {"key": key}))
     assert [counts(stack, key) for key in "abc"] == [[2], [2], [1]]
+
+
+def test_events_that_are_posted_at_once_are_each_added_once(stack):
+    def post(number):
+        headers = {
+            "Authorization": f"Bearer {ADMIN_TOKEN}",
+            "Idempotency-Key": f"at once {number // 2}",
+        }
+        reply = stack.http.post("/api/topics/told", json={"once": number // 2}, headers=headers)
+        return reply.raise_for_status().json()["triggerId"]
+
+    with ThreadPoolExecutor(20) as pool:
+        added = list(filter(None, pool.map(post, range(60))))
+    copies = {e["id"]: e["data"]["once"] for e in published(stack, "told") if "once" in e["data"]}
+    assert (sorted(copies), sorted(copies.values())) == (sorted(added), list(range(30)))

@@ -285,6 +285,10 @@ class World:
             left = [s for s in self.batch_of.get(seq, seqs) if s not in self.final]
             assert set(left) - set(self.discards) <= set(seqs) <= set(left), "other members"
             self.batch_of |= dict.fromkeys(seqs, seqs)
+        else:
+            # The flow has lost its `batch`, so those that remain are free to form another.
+            for member in self.batch_of.get(seq, ()):
+                self.batch_of.pop(member, None)
         self.cycles.append(seqs)
         self.starts.append((seq, self.clock, len(others) + 1))
         self._later(lambda ended=busy.ended: self._end(busy, ended), self.seconds[seq])

@@ -11,6 +11,7 @@ from litestar import Router, get
 from tidegate.basics import times
 from tidegate.basics.units import GIB
 from tidegate.model.catalog import TOO_MANY_HELD
+from tidegate.project.definitions import longest_wait
 from tidegate.replies import Finding, Page
 from tidegate.service import process_starts
 from tidegate.store import run_counts, streams
@@ -144,6 +145,7 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
         definition = view.catalog.flows[name].definition
         waiting = f"{backlog.waiting} waiting"
         waiting += f" in topic {definition.topic}" if definition.topic else ""
+        meant = longest_wait(definition.gathering) if definition.gathering else 0
         if reason := backlog.inactive_because:
             failed = reason.startswith("trigger ") or reason == TOO_MANY_HELD
             what = f"flow {name} is inactive, with {waiting}: {reason}"
@@ -156,7 +158,7 @@ def _flows(view: Snapshot) -> Iterator[Finding]:
         elif backlog.retrying >= _MANY_RETRYING:
             what = f"flow {name} is retrying {backlog.retrying:,} keys"
             yield Finding("warning", what, f"`tidegate runs {name}` shows the errors")
-        elif backlog.oldest_seconds > _LONG_WAIT and not definition.schedule:
+        elif backlog.oldest_seconds > _LONG_WAIT + meant and not definition.schedule:
             minutes = backlog.oldest_seconds / 60
             what = f"flow {name} has {waiting}, the oldest for {minutes:.0f} min"
             advice = f"`tidegate status --flow {name} --status queued` says why"

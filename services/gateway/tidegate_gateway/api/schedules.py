@@ -58,7 +58,9 @@ def _past_ticks(
 ) -> list[TriggerReceived]:
     table, now = catalog.timetable(flow), datetime.now(UTC)
     if table is None or flow.definition.source:
-        raise HttpError(409, "only a flow with a schedule and no webhook can be backfilled")
+        raise HttpError(
+            409, "only a flow with a schedule and no webhook or topic can be backfilled"
+        )
     start, end = (times.parse(text, table.zone.key) for text in (wanted.start, wanted.to))
     if start > min(end, now):
         raise HttpError(400, "from: must be in the past, and not after `to`")

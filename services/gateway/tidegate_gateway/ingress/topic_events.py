@@ -1,7 +1,5 @@
 """Adds the events that other services send to a topic, over HTTP or NATS."""
 
-import asyncio
-
 import msgspec
 
 from tidegate.basics.errors import suggest
@@ -11,18 +9,17 @@ from tidegate.replies import Added
 from tidegate.service.life_cycle import Service
 from tidegate.store import signals, topics
 from tidegate.store.errors import RepeatInBatch
+from tidegate.store.group_commit import GroupCommit
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress import intake_metrics
-
-# The broker allows 50 open batches in a stream, and deliveries need theirs.
-_AT_ONCE = 8
 
 
 class TopicEvents:
     def __init__(self, service: Service) -> None:
         self._log = service.log
         self._catalog = service.catalog
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        # A repeated id makes each event of its group a batch, which must not delay deliveries.
+        self._commit = GroupCommit(service.log)
 
     async def add(self, name: str, body: bytes, key: str | None) -> Added:
         log, catalog = self._log, self._catalog.current
@@ -39,12 +36,11 @@ class TopicEvents:
         except (ValueError, RecursionError) as error:
             raise HttpError(400, f"an event must be JSON in UTF-8: {error}") from None
         event = Emitted(name, new_id(), msgspec.Raw(data), key)
-        messages = await topics.messages(log, catalog, catalog.topics[name], event)
+        queued, copy = await topics.messages(log, catalog, catalog.topics[name], event)
         try:
-            async with self._room:
-                await log.store_batch(messages)
+            await self._commit.store(*queued, copy)
         except RepeatInBatch:
             return Added(None)
         intake_metrics.accepted("topic", name).inc()
-        await signals.wake(log, messages[0].subject)
+        await signals.wake(log, queued.subject)
         return Added(event.trigger_id)

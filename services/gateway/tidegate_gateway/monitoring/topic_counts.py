@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 
+from tidegate_gateway.projection.schema import BLOCK
 from tidegate_gateway.projection.snapshot import Snapshot
 
 # A replay or the end of a pause adds a trigger to the topic's queue, but no event.
@@ -11,6 +12,7 @@ _NEW_EVENTS = (
     "SELECT webhook, count(*) FROM triggers WHERE seq > ? AND seq <= ? AND received_at >= ?"
     " AND kind = 'topic' AND leg = 0 AND replay_of IS NULL GROUP BY webhook"
 )
+_START = f"SELECT coalesce(min(block) * {BLOCK} - 1, ?) FROM blocks WHERE latest >= ?"
 
 
 class TopicCounts:
@@ -26,7 +28,8 @@ class TopicCounts:
             return {}
         with self._counting:
             (last,) = view.db.execute("SELECT coalesce(max(seq), 0) FROM triggers").fetchone()
-            rows = view.db.execute(_NEW_EVENTS, (self._counted_to, last, self._began))
+            after = self._counted_to or view.db.execute(_START, (last, self._began)).fetchone()[0]
+            rows = view.db.execute(_NEW_EVENTS, (after, last, self._began))
             self._counts.update(dict(rows))
             self._counted_to = max(self._counted_to, last)
             return {name: self._counts[name] for name in view.catalog.topics}

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from tidegate.basics.statuses import Status, worst
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
-from tidegate.model.outcomes import DISCARDED
+from tidegate.model.outcomes import DISCARDED, SUPERSEDED
 from tidegate.replies import EmittedEvent, LogLine, TriggerDetail, TriggerRun, TriggerStatus
 from tidegate_gateway.projection import courses, logs, waits
 from tidegate_gateway.projection.snapshot import Snapshot, moment
@@ -183,6 +183,7 @@ def _status(
     else:
         return None
     reason = row["reason"] or (cycles[-1]["reason"] if cycles else None)
+    newer = ((cycle["reason"] or "").partition(SUPERSEDED)[2] for cycle in cycles)
     return TriggerStatus(
         id=row["id"],
         status=status,
@@ -190,6 +191,7 @@ def _status(
         webhook=row["webhook"],
         topic=row["webhook"] if row["kind"] == "topic" else None,
         caused_by=row["caused_by"],
+        superseded_by=next(filter(None, newer), None),
         received_at=moment(row["received_at"]),
         due_at=due_at,
         ticks=row["ticks"],

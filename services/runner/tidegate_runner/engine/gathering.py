@@ -190,7 +190,7 @@ class Gathering:
         pile, skipped = self._piles[name], []
         if not (self.size or pile.chosen) and pile[0].role is Role.GATHERED:
             pile.chosen = self._newest(pile)
-        superseded = pile.chosen and f"superseded by trigger {pile.chosen.facts.id}"
+        superseded = pile.chosen and outcomes.SUPERSEDED + pile.chosen.facts.id
         for arrival in pile:
             reason = outcomes.FILTERED if arrival.role is Role.FILTERED else superseded
             if not reason or arrival.role is Role.ALONE or arrival is pile.chosen:

@@ -79,7 +79,7 @@ def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
 def of_batch(failure: Failure, before: Failure | None, batch: Sequence[Waiting]) -> Failure:
     """Adds what gives a batch's next attempt the same members and the same journal."""
     if not batch:
-        return failure
+        return replace(failure, last=0)
     return replace(failure, last=batch[-1].seq, origin=(before and before.origin) or batch[0].seq)
 
 

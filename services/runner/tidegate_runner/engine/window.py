@@ -439,6 +439,8 @@ class Window:
 
     def drop_first(self, key: Key) -> None:
         self._uncache(key.seqs[0])
+        if key.failure and key.seqs[0] >= key.failure.last:
+            self._set_failure(key, None)
         self._pass_first(key)
         self.moved = True
 
@@ -472,15 +474,15 @@ class Window:
         while key.seqs[0] < seq:
             self.drop_first(key)
         self.finished = max(self.finished, seq)
+        if key.failure:
+            self._set_failure(key, None)
         self._pass_first(key)
 
     def _pass_first(self, key: Key) -> None:
-        self._settled = max(self._settled, seq := key.seqs.pop(0))
+        self._settled = max(self._settled, key.seqs.pop(0))
         self._changed.add(key.name)
         if self.gathering:
             self.gathering.passed(key.name)
-        if key.failure and seq >= key.failure.last:
-            self._set_failure(key, None)
 
     def fail(self, key: Key, failure: Failure) -> None:
         self._settled = max(self._settled, failure.seq)

@@ -103,10 +103,12 @@ def _run_conditions(path: str, flow: Flow, project: Project) -> Faults:
                 )
     webhook = project.sources.get(flow.source or "")
     if webhook and flow.concurrency and flow.concurrency < webhook.lanes:
-        why = f"is shared among the webhook's {webhook.lanes} lanes, and each needs at least 1"
+        why = (
+            f"is shared among the {webhook.lanes} lanes of {flow.source}, and each needs at least 1"
+        )
         yield Fault(f"{path}.concurrency", why)
     if webhook and flow.schedule and webhook.lanes > 1:
-        why = "a flow on a schedule cannot take from a webhook with lanes"
+        why = "a flow on a schedule cannot take from a webhook or topic with lanes"
         yield Fault(f"{path}.schedule", why)
     if webhook and flow.schedule and webhook.reply == "flow":
         yield Fault(f"{path}.schedule", 'a webhook with reply = "flow" needs an instant flow')
