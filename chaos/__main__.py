@@ -46,6 +46,8 @@ def main():
     again, (raced, won) = len(evidence.repeated_effects), _races(evidence)
     say(f"Steps to be done once: {len(evidence.effects) - again}. Done again: {again}.")
     say(f"Pauses: {len(evidence.paused)}. Deliveries at the timeout: {raced}, of which {won} won.")
+    heard = len(set(evidence.heard))
+    say(f"Counts emitted: {len(evidence.published)}. Heard by the topic's flow: {heard}.")
     if broken := checker.broken(evidence):
         for promise, found in broken.items():
             say(f"Promise {promise} is broken {len(found)} times:", *found[:5], sep="\n  ")

@@ -72,6 +72,10 @@ def _do_nothing(_method):
     return lambda *_: None
 
 
+def _find_nothing(_get):
+    return lambda *_: b""
+
+
 def _wake_twice(settle):
     return lambda log, pauses, guard, ending, woken: settle(log, pauses, guard, ending, 2 * woken)
 
@@ -103,6 +107,8 @@ ALL = {
     "start-over": Break("scheduler", _WAKES, "_woken", _some_from_the_start),
     "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
     "leak": Break("runner", "tidegate.project.secrets:Mask", "__call__", _mask_nothing),
+    "emit-twice": Break("queue", "tidegate_queue.relay:Relay", "_store", _twice),
+    "forget-state": Break("runner", "tidegate.store.states:States", "get", _find_nothing),
 }
 
 

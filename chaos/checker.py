@@ -6,7 +6,7 @@ It imports nothing of Tidegate's, so that it cannot share a mistake with it.
 from collections import Counter
 from itertools import pairwise
 
-from chaos import pause_checks
+from chaos import count_checks, pause_checks
 from chaos.evidence import STEPS_DONE_ONCE, grouped
 
 RESUME_SECONDS = 15
@@ -105,6 +105,7 @@ _PROMISES = {
     5: [_stuck],
     6: [_disagreeing],
     7: [_leaked],
+    8: count_checks.ALL,
 }
 
 

@@ -14,6 +14,8 @@ STEPS_DONE_ONCE = {
 # Each pause of the flow `carts`, with the step that comes before it.
 PAUSES = {"paid": "reserve", "nap": "decide"}
 TIMED_OUT = "timed out"
+# Each cycle of these flows adds one to its key's state and emits the sum, before its last step.
+COUNTING = ("counters", "tallies")
 
 
 class Accepted(NamedTuple):
@@ -69,6 +71,16 @@ class Result(NamedTuple):
     seen: float
 
 
+class Count(NamedTuple):
+    """One event of the topic `counted`. `id` is its own trigger's, and `cause` the emitter's."""
+
+    id: str
+    flow: str
+    key: int
+    number: int
+    cause: str
+
+
 class Fault(NamedTuple):
     label: str
     # Only a fault of a runner or of the broker can cut cycles off.
@@ -101,6 +113,11 @@ class Evidence:
     # By a trigger's id and a pause's name, the times at which the log stored its start and its end.
     paused: dict[tuple[str, str], list[float]] = field(default_factory=dict)
     woken: dict[tuple[str, str], list[float]] = field(default_factory=dict)
+    # The events in the order in which a flow on the topic ran them, and in which a subscriber read.
+    heard: list[Count] = field(default_factory=list)
+    published: list[Count] = field(default_factory=list)
+    # By flow and key, the state that the API gives at the end.
+    states: dict[tuple[str, int], dict] = field(default_factory=dict)
 
     @property
     def repeats(self):

@@ -80,6 +80,17 @@ async def act_twice(ctx):
         await ctx.once("call", call, step)
 
 
+def count(ctx):
+    number = ctx.state["number"] = ctx.state.get("number", 0) + 1
+    key = ctx.trigger.json()["key"]
+    ctx.emit("counted", {"flow": ctx.flow, "key": key, "number": number, "cause": ctx.trigger.id})
+
+
+async def hear(ctx):
+    told = ctx.trigger.json()
+    _note("Count", ctx.trigger.id, told["flow"], told["key"], told["number"], told["cause"])
+
+
 async def read_result(ctx):
     paid = ctx.results["paid"]
     _note("Result", ctx.trigger.id, paid.json()["name"] if paid else "timed out", time.time())

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from chaos import breaks, faults, project
 from chaos.checker import UNRECORDED_SECONDS
-from chaos.evidence import Cycle, Effect, Evidence, Fault, Result
-from chaos.senders import MOVING_KEYS, Senders
+from chaos.evidence import COUNTING, Count, Cycle, Effect, Evidence, Fault, Result
+from chaos.senders import FULL, Senders
 from tests.harness.brokers import Cluster, stored_events
 from tests.harness.receiver import receiver
 from tests.harness.site import Site
@@ -28,17 +28,17 @@ _GIVE_UP_SECONDS = 60
 class _Notes:
     """What the steps have written down."""
 
-    def __init__(self, path):
+    def __init__(self, path, load):
         path.touch()
-        self.cycles, self.effects, self.results = {}, {}, []
-        self._path, self._read = path, 0
+        self.cycles, self.effects, self.results, self.heard = {}, {}, [], []
+        self._path, self._read, self._load = path, 0, load
 
     def catch_up(self):
         with self._path.open("rb") as file:
             file.seek(self._read)
             whole = file.read().rpartition(b"\n")[0]
         self._read += len(whole) + bool(whole)
-        fresh = {Cycle: [], Effect: [], Result: []}
+        fresh = {Cycle: [], Effect: [], Result: [], Count: []}
         kinds = {kind.__name__: kind for kind in fresh}
         for name, *fields in map(json.loads, whole.splitlines()):
             fresh[kinds[name]].append(kinds[name](*fields))
@@ -46,11 +46,21 @@ class _Notes:
         self.cycles |= {(cycle.id, cycle.began): cycle for cycle in fresh[Cycle]}
         self.effects |= {effect[:3]: effect for effect in fresh[Effect]}
         self.results += fresh[Result]
+        self.heard += fresh[Count]
         return fresh[Cycle]
+
+    @property
+    def counted(self):
+        return [cycle for cycle in self.cycles.values() if cycle.flow in COUNTING]
+
+    def unheard(self):
+        """Counts the events that are on their way, which no flow's backlog shows."""
+        self.catch_up()
+        return len({cycle.id for cycle in self.counted} - {count.cause for count in self.heard})
 
     def until_all_work(self):
         """Waits until every key but the held one has run again, and gives those that have not."""
-        began, idle = time.time(), MOVING_KEYS | {("ticks", None)}
+        began, idle = time.time(), self._load.moving_keys | {("ticks", None)}
         while idle and time.time() - began < _GIVE_UP_SECONDS:
             time.sleep(0.05)
             idle -= {(cycle.flow, cycle.key) for cycle in self.catch_up() if cycle.began > began}
@@ -69,19 +79,19 @@ def _statuses(gateway):
     return found
 
 
-def _let_drain(site):
+def _let_drain(site, notes):
     """Waits while the backlog shrinks. What is left after that is for the checker to find."""
     least, since = None, time.monotonic()
     while least != 0 and time.monotonic() - since < _GIVE_UP_SECONDS:
         time.sleep(1)
-        flows = site.stack.get("flows")["items"]
-        left = sum(flow["waiting"] + flow["paused"] + flow["counts"]["RUNNING"] for flow in flows)
+        left, flows = notes.unheard(), site.stack.get("flows")["items"]
+        left += sum(flow["waiting"] + flow["paused"] + flow["counts"]["RUNNING"] for flow in flows)
         if least is None or left < least:
             least, since = left, time.monotonic()
 
 
 def _stored(site):
-    """When the log stored each final outcome, and the start and the end of each pause."""
+    """When the log stored each outcome and each pause's start and end, and the topic's events."""
     outcomes, paused, woken = defaultdict(list), defaultdict(list), defaultdict(list)
     url = site.cluster.nodes[0].url
     for event in stored_events(url, faults.RUNS):
@@ -91,9 +101,15 @@ def _stored(site):
                 paused[outcome["id"], outcome["pause"]["step"]].append(_time(event))
             elif outcome["status"] != "QUEUED":
                 outcomes[outcome["id"]].append(_time(event))
-    for event in stored_events(url, faults.TRIGGERS, "TriggerWoken"):
-        woken[event["data"]["triggerId"], event["data"]["past"]["pause"]].append(_time(event))
-    return {"outcomes": dict(outcomes), "paused": dict(paused), "woken": dict(woken)}
+    published = []
+    for event in stored_events(url, faults.TRIGGERS):
+        data = event["data"]
+        if event["type"] == "TriggerWoken":
+            woken[data["triggerId"], data["past"]["pause"]].append(_time(event))
+        elif event["natsSubject"] == "tidegate.topics.counted":
+            published.append(Count(event["id"], **data))
+    times = {"outcomes": dict(outcomes), "paused": dict(paused), "woken": dict(woken)}
+    return times | {"published": published}
 
 
 def _time(event):
@@ -104,13 +120,13 @@ def _evidence(site, folder, senders, notes, posts, suffered):
     (site.stack.folder / "released").touch()
     site.stack.post("flows/orders/activate")
     assert site.stack.admin("DELETE", "flows/ticks/schedule").is_success
-    _let_drain(site)
+    _let_drain(site, notes)
     statuses = [until(lambda g=g: _statuses(g), 120) for g in site.gateways]
     shutil.rmtree(site.stack.folder / "data0" / "projection")
     time.sleep(2)
     # An id is unknown only once the whole log is projected.
     until(lambda: site.stack.admin("GET", "triggers/none").status_code == 404, 300)
-    _let_drain(site)
+    _let_drain(site, notes)
     statuses.append(until(lambda: _statuses(site.stack), 120))
     notes.catch_up()
     return Evidence(
@@ -122,6 +138,11 @@ def _evidence(site, folder, senders, notes, posts, suffered):
         effects=[*notes.effects.values(), *posts],
         waits=senders.waits,
         results=notes.results,
+        heard=notes.heard,
+        states={
+            (flow, key): site.stack.get(f"flows/{flow}/state", key=key)
+            for flow, key in {(cycle.flow, cycle.key) for cycle in notes.counted}
+        },
         **_stored(site),
     )
 
@@ -151,7 +172,7 @@ def _suffer(fault, site, notes, dice):
     return Fault(label, faults.cuts_cycles(fault, target), began, cured, time.time())
 
 
-def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
+def run(folder, seed, fault_count, triggers, say=print, broken_by=None, load=FULL):
     """Every kind of fault comes once before the dice choose."""
     dice, suffered = random.Random(seed), []
     plan = [*faults.ALL, *dice.choices(faults.ALL, faults.WEIGHTS, k=fault_count)][:fault_count]
@@ -169,8 +190,10 @@ def run(folder, seed, fault_count, triggers, say=print, broken_by=None):
         shutil.copy(Path(__file__).with_name("steps.py"), stack.folder)
         if broken_by:
             stack.start = partial(stack.start, command=breaks.command(broken_by))
-        notes, site = _Notes(stack.folder / "notes"), Site(stack, cluster)
-        senders = Senders([gateway.port for gateway in site.gateways], seed)
+        notes, site = _Notes(stack.folder / "notes", load), Site(stack, cluster)
+        window = project.DEDUPE_SECONDS
+        until(lambda: cluster.stream(faults.TRIGGERS).config.duplicate_window == window)
+        senders = Senders([gateway.port for gateway in site.gateways], seed, load)
         with senders.running():
             assert not notes.until_all_work(), stack.output()
             for number, fault in enumerate(plan, 1):

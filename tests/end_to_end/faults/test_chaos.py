@@ -7,17 +7,17 @@ from itertools import pairwise
 import pytest
 
 from chaos import checker, faults, trial
-from chaos.evidence import STEPS_DONE_ONCE, TIMED_OUT, Fault
-from chaos.senders import HELD
+from chaos.evidence import COUNTING, STEPS_DONE_ONCE, TIMED_OUT, Fault
+from chaos.senders import HELD, LIGHT
 
-# The senders do not slow down for a busy machine, so their backlog can take minutes to drain.
-pytestmark = pytest.mark.timeout(480)
+# A busy machine takes long to start a cluster and to recover from each fault.
+pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):
     # With this seed a runner is killed and a scheduler is frozen, and every fault is short.
-    return trial.run(tmp_path_factory.mktemp("chaos"), 6, len(faults.ALL), 1000)
+    return trial.run(tmp_path_factory.mktemp("chaos"), 6, len(faults.ALL), 0, load=LIGHT)
 
 
 def untimed(evidence):
@@ -52,8 +52,15 @@ def test_the_trial_retries_journalled_flows_and_ends_waits_in_both_ways(evidence
     assert {result.value == TIMED_OUT for result in evidence.results} == {True, False}
 
 
+def test_the_trial_counts_with_several_keys_and_retries_cycles_that_have_emitted(evidence):
+    keys = {(flow, key) for flow in COUNTING for key in range(LIGHT.few_keys)}
+    assert {(count.flow, count.key) for count in evidence.heard} == evidence.states.keys() == keys
+    failed = {cycle.id for cycle in evidence.cycles if cycle.ended and not cycle.succeeded}
+    assert {count.flow for count in evidence.published if count.cause in failed} == set(COUNTING)
+
+
 def test_the_checker_finds_what_a_patched_gateway_accepts_and_does_not_store(tmp_path):
-    assert 1 in checker.broken(trial.run(tmp_path, 1, 0, 100, broken_by="lose"))
+    assert 1 in checker.broken(trial.run(tmp_path, 1, 0, 150, broken_by="lose", load=LIGHT))
 
 
 def lose(evidence, first, _second):
@@ -87,6 +94,10 @@ def disagree(evidence, first, _second):
     return {"statuses": [*evidence.statuses[:2], evidence.statuses[2] | {first: "QUEUED"}]}
 
 
+def skip_a_count(evidence, *_):
+    return {"published": evidence.published[1:]}
+
+
 @pytest.mark.parametrize(
     ("spoil", "promise"),
     [
@@ -97,6 +108,7 @@ def disagree(evidence, first, _second):
         (fire_twice, 4),
         (stall, 5),
         (disagree, 6),
+        (skip_a_count, 8),
     ],
 )
 def test_the_checker_finds_a_broken_promise_in_spoiled_evidence(evidence, spoil, promise):
