@@ -26,6 +26,7 @@ from tidegate.store.troubles import persist
 _SWEEP_SECONDS = 5.0
 # The broker allows 50 open batches in a stream, and the gateways need theirs.
 _FLOWS_AT_ONCE = 8
+_MOST_EVENTS = MOST_MESSAGES // 2
 _IDS_KEPT = 100_000
 _RELAYING = "add emitted events to their topics"
 
@@ -48,6 +49,8 @@ class Relay:
         self._positions: dict[str, Position] = {}
         # Each flow that is being relayed says here whether more may have come meanwhile.
         self._busy: dict[str, bool] = {}
+        # A full store refuses a batch whole, so these flows begin again with one event.
+        self._failed: set[str] = set()
         # The broker refuses a repeat only slowly, so the times of recent ids are kept here too.
         self._added: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._room = asyncio.Semaphore(_FLOWS_AT_ONCE)
@@ -73,6 +76,7 @@ class Relay:
             self._busy[flow_id] = False
             await persist(_RELAYING, partial(self._attempt, flow_id))
         del self._busy[flow_id]
+        self._failed.discard(flow_id)
 
     async def _attempt(self, flow_id: str) -> None:
         was_known = flow_id in self._positions
@@ -84,17 +88,20 @@ class Relay:
             self._positions.pop(flow_id, None)
         except Unavailable:
             self._positions.pop(flow_id, None)
+            self._failed.add(flow_id)
             raise
 
     async def _relay(self, flow_id: str) -> None:
         at = self._positions.get(flow_id) or await outbox.position(self._log, flow_id)
         self._positions[flow_id], group, size = at, list[_Ready](), 0
+        most = 1 if flow_id in self._failed else _MOST_EVENTS
         async for ready in self._ready(flow_id, at):
             group.append(ready)
             size += sum(len(message.data) for message in ready.messages)
-            if size >= MOST_BYTES or 2 * len(group) >= MOST_MESSAGES:
+            if size >= MOST_BYTES or len(group) >= most:
                 await self._store(flow_id, group)
-                group, size = [], 0
+                self._failed.discard(flow_id)
+                group, size, most = [], 0, min(2 * most, _MOST_EVENTS)
         if group:
             await self._store(flow_id, group)
 
