@@ -39,16 +39,20 @@ def leave_room(url, room):
     on_broker(url, cap)
 
 
-@pytest.mark.parametrize("room", [0, 20_000], ids=["for none", "for some"])
-def test_a_full_store_holds_emits_back_and_loses_none(project, room):
+def test_a_full_store_holds_emits_back_and_loses_none(project):
     stack = with_shop_steps(project(TOML)).up()
     stack.post("flows/tells/deactivate")
     teller = stack.send("tells", {"times": 40, "padding": 1000, "state": {"told": 40}})
-    leave_room(stack.nats, room)
+    leave_room(stack.nats, 0)
     stack.post("flows/tells/activate")
     assert stack.settled(teller)["status"] == "SUCCESS"
     until(lambda: "add emitted events to their topics" in stack.output())
     assert stack.get("flows/tells/state") == {"told": 40}
+    assert published(stack.nats, "told") == []
+
+    # What fits does not wait for the rest, for which a small store may never have room at once.
+    leave_room(stack.nats, 20_000)
+    until(lambda: stack.journal("mark"))
     assert len(published(stack.nats, "told")) < 40
 
     leave_room(stack.nats, 10**7)
