@@ -35,8 +35,12 @@ def _miscounted(evidence, counts, who):
 
 
 def _heard_wrong(evidence):
-    # Promise 3 lets a step run again with the same trigger id.
-    return _miscounted(evidence, dict.fromkeys(evidence.heard), "the topic's flow")
+    """A step may run again after a crash, but an event that is queued twice also ends twice."""
+    counts = dict.fromkeys(evidence.heard)
+    yield from _miscounted(evidence, counts, "the topic's flow")
+    for count in counts:
+        if (outcomes := len(evidence.outcomes.get(count.id, []))) != 1:
+            yield f"{count} has {outcomes} outcomes"
 
 
 def _published_wrong(evidence):

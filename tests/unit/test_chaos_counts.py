@@ -23,7 +23,7 @@ SOUND = Evidence(
         Cycle(FLOW, "a3", 0, None, 1, 11, 12, True),
     ],
     statuses=[{count.cause: "SUCCESS" for count in COUNTS}],
-    outcomes={count.cause: [13] for count in COUNTS},
+    outcomes={name: [13] for count in COUNTS for name in (count.cause, count.id)},
     faults=[Fault("a runner died", True, began=10, cured=11, resumed=12)],
     leaks=[],
     heard=COUNTS,
@@ -46,6 +46,7 @@ def test_only_a_step_may_see_the_same_event_again():
     again = [*COUNTS, TWO, THREE]
     assert not found(heard=again)
     assert "a subscriber got (2, 'a2')" in found(published=again)
+    assert "has 2 outcomes" in found(heard=again, outcomes=SOUND.outcomes | {TWO.id: [13, 14]})
 
 
 SPOILED = {
