@@ -15,7 +15,7 @@ from tests.harness.waiting import until
 TRIGGERS, RUNS = "TIDEGATE_TRIGGERS", "TIDEGATE_RUNS"
 
 
-def _patiently(ask):
+def patiently(ask):
     """A cluster that has just lost a node takes some seconds to answer again."""
 
     def attempt():
@@ -45,7 +45,7 @@ def freeze_service(site, dice):
 def _node(site, dice):
     """Mostly a leader."""
     stream, other = dice.choice([TRIGGERS, RUNS, None]), dice.choice(site.cluster.nodes)
-    node = _patiently(lambda: site.cluster.leader(stream)) if stream else other
+    node = patiently(lambda: site.cluster.leader(stream)) if stream else other
     return node, f"the leader of {stream}" if stream else "any node"
 
 
@@ -93,10 +93,10 @@ def fill_store(site, _dice):
             await client.jetstream().update_stream(replace(info.config, max_bytes=limit))
             return info.config.max_bytes
 
-    before = _patiently(lambda: site.cluster.stream(TRIGGERS).config.max_bytes)
-    _patiently(lambda: asyncio.run(cap(None)))
+    before = patiently(lambda: site.cluster.stream(TRIGGERS).config.max_bytes)
+    patiently(lambda: asyncio.run(cap(None)))
     yield "the triggers"
-    _patiently(lambda: asyncio.run(cap(before)))
+    patiently(lambda: asyncio.run(cap(before)))
 
 
 def cuts_cycles(fault, target):

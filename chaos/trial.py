@@ -9,11 +9,13 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from nats.js.api import AckPolicy, ConsumerConfig
+
 from chaos import breaks, faults, project
 from chaos.checker import UNRECORDED_SECONDS
 from chaos.evidence import COUNTING, Count, Cycle, Effect, Evidence, Fault, Result
 from chaos.senders import FULL, Senders
-from tests.harness.brokers import Cluster, stored_events
+from tests.harness.brokers import Cluster, on_broker
 from tests.harness.receiver import receiver
 from tests.harness.site import Site
 from tests.harness.stack import Stack
@@ -90,11 +92,26 @@ def _let_drain(site, notes):
             least, since = left, time.monotonic()
 
 
+def _events(cluster, stream):
+    """A node may not know yet of a consumer that another has just made, so this tries again."""
+
+    async def read(js):
+        total, events = (await js.stream_info(stream)).state.messages, []
+        config = ConsumerConfig(ack_policy=AckPolicy.NONE)
+        consumer = await js.pull_subscribe("", stream=stream, config=config)
+        while len(events) < total:
+            for one in await consumer.fetch(min(total - len(events), 200), timeout=10):
+                where = {"natsSubject": one.subject, "storedAt": one.metadata.timestamp}
+                events.append(json.loads(one.data) | where)
+        return events
+
+    return faults.patiently(lambda: on_broker(cluster.url, read))
+
+
 def _stored(site):
     """When the log stored each outcome and each pause's start and end, and the topic's events."""
     outcomes, paused, woken = defaultdict(list), defaultdict(list), defaultdict(list)
-    url = site.cluster.nodes[0].url
-    for event in stored_events(url, faults.RUNS):
+    for event in _events(site.cluster, faults.RUNS):
         # RunFinished repeats for subscribers what the run has reported already.
         for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]:
             if outcome["status"] == "SCHEDULED":
@@ -102,7 +119,7 @@ def _stored(site):
             elif outcome["status"] != "QUEUED":
                 outcomes[outcome["id"]].append(_time(event))
     published = []
-    for event in stored_events(url, faults.TRIGGERS):
+    for event in _events(site.cluster, faults.TRIGGERS):
         data = event["data"]
         if event["type"] == "TriggerWoken":
             woken[data["triggerId"], data["past"]["pause"]].append(_time(event))

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import groupby
 
 import psutil
-import pytest
 
 from tests.harness.brokers import on_broker, stored_events
 from tests.harness.stack import flow, with_shop_steps
