@@ -9,13 +9,11 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from nats.js.api import AckPolicy, ConsumerConfig
-
 from chaos import breaks, faults, project
 from chaos.checker import UNRECORDED_SECONDS
 from chaos.evidence import COUNTING, Count, Cycle, Effect, Evidence, Fault, Result
 from chaos.senders import FULL, Senders
-from tests.harness.brokers import Cluster, on_broker
+from tests.harness.brokers import Cluster, stored_events
 from tests.harness.receiver import receiver
 from tests.harness.site import Site
 from tests.harness.stack import Stack
@@ -94,18 +92,7 @@ def _let_drain(site, notes):
 
 def _events(cluster, stream):
     """A node may not know yet of a consumer that another has just made, so this tries again."""
-
-    async def read(js):
-        total, events = (await js.stream_info(stream)).state.messages, []
-        config = ConsumerConfig(ack_policy=AckPolicy.NONE)
-        consumer = await js.pull_subscribe("", stream=stream, config=config)
-        while len(events) < total:
-            for one in await consumer.fetch(min(total - len(events), 200), timeout=10):
-                where = {"natsSubject": one.subject, "storedAt": one.metadata.timestamp}
-                events.append(json.loads(one.data) | where)
-        return events
-
-    return faults.patiently(lambda: on_broker(cluster.url, read))
+    return faults.patiently(lambda: stored_events(cluster.url, stream))
 
 
 def _stored(site):

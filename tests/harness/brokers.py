@@ -9,6 +9,7 @@ import signal
 import subprocess
 
 import nats
+from nats.js.api import AckPolicy, ConsumerConfig
 
 from tests.harness import ROOT
 from tests.harness.links import Link
@@ -177,22 +178,17 @@ def new_broker(folder, **options):
 def stored_events(url, stream, kind=None):
     """CloudEvents as any NATS client reads them, with their subject and time of storing."""
 
-    async def read():
-        client = await nats.connect(url)
-        js, documents = client.jetstream(), []
-        total = (await js.stream_info(stream)).state.messages
-        subscription = await js.pull_subscribe("", stream=stream)
-        while len(documents) < total:
-            for message in await subscription.fetch(min(total - len(documents), 200), timeout=10):
-                await message.ack()
-                documents.append(
-                    json.loads(message.data)
-                    | {"natsSubject": message.subject, "storedAt": message.metadata.timestamp}
-                )
-        await client.close()
-        return documents
+    async def read(js):
+        total, events = (await js.stream_info(stream)).state.messages, []
+        config = ConsumerConfig(ack_policy=AckPolicy.NONE)
+        consumer = await js.pull_subscribe("", stream=stream, config=config)
+        while len(events) < total:
+            for one in await consumer.fetch(min(total - len(events), 200), timeout=10):
+                where = {"natsSubject": one.subject, "storedAt": one.metadata.timestamp}
+                events.append(json.loads(one.data) | where)
+        return events
 
-    return [event for event in asyncio.run(read()) if kind in (None, event["type"])]
+    return [event for event in on_broker(url, read) if kind in (None, event["type"])]
 
 
 def on_broker(url, act):

@@ -45,4 +45,7 @@ def find(merged: Sequence[Range], seq: int) -> int | None:
 
 
 def cover(merged: Sequence[Range], seq: int) -> bool:
+    # Most sequences lie past every discard.
+    if merged and merged[-1][0] < seq:
+        return seq <= merged[-1][1]
     return find(merged, seq) is not None

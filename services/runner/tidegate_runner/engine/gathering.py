@@ -38,10 +38,12 @@ class Role(Enum):
 
 
 class Arrival(NamedTuple):
-    # This is its outcome if it is skipped.
-    facts: Outcome
+    seq: int
+    size: int
     role: Role
-    at: float
+    at: datetime
+    # If it may be skipped, this is its outcome, as far as that is known.
+    skipped: Outcome | None
 
 
 class Pile(list[Arrival]):
@@ -78,7 +80,7 @@ class Gathering:
         self._waiting, self._horizon = [], 0
         for pile in self._piles.values():
             pile.ripe, pile.looks_at = False, NEVER
-            if pile.chosen and not self._is_kept(pile.chosen.facts.seq):
+            if pile.chosen and not self._is_kept(pile.chosen.seq):
                 pile.chosen = None
 
     # What is known
@@ -112,22 +114,26 @@ class Gathering:
         # A replay is older news than it seems, so it must not stand in for another trigger.
         apart = matches is None or trigger.woken_at or (trigger.replay_of and not self.size)
         role = Role.ALONE if apart else Role.GATHERED if matches else Role.FILTERED
-        facts = outcomes.of(seq, trigger, Status.SKIPPED, now, now)
+        may_skip = role is Role.FILTERED or not (self.size or apart)
+        skipped = outcomes.of(seq, trigger, Status.SKIPPED, now, now) if may_skip else None
         # A time in the future is from a wrong clock.
-        pile.append(Arrival(facts, role, min(trigger.received_at, now).timestamp()))
-        self._weigh(name, pile, pile[-1], 1)
+        pile.append(Arrival(seq, trigger.size, role, min(trigger.received_at, now), skipped))
+        self._count += 1
+        pile.bytes += trigger.size
+        pile.gathered += role is Role.GATHERED
+        if len(pile) == self._plenty:
+            self._plentiful.add(name)
 
     def passed(self, name: str) -> None:
         """Takes the key's first trigger off its pile."""
         if pile := self._piles.get(name):
-            self._weigh(name, pile, first := pile.pop(0), -1)
-            pile.ripe, pile.chosen = False, None if first is pile.chosen else pile.chosen
-
-    def _weigh(self, name: str, pile: Pile, arrival: Arrival, sign: int) -> None:
-        self._count += sign
-        pile.bytes += sign * arrival.facts.size
-        pile.gathered += sign * (arrival.role is Role.GATHERED)
-        (self._plentiful.add if len(pile) >= self._plenty else self._plentiful.discard)(name)
+            first, pile.ripe = pile.pop(0), False
+            pile.chosen = None if first is pile.chosen else pile.chosen
+            self._count -= 1
+            pile.bytes -= first.size
+            pile.gathered -= first.role is Role.GATHERED
+            if len(pile) < self._plenty:
+                self._plentiful.discard(name)
 
     def drop(self, name: str) -> None:
         self._count -= len(self._piles.pop(name, ()))
@@ -158,12 +164,13 @@ class Gathering:
     def _due(self, pile: Pile) -> float:
         if pile[0].role is not Role.GATHERED:
             return 0
-        due = min(pile[0].at + self._max_wait, self._newest(pile).at + self._quiet)
+        oldest, newest = pile[0].at.timestamp(), self._newest(pile).at.timestamp()
+        due = min(oldest + self._max_wait, newest + self._quiet)
         return ceil(due / _GRAIN) * _GRAIN
 
     def _newest(self, pile: Pile) -> Arrival:
         gathered = (one for one in reversed(pile) if one.role is Role.GATHERED)
-        return next((one for one in gathered if self._is_kept(one.facts.seq)), pile[0])
+        return next((one for one in gathered if self._is_kept(one.seq)), pile[0])
 
     @property
     def due(self) -> float | None:
@@ -190,13 +197,14 @@ class Gathering:
         pile, skipped = self._piles[name], []
         if not (self.size or pile.chosen) and pile[0].role is Role.GATHERED:
             pile.chosen = self._newest(pile)
-        superseded = pile.chosen and outcomes.SUPERSEDED + pile.chosen.facts.id
+        newest = pile.chosen and pile.chosen.skipped
+        superseded = outcomes.SUPERSEDED + newest.id if newest else None
         for arrival in pile:
             reason = outcomes.FILTERED if arrival.role is Role.FILTERED else superseded
-            if not reason or arrival.role is Role.ALONE or arrival is pile.chosen:
+            if not (reason and arrival.skipped) or arrival is pile.chosen:
                 break
-            if self._is_kept(arrival.facts.seq):
-                ended = replace(arrival.facts, started_at=now, finished_at=now, reason=reason)
+            if self._is_kept(arrival.seq):
+                ended = replace(arrival.skipped, started_at=now, finished_at=now, reason=reason)
                 skipped.append(ended)
         return skipped
 
@@ -204,17 +212,15 @@ class Gathering:
         """Returns the sequences of the triggers that the key's next cycle would get."""
         pile = self._piles[name]
         if pile[0].role is Role.ALONE:
-            return [pile[0].facts.seq]
+            return [pile[0].seq]
         if not self.size:
-            return [(pile.chosen or self._newest(pile)).facts.seq]
-        seqs, room, size = list[int](), self.size, 0
-        for place, (facts, role, _) in enumerate(pile):
-            size += facts.size
-            if place and (
-                not room or place == MAX_BATCH or size > MAX_BATCH_BYTES or role is Role.ALONE
-            ):
+            return [(pile.chosen or self._newest(pile)).seq]
+        seqs, room, total = list[int](), self.size, 0
+        for seq, size, role, _, _ in pile[:MAX_BATCH]:
+            total += size
+            if seqs and (not room or total > MAX_BATCH_BYTES or role is Role.ALONE):
                 break
-            if self._is_kept(facts.seq):
-                seqs.append(facts.seq)
+            if self._is_kept(seq):
+                seqs.append(seq)
                 room -= role is Role.GATHERED
         return seqs
