@@ -69,7 +69,7 @@ async def _restate_pauses(log: Log, paused: OpenPauses, old: int) -> None:
 
 
 async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
-    tests: dict[Lane, Callable[[str, int], bool]] = {}
+    tests, origins = dict[Lane, Callable[[str, int], bool]](), set[tuple[str, int]]()
     # These have the queue of each old journal, by its flow's id and its trigger's sequence.
     needed, others = dict[tuple[str, int], str](), dict[tuple[str, int], str]()
     async for entry in log.read_all(streams.RUNS, subjects.ALL_KEPT_JOURNALS):
@@ -79,11 +79,15 @@ async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
             event = entry.expect(StepsJournalled)
             lane = Lane(flow.name, flow.id, subjects.queue_lane(event.queue))
             if lane not in tests:
-                tests[lane] = (await lanes.ledger(log, lane)).next_test()
+                ledger = await lanes.ledger(log, lane)
+                tests[lane] = ledger.next_test()
+                origins.update((flow.id, seq) for seq in ledger.origins)
             for seq in event.journals:
                 is_next = tests[lane](event.queue, seq)
                 waits = is_next and ranges.cover(catalog.kept(event.queue, flow.id), seq)
-                (needed if waits else others)[flow.id, seq] = event.queue
+                (needed if waits or (flow.id, seq) in origins else others)[flow.id, seq] = (
+                    event.queue
+                )
     # These are read after the ledgers, since one append parks a trigger and finishes it.
     async for entry in parking.parked(log, catalog):
         copy = entry.expect(TriggerParked)

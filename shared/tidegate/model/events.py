@@ -346,7 +346,7 @@ class LaneState(Record, frozen=True):
     read: Places = {}
     # This is the last trigger of a queue that has finished, if it lies past the place.
     finished: Places = {}
-    # While a run is open, this is the id of its runner.
+    # While a run is open, or many triggers are being gathered, this is the id of the runner.
     owner: str | None = None
     # This many keys are held.
     held: int = 0

@@ -87,11 +87,17 @@ class Ledger:
             self.runs |= {run_id: list(seqs) for run_id, seqs in changes.runs.items()}
 
     def next_test(self) -> Callable[[str, int], bool]:
-        """Returns a test for whether a trigger is its key's first unfinished one, or is unread."""
+        """Returns a test for whether the next cycle of a key may need a trigger's journal."""
         state = self.head.state
         firsts = {entry.seq for table in self.keys.values() for entry in table.values()}
-        read = state.places | state.read
-        return lambda queue, seq: seq in firsts or seq > read.get(queue, 0)
+        read, needed = state.places | state.read, firsts | self.origins
+        return lambda queue, seq: seq in needed or seq > read.get(queue, 0)
+
+    @property
+    def origins(self) -> set[int]:
+        """Gives the triggers that have a failed batch's journal. They may have been discarded."""
+        failures = (entry.failure for table in self.keys.values() for entry in table.values())
+        return {failure.origin for failure in failures if failure and failure.origin}
 
     @property
     def size(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from tidegate.basics.units import MIB
-from tidegate.store.errors import Conflict, Duplicate, NotDone, Unavailable
+from tidegate.store.errors import Conflict, Duplicate, NotDone, RepeatInBatch, Unavailable
 from tidegate.store.log import Log
 from tidegate.store.requester import Headers, Message
 
@@ -38,8 +38,12 @@ class _Write(NamedTuple):
     deadline: float
     stored: asyncio.Future[int]
     size: int
-    # These are stored right after it, or not at all.
-    copies: tuple[Message, ...]
+    # If there is one, it is stored right after the message, or neither is.
+    copy: Message | None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return (self.message, self.copy) if self.copy else (self.message,)
 
 
 class GroupCommit:
@@ -62,17 +66,15 @@ class GroupCommit:
         return len(self._waiting) < 2 * _LARGEST_BATCH and self._bytes < 2 * _BATCH_BYTES
 
     def store(
-        self, subject: str, data: bytes, headers: Headers | None, *copies: Message
+        self, subject: str, data: bytes, headers: Headers | None, copy: Message | None = None
     ) -> asyncio.Future[int]:
         """The future gives the last sequence once all is on disk, or fails as `Log.store` does."""
         if self._bytes > _MAX_WAITING_BYTES:
             raise NotDone(OVERLOADED)
         stored = self._loop.create_future()
         deadline = time.monotonic() + ANSWER_SECONDS
-        size = len(data) + sum(len(copy.data) for copy in copies) if copies else len(data)
-        self._waiting.append(
-            _Write(Message(subject, data, headers), deadline, stored, size, copies)
-        )
+        size = len(data) + len(copy.data) if copy else len(data)
+        self._waiting.append(_Write(Message(subject, data, headers), deadline, stored, size, copy))
         self._bytes += size
         if len(self._waiting) == self._expected:
             self._gathered.set()
@@ -109,7 +111,7 @@ class GroupCommit:
         self._refuse_late()
         count, batch = len(self._waiting), None
         # Writes with copies need a batch anyway, so they may as well share one.
-        shares = crowd or (count and self._waiting[0].copies)
+        shares = crowd or (count and self._waiting[0].copy)
         if count >= (_KEPT_BACK if shares else _SMALLEST_BATCH):
             batch = await self._open_batch()
         if batch and crowd:
@@ -117,7 +119,9 @@ class GroupCommit:
         count = len(self._waiting)
         group = self._next_group(count - _KEPT_BACK if count >= _CROWD + _KEPT_BACK else count)
         if not (batch and await self._commit(batch, group)):
-            if len(group) == 1:
+            if any(write.copy for write in group):
+                await (self._write_halves if batch else self._write_together)(group)
+            elif len(group) == 1:
                 await self._write_one(group[0])
             else:
                 await asyncio.gather(*map(self._write_one, group))
@@ -141,7 +145,7 @@ class GroupCommit:
 
     async def _commit(self, batch: str, group: list[_Write]) -> bool:
         """Returns False if the batch was refused, so that each write gets a try of its own."""
-        _, *rest = (message for write in group for message in (write.message, *write.copies))
+        _, *rest = (message for write in group for message in write.messages)
         try:
             _settle(group, await self._log.commit_batch(batch, rest, _time_left(group[0])))
         except (NotDone, Conflict):
@@ -150,14 +154,25 @@ class GroupCommit:
             _settle(group, error)
         return True
 
+    async def _write_together(self, group: list[_Write]) -> None:
+        messages = [message for write in group for message in write.messages]
+        try:
+            async with self._own_batches:
+                _settle(group, await self._log.store_batch(messages, _time_left(group[0])))
+        except Exception as error:
+            if isinstance(error, RepeatInBatch) and len(group) > 1:
+                await self._write_halves(group)
+            else:
+                _settle(group, error)
+
+    async def _write_halves(self, group: list[_Write]) -> None:
+        """The broker does not say which is a repeat, and a batch for each would be slow."""
+        halves = (group[: len(group) // 2], group[len(group) // 2 :])
+        await asyncio.gather(*map(self._write_together, filter(None, halves)))
+
     async def _write_one(self, write: _Write) -> None:
         try:
-            if write.copies:
-                async with self._own_batches:
-                    messages = [write.message, *write.copies]
-                    _settle([write], await self._log.store_batch(messages, _time_left(write)))
-            else:
-                _settle([write], await self._log.store(*write.message, _time_left(write)))
+            _settle([write], await self._log.store(*write.message, _time_left(write)))
         except Exception as error:
             _settle([write], error)
 
@@ -171,9 +186,9 @@ def _time_left(write: _Write) -> float:
 
 def _settle(group: list[_Write], result: int | Exception) -> None:
     """Resolves the futures. A number is the last write's sequence; a batch has no gaps."""
-    back = -sum(1 + len(write.copies) for write in group)
+    back = -sum(len(write.messages) for write in group)
     for write in group:
-        back += 1 + len(write.copies)
+        back += len(write.messages)
         if write.stored.done():
             continue
         if isinstance(result, int):

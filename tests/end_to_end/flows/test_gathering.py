@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
 from tests.harness.stack import flow, with_shop_steps
 from tests.harness.waiting import until
@@ -36,7 +37,9 @@ def toml(partner):
                 cat,
                 webhook="",
             ),
-            gathers("holds", three, post("$NAME", "holds"), MEMBERS, down),
+            gathers(
+                "holds", three, post("$NAME", "holds"), MEMBERS, down, post("$NAME", "then"), hang
+            ),
             gathers("parks", three, MEMBERS, down, more='on_error = "park"'),
             gathers("hangs", "batch.size = 3", post("$NAME", "hangs"), MEMBERS, hang),
         ]
@@ -132,10 +135,15 @@ def test_a_held_batch_goes_on_from_its_journal_without_what_was_discarded(stack,
     with while_there_is(stack, "down"):
         ids = [stack.send("holds", {"key": 1}) for _ in range(4)]
         assert all("down is down" in stack.settled(one)["lastError"] for one in ids[:3])
-    stack.post("triggers/discard", json={"ids": ids[:1]})
+    noted = len(stored_events(stack.nats, "TIDEGATE_RUNS", "StepsJournalled"))
+    with while_there_is(stack, "hang"):
+        stack.post("triggers/discard", json={"ids": ids[:1]})
+        until(lambda: stack.journal("hanging", id=ids[2]))
+        until(lambda: len(stored_events(stack.nats, "TIDEGATE_RUNS", "StepsJournalled")) > noted)
+        os.kill(stack.pid("serve runner"), signal.SIGKILL)
     until(lambda: stack.get(f"triggers/{ids[2]}")["status"] == "SUCCESS")
-    assert batches(stack, ids[1]) == [ids[:3], ids[1:3]]
-    assert len(posts(partner, "/holds")) == 1
+    assert batches(stack, ids[1]) == [ids[:3], ids[1:3], ids[1:3]]
+    assert len(posts(partner, "/holds")) == len(posts(partner, "/then")) == 1
     assert [stack.get(f"triggers/{ids[n]}")["status"] for n in (0, 3)] == ["SKIPPED", "QUEUED"]
 
 

@@ -1,11 +1,13 @@
 """`debounce` and `batch`, with a given clock."""
 
 from datetime import timedelta
+from unittest import mock
 
 from tests.unit.engine.world import ALWAYS, MANUAL, World
 from tidegate.basics.units import MIB
 from tidegate.model import events
 from tidegate.project.definitions import Batch, Debounce, Retry, Schedule
+from tidegate_runner.engine import gathering
 
 
 def large(**flow):
@@ -71,9 +73,11 @@ def test_no_trigger_gives_way_to_one_that_is_filtered_discarded_or_replayed():
 def test_a_time_from_a_wrong_clock_does_not_hold_a_key():
     world = World(debounce=Debounce("1s"))
     world.clock += timedelta(days=9).total_seconds()
-    seq, world.clock = world.send("a"), 0
+    read = world.send("a")
+    world.run(0.1)
+    unread, world.clock = world.send("b"), 0
     world.run(2)
-    assert world.started() == [seq]
+    assert world.started() == [read, unread]
 
 
 def test_a_batch_goes_when_it_is_full_and_the_rest_after_max_wait():
@@ -179,3 +183,77 @@ def test_what_waits_is_gathered_once_the_flow_gets_a_batch():
     world.activate()
     world.run(5)
     assert world.cycles == [[first], [first], rest]
+
+
+def test_what_does_not_match_keeps_no_batch_from_filling():
+    world = large(batch=Batch(10, "1h"))
+    sparse = [world.send("a", wanted=number % 100 == 0) for number in range(1000)]
+    world.run(1)
+    full = [world.send("b") for _ in range(10)]
+    world.run(1)
+    assert world.cycles == [sparse[:901], full]
+
+
+def test_a_tick_leaves_what_still_waits_to_the_next_one():
+    world = World(batch=Batch(4, "1h"), schedule=Schedule(every="1m"), max_cycles=9)
+    sent = [world.send("a") for _ in range(5)]
+    world.tick()
+    manual = world.send(queue=MANUAL)
+    world.run(1)
+    assert world.cycles == [sent[:4], [manual]]
+
+
+def test_a_trigger_that_has_gone_by_itself_joins_no_later_batch():
+    world = World(keyed=False, concurrency=5, batch=Batch(2), retry=Retry(delay="60s"))
+    world.send(fails=1)
+    world.run(2)
+    for batch in (None, Batch(2)):
+        world.define(batch=batch)
+        world.send()
+        world.run(2)
+        world.start_runner()
+    world.run(200)
+    assert sorted(world.started()) == [2, 2, 4, 6]
+
+
+def test_retries_read_nothing_again():
+    world = large(batch=Batch(2), retry=Retry(delay="60s"), concurrency=20)
+    sent = [world.send(key, fails=turn == 0) for turn in range(4) for key in range(300)]
+    world.run(400)
+    assert len(world.final) == world.reads == len(sent)
+
+
+def test_a_full_batch_does_not_wait_behind_too_many_short_ones():
+    with mock.patch.object(gathering, "MOST_AHEAD", 100):
+        world = large(batch=Batch(10, "1h"))
+    for key in range(600):
+        world.send(key)
+    world.run(5)
+    full = [world.send("x") for _ in range(10)]
+    world.run(60)
+    assert full in world.cycles
+
+
+def test_a_debounced_trigger_that_was_cut_off_is_not_superseded():
+    world = World(debounce=Debounce("1s"))
+    begun = world.send("a", seconds=5)
+    world.run(2)
+    newer = world.send("a")
+    world.deactivate()
+    world.lose_lease()
+    world.run(1)
+    world.start_runner()
+    world.activate()
+    world.run(20)
+    assert world.started() == [begun, begun, newer]
+
+
+def test_a_runner_keeps_its_lane_while_many_wait_and_still_confirms_discards():
+    world = large(batch=Batch(2, "1m"))
+    first, *_ = [world.send(key) for key in (*range(600), 1)]
+    world.run(1)
+    world.discard(first)
+    world.run(1)
+    assert (world.state.owner, world.confirmed_discards) == ("r", {first})
+    world.run(120)
+    assert (world.state.owner, len(world.final)) == (None, 600)

@@ -353,7 +353,7 @@ class World:
     def check_ledger(self):
         ledger, live = self.load(), self.engine.recorder.ledger
         assert (ledger.alarms, ledger.runs) == (live.alarms, live.runs)
-        assert bool(ledger.runs) == bool(ledger.head.owner)
+        assert bool(ledger.runs) == bool(ledger.head.owner) or (ledger.head.owner and ledger.size)
         counted = Counter()
         for seq, (queue, trigger) in self.triggers.items():
             table, key = ledger.keys.get(queue, {}), keys.of(trigger)

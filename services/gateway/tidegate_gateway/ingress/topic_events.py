@@ -18,7 +18,7 @@ class TopicEvents:
     def __init__(self, service: Service) -> None:
         self._log = service.log
         self._catalog = service.catalog
-        # A repeated id makes each event of its group a batch, which must not delay deliveries.
+        # A repeated id costs its group several batches, which must not delay deliveries.
         self._commit = GroupCommit(service.log)
 
     async def add(self, name: str, body: bytes, key: str | None) -> Added:

@@ -133,7 +133,7 @@ class Admission:
         if trigger is None or (self.filling and self.filling.tick):
             return False
         reason, ran = self.terms.outdated(trigger), pick.tick and self._recorder.state.tick_cycles
-        waits = fed and (fed.has_waits or self._queues.is_undecided(fed))
+        waits = fed and (fed.wakes_at or self._queues.is_undecided(fed))
         if not (reason or (pick.tick and (self.tick_room <= 0 or (pick.key is own and not waits)))):
             return False
         at = now.time
@@ -226,7 +226,10 @@ class Admission:
         single = crowded or self.careful or key.crashes or self.terms.definition.throttle
         if window.gathering:
             members = window.take_members(key)
-            taken, batch = [Taken(key, *members[0])], members if window.gathering.size else []
+            taken, batch = (
+                [Taken(key, *members[0])],
+                members if window.gathering.makes_batches else [],
+            )
         else:
             most, batch = 1 if single else run.room, []
             taken = window.take(key, most, run.fits, any_key=not shared)

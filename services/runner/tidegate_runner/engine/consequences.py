@@ -81,7 +81,7 @@ class Consequences:
                     self._recorder.cargo.keep(pauses.paused(run, current, outcome, ended.pause))
             elif crashed and cause:
                 _fail(strand, current.key, verdicts.crashed(current.key, cause))
-            elif journalled or strand.batch:
+            elif journalled or current.key.window.gathering:
                 _fail(strand, current.key, verdicts.cut_off(current.key))
             if strand.failed and run is self._admission.filling:
                 # A trigger has at most one cycle in a run, and this one may soon be tried again.
@@ -103,6 +103,9 @@ class Consequences:
     def _note_batch(self, strand: Strand, outcome: Outcome, ended: Ended, now: Moment) -> bool:
         """Only a batch that is parked can take several appends, as each member needs a copy."""
         key, left_out = strand.taken[0].key, set(ended.left_out)
+        if strand.verdict is None:
+            # The alarm goes with the first part, in case the runner dies before the last.
+            self._sound(strand.run, strand.taken[0], outcome, now)
         strand.verdict = outcome
         for place, member in enumerate(strand.batch[strand.noted :], strand.noted):
             if outcome.parked and self._recorder.is_full:
@@ -127,10 +130,16 @@ class Consequences:
             asked = (self._admission.terms.requests or {}).get(seq, 0)
             revision = max(run.terms.catalog.revision, asked)
             _fail(strand, key, verdicts.failure(key.failure, outcome, revision))
+        if not strand.batch:
+            self._sound(run, taken, outcome, now)
+
+    def _sound(self, run: Run, taken: Taken, outcome: Outcome, now: Moment) -> None:
+        """Stops the lane and raises the alarm, as far as a failure for good calls for that."""
         if outcome.error and not outcome.retry_at:
             stops = self._stops(run, taken, outcome, now)
             if run.terms.definition.on_failure and (stops or outcome.held or outcome.status.final):
-                recorder.alarm(Alarm(run.id, outcome.id, outcome.error, stops, trigger.depth))
+                depth = taken.trigger.depth
+                self._recorder.alarm(Alarm(run.id, outcome.id, outcome.error, stops, depth))
 
     def _stops(self, run: Run, taken: Taken, failed: Outcome, now: Moment) -> bool:
         """Stops the lane if this trigger, which has failed for good, calls for it."""
@@ -160,7 +169,7 @@ class Consequences:
         if run.tick:
             ended = run.failed or run.cause is Cause.CANCELLED or self._admission.tick_room <= 0
             left = fed and run.cut_short and (fed.top() or self._queues.is_undecided(fed))
-            if (left or (fed and fed.has_waits)) and not ended:
+            if (left or (fed and fed.wakes_at)) and not ended:
                 recorder.change(prepaid=run.tick.last)
                 return
             self._admission.pass_tick(run.tick, now)

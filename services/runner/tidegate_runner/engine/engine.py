@@ -58,7 +58,8 @@ class Engine:
         self._starting: list[Run] = []
         self._announcing: list[tuple[Strand, int]] = []
         self._started_last = False
-        self._confirm_at = NEVER
+        # A lane that was kept for its gathering has no run to end, and still needs its new owner.
+        self._confirm_at = now.clock if ledger.head.owner and not ledger.runs else NEVER
         self.terms = Terms(catalog, ledger.lane)
         self.queues.follow(self.terms, now)
         self.admission.follow(self.terms)
@@ -74,7 +75,7 @@ class Engine:
         if terms.binding != before.binding:
             self.halt(now)
             # The gateway takes a discard as confirmed once the log has this revision.
-            if self.recorder.ledger.runs or self._starting:
+            if self.recorder.ledger.head.owner or self._starting:
                 self._confirm_at = now.clock + SETTLING_SECONDS
 
     def halt(self, now: Moment) -> None:
@@ -152,8 +153,9 @@ class Engine:
             if window.moved:
                 recorder.soon(now.clock + _MOVED_SECONDS)
         if outlook.may_start:
-            self.queues.ripen(now)
             admission.admit(now)
+            while self.queues.ripen(now):
+                admission.admit(now)
             if outlook.contended:
                 admission.queue_unread(now)
         admission.close_if_idle(now, contended=outlook.contended or not outlook.may_start)
@@ -163,7 +165,7 @@ class Engine:
             self._orders.append(append)
         if outlook.may_start and not self.waits_for_a_worker:
             free = admission.in_progress < terms.limit and bool(self.runs or terms.shared)
-            self._orders += self.queues.orders(self._wanted(outlook), free=free)
+            self._orders += self.queues.orders(self._wanted(outlook), now, free=free)
         if outlook.may_start and recorder.ledger.alarms:
             self._orders += recorder.to_raise(now)
         orders = self._orders.copy()

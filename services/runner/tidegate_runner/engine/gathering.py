@@ -7,7 +7,7 @@ triggers' own times give the same again.
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from heapq import heappop, heappush
 from math import ceil
 from typing import NamedTuple
@@ -37,6 +37,14 @@ class Role(Enum):
     ALONE = auto()
 
 
+class Use(IntEnum):
+    """Says what a pile's key is doing. Only open piles count toward the limit of reading ahead."""
+
+    OPEN = auto()
+    BUSY = auto()
+    BLOCKED = auto()
+
+
 class Arrival(NamedTuple):
     seq: int
     size: int
@@ -47,12 +55,12 @@ class Arrival(NamedTuple):
 
 
 class Pile(list[Arrival]):
-    __slots__ = ("bytes", "chosen", "gathered", "looks_at", "ripe")
+    __slots__ = ("bytes", "chosen", "gathered", "looks_at", "ripe", "use")
 
     def __init__(self) -> None:
         super().__init__()
         self.gathered = self.bytes = 0
-        self.ripe = False
+        self.ripe, self.use = False, Use.OPEN
         # This tells its entry among the waiting ones from outdated entries.
         self.looks_at = NEVER
         # Older triggers have been skipped for this one, so no newer one may take its place.
@@ -64,12 +72,11 @@ class Gathering:
         self._quiet = units.seconds(rule.quiet) if rule.quiet else NEVER
         self._max_wait = longest_wait(rule)
         self._is_kept = is_kept
-        self.size = rule.size if isinstance(rule, Batch) else 0
-        # With a second batch at hand, reading goes on while the first one runs.
-        self._plenty = min(2 * self.size, MOST_PER_KEY - SLACK) or MOST_PER_KEY - SLACK
+        self.makes_batches = isinstance(rule, Batch)
+        self._size = rule.size if isinstance(rule, Batch) else MOST_PER_KEY
         self._most = keys.share(MOST_AHEAD, lanes, 0)
         self._piles: dict[str, Pile] = {}
-        self._count = 0
+        self._counts = dict.fromkeys(Use, 0)
         self._plentiful: set[str] = set()
         self._waiting: list[tuple[float, str]] = []
         # Every trigger that had come by this time has been read.
@@ -88,18 +95,45 @@ class Gathering:
     def knows(self, name: str) -> bool:
         return name in self._piles
 
-    @property
-    def room_per_key(self) -> int:
-        return self._plenty + SLACK if self._count < self._most + MOST_PER_KEY else SLACK
+    def room(self, name: str) -> int:
+        """Returns how many of the key's triggers may be known."""
+        if self._counts[Use.OPEN] >= self._most + MOST_PER_KEY:
+            return SLACK
+        pile = self._piles.get(name)
+        others = len(pile) - pile.gathered if pile else 0
+        return min(2 * self._size + others + SLACK, MOST_PER_KEY)
 
-    def wants_more(self, slots: int, busy: Callable[[str], bool]) -> bool:
-        """Tells whether to read on. What busy keys have must not keep other keys unread."""
-        if len(self._plentiful) >= slots:
-            return False
-        if self._count < self._most:
-            return True
-        in_use = sum(len(pile) for name, pile in self._piles.items() if busy(name))
-        return self._count - in_use < self._most
+    def _is_plentiful(self, pile: Pile) -> bool:
+        """With a second batch at hand, reading need not go on while the first one runs."""
+        return pile.gathered >= 2 * self._size or len(pile) >= MOST_PER_KEY - SLACK
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self._counts[Use.OPEN] >= self._most
+
+    def wants_more(self, slots: int) -> bool:
+        return len(self._plentiful) < slots and not self.is_at_limit
+
+    @property
+    def is_costly(self) -> bool:
+        """Tells whether another runner would need more than one read to know as much."""
+        return self._counts[Use.OPEN] > SLACK
+
+    def mark(self, name: str, use: Use) -> None:
+        if (pile := self._piles.get(name)) is not None and pile.use is not use:
+            self._counts[pile.use] -= len(pile)
+            self._counts[use] += len(pile)
+            pile.use = use
+            self._weigh(name, pile)
+
+    def _weigh(self, name: str, pile: Pile) -> None:
+        if pile.use is not Use.BLOCKED:
+            (self._plentiful.add if self._is_plentiful(pile) else self._plentiful.discard)(name)
+        elif self._counts[Use.BLOCKED] > self._most:
+            # In a long outage memory matters more than reading these again.
+            self.drop(name)
+        else:
+            self._plentiful.discard(name)
 
     def begin(self, name: str) -> None:
         self.drop(name)
@@ -112,32 +146,33 @@ class Gathering:
         if (pile := self._piles.get(name)) is None:
             return
         # A replay is older news than it seems, so it must not stand in for another trigger.
-        apart = matches is None or trigger.woken_at or (trigger.replay_of and not self.size)
+        apart = (
+            matches is None or trigger.woken_at or (trigger.replay_of and not self.makes_batches)
+        )
         role = Role.ALONE if apart else Role.GATHERED if matches else Role.FILTERED
-        may_skip = role is Role.FILTERED or not (self.size or apart)
+        may_skip = role is Role.FILTERED or not (self.makes_batches or apart)
         skipped = outcomes.of(seq, trigger, Status.SKIPPED, now, now) if may_skip else None
         # A time in the future is from a wrong clock.
         pile.append(Arrival(seq, trigger.size, role, min(trigger.received_at, now), skipped))
-        self._count += 1
+        self._counts[pile.use] += 1
         pile.bytes += trigger.size
         pile.gathered += role is Role.GATHERED
-        if len(pile) == self._plenty:
-            self._plentiful.add(name)
+        self._weigh(name, pile)
 
     def passed(self, name: str) -> None:
         """Takes the key's first trigger off its pile."""
         if pile := self._piles.get(name):
             first, pile.ripe = pile.pop(0), False
             pile.chosen = None if first is pile.chosen else pile.chosen
-            self._count -= 1
+            self._counts[pile.use] -= 1
             pile.bytes -= first.size
             pile.gathered -= first.role is Role.GATHERED
-            if len(pile) < self._plenty:
-                self._plentiful.discard(name)
+            self._weigh(name, pile)
 
     def drop(self, name: str) -> None:
-        self._count -= len(self._piles.pop(name, ()))
-        self._plentiful.discard(name)
+        if (pile := self._piles.pop(name, None)) is not None:
+            self._counts[pile.use] -= len(pile)
+            self._plentiful.discard(name)
 
     # Waiting
 
@@ -157,9 +192,11 @@ class Gathering:
         return pile.ripe
 
     def _is_full(self, pile: Pile) -> bool:
-        if not self.size:
-            return len(pile) >= self._plenty or pile.chosen is not None
-        return pile.gathered >= self.size or len(pile) >= MAX_BATCH or pile.bytes >= MAX_BATCH_BYTES
+        if self._is_plentiful(pile) or pile.chosen:
+            return True
+        return self.makes_batches and (
+            pile.gathered >= self._size or len(pile) >= MAX_BATCH or pile.bytes >= MAX_BATCH_BYTES
+        )
 
     def _due(self, pile: Pile) -> float:
         if pile[0].role is not Role.GATHERED:
@@ -182,6 +219,9 @@ class Gathering:
             heappop(self._waiting)
         return None
 
+    def is_from_wrong_clock(self, due: float, time: float) -> bool:
+        return due > time + self._max_wait + 1
+
     def ripened(self, horizon: float) -> Iterator[str]:
         """Names the keys to offer again, now that the queue has been read up to that time."""
         self._horizon = horizon
@@ -195,7 +235,7 @@ class Gathering:
     def skips(self, name: str, now: datetime) -> list[Outcome]:
         """Returns the outcomes of a ripe key's first triggers, as far as they will not run."""
         pile, skipped = self._piles[name], []
-        if not (self.size or pile.chosen) and pile[0].role is Role.GATHERED:
+        if not (self.makes_batches or pile.chosen) and pile[0].role is Role.GATHERED:
             pile.chosen = self._newest(pile)
         newest = pile.chosen and pile.chosen.skipped
         superseded = outcomes.SUPERSEDED + newest.id if newest else None
@@ -213,9 +253,9 @@ class Gathering:
         pile = self._piles[name]
         if pile[0].role is Role.ALONE:
             return [pile[0].seq]
-        if not self.size:
+        if not self.makes_batches:
             return [(pile.chosen or self._newest(pile)).seq]
-        seqs, room, total = list[int](), self.size, 0
+        seqs, room, total = list[int](), self._size, 0
         for seq, size, role, _, _ in pile[:MAX_BATCH]:
             total += size
             if seqs and (not room or total > MAX_BATCH_BYTES or role is Role.ALONE):

@@ -1,15 +1,14 @@
 """Chooses a lane's next trigger from among its queues, and decides what to read for that."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from tidegate.model import keys
 from tidegate.model.catalog import ignores_switch
 from tidegate.model.events import TriggerEvent
 from tidegate.model.ledger import Ledger
-from tidegate_runner.engine.gathering import Gathering
-from tidegate_runner.engine.moments import NEVER, Moment
+from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
 from tidegate_runner.engine.runs import MAX_CYCLES
 from tidegate_runner.engine.terms import Terms
@@ -40,6 +39,8 @@ class Queues:
         self._tick: Key | None = None
         self.active = False
         self.reads = 0
+        # The last read of the fed queue began at this time.
+        self._asked_at: datetime | None = None
 
     def follow(self, terms: Terms, now: Moment) -> None:
         self._terms, fed = terms, self.fed
@@ -59,7 +60,8 @@ class Queues:
         if queue not in self.windows:
             terms, ledger = self._terms, self._ledger
             read = terms.catalog.read(terms.flow, ledger.head.state, queue)
-            self.windows[queue] = Window(queue, read, ledger.keys.get(queue, {}))
+            finished = ledger.head.state.finished.get(queue, 0)
+            self.windows[queue] = Window(queue, read, finished, ledger.keys.get(queue, {}))
             self.windows[queue].follow(terms, now)
         return self.windows[queue]
 
@@ -154,19 +156,25 @@ class Queues:
             self._fetch, self._fetching = Fetch(window.queue, seqs), True
         return trigger
 
-    def ripen(self, now: Moment) -> None:
-        """A wait ends only after a read, since another runner may have got a signal meanwhile."""
+    def ripen(self, now: Moment) -> bool:
+        """Ends the waits of gathering that are over, and tells whether there were any."""
         fed, time = self.fed, now.time.timestamp()
-        if fed and fed.gathering and (fed.gathering.due or NEVER) <= time and self._is_open(fed):
-            if not self._gathers_more(fed, fed.gathering):
-                fed.ripen(time, now)
-            elif (fed.queue, False) not in self._reading:
-                self._unread.add(fed.queue)
+        if not (fed and (gathering := fed.gathering) and self._is_open(fed)):
+            return False
+        if (due := gathering.due) is None:
+            return False
+        # A short batch is better than full ones that wait unread behind it.
+        is_in_the_way = gathering.makes_batches and gathering.is_at_limit and not fed.top()
+        stops_reading = due <= time and not gathering.wants_more(self._terms.limit)
+        if stops_reading or is_in_the_way or gathering.is_from_wrong_clock(due, time):
+            fed.ripen(max(due, time), now)
+            return True
+        if due <= time and (fed.queue, False) not in self._reading:
+            # Only a read can tell that nothing has come, as another runner may have got the signal.
+            self._unread.add(fed.queue)
+        return False
 
-    def _gathers_more(self, fed: Window, gathering: Gathering) -> bool:
-        return gathering.wants_more(self._terms.limit, lambda name: fed.keys[name].busy)
-
-    def orders(self, wanted: int, *, free: bool) -> Iterator[Read | Fetch]:
+    def orders(self, wanted: int, now: Moment, *, free: bool) -> Iterator[Read | Fetch]:
         """`wanted` triggers should be at hand. `free` says that one could start now."""
         if fetch := self._fetch:
             self._fetch = None
@@ -177,6 +185,7 @@ class Queues:
         if (fed := self.fed) is None or not self._is_open(fed):
             return
         if self._may_read(fed) and (limit := self._to_read(fed, wanted, free=free)):
+            self._asked_at = self._asked_at if (fed.queue, False) in self._reading else now.time
             yield from self._read(fed, limit)
         if fed.needy and (fed.queue, True) not in self._reading:
             self._reading.add((fed.queue, True))
@@ -184,7 +193,9 @@ class Queues:
 
     def _to_read(self, fed: Window, wanted: int, *, free: bool) -> int:
         if fed.gathering:
-            wants = len(fed.needy) < self._terms.limit and self._gathers_more(fed, fed.gathering)
+            wants = len(fed.needy) < self._terms.limit and fed.gathering.wants_more(
+                self._terms.limit
+            )
             return KNOWN_PER_KEY if wants else 0
         # A busy key's triggers are at hand for the slot that it has, and for no other.
         at_hand = fed.ready if free else max(fed.ready, len(fed.bodies))
@@ -214,8 +225,10 @@ class Queues:
         if window.gathering:
             # A cluster says that there is no more only of an empty read, which may never come.
             reached = found.triggers[-1].trigger.received_at if more and found.triggers else None
-            if not more or (reached and now.time - reached < _CAUGHT_UP):
-                window.ripen(min(reached or now.time, now.time).timestamp(), now)
+            if not more and self._asked_at:
+                window.ripen(self._asked_at.timestamp(), now)
+            elif reached and now.time - reached < _CAUGHT_UP:
+                window.ripen(min(reached, now.time).timestamp(), now)
 
     def fetched(self, fetch: Fetch, found: Mapping[int, TriggerEvent | None], now: Moment) -> None:
         self._fetching = False

@@ -196,7 +196,10 @@ class Recorder:
     def progress(self, runs: list[Run], now: Moment) -> Append:
         head, (state, changes) = self.ledger.head, self._state_and_changes()
         open_runs = len(self.ledger.runs) - sum(run.is_over for run in runs)
-        state = replace(state, owner=self._runner if open_runs else None)
+        is_empty = not (open_runs or self._size_after(changes))
+        gathering = self._queues.fed and self._queues.fed.gathering
+        keeps_lane = open_runs or (gathering and gathering.is_costly and not is_empty)
+        state = replace(state, owner=self._runner if keeps_lane else None)
         base = head.next_base
         before: dict[str, Any] = {"state": head.state, "base": base}
         events: list[LaneEvent] = [*self._skip_events(before)]
@@ -206,7 +209,6 @@ class Recorder:
         events += (restated(self.ledger.lane, head.state, base, part) for part in parts)
         if parts or not events:
             events.append(restated(self.ledger.lane, state, base))
-        is_empty = not (open_runs or self._size_after(changes))
         events[-1] = replace(events[-1], state=state, changes=last, base=None if is_empty else base)
         append = self.cargo.load_onto(Append(events, judged=self._judged))
         self._skips, self._outcomes, self._judged, self._alarms = {}, 0, [], {}
@@ -216,7 +218,7 @@ class Recorder:
     def _skip_events(self, state: dict[str, Any]) -> Iterator[TriggersSkipped]:
         fields = self._lane_fields() | state
         for (queue, kind, webhook), outcomes in self._skips.items():
-            for part in run_events.in_parts(outcomes):
+            for part in run_events.portions(outcomes):
                 yield TriggersSkipped(
                     **fields, kind=kind, queue=queue, webhook=webhook, triggers=part
                 )
@@ -246,8 +248,7 @@ class Recorder:
             place, settled = window.positions()
             places |= {queue: place} if place else {}
             read |= {queue: settled} if settled > place else {}
-            last = max(window.finished, self.state.finished.get(queue, 0))
-            finished |= {queue: last} if last > place else {}
+            finished |= {queue: window.finished} if window.finished > place else {}
             if changed := window.changes(self.ledger.keys.get(queue, {})):
                 keys[queue] = changed
         held = len(self._queues.fed.held) if self._queues.fed else 0

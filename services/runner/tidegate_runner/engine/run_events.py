@@ -19,7 +19,7 @@ _OUTCOME_BYTES, _MOST_OUTCOMES = 512 * KIB, 2000
 _CARRIED = set(RunEvent.__struct_fields__) - {"state", "base", "changes", "current", "beside"}
 
 
-def in_parts(outcomes: list[Outcome]) -> list[list[Outcome]]:
+def portions(outcomes: list[Outcome]) -> list[list[Outcome]]:
     if len(outcomes) <= MAX_CYCLES:
         return [outcomes]
     return list(in_batches(outcomes, _size, _MOST_OUTCOMES, _OUTCOME_BYTES))
@@ -33,8 +33,8 @@ def news(run: Run, now: Moment, state: dict[str, Any]) -> Iterator[RunEvent]:
     """Reports the outcomes that no event has had yet."""
     fields: dict[str, Any] = {name: getattr(run.started, name) for name in _CARRIED} | state
     reported, run.reported, listed = run.reported, len(run.outcomes), run.outcomes
-    if not run.is_over or len(in_parts(listed)) > 1:
-        parts = in_parts(listed[reported:])
+    if not run.is_over or len(portions(listed)) > 1:
+        parts = portions(listed[reported:])
         for number, part in enumerate(parts, 1):
             # What a later part reports must not seem to wait meanwhile.
             running = sorted([*run.running, *(o.seq for rest in parts[number:] for o in rest)])

@@ -85,7 +85,9 @@ class Strand:
     @property
     def in_cycle(self) -> Sequence[Taken | Waiting]:
         """Gives the triggers of the cycle in progress."""
-        return self.batch[self.noted :] or [current] if (current := self.current) else ()
+        if (current := self.current) is None:
+            return ()
+        return self.batch[self.noted :] if self.batch else [current]
 
     @property
     def size(self) -> int:

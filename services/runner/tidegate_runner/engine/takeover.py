@@ -65,9 +65,10 @@ def adopt(
                 key.window.fail(key, failure)
         engine.recorder.change(failures={})
         engine.queues.follow(engine.terms, now)
-    kept = [(queue, seq) for queue, seq in journalled if seq in firsts]
-    for _, seq in kept:
-        firsts[seq].window.fail(firsts[seq], verdicts.cut_off(firsts[seq]))
+    whose = {key.journal_of(seq): key for seq, key in firsts.items()}
+    kept = [(queue, seq) for queue, seq in journalled if seq in whose]
+    for key in (whose[seq] for _, seq in kept):
+        key.window.fail(key, verdicts.cut_off(key))
     for one in abandoned:
         _adopt_run(engine, one, firsts, cause, now)
     engine.admission.careful = MAX_CYCLES * len(abandoned) if cause is Cause.RUNNER_DIED else 0
@@ -97,7 +98,7 @@ def _adopt_run(
         if key is None or trigger is None or key.name in key.window.blocked:
             continue
         key.busy = True
-        is_batch = key.window.gathering and key.window.gathering.size
+        is_batch = key.window.gathering and key.window.gathering.makes_batches
         members = filter(abandoned.triggers.__contains__, key.seqs if is_batch else ())
         batch = [Waiting(member, abandoned.triggers[member]) for member in members]
         engine.admission.add(strand := Strand(run, [Taken(key, seq, trigger)], batch))

@@ -60,7 +60,8 @@ def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
     """Returns a batch's outcome for one of its triggers. `left_out` is by `when`."""
     seq, trigger = member
     own = partial(outcomes.of, seq, trigger, began=first.started_at, ended=first.finished_at)
-    if left_out and first.status.final:
+    # The first member tells the cycle's error, whatever `when` has come to say of it.
+    if left_out and first.status.final and not (first.error and seq == first.seq):
         return own(Status.SKIPPED, reason=outcomes.FILTERED, batch=first.id)
     if seq == first.seq:
         return replace(first, batch=first.id)

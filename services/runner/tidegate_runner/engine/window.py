@@ -18,7 +18,7 @@ from tidegate.basics.ranges import Range
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import keys
 from tidegate.model.events import Failure, Outcome, TriggerEvent, Unfinished
-from tidegate_runner.engine.gathering import MOST_PER_KEY, Gathering
+from tidegate_runner.engine.gathering import MOST_PER_KEY, Gathering, Use
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.terms import Terms
 
@@ -26,6 +26,7 @@ KNOWN_PER_KEY = 500
 # Past this many bytes, only the first trigger of a key is kept in memory.
 CACHE_BYTES = 8 * MIB
 _OVERHEAD = KIB
+_FEW_KEYS = 1000
 
 
 class Waiting(NamedTuple):
@@ -74,12 +75,16 @@ class Taken(NamedTuple):
 
 
 class Window:
-    def __init__(self, queue: str, read: int, stored: Mapping[str, Unfinished]) -> None:
+    def __init__(
+        self, queue: str, read: int, finished: int, stored: Mapping[str, Unfinished]
+    ) -> None:
         self.queue = queue
         self.read = read
         # Only this much of `read` is stored, so that triggers read ahead need no entries.
         self._settled = read
-        self.finished = 0
+        self.finished = finished
+        # This many triggers have been passed since the place was last worked out.
+        self._place = self._passed_since = 0
         # These ranges are for this flow, and have been neither discarded nor lost.
         self.left: list[Range] = []
         self.keys: dict[str, Key] = {}
@@ -118,7 +123,7 @@ class Window:
         self._terms = terms
         self.left = ranges.without(self.left, gone) if gone else terms.left(self.queue)
         self._follow_gathering(terms)
-        self._keyed = self.queue == terms.fed and (terms.keyed or self.gathering is not None)
+        self._keyed = terms.keyed and self.queue == terms.fed
         # In such a queue each trigger is a key of its own, and none passes an earlier one.
         self.strict = self.queue != terms.fed or not (terms.keyed or terms.shared)
         self.read = max(self.read, terms.flow.places.get(self.queue, 0))
@@ -155,8 +160,7 @@ class Window:
         return ahead[0][0] if ahead and not self.keys else self.read
 
     def add(self, found: Found, until: int, now: Moment) -> None:
-        # A queue without keys has this one only from gathering, and nothing may pass it.
-        joins, grown = self._keyed or (self.strict and keys.NONE in self.keys), set[str]()
+        joins, grown = self._keyed or self._is_one_key(), set[str]()
         for seq, trigger in found.triggers:
             if seq <= self.read:
                 continue
@@ -168,7 +172,7 @@ class Window:
                 self._append(key, seq, trigger, found, now)
             elif not ranges.cover(self.left, seq):
                 continue
-            elif self.gathering:
+            elif joins and self.gathering:
                 key = self.keys[name] = Key(self, name, seq)
                 key.seqs.pop()
                 self._append(key, seq, trigger, found, now)
@@ -184,8 +188,16 @@ class Window:
         if self.gathering:
             # Else each append would have to go through all that was read ahead.
             self._settled = self.read
-            for name in filter(self.gathering.is_unripe, grown - self.needy):
+            for name in filter(self.gathering.is_unripe, grown - self.needy - self.blocked):
                 self.offer(self.keys[name], now)
+
+    def _is_one_key(self) -> bool:
+        """A queue without keys is one key for gathering, which may outlast the flow's wish."""
+        if (shared := self.keys.get(keys.NONE)) is None:
+            return self.gathering is not None
+        # A key's range must hold no trigger that has gone by itself.
+        is_last = max(self.finished, *(key.last for key in self.keys.values())) <= shared.last
+        return is_last and (self.strict or self.gathering is not None)
 
     def _key_named(self, name: str) -> Key | None:
         return self.keys.get(keys.short(name)) or self.keys.get(name)
@@ -194,7 +206,7 @@ class Window:
         """Returns how many of the key's triggers may be known."""
         if self.gathering is None or key.name in self.blocked:
             return KNOWN_PER_KEY
-        return MOST_PER_KEY if key.failure and key.failure.last else self.gathering.room_per_key
+        return MOST_PER_KEY if key.failure and key.failure.last else self.gathering.room(key.name)
 
     def _append(self, key: Key, seq: int, trigger: TriggerEvent, found: Found, now: Moment) -> None:
         if key.unknown or len(key.seqs) >= self._room(key):
@@ -214,7 +226,7 @@ class Window:
             if len(key.seqs) == 1:
                 gathering.begin(key.name)
             gathering.note(key.name, seq, trigger, found.matches.get(seq, True), now.time)
-            has_room = self.bytes < (4 if gathering.size else 1) * CACHE_BYTES
+            has_room = self.bytes < (4 if gathering.makes_batches else 1) * CACHE_BYTES
         else:
             has_room = self.bytes < CACHE_BYTES or len(key.seqs) == 1
         if has_room and key.name not in self.blocked:
@@ -307,7 +319,7 @@ class Window:
     def members(self, key: Key) -> list[int]:
         """Returns the sequences of the triggers that a ready key's next cycle gets."""
         gathering, failure = self.gathering, key.failure
-        if gathering and gathering.size and failure and failure.last:
+        if gathering and gathering.makes_batches and failure and failure.last:
             return list(filter(self._is_kept, key.seqs[: bisect_right(key.seqs, failure.last)]))
         if gathering and gathering.knows(key.name) and not failure:
             return gathering.members(key.name)
@@ -328,6 +340,7 @@ class Window:
         key.busy, members = True, [Waiting(seq, self.bodies[seq]) for seq in self.members(key)]
         for seq, _ in members:
             self._uncache(seq)
+        self._mark(key, Use.BUSY)
         return members
 
     def take(
@@ -369,6 +382,7 @@ class Window:
         if key.busy:
             return
         self._drop_discarded(key)
+        self._mark(key, Use.OPEN)
         if key.seqs and key.failure and key.failure.seq < key.seqs[0]:
             self._pass_failure_on(key, key.failure)
         if key.seqs and not (key.failure and self._terms.waits(key.failure, now)):
@@ -376,7 +390,7 @@ class Window:
                 heappush(self._ready, (key.seqs[0], key.name))
         elif key.seqs and key.failure:
             self.blocked.add(key.name)
-            self._drop_pile(key)
+            self._mark(key, Use.BLOCKED)
             for seq in key.seqs:
                 self._uncache(seq)
             if key.failure.retry_at:
@@ -398,6 +412,10 @@ class Window:
         is_member = key.seqs[0] <= failure.last
         self._set_failure(key, replace(failure, seq=key.seqs[0], held=False) if is_member else None)
         self._changed.add(key.name)
+
+    def _mark(self, key: Key, use: Use) -> None:
+        if self.gathering:
+            self.gathering.mark(key.name, use)
 
     def _drop_pile(self, key: Key) -> None:
         if self.gathering:
@@ -448,14 +466,9 @@ class Window:
     def wakes_at(self) -> float | None:
         return self._asleep[0][0] if self._asleep else None
 
-    @property
-    def has_waits(self) -> bool:
-        """Tells whether a key will be ready in time, without anyone's doing."""
-        return bool(self._asleep or (self.gathering and self.gathering.due))
-
     def ripen(self, horizon: float, now: Moment) -> None:
         for name in self.gathering.ripened(horizon) if self.gathering else ():
-            if name not in self.needy:
+            if name not in self.needy and name not in self.blocked:
                 self.offer(self.keys[name], now)
 
     def wake(self, now: Moment) -> None:
@@ -480,6 +493,7 @@ class Window:
 
     def _pass_first(self, key: Key) -> None:
         self._settled = max(self._settled, key.seqs.pop(0))
+        self._passed_since += 1
         self._changed.add(key.name)
         if self.gathering:
             self.gathering.passed(key.name)
@@ -498,10 +512,12 @@ class Window:
 
     def positions(self) -> tuple[int, int]:
         """Returns the place and the `read` to store."""
-        firsts = (key.first for key in self.keys.values() if key.seqs or key.unknown)
-        place = min(firsts, default=self.read + 1) - 1
-        self._settled = max(self._settled, place)
-        return place, self._settled
+        # An earlier place is true as well, so among many keys it is not worked out each time.
+        if not self._place or len(self.keys) <= _FEW_KEYS + 10 * self._passed_since:
+            firsts = (key.first for key in self.keys.values() if key.seqs or key.unknown)
+            self._place, self._passed_since = min(firsts, default=self.read + 1) - 1, 0
+            self._settled = max(self._settled, self._place)
+        return self._place, self._settled
 
     def changes(self, stored: Mapping[str, Unfinished]) -> dict[str, Unfinished | None]:
         """Returns what makes the stored table true up to the `read` of `positions`."""

@@ -20,6 +20,7 @@ from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Permanent, Trigger
 from tidegate.model import events
 from tidegate.model.events import Emission, Emitted, TriggerEvent
+from tidegate.project.definitions import DELIVERIES
 from tidegate.project.selectors import Request
 from tidegate.service import traces
 from tidegate.steps import filters, learned_secrets
@@ -89,7 +90,7 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     (event, body), triggers = members[-1], [_trigger(*member) for member in members]
     request, past = Request(event.headers, event.query, io.BytesIO(body)), event.past
     # A parked batch's journal is of no use to its replay, which may have other members.
-    is_afresh = flow.batch is not None and not (past and past.pause)
+    is_afresh = flow.batch and event.kind in DELIVERIES and not (past and past.pause)
     context = Context(
         trigger=triggers[-1],
         batch=triggers if flow.batch else None,
