@@ -2,8 +2,8 @@
 
 import httpx
 
-# What is left waits for the next tick, which keeps a cycle well under its 100,000 events.
-MOST_PAGES = 100
+# A failure takes back all pages of its cycle, so a cycle reads few. The next tick reads on.
+MOST_PAGES = 10
 
 
 def poll(ctx):

@@ -81,6 +81,8 @@ class HeldKey(Reply):
     failed_at: datetime | None
     # This many later triggers of the key wait.
     behind: int
+    # If a batch has failed, it had this many members. `behind` counts all but the first.
+    batch: int | None = None
 
 
 class Refusal(Reply):
@@ -237,6 +239,8 @@ class CycleStatus(Reply):
     error: str | None
     # Each step that the cycle reached has its duration here, in milliseconds.
     steps: list[float]
+    # It was in the batch whose first trigger has this id.
+    batch: str | None = None
 
 
 class RunDetail(RunStatus):

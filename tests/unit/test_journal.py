@@ -65,7 +65,7 @@ def test_a_secret_that_has_changed_comes_back_as_it_is_now():
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        (b"x", "is not JSON: it is or holds a bytes"),
+        (b"x", "is not JSON: it is or holds a value of type bytes"),
         ({1: 2}, "is not JSON: it holds a dict with a key that is not text"),
         ([float("nan")], "is not JSON: it is or holds nan"),
         ("\ud800", "is not JSON: it holds text with half a character"),

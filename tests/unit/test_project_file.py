@@ -42,6 +42,7 @@ def step(text):
         (FLOW + 'when = { "json:a" = { b = 1 } }', "takes text"),
         (FLOW + 'throttle = "10"', "is not a rate"),
         (FLOW + "batch.size = 5", "flows.a.batch: needs a `webhook` or a `topic`"),
+        (FLOW + 'webhook = "t"\n[topics.t]', 'is a topic; write topic = "t"'),
         (FED + "batch.size = 10001", "flows.a.batch.size"),
         (FED + 'batch.size = 5\ndebounce.quiet = "1s"', "cannot go with `batch`"),
         (FED + 'debounce = { quiet = "1m", max_wait = "30s" }', "longer than `max_wait`"),

@@ -113,7 +113,11 @@ def held(items: Sequence[HeldKey]) -> None:
         for k in items
     ]
     table(("KEY", "TRIGGER", "ATTEMPTS", "BEHIND IT", "FAILED", "ERROR"), rows, "No held keys.")
-    if items:
+    if batches := [f"{k.trigger_id} ({k.batch:,})" for k in items if (k.batch or 0) > 1]:
+        say(f"\nThese are only the first triggers of failed batches: {', '.join(batches)}.")
+        say("Any member may be at fault. To find it, apply a smaller batch size and activate.")
+        say("Then `tidegate discard` that one, and `tidegate retry` the first of the rest.")
+    elif items:
         say("\nTry one again with `tidegate retry ID`, or free its key with `tidegate discard ID`.")
 
 
@@ -189,6 +193,8 @@ def state(item: TriggerDetail) -> None:
         several = len(item.runs) > 1
         if run.waiting_for:
             say(f"{f'In {run.flow} it' if several else 'It'} waits for {awaited(run)}")
+        if run.batch and run.run_id:
+            say(f"{run.flow} took it in the batch that begins with trigger {run.batch}")
         if run.result is not None:
             say(f"Result{f' of {run.flow}' * several}: {_json(run.result)}")
     if not item.runs and item.waiting_for:

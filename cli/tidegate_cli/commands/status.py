@@ -42,6 +42,21 @@ def topics(json: options.Json = False) -> None:
 
 
 @commands.command()
+def emit(
+    topic: str,
+    body: Annotated[str, typer.Argument(metavar="JSON")],
+    id: Annotated[str | None, typer.Option(help="A repeat of this id is dropped.")] = None,
+) -> None:
+    """Add an event to a topic."""
+    try:
+        event = msgspec.json.Decoder(float_hook=Decimal).decode(body)
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f"an event must be JSON: {error}") from None
+    added = connect.client().emit(topic, event, id)
+    show.say(f"It is trigger {added}" if added else "An event with this id was added before")
+
+
+@commands.command()
 def state(
     flow: str,
     key: Annotated[
@@ -53,7 +68,9 @@ def state(
     """Show or change what a flow keeps in ctx.state."""
     client = connect.client()
     if new is None and not delete:
-        return show.exact_json(client.state(flow, key))
+        if not (found := client.state(flow, key)) and key is None:
+            show.complain("If the flow's webhook or topic has a key, give its value with --key.")
+        return show.exact_json(found)
     if new is not None and delete:
         raise typer.BadParameter("give either --set or --delete")
     try:

@@ -24,10 +24,12 @@ class Methods:
         flow: str | None = None,
         types: Sequence[str] = (),
         topics: Sequence[str] = (),
-        after: str | None = None,
+        after: str | int | None = None,
     ) -> Feed:
         """Yields each CloudEvent with the position to resume after, and reconnects itself."""
-        return Feed({"flow": flow, "type": ",".join(types), "topic": ",".join(topics)}, after)
+        kinds, names = (one if isinstance(one, str) else ",".join(one) for one in (types, topics))
+        position = None if after is None else str(after)
+        return Feed({"flow": flow, "type": kinds, "topic": names}, position)
 
     @call_method
     def apply(

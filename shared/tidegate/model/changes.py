@@ -55,6 +55,8 @@ class QueueState(NamedTuple):
     paused: Mapping[WaitedIn, int] = MappingProxyType({})
     # These triggers have been woken for a flow that leaves, and are of no use to its successor.
     woken: Sequence[Discard] = ()
+    # The change removes these flows, which have saved a `ctx.state`.
+    with_state: Sequence[str] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -142,6 +144,12 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
+    reasons += (
+        f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
+        f"new name; note what you need with `tidegate state {name}`, then pass --force"
+        for name in state.with_state
+        if not force
+    )
     reasons += (_pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))

@@ -309,6 +309,8 @@ class Failure(Record, frozen=True):
     # A batch has the key's triggers up to `last`. Its journal stays with the one at `origin`.
     last: int = 0
     origin: int = 0
+    # The flow had this `size` then. A smaller one splits the batch.
+    size: int = 0
 
 
 class Unfinished(Record, frozen=True):

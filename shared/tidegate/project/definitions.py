@@ -212,6 +212,14 @@ def longest_wait(gathering: Debounce | Batch) -> float:
     return 10 * units.seconds(gathering.quiet) if gathering.quiet else 1
 
 
+def awaits(gathering: Debounce | Batch) -> str:
+    """Says in words what a key's deliveries wait for."""
+    ends = [f"a batch of {gathering.size:,}"] if isinstance(gathering, Batch) else []
+    ends += [f"{gathering.quiet} without a newer trigger of the key"] if gathering.quiet else []
+    longest = gathering.max_wait or ("ten times that" if gathering.quiet else "1s")
+    return f"{' or '.join(ends)}, at most {longest}"
+
+
 class Flow(Record, frozen=True):
     steps: list[Step]
     description: str | None = None

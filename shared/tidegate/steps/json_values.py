@@ -45,5 +45,5 @@ def _checked(value: object, typed: bool, room: int) -> object:
         return float(value)
     if isinstance(value, str) and not isinstance(value, Enum):
         return str.__str__(value)
-    what = value if isinstance(value, float | Decimal) else f"a {kind.__name__}"
+    what = value if isinstance(value, float | Decimal) else f"a value of type {kind.__name__}"
     raise NotKept(f"is not JSON: it is or holds {what}")

@@ -182,7 +182,11 @@ class Applier:
             await self._paused.forget_purged()
         counts = ((one, sum(map(len, self._paused.within(one).values()))) for one in removed)
         paused = {one: count for one, count in counts if count}
-        return QueueState(end, waiting, places, running, last_runtimes, ahead, paused, woken)
+        saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if removes else {}
+        savers = set(map(subjects.queue_owner, saved))
+        with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
+        facts = (running, last_runtimes, ahead, paused, woken, with_state)
+        return QueueState(end, waiting, places, *facts)
 
 
 def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.brokers import stored_events
 from tests.harness.receiver import receiver
-from tests.harness.stack import flow, with_shop_steps
+from tests.harness.stack import ADMIN_TOKEN, flow, with_shop_steps
 from tests.harness.waiting import until
 
 KEY = 'key = "json:key"'
@@ -70,6 +70,10 @@ def as_backlog(stack, name, bodies):
     ids = [stack.send(name, body) for body in bodies]
     stack.post(f"flows/{name}/activate")
     return ids
+
+
+def console_page(stack, path):
+    return stack.http.get(path, headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}).text
 
 
 def batches(stack, member):
@@ -135,6 +139,12 @@ def test_a_held_batch_goes_on_from_its_journal_without_what_was_discarded(stack,
     with while_there_is(stack, "down"):
         ids = [stack.send("holds", {"key": 1}) for _ in range(4)]
         assert all("down is down" in stack.settled(one)["lastError"] for one in ids[:3])
+    assert stack.get("flows/holds/held")["items"][0]["batch"] == 3
+    assert f"failed batches: {ids[0]} (3)" in stack.cli("held", "holds")
+    run = stack.get(f"triggers/{ids[0]}")["runs"][0]["runId"]
+    page, flow_page = (console_page(stack, path) for path in (f"/runs/{run}", "/flows/holds"))
+    assert ("a batch of 3" in page, "Cycle 2" in page, ids[2] in page) == (True, False, True)
+    assert "first of 3" in flow_page and "It waits for a batch of 3, at most 1h." in flow_page
     noted = len(stored_events(stack.nats, "TIDEGATE_RUNS", "StepsJournalled"))
     with while_there_is(stack, "hang"):
         stack.post("triggers/discard", json={"ids": ids[:1]})

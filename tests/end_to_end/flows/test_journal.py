@@ -190,7 +190,8 @@ def test_auto_commit_keeps_results_and_variables_and_says_what_it_cannot(stack):
         1
     ] * 3
     assert stack.journal("mark", id=order)[0]["variables"]["total"] == 42
-    why = "A later attempt would run this step again: its result is not JSON: it is or holds a set"
+    why = "A later attempt would run this step again: its result is not JSON: "
+    why += "it is or holds a value of type set"
     assert why in stack.messages(order)
 
 

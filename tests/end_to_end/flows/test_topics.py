@@ -267,3 +267,22 @@ def test_events_that_are_posted_at_once_are_each_added_once(stack):
         added = list(filter(None, pool.map(post, range(60))))
     copies = {e["id"]: e["data"]["once"] for e in published(stack, "told") if "once" in e["data"]}
     assert (sorted(copies), sorted(copies.values())) == (sorted(added), list(range(30)))
+
+
+def test_the_command_adds_an_event_and_the_client_reads_from_the_oldest(stack):
+    said = [stack.cli("emit", "told", '{"total": 19.90}', "--id", "by hand") for _ in range(2)]
+    assert "added before" in said[1]
+    added = said[0].split()[-1]
+    assert stack.admin("GET", f"triggers/{added}/payload").content == b'{"total":19.90}'
+    with Client(stack.url, ADMIN_TOKEN) as client:
+        _, oldest = next(iter(client.events(topics="told", after=0)))
+    assert oldest["id"] == published(stack, "told")[0]["id"]
+
+
+def test_a_flow_with_state_is_not_renamed_by_accident(stack, partner):
+    stack.settled(stack.send("tells", {"state": {"cursor": 7}, "times": 0}))
+    renamed = toml(partner.url).replace("[flows.tells]", "[flows.says]")
+    assert '"tells" has saved `ctx.state`' in stack.apply(renamed, ok=False)
+    stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
+    stack.write(toml(partner.url))
+    assert stack.get("flows/tells/state")["cursor"] == 7

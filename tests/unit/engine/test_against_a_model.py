@@ -56,6 +56,7 @@ def act(world, what, short):
         world.define(concurrency=choose((None, 1, 3, 50)))
     elif what == "regather":
         world.define(**choose(GATHERINGS))
+        world.may_split = True
     elif what in ("discard", "retry", "cancel"):
         for seq in waiting[:1] + world.random.sample(waiting, len(waiting) // 5):
             getattr(world, what)(seq)

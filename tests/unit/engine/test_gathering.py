@@ -257,3 +257,15 @@ def test_a_runner_keeps_its_lane_while_many_wait_and_still_confirms_discards():
     assert (world.state.owner, world.confirmed_discards) == ("r", {first})
     world.run(120)
     assert (world.state.owner, len(world.final)) == (None, 600)
+
+
+def test_a_smaller_size_splits_a_held_batch_until_one_trigger_holds_the_key():
+    world = World(batch=Batch(8))
+    sent = [world.send("a", fails=ALWAYS * (number == 5)) for number in range(8)]
+    world.may_split = True
+    for size in (8, 4, 1):
+        world.define(batch=Batch(size))
+        world.activate()
+        world.run(5)
+    assert world.cycles == [sent, sent[:4], sent[4:], sent[4:5], sent[5:6]]
+    assert world.waiting() == sent[5:]

@@ -65,6 +65,8 @@ class World:
         self.confirmed_discards, self.discards = set(), {}
         # These do not match `when`. Each cycle's members are listed, and the batch of each trigger.
         self.unwanted, self.cycles, self.batch_of = set(), [], {}
+        # An edit of `batch` can split one that has failed.
+        self.may_split = False
         self.engine, self.reads, self.append_seconds = None, 0, None
         # These checks take time in the square of the triggers.
         self.checks_ledger = self.checks_order = True
@@ -281,14 +283,10 @@ class World:
             assert key not in [self.key_of[other] for other in others], "its key is busy"
             earlier = [s for s in range(2, seqs[-1], 2) if self.key_of[s] == key and s not in done]
             assert not [s for s in earlier if self.triggers[s][0] != TICKS], "out of order"
-        if busy.strand.batch:
+        if busy.strand.batch and not self.may_split:
             left = [s for s in self.batch_of.get(seq, seqs) if s not in self.final]
             assert set(left) - set(self.discards) <= set(seqs) <= set(left), "other members"
             self.batch_of |= dict.fromkeys(seqs, seqs)
-        else:
-            # The flow has lost its `batch`, so those that remain are free to form another.
-            for member in self.batch_of.get(seq, ()):
-                self.batch_of.pop(member, None)
         self.cycles.append(seqs)
         self.starts.append((seq, self.clock, len(others) + 1))
         self._later(lambda ended=busy.ended: self._end(busy, ended), self.seconds[seq])

@@ -13,7 +13,7 @@ from tidegate.project import overrides, templates, variables
 from tidegate.project.checks.schedules import PRESETS
 from tidegate.project.definitions import Flow
 from tidegate.project.schedules import sentences, weekday_times
-from tidegate.replies import LogLine, RunDetail, StepStatus, TriggerStatus
+from tidegate.replies import CycleStatus, LogLine, RunDetail, StepStatus, TriggerStatus
 from tidegate.steps.outline import Outline
 from tidegate.store.objects import Gone
 from tidegate_gateway.api import etags, flows, runs, topics, triggers, webhooks
@@ -187,9 +187,11 @@ def _by_cycle(run: RunDetail) -> dict[str, dict[int | None, list[LogLine]]]:
     return lines
 
 
-def _steps_of_cycles(view: Snapshot, run: RunDetail) -> list[list[StepStatus]]:
+def _steps_of_cycles(
+    view: Snapshot, run: RunDetail, cycles: list[CycleStatus]
+) -> list[list[StepStatus]]:
     steps = []
-    for cycle in run.triggers:
+    for cycle in cycles:
         found = trigger_queries.by_id(view, cycle.id, count_ahead=False)
         own = (row for row in (found.cycles if found else ()) if row["run_id"] == run.id)
         attempts = (one for one in map(courses.attempt, own) if one.started_at == cycle.started_at)
@@ -200,9 +202,14 @@ def _steps_of_cycles(view: Snapshot, run: RunDetail) -> list[list[StepStatus]]:
 @get("/runs/{run_id:str}")
 async def run_page(gateway: Backend, request: AnyRequest, run_id: FromPath[str]) -> Page:
     run = await runs.detail_of(gateway, access(request), run_id)
-    running = gateway.projection.read(lambda view: run_queries.in_progress(view, run_id))
-    steps = await gateway.projection.search(lambda view: _steps_of_cycles(view, run))
-    return page(request, "run", run=run, steps=steps, lines=_by_cycle(run), running=running)
+    running = gateway.projection.read(lambda view: run_queries.cycles_in_progress(view, run))
+    cycles, members = list[CycleStatus](), dict[str | None, list[str]]()
+    for one in run.triggers:
+        members.setdefault(one.batch, []).append(one.id)
+        cycles += [one] if one.batch in (None, one.id) else ()
+    steps = await gateway.projection.search(lambda view: _steps_of_cycles(view, run, cycles))
+    shown = {"cycles": cycles, "members": members, "steps": steps, "running": running}
+    return page(request, "run", run=run, lines=_by_cycle(run), **shown)
 
 
 @get("/triggers/{trigger_id:str}")

@@ -9,6 +9,7 @@ import msgspec
 from litestar import Response
 
 from tidegate.model.catalog import TOO_MANY_HELD
+from tidegate.project.definitions import awaits
 from tidegate_gateway.api.backend import AnyRequest
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def _templates() -> "Environment":
         auto_reload=False,
     )
     templates.filters.update(duration=duration, pretty=pretty, number="{:,}".format)
-    templates.globals.update(took=took, query=query, TOO_MANY_HELD=TOO_MANY_HELD)
+    templates.globals.update(took=took, awaits=awaits, query=query, TOO_MANY_HELD=TOO_MANY_HELD)
     return templates
 
 

@@ -1,5 +1,6 @@
 """Lists a flow's held keys, each with its first trigger and how many triggers wait behind that."""
 
+import sqlite3
 from collections import Counter
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from tidegate.basics.ranges import Range
 from tidegate.model import keys
 from tidegate.model.events import AppliedFlow
 from tidegate.replies import HeldKey
-from tidegate_gateway.projection import unfinished
+from tidegate_gateway.projection import courses, unfinished
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 from tidegate_gateway.projection.unfinished import Key
 
@@ -28,7 +29,7 @@ def after(view: Snapshot, flow: AppliedFlow, seq: int, limit: int) -> dict[int, 
     found = {}
     for key in held:
         row = view.db.execute(
-            "SELECT triggers.id, cycles.error, cycles.finished_at FROM triggers"
+            "SELECT triggers.id, cycles.error, cycles.finished_at, run, course FROM triggers"
             " LEFT JOIN cycles ON cycles.seq = triggers.seq AND flow = ?"
             " WHERE triggers.seq = ? ORDER BY run DESC",
             (flow.name, key.first),
@@ -41,8 +42,15 @@ def after(view: Snapshot, flow: AppliedFlow, seq: int, limit: int) -> dict[int, 
                 attempts=key.failure.attempts,
                 failed_at=row["finished_at"] and moment(row["finished_at"]),
                 behind=behind[key.first],
+                batch=_members(view, row, key.failure.last) if key.failure.last else None,
             )
     return found
+
+
+def _members(view: Snapshot, first: sqlite3.Row, last: int) -> int:
+    query = "SELECT count(*) FROM cycles WHERE run = ? AND seq <= ? AND instr(course, ?)"
+    named = (courses.of(first).batch or "").encode()
+    return int(view.db.execute(query, (first["run"], last, named)).fetchone()[0])
 
 
 def _behind(

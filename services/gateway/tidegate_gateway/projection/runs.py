@@ -50,6 +50,15 @@ def in_progress(view: Snapshot, run_id: str) -> list[str]:
     return [row[0] for row in rows]
 
 
+def cycles_in_progress(view: Snapshot, run: RunStatus) -> list[str]:
+    """Names each cycle in progress by its first trigger."""
+    flow, ids = view.catalog.flows.get(run.flow), in_progress(view, run.id)
+    if not (flow and flow.definition.batch):
+        return ids
+    query = "SELECT id, min(seq) FROM triggers WHERE id IN (SELECT value FROM json_each(?))"
+    return [row[0] for row in view.db.execute(f"{query} GROUP BY key", (json.dumps(ids),))]
+
+
 def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:
     """Returns how the trigger's cycle in this run ended, or None if it has not ended."""
     row = view.db.execute(
@@ -105,4 +114,5 @@ def _cycle(row: sqlite3.Row) -> CycleStatus:
         finished_at=moment(row["finished_at"]),
         error=row["error"],
         steps=json.loads(row["steps"]),
+        batch=courses.of(row).batch,
     )

@@ -9,7 +9,7 @@ from tidegate.model import keys, subjects
 from tidegate.model.catalog import ignores_switch, starts_run
 from tidegate.model.events import AppliedFlow
 from tidegate.model.subjects import Lane
-from tidegate.project.definitions import Batch, Debounce, longest_wait
+from tidegate.project.definitions import awaits
 from tidegate_gateway.projection import unfinished
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 from tidegate_gateway.projection.unfinished import Key
@@ -56,15 +56,9 @@ def of(
     if not (key and key.failure) and is_saturated(view, flow, lane.number, queue):
         return Wait(f"fewer than {keys.MAX_RETRYING:,} of the flow's keys to wait for a retry")
     if gathering and starts_run(flow, queue) and not (trigger["leg"] or (key and key.failure)):
-        return Wait(_for_more(gathering))
+        return Wait(f"{awaits(gathering)}; then its turn")
     ahead = _ahead(view, flow, lane, queue, seq) if count_ahead and not passed else 0
     return Wait(_for_its_turn(view, flow, queue, ahead))
-
-
-def _for_more(gathering: Debounce | Batch) -> str:
-    ends = [f"a batch of {gathering.size:,}"] if isinstance(gathering, Batch) else []
-    ends += [f"{gathering.quiet} without a newer trigger of its key"] if gathering.quiet else []
-    return f"{' or '.join(ends)}, for at most {longest_wait(gathering):g}s; then its turn"
 
 
 def _behind(view: Snapshot, flow: AppliedFlow, queue: str, key: Key) -> Wait:

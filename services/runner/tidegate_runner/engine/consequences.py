@@ -192,4 +192,4 @@ class Consequences:
 
 
 def _fail(strand: Strand, key: Key, failure: Failure) -> None:
-    key.window.fail(key, verdicts.of_batch(failure, key.failure, strand.batch))
+    key.window.fail(key, verdicts.of_batch(failure, key.failure, strand))

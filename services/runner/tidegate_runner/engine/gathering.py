@@ -73,7 +73,7 @@ class Gathering:
         self._max_wait = longest_wait(rule)
         self._is_kept = is_kept
         self.makes_batches = isinstance(rule, Batch)
-        self._size = rule.size if isinstance(rule, Batch) else MOST_PER_KEY
+        self.size = rule.size if isinstance(rule, Batch) else MOST_PER_KEY
         self._most = keys.share(MOST_AHEAD, lanes, 0)
         self._piles: dict[str, Pile] = {}
         self._counts = dict.fromkeys(Use, 0)
@@ -101,11 +101,11 @@ class Gathering:
             return SLACK
         pile = self._piles.get(name)
         others = len(pile) - pile.gathered if pile else 0
-        return min(2 * self._size + others + SLACK, MOST_PER_KEY)
+        return min(2 * self.size + others + SLACK, MOST_PER_KEY)
 
     def _is_plentiful(self, pile: Pile) -> bool:
         """With a second batch at hand, reading need not go on while the first one runs."""
-        return pile.gathered >= 2 * self._size or len(pile) >= MOST_PER_KEY - SLACK
+        return pile.gathered >= 2 * self.size or len(pile) >= MOST_PER_KEY - SLACK
 
     @property
     def is_at_limit(self) -> bool:
@@ -195,7 +195,7 @@ class Gathering:
         if self._is_plentiful(pile) or pile.chosen:
             return True
         return self.makes_batches and (
-            pile.gathered >= self._size or len(pile) >= MAX_BATCH or pile.bytes >= MAX_BATCH_BYTES
+            pile.gathered >= self.size or len(pile) >= MAX_BATCH or pile.bytes >= MAX_BATCH_BYTES
         )
 
     def _due(self, pile: Pile) -> float:
@@ -255,7 +255,7 @@ class Gathering:
             return [pile[0].seq]
         if not self.makes_batches:
             return [(pile.chosen or self._newest(pile)).seq]
-        seqs, room, total = list[int](), self._size, 0
+        seqs, room, total = list[int](), self.size, 0
         for seq, size, role, _, _ in pile[:MAX_BATCH]:
             total += size
             if seqs and (not room or total > MAX_BATCH_BYTES or role is Role.ALONE):

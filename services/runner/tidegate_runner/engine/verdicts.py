@@ -1,6 +1,5 @@
 """Judges how a cycle ended, and how a trigger that has been in crashes may run again."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from tidegate.basics.statuses import Status
 from tidegate.model import outcomes
 from tidegate.model.events import Failure, Outcome
 from tidegate_runner.engine import retries
-from tidegate_runner.engine.runs import Cause, Manner
+from tidegate_runner.engine.runs import Cause, Manner, Strand
 from tidegate_runner.engine.terms import Terms
 from tidegate_runner.engine.window import Key, Taken, Waiting
 from tidegate_runner.protocol import Ended
@@ -77,11 +76,12 @@ def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
     )
 
 
-def of_batch(failure: Failure, before: Failure | None, batch: Sequence[Waiting]) -> Failure:
+def of_batch(failure: Failure, before: Failure | None, strand: Strand) -> Failure:
     """Adds what gives a batch's next attempt the same members and the same journal."""
-    if not batch:
+    if not ((batch := strand.batch) and (rule := strand.run.terms.definition.batch)):
         return replace(failure, last=0)
-    return replace(failure, last=batch[-1].seq, origin=(before and before.origin) or batch[0].seq)
+    origin = (before and before.origin) or batch[0].seq
+    return replace(failure, last=batch[-1].seq, origin=origin, size=rule.size)
 
 
 def failure(before: Failure | None, failed: Outcome, revision: int) -> Failure:

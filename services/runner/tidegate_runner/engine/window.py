@@ -320,7 +320,8 @@ class Window:
         """Returns the sequences of the triggers that a ready key's next cycle gets."""
         gathering, failure = self.gathering, key.failure
         if gathering and gathering.makes_batches and failure and failure.last:
-            return list(filter(self._is_kept, key.seqs[: bisect_right(key.seqs, failure.last)]))
+            same = list(filter(self._is_kept, key.seqs[: bisect_right(key.seqs, failure.last)]))
+            return same[: gathering.size] if gathering.size < failure.size else same
         if gathering and gathering.knows(key.name) and not failure:
             return gathering.members(key.name)
         return [key.first]

@@ -62,6 +62,10 @@ def _advice(name: str) -> str:
 def check_source(path: str, webhook: str | None, topic: str | None, project: Project) -> Faults:
     if (webhook is None) == (topic is None):
         yield Fault(path, "takes either a webhook or a topic")
+    elif webhook in project.topics:
+        yield Fault(f"{path}.webhook", f'"{webhook}" is a topic; write topic = "{webhook}"')
+    elif topic in project.webhooks:
+        yield Fault(f"{path}.topic", f'"{topic}" is a webhook; write webhook = "{topic}"')
     elif webhook is not None:
         yield from check_known(f"{path}.webhook", "webhook", webhook, project.webhooks)
     else:
