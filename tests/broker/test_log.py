@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -202,3 +203,15 @@ async def test_a_body_that_stalls_is_refused():
         stalls.tick()
     with pytest.raises(HttpError, match="stalled"):
         await reading
+
+
+async def test_single_messages_are_read_together_and_a_deleted_one_is_none(log):
+    queue = subjects.webhook_queue("single")
+    seqs = [await log.store(queue, b"%d" % n, {"Nats-Msg-Id": f"single {n}"}) for n in range(300)]
+    await log.delete(streams.TRIGGERS, seqs[7])
+    with mock.patch.object(log, "at", wraps=log.at) as from_the_leader:
+        found = await log.each_at(streams.TRIGGERS, seqs)
+    assert [found[seq] and found[seq].data for seq in seqs] == [
+        None if n == 7 else b"%d" % n for n in range(300)
+    ]
+    assert from_the_leader.call_count == 1

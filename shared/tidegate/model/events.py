@@ -152,7 +152,8 @@ class Past(Record, frozen=True):
     delivery: "TriggerReceived | None" = None
 
 
-class TriggerEvent(Event, frozen=True):
+# Runners hold many thousands of triggers and outcomes, which the collector need not go through.
+class TriggerEvent(Event, frozen=True, gc=False):
     trigger_id: str
     kind: Kind
     received_at: datetime
@@ -387,7 +388,7 @@ class Pause(Record, frozen=True):
     webhook: str | None = None
 
 
-class Outcome(Record, frozen=True):
+class Outcome(Record, frozen=True, gc=False):
     """Says what one cycle made of its trigger. QUEUED means it waits again; SCHEDULED, a pause."""
 
     id: str

@@ -1,7 +1,7 @@
 """Decodes the answers of the JetStream API, and turns its errors into the store's own."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import msgspec
@@ -17,6 +17,7 @@ _STREAM_FAILED = 10051
 _REFUSALS = {10158: errors.InProcess, 10201: errors.RepeatInBatch}
 _CONFLICTS = (10071, 10164)
 # In a direct read, the broker adds these headers after those that the message was stored with.
+_SINGLE = re.compile(rb"\r\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n")
 _DIRECT = re.compile(
     rb".*\nNats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\n.*"
     rb"\nNats-Num-Pending: (\d+)\r\nNats-Last-Sequence: (\d+)",
@@ -107,6 +108,13 @@ def checked(answer: bytes) -> _Reply:
         raise errors.WriteFailed(reply.error.description.rpartition(": ")[2])
     refusal = _REFUSALS.get(reply.error.err_code, errors.NotDone)
     raise refusal(f"the broker refused: {reply.error.description}")
+
+
+def single_reads(answers: Sequence[Answer]) -> Iterator[tuple[int, str, bytes]]:
+    """Yields the sequence, subject and data of each answer that holds a message."""
+    for headers, data in answers:
+        if found := _SINGLE.search(headers):
+            yield int(found[2]), found[1].decode(), data
 
 
 def batch_read(answers: Sequence[Answer]) -> tuple[list[tuple[int, str, bytes]], bool]:

@@ -32,6 +32,8 @@ TIMEOUT = 2.0
 _HEADER_ROOM = KIB
 _READ_BYTES = 2 * MIB
 _SPARSE_BATCH = 8
+# The answers to so many stay well below what the broker buffers for one client.
+_GETS_AT_ONCE = 250
 # One read lets the broker scan about this many sequences, which takes it up to 40 ms.
 _SCANNED_PER_READ = 80_000
 _IDLE_POLL = 2.0
@@ -172,6 +174,21 @@ class Log:
 
     async def at(self, stream: str, seq: int) -> Entry | None:
         return await self._get(stream, {"seq": seq})
+
+    async def each_at(self, stream: str, seqs: Sequence[int]) -> dict[int, Entry | None]:
+        """Reads many single messages. Only the leader is believed that one of them is gone."""
+        found: dict[int, Entry | None] = {}
+        for start in range(0, len(seqs), _GETS_AT_ONCE):
+            some = seqs[start : start + _GETS_AT_ONCE]
+            queries = [b'{"seq":%d}' % seq for seq in some]
+            with errors.as_unavailable():
+                asking = self._connected()[1].ask_each
+                answers = await asking(f"$JS.API.DIRECT.GET.{stream}", queries, TIMEOUT)
+            found |= {one[0]: Entry._make(one) for one in jetstream.single_reads(answers)}
+            if missing := [seq for seq in some if seq not in found]:
+                entries = await asyncio.gather(*(self.at(stream, seq) for seq in missing))
+                found |= zip(missing, entries, strict=True)
+        return found
 
     async def with_headers(self, stream: str, seq: int) -> jetstream.Found | None:
         return await self._find(stream, {"seq": seq})

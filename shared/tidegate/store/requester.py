@@ -6,8 +6,9 @@ side by side, the public API takes 2.5 times the CPU for each message of a batch
 """
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import nats.errors
@@ -59,6 +60,29 @@ class Requester:
     async def ask_many(self, message: Message, timeout: float) -> list[Answer]:
         """Returns every answer of a series, with the status message that ends it."""
         return await self._send(message, timeout, lambda _: False)
+
+    async def ask_each(
+        self, subject: str, queries: Sequence[bytes], timeout: float
+    ) -> list[Answer]:
+        """Sends the queries in one write. Answers come in any order, and late ones are left out."""
+        address, answers = f"{self._prefix}.{next(self._tokens)}".encode(), list[Answer]()
+        complete = asyncio.Event()
+
+        def take(answer: Answer) -> None:
+            answers.append(answer)
+            if len(answers) == len(queries):
+                complete.set()
+
+        self._answer_handlers[address] = take
+        frame = b"PUB %b %b %%d\r\n%%b\r\n" % (subject.encode(), address)
+        try:
+            await self._client._send_command(b"".join(frame % (len(q), q) for q in queries))
+            await self._client._flush_pending()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(complete.wait(), timeout)
+        finally:
+            del self._answer_handlers[address]
+        return answers
 
     async def send_ahead(self, messages: Iterable[Message]) -> None:
         """Buffers messages to leave with the next request. Subjects and headers go unchecked."""

@@ -10,8 +10,8 @@ from datetime import datetime
 from enum import Enum, IntEnum, auto
 from heapq import heappop, heappush
 from math import ceil
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tidegate.basics import units
@@ -45,7 +45,7 @@ class Use(IntEnum):
     BLOCKED = auto()
 
 
-class Arrival(NamedTuple):
+class Arrival(Struct, gc=False):
     seq: int
     size: int
     role: Role
@@ -256,11 +256,12 @@ class Gathering:
         if not self.makes_batches:
             return [(pile.chosen or self._newest(pile)).seq]
         seqs, room, total = list[int](), self.size, 0
-        for seq, size, role, _, _ in pile[:MAX_BATCH]:
-            total += size
-            if seqs and (not room or total > MAX_BATCH_BYTES or role is Role.ALONE):
+        alone, gathered = Role.ALONE, Role.GATHERED
+        for one in pile[:MAX_BATCH]:
+            total += one.size
+            if seqs and (not room or total > MAX_BATCH_BYTES or one.role is alone):
                 break
-            if self._is_kept(seq):
-                seqs.append(seq)
-                room -= role is Role.GATHERED
+            if self._is_kept(one.seq):
+                seqs.append(one.seq)
+                room -= one.role is gathered
         return seqs

@@ -20,13 +20,14 @@ _CARRIED = set(RunEvent.__struct_fields__) - {"state", "base", "changes", "curre
 
 
 def portions(outcomes: list[Outcome]) -> list[list[Outcome]]:
-    if len(outcomes) <= MAX_CYCLES:
+    count = len(outcomes)
+    if count <= MAX_CYCLES or (count <= _MOST_OUTCOMES and _size(outcomes) <= _OUTCOME_BYTES):
         return [outcomes]
     return list(in_batches(outcomes, _size, _MOST_OUTCOMES, _OUTCOME_BYTES))
 
 
-def _size(outcome: Outcome) -> int:
-    return len(msgspec.json.encode(outcome))
+def _size(outcomes: Outcome | list[Outcome]) -> int:
+    return len(msgspec.json.encode(outcomes))
 
 
 def news(run: Run, now: Moment, state: dict[str, Any]) -> Iterator[RunEvent]:

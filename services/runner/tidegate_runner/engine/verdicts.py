@@ -58,14 +58,16 @@ def outcome(
 def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
     """Returns a batch's outcome for one of its triggers. `left_out` is by `when`."""
     seq, trigger = member
-    own = partial(outcomes.of, seq, trigger, began=first.started_at, ended=first.finished_at)
+    times = (first.started_at, first.finished_at)
     # The first member tells the cycle's error, whatever `when` has come to say of it.
     if left_out and first.status.final and not (first.error and seq == first.seq):
-        return own(Status.SKIPPED, reason=outcomes.FILTERED, batch=first.id)
+        return outcomes.of(
+            seq, trigger, Status.SKIPPED, *times, reason=outcomes.FILTERED, batch=first.id
+        )
     if seq == first.seq:
         return replace(first, batch=first.id)
-    return own(
-        first.status,
+    return outcomes.of(
+        *(seq, trigger, first.status, *times),
         attempt=first.attempt,
         error=first.error and first.error[:_MEMBERS_ERROR],
         reason=first.reason,

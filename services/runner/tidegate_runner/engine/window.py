@@ -136,6 +136,8 @@ class Window:
         rule = terms.definition.gathering if self.queue == terms.fed else None
         if self._gathers_by != (by := rule and (rule, terms.definition.when)):
             self._gathers_by = by
+            # A backlog of small bodies is then read only once, however its keys are mixed.
+            self._batch_cache = max(16 // terms.lanes, 1) * CACHE_BYTES
             self.gathering = Gathering(rule, terms.lanes, self._is_kept) if rule else None
         elif self.gathering:
             self.gathering.doubt()
@@ -226,7 +228,7 @@ class Window:
             if len(key.seqs) == 1:
                 gathering.begin(key.name)
             gathering.note(key.name, seq, trigger, found.matches.get(seq, True), now.time)
-            has_room = self.bytes < (4 if gathering.makes_batches else 1) * CACHE_BYTES
+            has_room = self.bytes < (self._batch_cache if gathering.makes_batches else CACHE_BYTES)
         else:
             has_room = self.bytes < CACHE_BYTES or len(key.seqs) == 1
         if has_room and key.name not in self.blocked:

@@ -1,6 +1,5 @@
 """Reads the triggers that a lane's engine asks for."""
 
-import asyncio
 from collections.abc import Callable
 from math import inf
 
@@ -12,7 +11,7 @@ from tidegate.store.log import spacing_of
 from tidegate_runner.engine.engine import Engine
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
-from tidegate_runner.engine.window import KNOWN_PER_KEY, Found, Waiting
+from tidegate_runner.engine.window import Found, Waiting
 from tidegate_runner.lanes import filtering
 from tidegate_runner.lanes.surroundings import Surroundings
 
@@ -32,12 +31,9 @@ class Reader:
             await self._read(order)
 
     async def fetch(self, seqs: list[int]) -> dict[int, TriggerEvent | None]:
-        log, entries = self._around.log, []
-        for start in range(0, len(seqs), KNOWN_PER_KEY):
-            async with self._around.reading:
-                some = seqs[start : start + KNOWN_PER_KEY]
-                entries += await asyncio.gather(*(log.at(streams.TRIGGERS, seq) for seq in some))
-        return {seq: e and e.expect(TriggerEvent) for seq, e in zip(seqs, entries, strict=True)}
+        async with self._around.reading:
+            entries = await self._around.log.each_at(streams.TRIGGERS, seqs)
+        return {seq: entry and entry.expect(TriggerEvent) for seq, entry in entries.items()}
 
     async def _read(self, read: Read) -> None:
         around, queue, until, found = self._around, read.queue, read.after, []
