@@ -19,11 +19,10 @@ from tidegate.store.errors import CannotRead, Conflict, NotDone
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
-from tidegate_queue import payloads
 
 
 async def run_once(log: Log, live: LiveCatalog, paused: OpenPauses, now: datetime) -> None:
-    old = await log.last_before(streams.RUNS, payloads.cutoff(live.current, now))
+    old = await log.last_before(streams.RUNS, live.current.general.policies.cutoff(now))
     if await _has_any(log, subjects.PAUSED, old):
         await _restate_pauses(log, paused, old)
         await log.purge(streams.RUNS, old, subjects.PAUSED)

@@ -10,11 +10,10 @@ from tidegate.store import lanes, outbox, streams
 from tidegate.store.errors import CannotRead
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
-from tidegate_queue import payloads
 
 
 async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
-    before = payloads.cutoff(live.current, now)
+    before = live.current.general.policies.cutoff(now)
     if await log.next(streams.TRIGGERS, subjects.ALL_TOPICS, 0):
         await log.purge(
             streams.TRIGGERS, await log.last_before(streams.TRIGGERS, before), subjects.ALL_TOPICS

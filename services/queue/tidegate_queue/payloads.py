@@ -4,10 +4,10 @@ Each pass works out afresh what may go, and records that before it purges. So a 
 a pass that was killed halfway, only repeats itself.
 """
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import chain
 
-from tidegate.basics import ranges, units
+from tidegate.basics import ranges
 from tidegate.model import events, outcomes, subjects
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.cloudevents import Unreadable
@@ -22,15 +22,9 @@ from tidegate_queue.write_offs import WriteOff
 _PER_EVENT = 1000
 
 
-def cutoff(catalog: Catalog, now: datetime) -> datetime:
-    policies = catalog.general.policies
-    kept_for = min(map(units.seconds, (policies.payload_retention, policies.history_retention)))
-    return now - timedelta(seconds=kept_for)
-
-
 async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     await removed_flows.end_parking(log, live)
-    before = cutoff(live.current, now)
+    before = live.current.general.policies.cutoff(now)
     old = await log.last_before(streams.TRIGGERS, before)
     catalog = await live.catch_up()
     floors, prefix, stuck = await _purge_limits(log, catalog, old)

@@ -11,7 +11,6 @@ from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.objects import Objects
 from tidegate.store.open_pauses import OpenPauses
-from tidegate_queue import payloads
 
 # An object is stored before its event, which must have time to follow however short retention is.
 _GRACE = timedelta(hours=1)
@@ -34,7 +33,9 @@ class StrayObjects:
 
     async def run_once(self, log: Log, live: LiveCatalog, now: datetime) -> None:
         stream = streams.bucket_stream(self._bucket)
-        old = await log.last_before(stream, min(payloads.cutoff(live.current, now), now - _GRACE))
+        old = await log.last_before(
+            stream, min(live.current.general.policies.cutoff(now), now - _GRACE)
+        )
         if old <= self._checked:
             return
         names = set()

@@ -148,7 +148,7 @@ def decide(
         f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
         f"new name; note what you need with `tidegate state {name}`, then pass --force"
         for name in state.with_state
-        if not force
+        if not (force or discard_waiting)
     )
     reasons += (_pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:

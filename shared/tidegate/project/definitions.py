@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -347,6 +348,11 @@ class Policies(Record, frozen=True):
     delete_after: Duration = "30d"
     # By default the window is as long as the senders of the schemes in use keep retrying.
     dedupe_window: Duration | None = None
+
+    def cutoff(self, now: datetime) -> datetime:
+        """Returns the time before which bodies may be purged. They never outlast their history."""
+        kept_for = min(map(units.seconds, (self.payload_retention, self.history_retention)))
+        return now - timedelta(seconds=kept_for)
 
 
 class Plan(Record, frozen=True):

@@ -100,7 +100,9 @@ async def _frames(
         while (items := await _next_batch(gateway, request, batches)) is not None:
             frames, missed = bytearray(), False
             for item in items:
-                if missed := not gaps and item.seq != position[item.stream] + 1:
+                after = position[item.stream]
+                is_gap = not gaps and item.seq != after + 1
+                if missed := is_gap and await gateway.events.is_purged(item.stream, after):
                     break
                 position[item.stream] = item.seq
                 if document := shown(item):

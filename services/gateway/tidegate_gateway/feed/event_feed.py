@@ -7,12 +7,16 @@ a slow reader costs one batch of memory and holds no one up.
 import asyncio
 import contextlib
 import heapq
+import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
+from datetime import UTC, datetime
 from functools import partial
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from tidegate.basics.ranges import END
 from tidegate.basics.units import KIB, MIB
 from tidegate.service.life_cycle import Service
 from tidegate.store.troubles import persist
@@ -28,6 +32,7 @@ _BATCH_BYTES = 32 * KIB
 # A read of the log includes the bodies and can take megabytes, so few may run at once.
 _READS_AT_ONCE = 4
 _KEEPALIVE_SECONDS = 10
+_YOUNG_SECONDS = 0.1
 
 
 class _Batch(NamedTuple):
@@ -77,6 +82,7 @@ class EventFeed:
         self._followers: dict[int, asyncio.Task[None]] = {}
         self._readers = [0] * len(STREAMS)
         self._news: set[asyncio.Event] = set()
+        self._young: dict[str, tuple[int, float]] = {}
         self._own_reads = asyncio.Semaphore(_READS_AT_ONCE)
         service.spawn(self._end_readers())
 
@@ -88,8 +94,21 @@ class EventFeed:
         return [await self._log.end(stream) for stream in STREAMS]
 
     async def is_purged(self, stream: int, after: int) -> bool:
+        """Tells whether retention has taken events that follow this position."""
         name = STREAMS[stream]
+        if after >= await self._young_from(name):
+            return False
         return after < await self._log.end(name) and await self._log.at(name, after + 1) is None
+
+    async def _young_from(self, name: str) -> int:
+        """Past this sequence, what is missing has been erased or repeated, and is no loss."""
+        now, (seq, asked) = time.monotonic(), self._young.get(name, (0, -inf))
+        if now - asked > _YOUNG_SECONDS:
+            before = self._service.catalog.current.general.policies.cutoff(datetime.now(UTC))
+            first = await self._log.next(name, ">", await self._log.last_before(name, before))
+            seq = first.seq if first else END
+            self._young[name] = (seq, now)
+        return seq
 
     async def read(
         self, position: list[int], wanted: Collection[int]
