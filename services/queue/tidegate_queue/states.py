@@ -39,7 +39,11 @@ async def _restate(log: Log, states: States, flow_id: str, *, always: bool) -> N
     """Each part is guarded by the one before, so an outdated one cannot follow a newer purge."""
     subject = subjects.states(flow_id, "restated")
     last = await log.last(streams.RUNS, subject)
-    guard, as_of, after = last.seq if last else 0, await states.catch_up(flow_id), ""
+    guard, as_of, after = (
+        last.seq if last else 0,
+        await states.catch_up(flow_id, into_file=True),
+        "",
+    )
     if not (always or states.is_wasteful(flow_id)):
         return
     while part := states.part(flow_id, after):

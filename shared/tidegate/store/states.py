@@ -11,10 +11,11 @@ import sqlite3
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from tidegate.basics.units import KIB
+from tidegate.basics.units import KIB, MIB
 from tidegate.model import subjects
 from tidegate.model.events import StatesRestated, StatesSaved
 from tidegate.store import streams
@@ -38,6 +39,27 @@ _PUT = (
     "INSERT INTO states VALUES (?,?,?,?) ON CONFLICT (flow_id, key)"
     " DO UPDATE SET value = excluded.value, version = excluded.version WHERE version <= ?"
 )
+_PUT_PROGRESS = "INSERT OR REPLACE INTO flows VALUES (?,?,?,?)"
+
+
+# A random write costs a page, so changes wait in this much memory and are then written in order.
+_RECENT_BYTES, _BYTES_PER_CHANGE = 32 * MIB, 300
+_ROWS_AT_ONCE = 2000
+
+
+class _Progress(NamedTuple):
+    seq: int = 0
+    checksum: int = 0
+    written: int = 0
+
+
+@dataclass
+class _Recent:
+    """Holds what has been read of a flow, and is not in the file yet. The log still has it."""
+
+    progress: _Progress
+    states: dict[str, tuple[bytes, int]] = field(default_factory=dict)
+    weight: int = 0
 
 
 class States:
@@ -46,6 +68,7 @@ class States:
         self._path, self._lock = _free_file(folder, owner)
         self._db: sqlite3.Connection | None = None
         self._checked: set[str] = set()
+        self._recent: dict[str, _Recent] = {}
         self._folding: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @contextlib.contextmanager
@@ -73,22 +96,26 @@ class States:
         if flow_id not in self._checked:
             # The log has none of this flow's states, so what the file has is of another log.
             return b""
+        if (recent := self._recent.get(flow_id)) and key in recent.states:
+            return recent.states[key][0]
         with self._using() as db:
             query = "SELECT value FROM states WHERE flow_id = ? AND key = ?"
             row = db.execute(query, (flow_id, key)).fetchone()
         return bytes(row[0]) if row else b""
 
-    def _progress(self, flow_id: str) -> tuple[int, ...]:
+    def _progress(self, flow_id: str) -> _Progress:
+        if recent := self._recent.get(flow_id):
+            return recent.progress
         with self._using() as db:
             query = "SELECT seq, checksum, written FROM flows WHERE id = ?"
-            return tuple(db.execute(query, (flow_id,)).fetchone() or (0, 0, 0))
+            return _Progress(*db.execute(query, (flow_id,)).fetchone() or ())
 
-    async def catch_up(self, flow_id: str) -> int:
-        """Returns the sequence that has been reached."""
+    async def catch_up(self, flow_id: str, *, into_file: bool = False) -> int:
+        """Returns the sequence that has been reached. `part` and `is_wasteful` need `into_file`."""
         async with self._folding[flow_id]:
             after, checksum, _ = self._progress(flow_id)
-            if after and flow_id not in self._checked:
-                entry = await self._log.at(streams.RUNS, after)
+            if flow_id not in self._checked:
+                entry = await self._log.at(streams.RUNS, after) if after else None
                 if entry is None or zlib.crc32(entry.data) != checksum:
                     self.forget(flow_id)
                     after = 0
@@ -97,30 +124,58 @@ class States:
             while more:
                 entries, more = await self._log.read_on(streams.RUNS, subject, after, 50, spacing)
                 for entry in entries:
-                    self._add(flow_id, entry)
+                    await self._add(flow_id, entry)
                     # A long fold must not hold up the process's heartbeats.
                     await asyncio.sleep(0)
                 spacing, after = spacing_of(after, entries), entries[-1].seq if entries else after
+            if into_file:
+                await self._write_recent(flow_id)
             return after
 
-    def _add(self, flow_id: str, entry: Entry) -> None:
-        event = entry.decode()
-        event = event if isinstance(event, StatesRestated) else entry.expect(StatesSaved)
-        as_of = event.as_of if isinstance(event, StatesRestated) else entry.seq
-        written = self._progress(flow_id)[2] + len(event.states) * isinstance(event, StatesSaved)
+    async def _add(self, flow_id: str, entry: Entry) -> None:
+        event, written = entry.decode(), self._progress(flow_id).written
+        progress = _Progress(entry.seq, zlib.crc32(entry.data), written)
+        if isinstance(event, StatesRestated):
+            await self._write_recent(flow_id)
+            return self._restate(flow_id, event, progress)
+        states = (event if isinstance(event, StatesSaved) else entry.expect(StatesSaved)).states
+        recent = self._recent.setdefault(flow_id, _Recent(progress))
+        recent.progress = progress._replace(written=written + len(states))
+        recent.states.update((key, (value, entry.seq)) for key, value in states.items())
+        # Repeated keys count too, which limits what a restart has to read again.
+        recent.weight += sum(map(len, states.values())) + _BYTES_PER_CHANGE * len(states)
+        if recent.weight * len(self._recent) > _RECENT_BYTES:
+            await self._write_recent(flow_id)
+        return None
+
+    async def _write_recent(self, flow_id: str) -> None:
+        if (recent := self._recent.get(flow_id)) is None:
+            return
+        names = sorted(recent.states)
         with self._using() as db:
-            db.executemany(
-                _PUT, [(flow_id, *one, entry.seq, as_of) for one in event.states.items()]
-            )
-            if isinstance(event, StatesRestated) and event.is_last:
-                db.execute(
-                    "DELETE FROM states WHERE flow_id = ? AND version <= ?", (flow_id, as_of)
-                )
-                written = 0
-            row = (flow_id, entry.seq, zlib.crc32(entry.data), written)
-            db.execute("INSERT OR REPLACE INTO flows VALUES (?,?,?,?)", row)
+            # After a crash halfway the rows would be ahead of the progress, so all is read anew.
+            db.execute("DELETE FROM flows WHERE id = ?", (flow_id,))
+        for start in range(0, len(names), _ROWS_AT_ONCE):
+            some = ((key, *recent.states[key]) for key in names[start : start + _ROWS_AT_ONCE])
+            with self._using() as db:
+                db.executemany(_PUT, [(flow_id, *row, row[-1]) for row in some])
+            await asyncio.sleep(0)
+        with self._using() as db:
+            db.execute(_PUT_PROGRESS, (flow_id, *recent.progress))
+        self._recent.pop(flow_id, None)
+
+    def _restate(self, flow_id: str, event: StatesRestated, progress: _Progress) -> None:
+        rows = [(flow_id, *one, progress.seq, event.as_of) for one in event.states.items()]
+        with self._using() as db:
+            db.executemany(_PUT, rows)
+            if event.is_last:
+                query = "DELETE FROM states WHERE flow_id = ? AND version <= ?"
+                db.execute(query, (flow_id, event.as_of))
+                progress = progress._replace(written=0)
+            db.execute(_PUT_PROGRESS, (flow_id, *progress))
 
     def forget(self, flow_id: str) -> None:
+        self._recent.pop(flow_id, None)
         with self._using() as db:
             db.execute("DELETE FROM states WHERE flow_id = ?", (flow_id,))
             db.execute("DELETE FROM flows WHERE id = ?", (flow_id,))
@@ -128,14 +183,16 @@ class States:
     @property
     def flows(self) -> set[str]:
         with self._using() as db:
-            return {flow_id for (flow_id,) in db.execute("SELECT id FROM flows")}
+            return {flow_id for (flow_id,) in db.execute("SELECT id FROM flows")} | set(
+                self._recent
+            )
 
     def is_wasteful(self, flow_id: str) -> bool:
         """Tells whether the flow's changes outweigh its states."""
         with self._using() as db:
             query = "SELECT count(*) FROM states WHERE flow_id = ?"
             size: int = db.execute(query, (flow_id,)).fetchone()[0]
-        return self._progress(flow_id)[2] > 2 * size + 1000
+        return self._progress(flow_id).written > 2 * size + 1000
 
     def part(self, flow_id: str, after: str) -> dict[str, bytes]:
         """Returns as many of the states past this key as fit an event."""
