@@ -1,6 +1,8 @@
 """What a restore makes of streams that were saved at different moments."""
 
 import contextlib
+from functools import partial
+from unittest import mock
 
 from tests.harness.contexts import NOON, QUEUE, STARTED
 from tidegate.model import subjects
@@ -29,6 +31,10 @@ async def reconcile(log, folder):
         await restoring.reconcile(log, index)
 
 
+async def end_of(ends, real, stream):
+    return ends.get(stream) or await real(stream)
+
+
 async def stored(log, subject):
     return [entry.data.decode() async for entry in log.read_all(streams.TRIGGERS, subject)]
 
@@ -39,11 +45,23 @@ async def test_a_batch_that_a_snapshot_has_cut_is_dropped_whole(log, tmp_path):
     cut = await log.append_together(*[(lane, STARTED, None)] * 3)
     await log.delete(streams.RUNS, cut)
     await relay(log, 1, "a")
-    await log.delete(streams.TRIGGERS, await relay(log, whole, "b", "c"))
+    await log.delete(streams.TRIGGERS, last := await relay(log, whole, "b", "c"))
+    # No call shortens a stream, so this gives the ends that such a snapshot has.
+    with mock.patch.object(
+        log, "end", partial(end_of, {streams.RUNS: cut - 1, streams.TRIGGERS: last - 1}, log.end)
+    ):
+        await reconcile(log, tmp_path)
     await reconcile(log, tmp_path)
     assert (await log.last(streams.RUNS, lane)).seq == whole
     assert await stored(log, QUEUE) == await stored(log, subjects.topic("t")) == ["a"]
     assert (await log.last(streams.TRIGGERS, subjects.relayed("f1"))).decode().seq == 1
+
+
+async def test_a_batch_whose_last_message_was_purged_stays(log, tmp_path):
+    known = await log.append(STARTED.lane.subject, STARTED)
+    await log.delete(streams.TRIGGERS, await relay(log, known, "a", "b"))
+    await reconcile(log, tmp_path)
+    assert await stored(log, QUEUE) == ["a", "b"]
 
 
 async def test_events_of_cycles_that_will_run_again_are_taken_back(log, tmp_path):

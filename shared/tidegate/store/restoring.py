@@ -23,17 +23,24 @@ def _is_unfinished(message: Found) -> bool:
     return b"Nats-Batch-Id:" in message.hdrs and b"Nats-Batch-Commit:" not in message.hdrs
 
 
+def _batch_of(message: Found) -> bytes:
+    return message.hdrs.partition(b"Nats-Batch-Id:")[2].partition(b"\r")[0]
+
+
 async def _drop_cut_batch(log: Log, stream: str) -> Found | None:
     """A snapshot can end in the middle of an atomic batch. Returns the last message before that."""
-    cut, end, message = list[Found](), await log.end(stream), None
+    cut, end, before = list[Found](), await log.end(stream), None
+    # A batch whose last message has merely been purged or erased was whole.
+    last = await log.with_headers(stream, end) if end else None
+    open_batch = last and _is_unfinished(last) and _batch_of(last)
     for seq in range(end, max(end - _LONGEST_BATCH, 0), -1):
         if message := await log.with_headers(stream, seq):
-            if not _is_unfinished(message):
+            if not (open_batch and _batch_of(message) == open_batch):
+                before = message
                 break
             cut.insert(0, message)
-            message = None
     await _drop(log, stream, cut)
-    return message
+    return before
 
 
 async def _undo_unknown_events(log: Log, last: Found | None) -> None:
