@@ -96,7 +96,8 @@ class Refusal(Reply):
 
 class WebhookStatus(Reply):
     name: str
-    url: str
+    # A generated path is as good as a token, so only the admin token gets this.
+    url: str | None
     needs_token: bool
     active: bool
     reason: str | None
@@ -191,6 +192,9 @@ class TriggerStatus(Reply):
     caused_by: str | None = None
     # A flow's `debounce` has skipped it for this newer trigger.
     superseded_by: str | None = None
+    labels: dict[str, str] = {}
+    # Its content is gone for good, and only this status is left.
+    erased: bool = False
 
     @property
     def first_result(self) -> Any:
@@ -208,6 +212,39 @@ class EmittedEvent(Reply):
     topic: str
 
 
+class Act(Reply):
+    """Says what a person has done. `by` is a user's name, or "admin"."""
+
+    time: datetime
+    by: str
+    action: str
+    flow: str | None
+    target: str | None
+    # It was done to this many triggers, of which this is the first.
+    count: int
+    trigger_id: str | None
+
+
+class Replayed(Reply):
+    id: str
+    status: Status
+    received_at: datetime
+
+
+class Cause(Reply):
+    """Stands for one flow's open failures whose errors differ only in numbers, ids and values."""
+
+    # The filter `cause` takes this.
+    cause: str
+    flow: str
+    state: Literal["parked", "held", "retrying"]
+    count: int
+    # These three are of the latest.
+    error: str
+    trigger_id: str
+    failed_at: datetime
+
+
 class TriggerDetail(TriggerStatus):
     # If several flows have a result, this is the first. `runs` has each.
     result: Any = None
@@ -215,6 +252,8 @@ class TriggerDetail(TriggerStatus):
     attempts: list[Attempt] = []
     # These are the first 1,000 events that it has emitted. Readers get none.
     emitted: list[EmittedEvent] = []
+    replays: list[Replayed] = []
+    acts: list[Act] = []
     log: list[LogLine] = []
 
 

@@ -86,3 +86,18 @@ def members(ctx):
     note(ctx, "members", ids=[trigger.id for trigger in ctx.triggers])
     ctx.log(f"{len(ctx.triggers)} at once")
     return len(ctx.triggers)
+
+
+def remember(ctx):
+    """Puts the body's `mark` into each place where a cycle can leave it."""
+    script = ctx.trigger.json()
+    mark = script["mark"]
+    ctx.log(f"logged {mark}")
+    ctx.once("noted", lambda: f"journalled {mark}")
+    # That gives the journal time to be stored.
+    time.sleep(script.get("seconds", 0))
+    if script.get("emit"):
+        ctx.emit("seen", {"mark": mark, "customer": script["customer"]})
+    if script.get("fail"):
+        raise RuntimeError(f"{script['fail']} for {mark}")
+    return f"result {mark}"

@@ -10,6 +10,7 @@ from tidegate.project.definitions import Project
 from tidegate_cli import step_code
 
 FLOW = '[flows.a]\nsteps = [{ python = "shop:go" }]\n'
+USER = 'token = "a-long-enough-token"\nrole = "viewer"\n'
 FED = "[webhooks.w]\n" + FLOW + 'webhook = "w"\n'
 SECRET = '[variables]\nkey = { type = "secret", env = "KEY" }\n'
 TWILIO = '[webhooks.a]\nverify = { scheme = "twilio", secret = "${key}", url = "%s" }'
@@ -43,6 +44,11 @@ def step(text):
         (FLOW + 'throttle = "10"', "is not a rate"),
         (FLOW + "batch.size = 5", "flows.a.batch: needs a `webhook` or a `topic`"),
         (FLOW + 'webhook = "t"\n[topics.t]', 'is a topic; write topic = "t"'),
+        ('[webhooks.a]\nlabels = { order = "id" }', "webhooks.a.labels.order: "),
+        ('[topics.a]\nlabels = { "a:b" = "json:id" }', "topics.a.labels.a:b"),
+        ("[webhooks.a]\n" + "".join(f'labels.l{n} = "body"\n' for n in range(11)), "at most 10"),
+        (f"[users.admin]\n{USER}", "stands for whoever has the admin token"),
+        (f"[users.a]\n{USER}[users.b]\n{USER}", "users.a has it too"),
         (FED + "batch.size = 10001", "flows.a.batch.size"),
         (FED + 'batch.size = 5\ndebounce.quiet = "1s"', "cannot go with `batch`"),
         (FED + 'debounce = { quiet = "1m", max_wait = "30s" }', "longer than `max_wait`"),

@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 def client(project: Path | None = None) -> "Client":
     from tidegate.client import Client
 
-    url, token = os.environ.get("TIDEGATE_URL"), os.environ.get("TIDEGATE_ADMIN_TOKEN")
+    url, own = os.environ.get("TIDEGATE_URL"), os.environ.get("TIDEGATE_TOKEN", "").strip()
+    token = own or os.environ.get("TIDEGATE_ADMIN_TOKEN")
     if not url:
         running = discovery.find(project)
-        return Client(running.url, running.token)
+        return Client(running.url, own or running.token)
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     token = token or next((r.token for r in discovery.all_running() if r.url == url), None)
     if not token:
-        raise discovery.NotFound("TIDEGATE_URL is set, so TIDEGATE_ADMIN_TOKEN must be too")
+        raise discovery.NotFound(
+            "TIDEGATE_URL is set, so TIDEGATE_ADMIN_TOKEN or TIDEGATE_TOKEN must be too"
+        )
     return Client(url, token.strip())

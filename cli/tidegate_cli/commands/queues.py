@@ -1,4 +1,4 @@
-"""Commands that replay or discard triggers."""
+"""Commands that retry, replay, discard or erase triggers."""
 
 import sys
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import typer
 
 from tidegate.replies import ApiError, Handled, Passed
 from tidegate_cli.commands import connect, options, show
+from tidegate_cli.commands.filters import Filters, takes_filter
 
 commands = typer.Typer()
 
@@ -16,24 +17,15 @@ _BATCH_SIZE = 500
 _REASONS_SHOWN = 10
 
 Call = Callable[..., Handled]
-Filters = dict[str, str | None]
 Ids = Annotated[list[str] | None, typer.Argument(help="Triggers' ids; or use a filter.")]
-Webhook = Annotated[str | None, typer.Option(help="Only this webhook's.")]
-Topic = Annotated[str | None, typer.Option(help="Only this topic's.")]
-Since = Annotated[str | None, typer.Option(metavar="TIME", help="Received from then.")]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Received before then.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 @commands.command()
+@takes_filter
 def replay(
+    filters: Filters,
     ids: Ids = None,
-    flow: options.FlowFilter = None,
-    webhook: Webhook = None,
-    topic: Topic = None,
-    status: options.StatusFilter = None,
-    since: Since = None,
-    until: Until = None,
     from_start: Annotated[
         bool,
         typer.Option("--from-start", help="Repeat the steps in a parked trigger's journal too."),
@@ -42,8 +34,6 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Run finished or parked triggers again, as new triggers."""
-    filters = {"flow": flow, "webhook": webhook, "topic": topic}
-    filters |= {"status": status, "since": since, "until": until}
     call, found = _dry_run(partial(connect.client().replay, from_start=from_start), ids, filters)
     if found.count and not yes and (found.question or not ids):
         _confirm(f"Replay {found.count} triggers{' from the start' * from_start}?", found, filters)
@@ -52,14 +42,10 @@ def replay(
 
 
 @commands.command()
+@takes_filter
 def discard(
+    filters: Filters,
     ids: Ids = None,
-    flow: options.FlowFilter = None,
-    webhook: Webhook = None,
-    topic: Topic = None,
-    status: options.StatusFilter = None,
-    since: Since = None,
-    until: Until = None,
     all_flows: Annotated[
         bool, typer.Option("--all-flows", help="For every flow that has yet to finish them.")
     ] = False,
@@ -67,8 +53,6 @@ def discard(
     json: options.Json = False,
 ) -> None:
     """Drop waiting, delayed, paused or parked triggers."""
-    filters = {"flow": flow, "webhook": webhook, "topic": topic}
-    filters |= {"status": status, "since": since, "until": until}
     call, found = _dry_run(connect.client().discard, ids, filters)
     if found.question and not all_flows:
         choices = ", ".join(f"--flow {name}" for name in found.flows)
@@ -78,21 +62,46 @@ def discard(
     _report("Discarded", _in_batches(call, found, "discard"), json)
 
 
+@commands.command()
+@takes_filter
+def retry(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Json = False) -> None:
+    """Try triggers now that are held or wait for a retry."""
+    client = connect.client()
+    if len(ids or ()) == 1 and ids and filters.keys() <= {"flow"}:
+        trigger = client.retry(ids[0].strip(), filters.get("flow"))
+        how = f"It is being tried again. See how with: tidegate status {trigger.id} --wait 60"
+        return show.as_json(trigger) if json else show.say(how)
+    call, found = _dry_run(client.retry_many, ids, filters)
+    if found.count and not (yes or ids):
+        _confirm(f"Retry {found.count} triggers?", found, filters)
+    return _report("Retried", _in_batches(call, found, "retry"), json)
+
+
+@commands.command()
+@takes_filter
+def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Json = False) -> None:
+    """Remove triggers' bodies, labels, output and results for good. Those that wait never run."""
+    act = connect.client().erase
+    _, found = _dry_run(act, ids, filters)
+    if found.count and not yes:
+        question = f"Erase {found.count} triggers, replays and alarms included, for good?"
+        _confirm(question, found, filters)
+    # Exactly those that were counted, and at once, as each erasure goes through the whole log.
+    result = act(ids=[item.id for item in found.items], once=True) if found.count else found
+    _report("Erased", result, json)
+    if result.passed_over:
+        raise typer.Exit(1)
+
+
 def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, Handled]:
     """Returns the call and what it would affect. It keeps the filter, as triggers may change."""
-    selection = dict(filters)
-    if topic := selection.pop("topic"):
-        if selection["webhook"]:
-            raise typer.BadParameter("give either --webhook or --topic")
-        # The API has one filter for both, since their names are unique.
-        selection["webhook"] = topic
-    call = partial(act, **selection, once=not ids)
+    call = partial(act, **filters, once=not ids)
     return call, call(ids=ids or None, dry_run=True)
 
 
 def _confirm(question: str, found: Handled, filters: Filters) -> None:
     lines = [question]
-    if given := [f"{name} {value}" for name, value in filters.items() if value]:
+    if given := [f"{name} {value}" for name, value in filters.items()]:
         lines.append(f"Filter: {', '.join(given)}")
     lines += [f"For: {', '.join(found.flows) or 'no flow yet'}", found.question or ""]
     show.complain("\n".join(filter(None, lines)))

@@ -9,7 +9,9 @@ import msgspec
 
 from tidegate.basics.statuses import Status
 from tidegate.replies import (
+    Act,
     Attempt,
+    Cause,
     FlowStatus,
     HeldKey,
     LogLine,
@@ -125,7 +127,7 @@ def webhooks(items: list[WebhookStatus]) -> None:
     rows = []
     for hook in items:
         state = "active" if hook.active else "inactive"
-        url = hook.url + ("?t=TOKEN" if hook.needs_token else "")
+        url = hook.url and hook.url + ("?t=TOKEN" if hook.needs_token else "")
         refusal = next((f"{_plain(r.time)} {r.status} {r.reason}" for r in hook.refusals), None)
         awaited_by = ", ".join(hook.awaited_by)
         fed = ", ".join(hook.flows) or ("" if awaited_by else "none")
@@ -163,17 +165,38 @@ def runs(items: Sequence[RunStatus]) -> None:
     table(("RUN", "FLOW", "STATUS", "CYCLES", "STARTED", "TOOK", "NOTE"), rows, "No runs.")
 
 
-def triggers(items: Sequence[TriggerStatus]) -> None:
-    rows = [
-        (t.id, ", ".join(r.flow for r in t.runs), t.status, t.received_at, t.size, _note(t))
-        for t in items
-    ]
-    table(("TRIGGER", "FLOWS", "STATUS", "RECEIVED", "BYTES", "NOTE"), rows, "No triggers.")
+def triggers(items: Sequence[TriggerStatus], flow: str | None = None) -> None:
+    """With a flow, each status is the one that the trigger has in that flow."""
+    rows = []
+    for item in items:
+        own = next((run for run in item.runs if run.flow == flow), None) or item
+        flows, waits = ", ".join(run.flow for run in item.runs), own.waiting_for
+        note = own.last_error or item.reason or (waits and f"waits for {waits}")
+        note = "erased" if item.erased else note
+        rows.append(
+            (item.id, flows, own.status, item.received_at, item.size, _labels(item), _brief(note))
+        )
+    headings = ("TRIGGER", "FLOWS", "STATUS", "RECEIVED", "BYTES", "LABELS", "NOTE")
+    table(headings, rows, "No triggers.")
 
 
-def _note(item: TriggerStatus) -> str:
-    waits = item.waiting_for and f"waits for {item.waiting_for}"
-    return _brief(item.last_error or item.reason or waits)
+def _labels(item: TriggerStatus) -> str:
+    return _brief(" ".join(f"{name}:{value}" for name, value in item.labels.items()))
+
+
+def failures(items: Sequence[Cause]) -> None:
+    rows = [(c.cause, c.flow, c.state, c.count, c.failed_at, _brief(c.error)) for c in items]
+    table(("CAUSE", "FLOW", "STATE", "COUNT", "LATEST", "ERROR"), rows, "No open failures.")
+    if items:
+        say("\n`status`, `retry`, `replay` and `discard` take --cause and --flow.")
+
+
+def acts(items: Sequence[Act]) -> None:
+    rows = []
+    for act in items:
+        triggers = f"{act.count:,} triggers" if act.count > 1 else act.trigger_id
+        rows.append((act.time, act.by, act.action, act.flow, _brief(triggers or act.target)))
+    table(("TIME", "BY", "ACTION", "FLOW", "TO"), rows, "No acts.")
 
 
 def awaited(run: TriggerRun) -> str | None:
@@ -188,7 +211,11 @@ def awaited(run: TriggerRun) -> str | None:
 
 def state(item: TriggerDetail) -> None:
     """Prints the status, and what each flow waits for or has as its result."""
-    say(f"Trigger {item.id} is {item.status}")
+    say(f"Trigger {item.id} is {item.status}{', and has been erased' * item.erased}")
+    for name, value in item.labels.items():
+        say(f"Label {name}: {value}")
+    for replay in item.replays:
+        say(f"Its replay {replay.id} is {replay.status}")
     for run in item.runs:
         several = len(item.runs) > 1
         if run.waiting_for:
@@ -204,7 +231,8 @@ def state(item: TriggerDetail) -> None:
     elif not item.runs and item.status is Status.SUCCESS:
         say(f'It is stored for the flows that wait for a delivery to "{item.webhook}"')
     if item.caused_by:
-        say(f'Trigger {item.caused_by} emitted it to "{item.topic}"')
+        did = f'emitted it to "{item.topic}"' if item.topic else "has failed, which raised it"
+        say(f"Trigger {item.caused_by} {did}")
     for event in item.emitted[:_EMITTED_SHOWN]:
         say(f'It emitted {event.id} to "{event.topic}"')
     if len(item.emitted) > _EMITTED_SHOWN:
@@ -251,7 +279,9 @@ def run(item: RunDetail) -> None:
     log(item.log)
 
 
-def log(lines: Iterable[LogLine]) -> None:
+def log(lines: Sequence[LogLine]) -> None:
+    several = len({line.flow for line in lines if line.flow}) > 1
     for line in lines:
         start = f"{line.time.astimezone().strftime('%H:%M:%S.%f')[:-3]} {line.level:<7} "
+        start += f"[{line.flow}] " if several and line.flow else ""
         say(start + line.message.replace("\n", "\n" + " " * len(start)))

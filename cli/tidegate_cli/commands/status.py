@@ -11,6 +11,7 @@ import typer
 from tidegate.basics.statuses import Status
 from tidegate.replies import ApiError, Page, RunDetail, TriggerDetail
 from tidegate_cli.commands import connect, options, show
+from tidegate_cli.commands.filters import Filters, takes_filter
 
 if TYPE_CHECKING:
     from tidegate.client import Client
@@ -32,6 +33,25 @@ def held(flow: options.FlowName, json: options.Json = False) -> None:
     """List a flow's held keys, oldest first, each with the trigger that has failed."""
     items = list(connect.client().held(flow))
     return show.as_json(Page(items, None)) if json else show.held(items)
+
+
+@commands.command()
+def failures(flow: options.FlowFilter = None, json: options.Json = False) -> None:
+    """List parked, held and retrying triggers, grouped by cause."""
+    items = list(connect.client().failures(flow))
+    return show.as_json(Page(items, None)) if json else show.failures(items)
+
+
+@commands.command()
+def acts(
+    by: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    flow: options.FlowFilter = None,
+    limit: Limit = 20,
+    json: options.Json = False,
+) -> None:
+    """List what people have done, newest first."""
+    items = list(islice(connect.client().acts(by, flow), limit))
+    return show.as_json(Page(items, None)) if json else show.acts(items)
 
 
 @commands.command()
@@ -101,23 +121,25 @@ def runs(
 
 
 @commands.command()
+@takes_filter
 def status(
+    filters: Filters,
     identifier: Annotated[
         str | None, typer.Argument(metavar="[ID]", help="A trigger's or a run's id.")
     ] = None,
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="Wait until the trigger has ended.")
     ] = 0,
-    flow: options.FlowFilter = None,
-    status: options.StatusFilter = None,
     limit: Limit = 20,
     json: options.Json = False,
 ) -> None:
     """Show a trigger's steps, result and log, or a run. Without an id, list the latest triggers."""
     client = connect.client()
     if identifier is None:
-        items = list(islice(client.triggers(flow=flow, status=status), limit))
-        return show.as_json(Page(items, None)) if json else show.triggers(items)
+        items = list(islice(client.triggers(**filters, limit=min(limit, 1000)), limit))
+        return (
+            show.as_json(Page(items, None)) if json else show.triggers(items, filters.get("flow"))
+        )
     found = _look_up(client, identifier.strip())
     deadline = time.monotonic() + wait
     while isinstance(found, TriggerDetail) and not found.at_rest and time.monotonic() < deadline:
@@ -139,21 +161,6 @@ def deactivate(flow: options.FlowName, json: options.Json = False) -> None:
     """Stop a flow after its current cycle. Its webhook or topic keeps accepting."""
     result = connect.client().deactivate(flow)
     return show.as_json(result) if json else show.flows([result])
-
-
-@commands.command()
-def retry(
-    identifier: Annotated[str, typer.Argument(metavar="ID", help="A trigger's id.")],
-    flow: Annotated[str | None, typer.Option(help="Only in this flow.")] = None,
-    json: options.Json = False,
-) -> None:
-    """Try a trigger now that is held or waits for a retry."""
-    trigger = connect.client().retry(identifier.strip(), flow)
-    if json:
-        return show.as_json(trigger)
-    return show.say(
-        f"It is being tried again. See how with: tidegate status {trigger.id} --wait 60"
-    )
 
 
 @commands.command()

@@ -1,6 +1,7 @@
 """Builds the Litestar application with its health routes, and turns errors into problem details."""
 
 import sqlite3
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -20,6 +21,7 @@ from tidegate.store import streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.objects import Gone
 from tidegate_gateway.api import (
+    acts,
     doctor,
     events,
     flows,
@@ -116,11 +118,14 @@ def create(gateway: Gateway) -> Litestar:
         rotations,
         events,
         doctor,
+        acts,
     )
     api = Router("/api", route_handlers=[p.router for p in parts], security=[{"admin": []}])
     app = Litestar(
         [api, healthz, readyz, metrics.scrape, pages.router, sign_in.router],
         dependencies={"gateway": Provide(lambda: gateway, sync_to_thread=False)},
+        guards=[acts.guard],
+        before_send=[partial(acts.record, gateway.service.log)],
         exception_handlers={Exception: _problem},
         logging_config=None,
         request_max_body_size=MAX_REQUEST,

@@ -14,7 +14,7 @@ from tidegate_gateway.ingress import hooks, url_triggers
 
 _OPEN = ("/healthz", "/readyz", "/sign-in")
 _STATIC = re.compile(r"/static/\w+\.\w+")
-_PAGES = ("", "flows", "webhooks", "topics", "runs", "triggers")
+_PAGES = ("", "flows", "webhooks", "topics", "runs", "triggers", "search", "failures", "acts")
 
 
 class Front:
@@ -46,7 +46,7 @@ class Front:
         if not (path in _OPEN or _STATIC.fullmatch(path)):
             try:
                 scope["access"] = await self._gate.admit(
-                    self._catalog.current, scope["method"], path, dict(scope["headers"])
+                    self._catalog.current, scope["method"], dict(scope["headers"])
                 )
             except HttpError as refusal:
                 return await asgi.refuse(send, refusal)
@@ -65,6 +65,6 @@ class Front:
             back = "" if path == "/" else f"?to={quote(path, safe='')}"
             await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
         elif first in ("api", "metrics", "sign-out"):
-            await asgi.refuse(send, HttpError(401, "send the admin token as Authorization: Bearer"))
+            await asgi.refuse(send, HttpError(401, "send a token as Authorization: Bearer"))
         else:
             await asgi.refuse(send, HttpError(404, "there is nothing at this address"))

@@ -21,6 +21,7 @@ from tidegate.store.signals import LaneFailed
 from tidegate.store.states import States
 from tidegate.store.troubles import persist
 from tidegate_queue import (
+    erasures,
     history,
     idle_webhooks,
     journals,
@@ -53,6 +54,8 @@ async def _retention(
     live: LiveCatalog,
     now: datetime,
 ) -> None:
+    # A purge would put an erasure's request, or what it has to overwrite, out of reach.
+    await erasures.carry_out(log)
     # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await journals.run_once(log, live, paused, now)
@@ -101,6 +104,9 @@ def set_up(service: Service) -> None:
         queue="relays",
     )
     service.when_ready(relay.sweep_forever)
+    eraser = erasures.Erasures(service)
+    service.on_signal(subjects.stored(streams.RUNS, subjects.ERASED), Message, eraser.on_stored)
+    service.when_ready(eraser.run_forever)
     service.on_signal(subjects.FAILED, LaneFailed, stopped.on_signal)
     service.when_ready(stopped.run_forever)
     for job in (removed_flows.watch, _keep_dedupe_window, old_discards.forget_forever):

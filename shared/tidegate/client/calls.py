@@ -35,7 +35,7 @@ class Listing(Generic[T]):
     kind: type[Page[T]]
 
     @classmethod
-    def of(cls, kind: type[Page[T]], *route: str, **filters: str | None) -> Self:
+    def of(cls, kind: type[Page[T]], *route: str, **filters: object) -> Self:
         params = {name: value for name, value in filters.items() if value is not None}
         return cls(request_to("GET", *route, params=params), kind)
 

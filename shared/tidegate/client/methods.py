@@ -143,9 +143,20 @@ class Methods:
         return Call(request, lambda body: decode(body, replies.Added).trigger_id)
 
     @list_method
-    def triggers(self, /, **filters: str | None) -> Listing[replies.TriggerStatus]:
-        """Yields triggers, newest first, filtered by flow, webhook, status, since and until."""
+    def triggers(self, /, **filters: object) -> Listing[replies.TriggerStatus]:
+        """Yields triggers, newest first.
+
+        The filter has flow, webhook, topic, status, parked, held, since, until, label, q and cause.
+        """
         return Listing.of(Page[replies.TriggerStatus], "triggers", **filters)
+
+    @list_method
+    def failures(self, flow: str | None = None) -> Listing[replies.Cause]:
+        return Listing.of(Page[replies.Cause], "failures", flow=flow)
+
+    @list_method
+    def acts(self, by: str | None = None, flow: str | None = None) -> Listing[replies.Act]:
+        return Listing.of(Page[replies.Act], "acts", by=by, flow=flow)
 
     @call_method
     def trigger(self, trigger_id: str, wait: float = 0) -> Call[replies.TriggerDetail]:
@@ -163,7 +174,7 @@ class Methods:
     def replay(
         self, /, *, idempotency_key: str | None = None, **selection: object
     ) -> Call[replies.Handled]:
-        """Replays the triggers chosen by `ids`, or by flow, webhook, status, since and until.
+        """Replays the triggers chosen by `ids`, or by the filter that `triggers` takes.
 
         `flows` limits the replay to those flows. `dry_run` only counts, and if its reply has a
         `question`, the replay needs `again=True`. A parked trigger goes on from its journal, unless
@@ -177,6 +188,20 @@ class Methods:
     ) -> Call[replies.Handled]:
         """Selects as `replay` does. If a dry run has a `question`, it needs `flow` or `flows`."""
         return _select("discard", selection, idempotency_key)
+
+    @call_method
+    def retry_many(
+        self, /, *, idempotency_key: str | None = None, **selection: object
+    ) -> Call[replies.Handled]:
+        """Selects as `replay` does, and has those tried now that are held or wait for a retry."""
+        return _select("retry", selection, idempotency_key)
+
+    @call_method
+    def erase(
+        self, /, *, idempotency_key: str | None = None, **selection: object
+    ) -> Call[replies.Handled]:
+        """Selects as `replay` does. It cannot be undone, so count first with `dry_run`."""
+        return _select("erase", selection, idempotency_key)
 
     @call_method
     def payload(self, trigger_id: str) -> Call[bytes]:
@@ -200,6 +225,8 @@ class Methods:
 
 def _select(verb: str, selection: dict[str, object], key: str | None) -> Call[replies.Handled]:
     request = request_to("POST", "triggers", verb, json=selection, headers=_key_header(key))
+    # A search for text and an erasure can each take two minutes.
+    request["timeout"] = 300
     return Call.of(request, replies.Handled)
 
 

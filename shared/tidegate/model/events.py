@@ -187,9 +187,10 @@ class TriggerEvent(Event, frozen=True, gc=False):
     past: Past | None = None
     # Its pause ended at this time. It has kept its id, and is only for the flow that paused it.
     woken_at: datetime | None = None
-    # This trigger has emitted it, at the end of a chain of `depth` events.
+    # This trigger has emitted it, at the end of a chain of `depth` events, or raised this alarm.
     caused_by: str | None = None
     depth: int = 0
+    labels: dict[str, str] = {}
 
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
@@ -655,6 +656,10 @@ class LogDamaged(Event, frozen=True):
     triggers: list[LostTrigger] = []
 
 
+# An erased line has this in place of its trigger's sequence, and keeps the others' numbers.
+ERASED_LINE = -1
+
+
 class Line(Record, frozen=True):
     time: datetime
     level: Level
@@ -685,3 +690,39 @@ class CancelRequested(Event, frozen=True):
     run_id: str
     # If set, only this trigger's cycle is cancelled, and only while it is in progress.
     trigger_id: str | None = None
+
+
+class Acted(Event, frozen=True):
+    """Says what a person has done. An act on very many triggers takes several of these."""
+
+    by: str
+    action: str
+    acted_at: datetime
+    flow: str | None = None
+    # This names what else it was done to, such as a run or the definitions that have changed.
+    target: str | None = None
+    trigger_ids: list[str] = []
+
+
+class Erased(Record, frozen=True):
+    """Keeps the facts of a trigger's arrival, or of one of its wakes, for its status."""
+
+    queue: str
+    kind: str
+    webhook: str | None
+    facts: Outcome
+
+
+class TriggersErased(Event, frozen=True):
+    """Hides these finished triggers' content at once, and has the queue service remove it."""
+
+    triggers: list[Erased]
+    # These first members of batches have logs, results and journals that they share with them.
+    batches: list[int]
+
+
+class ErasureProgressed(Event, frozen=True):
+    """Guards what is stored again in an erasure, so that no outdated copy follows a later one."""
+
+    # All is removed that the TriggersErased up to this sequence name.
+    done: int

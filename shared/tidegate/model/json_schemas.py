@@ -38,6 +38,9 @@ CHANNELS = {
     subjects.PAUSES_ENDED: ["PausesEnded"],
     "tidegate.parked.trigger.{flowId}.{triggerId}": ["TriggerParked", "ParkingEnded"],
     "tidegate.cancels.{runId}": ["CancelRequested"],
+    subjects.ACTS: ["Acted"],
+    subjects.ERASED: ["TriggersErased"],
+    subjects.ERASURE_PROGRESS: ["ErasureProgressed"],
     "tidegate.usage.{month}": ["RunCounted"],
     "tidegate.retention": ["PayloadsExpired", "HistoryExpired", "TriggersWrittenOff", "LogDamaged"],
 }

@@ -35,6 +35,8 @@ Scheme = Literal[
 # Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
 _RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
 MAX_BATCH = 10_000
+# Acts that are done with the admin token have this in place of a user's name.
+ADMIN = "admin"
 OnError = Literal["stop", "park", "hold"]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
 
@@ -318,6 +320,7 @@ class Webhook(Record, frozen=True):
     reply: Literal["accepted", "flow"] = "accepted"
     reply_timeout: Duration | None = None
     timeout_reply: Respond | None = None
+    labels: dict[str, str] = {}
 
     @property
     def order(self) -> tuple[str | None, int]:
@@ -329,15 +332,16 @@ class Topic(Record, frozen=True):
     description: str | None = None
     key: str | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] = 1
+    labels: dict[str, str] = {}
 
     @property
     def as_webhook(self) -> Webhook:
         """Apart from having no address, a topic works as a webhook does."""
-        return Webhook(self.description, key=self.key, lanes=self.lanes)
+        return Webhook(self.description, key=self.key, lanes=self.lanes, labels=self.labels)
 
     @classmethod
     def of(cls, webhook: Webhook) -> "Topic":
-        return cls(webhook.description, webhook.key, webhook.lanes)
+        return cls(webhook.description, webhook.key, webhook.lanes, webhook.labels)
 
 
 class Policies(Record, frozen=True):
@@ -375,6 +379,13 @@ class Reader(Record, frozen=True):
     topics: list[str] = []
 
 
+class User(Record, frozen=True):
+    token: str
+    role: Literal["viewer", "operator"]
+    # Without this, the user sees nothing that can come from a body.
+    payloads: bool = True
+
+
 class General(Record, frozen=True):
     """These settings apply to the project as a whole."""
 
@@ -383,6 +394,7 @@ class General(Record, frozen=True):
     plans: dict[str, Plan] = {}
     policies: Policies = Policies()
     readers: dict[str, Reader] = {}
+    users: dict[str, User] = {}
 
     def plan_for(self, flow: Flow | None = None) -> Plan | None:
         """Returns the plan in force, or None if there is none or the flow has `plus = true`."""

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tidegate.project.definitions import Flow, Project, Reader, UrlTrigger, Webhook
+from tidegate.project.definitions import Flow, Project, Reader, UrlTrigger, User, Webhook
 
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 Token = TypeVar("Token", str, str | None)
-Guarded = TypeVar("Guarded", Webhook, UrlTrigger, Reader)
+Guarded = TypeVar("Guarded", Webhook, UrlTrigger, Reader, User)
 
 
 def hashed(token: bytes) -> str:
@@ -38,6 +38,7 @@ def seal_project(project: Project) -> Project:
         project,
         webhooks={name: seal(webhook) for name, webhook in project.webhooks.items()},
         readers={name: seal(reader) for name, reader in project.readers.items()},
+        users={name: seal(user) for name, user in project.users.items()},
         flows={name: seal_flow(flow) for name, flow in project.flows.items()},
     )
 
@@ -46,6 +47,7 @@ def of(project: Project) -> dict[str, str | None]:
     """Returns every token and signing secret that guards an address, by the path of its key."""
     found = {f"webhooks.{name}.token": hook.token for name, hook in project.webhooks.items()}
     found |= {f"readers.{name}.token": reader.token for name, reader in project.readers.items()}
+    found |= {f"users.{name}.token": user.token for name, user in project.users.items()}
     for name, hook in project.webhooks.items():
         # Only the first secret has to be set: during a rotation the old one may be gone.
         if hook.verify and hook.verify.secrets:

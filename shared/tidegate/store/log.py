@@ -180,15 +180,19 @@ class Log:
         found: dict[int, Entry | None] = {}
         for start in range(0, len(seqs), _GETS_AT_ONCE):
             some = seqs[start : start + _GETS_AT_ONCE]
-            queries = [b'{"seq":%d}' % seq for seq in some]
-            with errors.as_unavailable():
-                asking = self._connected()[1].ask_each
-                answers = await asking(f"$JS.API.DIRECT.GET.{stream}", queries, TIMEOUT)
-            found |= {one[0]: Entry._make(one) for one in jetstream.single_reads(answers)}
+            found |= {entry.seq: entry for entry in await self._direct_each(stream, some)}
             if missing := [seq for seq in some if seq not in found]:
                 entries = await asyncio.gather(*(self.at(stream, seq) for seq in missing))
                 found |= zip(missing, entries, strict=True)
-        return found
+        return {seq: found[seq] for seq in seqs}
+
+    async def _direct_each(self, stream: str, seqs: Sequence[int]) -> list[Entry]:
+        if (span := max(seqs) - min(seqs) + 1) == len(seqs):
+            return (await self._prefetch(stream, ">", min(seqs) - 1, span, inf))[0]
+        queries, subject = [b'{"seq":%d}' % seq for seq in seqs], f"$JS.API.DIRECT.GET.{stream}"
+        with errors.as_unavailable():
+            answers = await self._connected()[1].ask_each(subject, queries, TIMEOUT)
+        return list(map(Entry._make, jetstream.single_reads(answers)))
 
     async def with_headers(self, stream: str, seq: int) -> jetstream.Found | None:
         return await self._find(stream, {"seq": seq})
@@ -291,9 +295,9 @@ class Log:
             query = {"seq": until + 1} | ({"filter": subject} if subject else {})
             jetstream.checked(await self._api(f"STREAM.PURGE.{stream}", query, timeout))
 
-    async def delete(self, stream: str, seq: int) -> None:
+    async def delete(self, stream: str, seq: int, *, erase: bool = False) -> None:
         """Deletes one message, which may be gone already. Purges take only a subject's oldest."""
-        query = {"seq": seq, "no_erase": True}
+        query = {"seq": seq, "no_erase": not erase}
         try:
             jetstream.checked(await self._api(f"STREAM.MSG.DELETE.{stream}", query))
         except NotDone:

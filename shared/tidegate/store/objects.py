@@ -26,9 +26,12 @@ _CHUNKS_PER_READ = 8
 _PROGRESS_CHECK = 0.25
 
 
+GONE, ERASED = "Failed to read file from storage", "the trigger has been erased"
+
+
 class Gone(Exception):
-    def __init__(self) -> None:
-        super().__init__("Failed to read file from storage")
+    def __init__(self, why: str = "it is past `payload_retention`") -> None:
+        super().__init__(f"{GONE}: {why}")
 
 
 class Objects:
@@ -97,6 +100,14 @@ class Objects:
         key = base64.urlsafe_b64encode(name.encode()).decode()
         await self._log.purge(stream, end, f"$O.{bucket}.C.{info.nuid}")
         await self._log.purge(stream, end, f"$O.{bucket}.M.{key}")
+
+    async def erase(self, name: str) -> None:
+        """Overwrites the chunks, which a purge would leave in the broker's files for a while."""
+        if info := await self._info(name):
+            bucket, stream = self._place(name)
+            async for chunk in self._log.read_all(stream, f"$O.{bucket}.C.{info.nuid}"):
+                await self._log.delete(stream, chunk.seq, erase=True)
+            await self.drop(name)
 
     async def copy(self, name: str, to: str) -> None:
         await self.put(to, io.BytesIO(await self.get(name)))

@@ -83,19 +83,20 @@ def _configs(max_store: int) -> list[StreamConfig]:
     states = ("tidegate.flows.>", "tidegate.webhooks.>")
     definitions = _events(DEFINITIONS, subjects.DEFINITIONS, subjects.DISCARDS, *states)
     triggers = _events(TRIGGERS, subjects.ALL_QUEUES, subjects.ALL_TOPICS)
-    of_runs = (subjects.ALL_RUNS, "tidegate.output.>", subjects.cancel("*"), subjects.usage("*"))
+    of_runs = (subjects.ALL_RUNS, subjects.ALL_OUTPUT, subjects.cancel("*"), subjects.usage("*"))
     of_triggers = (
         subjects.ALL_PARKED,
         subjects.ALL_PAUSES,
         subjects.ALL_JOURNALS,
         subjects.ALL_OUTBOXES,
         subjects.ALL_STATES,
+        subjects.ALL_ERASURES,
     )
     # Only what senders fill is capped, so outcomes can be written when new work is refused.
     return [
         replace(definitions, metadata={LOG_ID: short_id(), _FORMAT_KEY: str(FORMAT)}),
         replace(triggers, max_bytes=max_store // 2, duplicate_window=Project().dedupe_window),
-        _events(RUNS, *of_runs, *of_triggers, subjects.RETENTION),
+        _events(RUNS, *of_runs, *of_triggers, subjects.RETENTION, subjects.ACTS),
         replace(_bucket(PAYLOAD_BUCKET), max_bytes=max_store // 2),
         _bucket(DEFINITION_BUCKET),
         _bucket(COPY_BUCKET),

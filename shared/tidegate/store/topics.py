@@ -9,6 +9,7 @@ from tidegate.basics.units import KIB, MIB
 from tidegate.model import cloudevents, keys, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedWebhook, Emission, Emitted, TriggerReceived
+from tidegate.project import labels
 from tidegate.project.selectors import Request
 from tidegate.store.log import Log, unique
 from tidegate.store.objects import Objects
@@ -27,14 +28,16 @@ async def messages(
 ) -> list[Message]:
     """They must be stored in one batch. A large body is stored now, as an object."""
     body, definition, value = bytes(event.body), topic.definition, None
+    request = Request(_HEADERS, "", io.BytesIO(body))
     with contextlib.suppress(ValueError):
-        value = definition.key and Request(_HEADERS, "", io.BytesIO(body)).key(definition.key)
+        value = definition.key and request.key(definition.key)
     key, tail = keys.hashed(value) if value else (0, "")
     trigger = TriggerReceived(
         *(event.trigger_id, "topic", datetime.now(UTC), catalog.revision, topic.name),
         headers=_HEADERS,
         key=key,
         key_tail=tail,
+        labels=labels.read(definition.labels, request),
         caused_by=cause.caused_by if cause else None,
         depth=cause.depth if cause else 0,
         traceparent=cause.traceparent if cause else None,

@@ -17,7 +17,7 @@ from tidegate.project.selectors import Request
 from tidegate.store import journals, parking, signals, streams
 from tidegate.store.errors import Duplicate, NotDone, Unavailable
 from tidegate.store.log import Log, unique
-from tidegate.store.objects import Gone, Objects
+from tidegate.store.objects import ERASED, Gone, Objects
 from tidegate_gateway.projection.selection import Chosen
 from tidegate_gateway.projection.triggers import Whereabouts
 
@@ -30,6 +30,8 @@ async def trigger_at(log: Log, seq: int) -> TriggerReceived:
 
 
 async def stored_trigger(log: Log, where: Whereabouts) -> TriggerReceived:
+    if where.erased:
+        raise Gone(ERASED)
     for seq in where.seqs:
         with contextlib.suppress(Gone):
             return await trigger_at(log, seq)

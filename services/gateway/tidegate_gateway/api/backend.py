@@ -19,7 +19,8 @@ from tidegate.replies import Page
 from tidegate.service.life_cycle import Service
 from tidegate.store.apply import Applier
 from tidegate.store.open_pauses import OpenPauses
-from tidegate_gateway.access.gate import Access, Gate
+from tidegate_gateway.access.gate import Gate
+from tidegate_gateway.access.roles import Access
 from tidegate_gateway.api.key_values import KeyValues
 from tidegate_gateway.feed.event_feed import EventFeed
 from tidegate_gateway.http.problems import HttpError

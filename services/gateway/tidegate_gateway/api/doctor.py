@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from litestar import Router, get
+from msgspec.structs import replace
 
 from tidegate.basics import times
 from tidegate.basics.units import GIB
@@ -18,7 +19,8 @@ from tidegate.store import run_counts, streams
 from tidegate.store.apply import missing_tokens
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
-from tidegate_gateway.api.backend import Backend, Gateway
+from tidegate_gateway.access.roles import Access, without_cause
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
 from tidegate_gateway.api.metrics import store_use
 from tidegate_gateway.monitoring import outboxes, process_reports
 from tidegate_gateway.projection import backlogs, losses
@@ -218,7 +220,11 @@ def low_disk(data: Path) -> Iterator[Finding]:
 
 
 @get("/doctor", summary="What is wrong, and what to do")
-async def doctor(gateway: Backend) -> Page[Finding]:
+async def doctor(gateway: Backend, request: AnyRequest) -> Page[Finding]:
+    return Page(await findings(gateway, access(request)), None)
+
+
+async def findings(gateway: Gateway, asker: Access) -> list[Finding]:
     try:
         found = [finding async for finding in _broker(gateway)]
     except Unavailable as error:
@@ -230,7 +236,8 @@ async def doctor(gateway: Backend) -> Page[Finding]:
     except (Behind, sqlite3.DatabaseError) as error:
         found.append(Finding("warning", f"flows are not checked: {error}", _IF_IT_LASTS))
     found += [finding async for finding in _webhooks(gateway)]
-    return Page([*found, *_settings(gateway), *low_disk(gateway.service.settings.data)], None)
+    found += [*_settings(gateway), *low_disk(gateway.service.settings.data)]
+    return [one if asker.private else replace(one, what=without_cause(one.what)) for one in found]
 
 
 router = Router("/", route_handlers=[doctor], tags=["health"])

@@ -2,8 +2,9 @@
 
 import contextlib
 import re
+import sqlite3
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from typing import Annotated
 
 from litestar import Router, get
@@ -14,10 +15,13 @@ from litestar.response import Stream
 from tidegate.basics.errors import suggest
 from tidegate.basics.units import KIB
 from tidegate.store import streams
+from tidegate_gateway.access import rules
+from tidegate_gateway.access.roles import Role
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access, named
 from tidegate_gateway.feed.event_feed import MAX_READERS
-from tidegate_gateway.feed.feed_items import STREAM_OF_TYPE, STREAMS, Item
+from tidegate_gateway.feed.feed_items import DEFINITIONS, STREAM_OF_TYPE, STREAMS, Item
 from tidegate_gateway.http.problems import HttpError
+from tidegate_gateway.projection.reader import Behind
 
 FROM_THE_START = "0"
 # granian buffers several chunks of any size for a stalled reader, so chunks are kept small.
@@ -38,7 +42,9 @@ async def _topics(gateway: Gateway, request: AnyRequest, given: list[str] | None
     asker = access(request)
     wanted = {name.strip() for text in given or () for name in text.split(",")} - {""}
     for name in wanted:
-        if not (asker.admin or name in asker.topics):
+        if asker.role is not Role.READER:
+            rules.check_private(asker, "a topic")
+        elif name not in asker.topics:
             raise HttpError(403, f'this reader\'s `topics` do not list "{name[:70]}"')
         named((await gateway.service.catalog.catch_up()).topics, "topic", name)
     return wanted
@@ -66,10 +72,17 @@ def _id(position: list[int]) -> bytes:
     return b"id: %d-%d-%d\n" % tuple(position)
 
 
+def _any_erased(gateway: Gateway, trigger_ids: Collection[str]) -> bool:
+    """If that cannot be told just now, the errors are withheld too."""
+    with contextlib.suppress(Behind, sqlite3.DatabaseError):
+        return gateway.projection.read(lambda view: view.any_erased(trigger_ids))
+    return True
+
+
 async def _still_admitted(gateway: Gateway, request: AnyRequest) -> bool:
     """A token may be removed or rotated, and a session may end, while the feed is open."""
     catalog, scope = gateway.service.catalog.current, request.scope
-    now = await gateway.gate.admit(catalog, "GET", scope["path"], dict(scope["headers"]))
+    now = await gateway.gate.admit(catalog, "GET", dict(scope["headers"]))
     return now == access(request)
 
 
@@ -138,7 +151,10 @@ async def events(
         if item.of_topic:
             return item.document if item.type in topics else b""
         if item.type in kinds and (flows is None or any(name in flows for name in item.flows)):
-            return item.document if asker.admin else item.for_readers
+            whole = asker.admin if item.type == DEFINITIONS else asker.private
+            if whole and item.failed:
+                whole = not _any_erased(gateway, item.failed)
+            return item.document if whole else item.for_readers
         return b""
 
     position = await _position(gateway, last_id, wanted)

@@ -13,6 +13,7 @@ from tidegate.model.events import AppliedFlow, FlowActivated, FlowDeactivated
 from tidegate.project import conversion
 from tidegate.project.definitions import Flow, Project, Schedule
 from tidegate.replies import FlowStatus, HeldKey, Page
+from tidegate_gateway.access.roles import WITHHELD, Access
 from tidegate_gateway.api import etags
 from tidegate_gateway.api.backend import (
     AnyRequest,
@@ -80,7 +81,9 @@ async def get_flow(
     return _tagged(await status_of(gateway, request, name))
 
 
-async def held_of(gateway: Gateway, name: str, limit: int, cursor: str | None) -> Page[HeldKey]:
+async def held_of(
+    gateway: Gateway, asker: Access, name: str, limit: int, cursor: str | None
+) -> Page[HeldKey]:
     after = before(cursor) if cursor else 0
 
     def read(view: Snapshot) -> tuple[str | None, dict[int, HeldKey]]:
@@ -91,7 +94,9 @@ async def held_of(gateway: Gateway, name: str, limit: int, cursor: str | None) -
 
     selector, found = await gateway.projection.search(read)
     seqs = list(found)[:limit]
-    if selector:
+    if not asker.private:
+        found = {seq: replace(one, last_error=WITHHELD) for seq, one in found.items()}
+    elif selector:
         value_of = partial(gateway.key_values.of, gateway.service.log)
         for seq in seqs:
             found[seq].key = await value_of(seq, found[seq].trigger_id, selector)
@@ -100,9 +105,13 @@ async def held_of(gateway: Gateway, name: str, limit: int, cursor: str | None) -
 
 @get("/{name:str}/held", summary="List a flow's held keys, oldest first")
 async def list_held(
-    gateway: Backend, name: FromPath[str], limit: Limit = 100, cursor: Cursor = None
+    gateway: Backend,
+    request: AnyRequest,
+    name: FromPath[str],
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> Page[HeldKey]:
-    return await held_of(gateway, name, limit, cursor)
+    return await held_of(gateway, access(request), name, limit, cursor)
 
 
 @put("/{name:str}", summary="Create or replace a flow", operation_class=takes(Flow))

@@ -15,6 +15,7 @@ from tidegate.project import conversion, tokens
 from tidegate.project.definitions import Project
 from tidegate.replies import Applied
 from tidegate_gateway.actions.code_reload import CodeReload
+from tidegate_gateway.api import acts
 from tidegate_gateway.api.backend import (
     AnyRequest,
     Backend,
@@ -67,6 +68,7 @@ async def apply(
     every |= {f"webhooks.{name}": hook.url(base_url) for name, hook in catalog.addressed.items()}
     urls = {key: url for key, url in every.items() if url and key in touched and not dry_run}
     if not dry_run:
+        acts.describe(request, target=", ".join(sorted(touched)))
         await reload.confirm(catalog.revision)
     return Applied(changes, urls, [*reload.warnings, *_repeats(gateway, before, file, touched)])
 

@@ -11,10 +11,12 @@ from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.events import CancelRequested
 from tidegate.replies import Page, RunDetail, RunStatus
-from tidegate_gateway.access.gate import Access
+from tidegate_gateway.access.roles import Access
+from tidegate_gateway.api import acts
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import runs
+from tidegate_gateway.projection.filters import status_named
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -32,7 +34,9 @@ async def detail_of(gateway: Gateway, asker: Access, run_id: str) -> RunDetail:
     run = await _status(gateway, run_id)
     if not asker.sees(run.flow):
         raise HttpError(404, "there is no such run")
-    found = await gateway.projection.search(lambda view: runs.detail(view, run, output=asker.admin))
+    found = await gateway.projection.search(
+        lambda view: runs.detail(view, run, output=asker.private)
+    )
     return asker.run(found)
 
 
@@ -41,13 +45,15 @@ async def list_runs(
     gateway: Backend,
     request: AnyRequest,
     flow: FromQuery[str | None] = None,
-    status: FromQuery[Status | None] = None,
+    status: FromQuery[str | None] = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[RunStatus]:
     asker = access(request)
     page = await gateway.projection.search(
-        lambda view: runs.search(view, asker.among(flow), status, before(cursor), limit)
+        lambda view: runs.search(
+            view, asker.among(flow), status_named(status), before(cursor), limit
+        )
     )
     return Page(list(map(asker.run, page.items)), page.next)
 
@@ -95,7 +101,9 @@ async def cancel(
         raise Behind
     run = await _status(gateway, run_id)
     projection.read(lambda view: _check_in_progress(view, run_id, trigger_id))
+    cut = [trigger_id] if trigger_id else projection.read(lambda v: runs.in_progress(v, run_id))
     await gateway.service.log.append(subjects.cancel(run.id), CancelRequested(run.id, trigger_id))
+    acts.describe(request, flow=run.flow, target=f"run {run.id}", trigger_ids=cut)
     # If the runner is slow, the request stays in force and the reply shows the run as RUNNING.
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_CANCEL_WAIT):

@@ -1,4 +1,4 @@
-"""Serves the routes that replay or discard triggers."""
+"""Serves the routes that retry, replay, discard or erase many triggers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,14 +14,17 @@ from tidegate.project import conversion
 from tidegate.replies import Affected, Handled, Passed
 from tidegate.store import parking, pauses
 from tidegate.store.log import TIMEOUT
-from tidegate.store.objects import Gone
-from tidegate_gateway.actions import discarding, replays
-from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, takes
+from tidegate.store.objects import GONE, Gone
+from tidegate_gateway.actions import discarding, erasing, replays, retries
+from tidegate_gateway.actions.finding import Finder
+from tidegate_gateway.api import acts
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access, json_body, takes
 from tidegate_gateway.api.idempotency import Claim, Key, once
+from tidegate_gateway.api.triggers import filter_of
 from tidegate_gateway.http.problems import HttpError
-from tidegate_gateway.projection import selection
+from tidegate_gateway.projection import erasures, selection
 from tidegate_gateway.projection.reader import Behind
-from tidegate_gateway.projection.selection import Chosen, Selection
+from tidegate_gateway.projection.selection import Chosen, Matched, Selection
 
 _CATCH_UP_SECONDS = 10
 _QUESTIONS_SHOWN = 5
@@ -31,14 +34,23 @@ async def _carry_out(
     gateway: Gateway,
     request: AnyRequest,
     key: str | None,
-    act: Callable[[Selection, Claim], Awaitable[Handled]],
+    act: Callable[[Matched, Claim], Awaitable[Handled]],
 ) -> Handled:
     wanted = conversion.convert(await json_body(request), Selection, camel=True)
+
+    by_filter = filter_of(gateway, access(request), wanted)
 
     async def work(claim: Claim) -> Handled:
         if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):
             raise Behind
-        return await act(wanted, claim)
+        finder = Finder(gateway.service.log, gateway.projection)
+        with_text = await finder.every(by_filter, wanted.q, wanted.ids) if wanted.q else None
+        handled = await act(Matched(wanted, with_text), claim)
+        if handled.items and not wanted.dry_run:
+            flow = handled.flows[0] if len(handled.flows) == 1 else None
+            ids = [item.id for item in handled.items]
+            acts.describe(request, flow=flow, trigger_ids=ids)
+        return handled
 
     key = None if wanted.dry_run else key
     return await once(gateway, request, key, await request.body(), Handled, work)
@@ -59,9 +71,8 @@ def _handled(
     wanted: Selection, items: list[Affected], passed: list[Passed], question: str | None
 ) -> Handled:
     """Fails if nothing could be done with the triggers that were named or that have expired."""
-    expired = [one for one in passed if one.reason == str(Gone())]
-    if expired and not items:
-        raise Gone
+    if not items and (gone := next((one for one in passed if one.reason.startswith(GONE)), None)):
+        raise HttpError(410, gone.reason)
     if wanted.ids and not (items or wanted.filtered):
         status = 404 if passed[0].reason == selection.UNKNOWN else 409
         raise HttpError(status, f"{passed[0].id[:64]}: {passed[0].reason}")
@@ -77,9 +88,10 @@ def _handled(
 async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
     service = gateway.service
 
-    async def act(wanted: Selection, claim: Claim) -> Handled:
+    async def act(matched: Matched, claim: Claim) -> Handled:
+        wanted = matched.wanted
         chosen, passed = await gateway.projection.search(
-            lambda view: selection.for_replay(view, wanted)
+            lambda view: selection.for_replay(view, matched)
         )
         advice = 'Send "again": true to replay it all the same, or name another "flow".'
         question, items = _question(wanted, chosen, advice), []
@@ -108,13 +120,13 @@ async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Hand
     operation_class=takes(Selection),
 )
 async def discard(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
-    return await _carry_out(gateway, request, key, lambda wanted, _: _discard(gateway, wanted))
+    return await _carry_out(gateway, request, key, lambda matched, _: _discard(gateway, matched))
 
 
-async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
-    service = gateway.service
+async def _discard(gateway: Gateway, matched: Matched, *, all_flows: bool = False) -> Handled:
+    service, wanted = gateway.service, matched.wanted
     chosen, passed, discards = await gateway.projection.search(
-        lambda view: selection.for_discard(view, wanted)
+        lambda view: selection.for_discard(view, matched, all_flows=all_flows)
     )
     question = _question(wanted, chosen, 'Name the one you mean in "flow", or several in "flows".')
 
@@ -140,4 +152,52 @@ async def _discard(gateway: Gateway, wanted: Selection) -> Handled:
     return _handled(wanted, [Affected(one.id, [], one.names) for one in chosen], passed, question)
 
 
-router = Router("/triggers", route_handlers=[replay, discard], tags=["triggers"])
+@post(
+    "/retry",
+    status_code=200,
+    summary="Try held or waiting triggers now",
+    operation_class=takes(Selection),
+)
+async def retry_many(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
+    projection = gateway.projection
+
+    async def act(matched: Matched, _claim: Claim) -> Handled:
+        chosen, passed = await projection.search(lambda view: selection.for_retry(view, matched))
+        items = []
+        for one in chosen:
+            try:
+                for flow in () if matched.wanted.dry_run else one.flows:
+                    await retries.request(gateway.service.catalog, projection, one.id, flow)
+                items.append(one)
+            except HttpError as refusal:
+                passed.append(Passed(one.id, refusal.detail))
+        return _handled(matched.wanted, items, passed, None)
+
+    return await _carry_out(gateway, request, key, act)
+
+
+@post(
+    "/erase",
+    status_code=200,
+    summary="Remove triggers' content for good, and discard those that wait",
+    operation_class=takes(Selection),
+)
+async def erase(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
+    projection = gateway.projection
+
+    async def act(matched: Matched, _claim: Claim) -> Handled:
+        chosen, passed = await projection.search(lambda view: erasures.choose(view, matched))
+        if not matched.wanted.dry_run:
+            if still_open := [one.status.id for one in chosen if erasures.is_open(one)]:
+                named = Matched(Selection(ids=still_open, once=True))
+                await _discard(gateway, named, all_flows=True)
+            ids = [one.status.id for one in chosen]
+            chosen, too_late = await erasing.erase(gateway.service.log, projection, ids)
+            passed += too_late
+        items = [Affected(f.status.id, [], [run.flow for run in f.status.runs]) for f in chosen]
+        return _handled(matched.wanted, items, passed, None)
+
+    return await _carry_out(gateway, request, key, act)
+
+
+router = Router("/triggers", route_handlers=[retry_many, replay, discard, erase], tags=["triggers"])

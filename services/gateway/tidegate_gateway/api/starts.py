@@ -24,6 +24,7 @@ from tidegate.project.selectors import Request
 from tidegate.replies import Started
 from tidegate.store.errors import Duplicate
 from tidegate_gateway.actions.replays import trigger_at
+from tidegate_gateway.api import acts
 from tidegate_gateway.api.backend import AnyRequest, Backend, named
 from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.http.incoming import Incoming
@@ -103,7 +104,9 @@ async def start(
             return Started(event.trigger_id)
 
         content = await asyncio.to_thread(_digest, event.content_type, body.open()) if key else b""
-        return await once(gateway, request, key, content, Started, store)
+        started = await once(gateway, request, key, content, Started, store)
+    acts.describe(request, flow=name, trigger_ids=[started.trigger_id])
+    return started
 
 
 router = Router("/flows", route_handlers=[start], tags=["flows"])

@@ -2,26 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection
-from datetime import datetime
 from typing import Annotated
 
 from litestar import Response, Router, get, post
-from litestar.params import FromPath, FromQuery, QueryParameter
+from litestar.di import NamedDependency, Provide
+from litestar.params import FromPath, FromQuery, QueryParameter, SkipValidation
 from litestar.response import Stream
 
-from tidegate.basics import times
-from tidegate.basics.statuses import Status
 from tidegate.model.events import TriggerReceived
-from tidegate.replies import Page, TriggerDetail, TriggerStatus
+from tidegate.replies import Cause, Page, TriggerDetail, TriggerStatus
 from tidegate.store.objects import Objects
 from tidegate.store.troubles import RETRY_PAUSE
-from tidegate_gateway.access.gate import Access
+from tidegate_gateway.access import rules
+from tidegate_gateway.access.roles import Access
 from tidegate_gateway.actions import retries
+from tidegate_gateway.actions.finding import Finder
 from tidegate_gateway.actions.replays import stored_trigger
+from tidegate_gateway.api import acts
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, Gateway, Limit, access, before
 from tidegate_gateway.http.problems import HttpError
-from tidegate_gateway.projection import logs, losses, search, triggers
+from tidegate_gateway.projection import causes, logs, losses, search, triggers
+from tidegate_gateway.projection.filters import Asked, Filter
 from tidegate_gateway.projection.reader import Behind
 
 MAX_WAIT = 60
@@ -32,44 +33,62 @@ Time = Annotated[
 ]
 
 
-def _time(name: str, text: str | None, zone: str) -> datetime | None:
-    if not text:
-        return None
-    try:
-        # An unescaped "+" before the offset arrives as a space.
-        return times.parse(text[:11] + text[11:].replace(" ", "+"), zone)
-    except ValueError as error:
-        raise HttpError(400, f"{name}: {error}") from None
-
-
-@get(summary="Search triggers, newest first")
-async def list_triggers(
-    gateway: Backend,
-    request: AnyRequest,
+async def asked_in_query(
     flow: FromQuery[str | None] = None,
     webhook: FromQuery[str | None] = None,
     topic: FromQuery[str | None] = None,
-    status: FromQuery[Status | None] = None,
+    status: FromQuery[str | None] = None,
+    parked: FromQuery[bool | None] = None,
+    held: FromQuery[bool | None] = None,
     since: Time = None,
     until: Time = None,
-    limit: Limit = 100,
-    cursor: Cursor = None,
+    label: Annotated[list[str] | None, QueryParameter(description="NAME:VALUE")] = None,
+    q: Annotated[str | None, QueryParameter(description="Text in a body or an error")] = None,
+    cause: Annotated[str | None, QueryParameter(description="Of a group of failures")] = None,
+) -> Asked:
+    return Asked(flow, webhook, topic, status, parked, held, since, until, label, q, cause)
+
+
+InQuery = NamedDependency[SkipValidation[Asked]]
+FILTERED = {"asked": Provide(asked_in_query)}
+
+
+def filter_of(gateway: Gateway, asker: Access, asked: Asked) -> Filter:
+    if asked.is_private:
+        rules.check_private(asker, "what label, q and cause find")
+    return asked.parsed(gateway.service.catalog.current.timezone)
+
+
+async def page_of(
+    gateway: Gateway, asker: Access, asked: Asked, limit: int, cursor: str | None
 ) -> Page[TriggerStatus]:
-    asker, zone = access(request), gateway.service.catalog.current.timezone
-    bounds = (_time("since", since, zone), _time("until", until, zone))
-    flows = asker.among(flow)
-    names: Collection[str | None] = [None] if flows is None else flows
-    wanted = [search.Filter(name, webhook or topic, status, *bounds) for name in names]
+    wanted, flows = filter_of(gateway, asker, asked), asker.among(asked.flow)
+    if asked.q:
+        finder = Finder(gateway.service.log, gateway.projection)
+        return await finder.page(wanted, asked.q, before(cursor), limit)
+    any_of = [wanted] if flows is None else [wanted._replace(flow=name) for name in flows]
     page = await gateway.projection.search(
-        lambda view: search.search(view, wanted, before(cursor), limit)
+        lambda view: search.search(view, any_of, before(cursor), limit)
     )
     return Page(list(filter(None, map(asker.trigger, page.items))), page.next)
+
+
+@get("/triggers", summary="Search triggers, newest first", dependencies=FILTERED)
+async def list_triggers(
+    gateway: Backend, request: AnyRequest, asked: InQuery, limit: Limit = 100, cursor: Cursor = None
+) -> Page[TriggerStatus]:
+    return await page_of(gateway, access(request), asked, limit, cursor)
+
+
+@get("/failures", summary="Parked, held and retrying triggers, grouped by cause")
+async def list_failures(gateway: Backend, flow: FromQuery[str | None] = None) -> Page[Cause]:
+    return Page(await gateway.projection.search(lambda view: causes.open_ones(view, flow)), None)
 
 
 async def detail_of(
     gateway: Gateway, asker: Access, trigger_id: str, lines: int = logs.MAX_LINES
 ) -> TriggerDetail:
-    output = lines if asker.admin else 0
+    output = lines if asker.private else 0
     found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
     if found is None and gateway.projection.read(lambda view: losses.is_lost(view, trigger_id)):
         raise HttpError(410, "this trigger was lost when the broker's store was damaged")
@@ -80,7 +99,7 @@ async def detail_of(
     return trigger
 
 
-@get("/{trigger_id:str}", summary="One trigger, with its log")
+@get("/triggers/{trigger_id:str}", summary="One trigger, with its log")
 async def get_trigger(
     gateway: Backend,
     request: AnyRequest,
@@ -117,7 +136,9 @@ async def _until_at_rest(gateway: Gateway, asker: Access, trigger_id: str, secon
         await projection.catch_up()
 
 
-@post("/{trigger_id:str}/retry", status_code=200, summary="Try a held or waiting trigger now")
+@post(
+    "/triggers/{trigger_id:str}/retry", status_code=200, summary="Try a held or waiting trigger now"
+)
 async def retry(
     gateway: Backend,
     request: AnyRequest,
@@ -125,6 +146,7 @@ async def retry(
     flow: Annotated[str | None, QueryParameter(description="Only in this flow")] = None,
 ) -> TriggerDetail:
     await retries.request(gateway.service.catalog, gateway.projection, trigger_id, flow)
+    acts.describe(request, flow=flow, trigger_ids=[trigger_id])
     return await detail_of(gateway, access(request), trigger_id)
 
 
@@ -135,7 +157,9 @@ async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
     return await stored_trigger(gateway.service.log, where)
 
 
-@get("/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES)
+@get(
+    "/triggers/{trigger_id:str}/payload", summary="The exact body, as a download", media_type=_BYTES
+)
 async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[bytes]:
     event = await payload_of(gateway, trigger_id)
     # The sender's own content type is never used, because a browser might render the body.
@@ -148,5 +172,7 @@ async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[b
 
 
 router = Router(
-    "/triggers", route_handlers=[list_triggers, get_trigger, retry, get_payload], tags=["triggers"]
+    "/",
+    route_handlers=[list_triggers, list_failures, get_trigger, retry, get_payload],
+    tags=["triggers"],
 )

@@ -11,6 +11,7 @@ from tidegate_gateway.api.backend import (
     Cursor,
     Gateway,
     Limit,
+    access,
     named,
     page_by_name,
 )
@@ -18,10 +19,14 @@ from tidegate_gateway.projection.flows import webhook_status
 from tidegate_gateway.projection.snapshot import Snapshot
 
 
+def _base_url(gateway: Gateway, request: AnyRequest) -> str | None:
+    return gateway.base_url(request) if access(request).admin else None
+
+
 async def page_of(
     gateway: Gateway, request: AnyRequest, limit: int, cursor: str | None
 ) -> Page[WebhookStatus]:
-    refusals, base_url = await gateway.refusals.of(), gateway.base_url(request)
+    refusals, base_url = await gateway.refusals.of(), _base_url(gateway, request)
 
     def read(view: Snapshot) -> Page[WebhookStatus]:
         def status(webhook: AppliedWebhook) -> WebhookStatus:
@@ -36,7 +41,7 @@ async def status_of(gateway: Gateway, request: AnyRequest, name: str) -> Webhook
     await gateway.projection.catch_up()
     webhook = named(gateway.service.catalog.current.addressed, "webhook", name)
     refusals = (await gateway.refusals.of(webhook.id)).get(webhook.id, [])
-    base_url = gateway.base_url(request)
+    base_url = _base_url(gateway, request)
     return gateway.projection.read(lambda view: webhook_status(view, webhook, base_url, refusals))
 
 

@@ -25,6 +25,10 @@ HEADERS = {
 }
 
 
+ROWS = 50
+Page = Response[bytes]
+
+
 def duration(milliseconds: float) -> str:
     seconds = milliseconds / 1000
     if seconds < 1:
@@ -65,6 +69,6 @@ def page(request: AnyRequest, template: str, code: int = 200, /, **values: Any) 
     asker = cast(dict[str, Any], request.scope).get("access")
     section = request.url.path.split("/")[1]
     render = _templates().get_template(f"{template}.html").render
-    html = render(values, csrf=asker.csrf if asker else None, section=section)
+    html = render(values, asker=asker, csrf=asker.csrf if asker else None, section=section)
     body = html.encode(errors="replace")
     return Response(body, status_code=code, media_type="text/html", headers=HEADERS)

@@ -11,11 +11,12 @@ from litestar.response import Redirect
 from tidegate.basics.units import KIB
 from tidegate.store.errors import Unavailable
 from tidegate_gateway.access.gate import SESSION_SECONDS
+from tidegate_gateway.access.roles import Role
 from tidegate_gateway.api.backend import AnyRequest, Backend, access
 from tidegate_gateway.console.rendering import page
 from tidegate_gateway.http.problems import HttpError
 
-_STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 @get("/sign-in")
@@ -31,13 +32,15 @@ async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Re
     given = {name: values[0] for name, values in fields.items()}
     to = given.get("to", "")
     to = to if re.fullmatch(r"(/[\w-]+)+", to, re.ASCII) else "/"
-    if not gateway.gate.is_admin_token(given.get("token", "").encode()):
+    catalog = gateway.service.catalog.current
+    asker = gateway.gate.by_token(catalog, given.get("token", "").encode())
+    if asker is None or asker.role is Role.READER:
         return page(request, "sign_in", 401, to=to, wrong=True)
     onward = Redirect(to, status_code=303)
     over_tls = request.headers.get("origin", "").startswith("https:")
     onward.set_cookie(
         gateway.gate.cookie,
-        gateway.gate.new_session(),
+        gateway.gate.new_session(catalog, asker.name),
         max_age=SESSION_SECONDS,
         httponly=True,
         samesite="lax",
@@ -60,9 +63,10 @@ async def sign_out(gateway: Backend, request: AnyRequest) -> Response[None]:
 
 @get("/static/{name:str}")
 async def static(name: FromPath[str]) -> Response[bytes]:
-    if name not in _STATIC:
+    known = {file.name: file for file in (files(__package__) / "static").iterdir()}
+    if name not in known:
         raise HttpError(404, "there is no such file")
-    return Response((files(__package__) / "static" / name).read_bytes(), media_type=_STATIC[name])
+    return Response(known[name].read_bytes(), media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
 
 
 router = Router("/", route_handlers=[form, sign_in, sign_out, static], include_in_schema=False)

@@ -18,7 +18,10 @@ from typing import NamedTuple
 
 from tidegate.basics.ranges import END
 from tidegate.basics.units import KIB, MIB
+from tidegate.model import subjects
 from tidegate.service.life_cycle import Service
+from tidegate.store import streams
+from tidegate.store.requester import Message
 from tidegate.store.troubles import persist
 from tidegate_gateway.feed import feed_items
 from tidegate_gateway.feed.feed_items import STREAMS, Item
@@ -70,8 +73,12 @@ class _Window:
         self.items += items
         self._bytes += sum(len(item.document) for item in items)
         if self._bytes > _WINDOW_BYTES and (half := len(self.items) // 2):
-            self._bytes -= sum(len(item.document) for item in self.items[:half])
-            self.after, self.items = self.items[half - 1].seq, self.items[half:]
+            self.keep_from(half)
+
+    def keep_from(self, place: int) -> None:
+        if place:
+            self._bytes -= sum(len(item.document) for item in self.items[:place])
+            self.after, self.items = self.items[place - 1].seq, self.items[place:]
 
 
 class EventFeed:
@@ -85,6 +92,14 @@ class EventFeed:
         self._young: dict[str, tuple[int, float]] = {}
         self._own_reads = asyncio.Semaphore(_READS_AT_ONCE)
         service.spawn(self._end_readers())
+        service.on_signal(
+            subjects.stored(streams.RUNS, subjects.ALL_ERASURES), Message, self._forget
+        )
+
+    def _forget(self, _erasure: Message) -> None:
+        """What has been erased from the log must not be served from memory."""
+        for window in self._windows.values():
+            window.keep_from(len(window.items))
 
     @property
     def is_full(self) -> bool:

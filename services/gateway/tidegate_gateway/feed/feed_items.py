@@ -1,5 +1,6 @@
 """Turns a stored event into what the feed shows to the operator and to readers."""
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ from tidegate.model import json_schemas, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.access.gate import WITHHELD, without_cause
+from tidegate_gateway.access.roles import WITHHELD, without_cause
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
-_ADMIN_ONLY = (
-    "DefinitionsChanged",
+DEFINITIONS = "DefinitionsChanged"
+_NOT_FOR_READERS = (
+    DEFINITIONS,
+    "Acted",
     "OutputLogged",
     "ResultsStored",
     "StepsJournalled",
@@ -23,7 +26,8 @@ _ADMIN_ONLY = (
     "StatesRestated",
 )
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
-_CONTENT = ("body", "headers", "query", "object", "past")
+_CONTENT = ("body", "headers", "query", "object", "past", "labels")
+_TRIGGER_ID = re.compile(rb'"(?:id|triggerId)":"(\w+)"')
 _PRIVATE = ("journals", "emissions", "events", "states")
 # These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
 _KEY_HASHES = ("key", "keyTail", "changes")
@@ -40,6 +44,8 @@ class Item(NamedTuple):
     for_readers: bytes
     # This is true for an event of a topic, whose name is then the type.
     of_topic: bool = False
+    # The document may quote errors of these triggers.
+    failed: Collection[str] = ()
 
 
 class _Timed(msgspec.Struct):
@@ -90,11 +96,15 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
     event.data |= {key: type(event.data[key])() for key in _PRIVATE if key in event.data}
     document = msgspec.json.encode(event)
     for_readers = _for_readers(event, document)
-    return Item(entry.seq, stream, event.time, event.type, flows, document, for_readers)
+    quotes = event.type == "FlowDeactivated" or b'"error"' in document
+    failed = {found.decode() for found in _TRIGGER_ID.findall(document)} if quotes else ()
+    return Item(
+        entry.seq, stream, event.time, event.type, flows, document, for_readers, False, failed
+    )
 
 
 def _for_readers(event: _Envelope, document: bytes) -> bytes:
-    if event.type in _ADMIN_ONLY:
+    if event.type in _NOT_FOR_READERS:
         return b""
     holder = event.data.get("trigger", event.data)
     hashes = [holder.pop(name) for name in _KEY_HASHES if name in holder]

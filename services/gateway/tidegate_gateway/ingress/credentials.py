@@ -30,9 +30,12 @@ class Credentials:
         if not request.admitted:
             raise HttpError(401, "the token is wrong")
 
+    def hashed(self, catalog: Catalog, token: str) -> str:
+        is_secret = templates.sole_name(token)
+        return tokens.hashed(self.keys(catalog, [token])[0]) if is_secret else token
+
     def matching(self, catalog: Catalog, token: str, given: list[bytes]) -> list[bytes]:
-        if templates.sole_name(token):
-            token = tokens.hashed(self.keys(catalog, [token])[0])
+        token = self.hashed(catalog, token)
         return [one for one in given if hmac.compare_digest(token, tokens.hashed(one))]
 
     def keys(self, catalog: Catalog, secrets: list[str]) -> list[bytes]:

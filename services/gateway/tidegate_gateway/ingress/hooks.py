@@ -14,6 +14,7 @@ from tidegate.bodies.forms import BadForm
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedWebhook, TriggerEvent, TriggerReceived
+from tidegate.project import labels
 from tidegate.project.definitions import Verify
 from tidegate.service.life_cycle import Service
 from tidegate.store import streams
@@ -105,13 +106,19 @@ class Hooks:
                 await self._check_rate(webhook, limit)
             if found.redacted is not None:
                 event = body.replace(event, found.redacted)
+            if found.labels and (request.dropped or found.redacted is not None):
+                # Labels are stored as text, so they must come from the request as it is stored.
+                read = partial(labels.read, definition.labels)
+                found = found._replace(labels=await self._intake.inspect(event, body, read))
             # The webhook may have been removed during a slow upload, and no flow would take this.
             current = self._catalog.current.webhooks_by_id.get(webhook.id)
             if current is None:
                 raise HttpError(404, _UNKNOWN)
             key, tail = found.order_key
             queue = subjects.webhook_queue(webhook.id, key % current.definition.lanes)
-            event = replace(event, webhook=webhook.name, key=key, key_tail=tail)
+            event = replace(
+                event, webhook=webhook.name, key=key, key_tail=tail, labels=found.labels
+            )
             try:
                 if definition.reply == "flow":
                     return await self._ask_flow(webhook, queue, event, body, found, began)

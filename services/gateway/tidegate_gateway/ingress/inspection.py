@@ -10,6 +10,7 @@ import structlog
 from tidegate.bodies.flow_responses import Response
 from tidegate.model.events import AppliedWebhook
 from tidegate.model.keys import hashed
+from tidegate.project import labels
 from tidegate.project.secrets import MASK
 from tidegate.project.selectors import Request
 from tidegate_gateway.http.problems import HttpError
@@ -26,11 +27,12 @@ class Findings(NamedTuple):
     order_key: tuple[int, str] = (0, "")
     # If the sender put a secret into the body, this masked copy is stored instead.
     redacted: bytes | None = None
+    labels: dict[str, str] = {}
 
 
 def is_needed(webhook: AppliedWebhook) -> bool:
     definition = webhook.definition
-    return bool(definition.verify or definition.dedupe or definition.key)
+    return bool(definition.verify or definition.dedupe or definition.key or definition.labels)
 
 
 def inspect(
@@ -57,6 +59,7 @@ def inspect(
         dedupe_key=repeat and _digest(f"{webhook.id}:{repeat}"),
         order_key=hashed(order) if order else (0, ""),
         redacted=redacted,
+        labels=labels.read(definition.labels, request) if definition.labels else {},
     )
 
 

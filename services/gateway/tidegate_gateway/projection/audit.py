@@ -27,7 +27,7 @@ _EVERY_SECONDS = 2.0
 _STORED = (
     "FROM triggers JOIN queues ON queue = queues.id"
     " WHERE ordinal IS NOT NULL AND seq > queues.purged AND triggers.purged IS NULL"
-    " AND written_off IS NULL"
+    " AND written_off IS NULL AND seq NOT IN (SELECT seq FROM erased)"
 )
 _ROWS = f"SELECT seq, triggers.id, received_at, webhook, subject {_STORED}"
 Mark = tuple[str, int, int]

@@ -63,8 +63,7 @@ def of_all(view: Snapshot) -> dict[str, Backlog]:
 
 def held(view: Snapshot) -> dict[str, int]:
     """Counts the held keys of each flow that has any."""
-    rows = view.db.execute("SELECT DISTINCT flow_id FROM unfinished WHERE held")
-    flows = filter(None, (view.catalog.flows_by_id.get(flow_id) for (flow_id,) in rows))
+    flows = unfinished.failing_flows(view)
     counts = ((flow.name, len(unfinished.held(view, flow))) for flow in flows)
     return {name: count for name, count in sorted(counts) if count}
 

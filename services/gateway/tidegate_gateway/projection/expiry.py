@@ -4,22 +4,35 @@ import sqlite3
 
 _UNKNOWN_TO_HISTORY = (
     "written_off IS NULL AND NOT EXISTS (SELECT 1 FROM cycles WHERE cycles.seq = triggers.seq)"
+    " AND NOT EXISTS (SELECT 1 FROM erased WHERE erased.seq = triggers.seq)"
+)
+# The copy of a parked or paused trigger keeps its labels.
+_HAS_NO_COPY = (
+    "NOT EXISTS (SELECT 1 FROM triggers AS leg CROSS JOIN cycles USING (seq)"
+    " CROSS JOIN runs ON run = runs.seq WHERE leg.id = triggers.id AND (parked = 1 OR EXISTS"
+    " (SELECT 1 FROM pauses WHERE pauses.flow_id = runs.flow_id AND pauses.seq = leg.seq)))"
+)
+_LABELS_OF = (
+    "DELETE FROM labels WHERE seq IN (SELECT seq FROM triggers CROSS JOIN labels USING (seq)"
 )
 _EXPIRED_RUNS = "SELECT seq FROM runs WHERE seq <= :until AND last <= :until"
 
 
 def payloads(db: sqlite3.Connection, purged: dict[int, int]) -> None:
     for queue, until in purged.items():
-        db.execute(
-            "DELETE FROM triggers WHERE queue = :queue AND seq <= :until"
-            f" AND seq > (SELECT purged FROM queues WHERE id = :queue) AND {_UNKNOWN_TO_HISTORY}",
-            {"queue": queue, "until": until},
+        newly = (
+            "queue = :queue AND seq <= :until"
+            " AND seq > (SELECT purged FROM queues WHERE id = :queue)"
         )
+        values = {"queue": queue, "until": until}
+        db.execute(f"{_LABELS_OF} WHERE {newly} AND {_HAS_NO_COPY})", values)
+        db.execute(f"DELETE FROM triggers WHERE {newly} AND {_UNKNOWN_TO_HISTORY}", values)
         db.execute("UPDATE queues SET purged = max(purged, ?) WHERE id = ?", (until, queue))
 
 
 def single_payloads(db: sqlite3.Connection, seqs: list[int]) -> None:
     rows = [(seq,) for seq in seqs]
+    db.executemany(f"{_LABELS_OF} WHERE seq = ? AND {_HAS_NO_COPY})", rows)
     db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", rows)
     db.executemany("UPDATE triggers SET purged = 1 WHERE seq = ?", rows)
 
@@ -41,7 +54,13 @@ def history(db: sqlite3.Connection, until: int) -> None:
     query = "SELECT seq FROM triggers WHERE written_off <= :until"
     written_off = db.execute(query, bound).fetchall()
     db.execute("UPDATE triggers SET written_off = NULL WHERE written_off <= :until", bound)
-    db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", written_off)
+    erased = db.execute("SELECT seq FROM erased WHERE event <= :until", bound).fetchall()
+    db.execute("DELETE FROM erased WHERE event <= :until", bound)
+    db.executemany("UPDATE triggers SET purged = 1 WHERE seq = ?", erased)
+    gone = [*written_off, *erased]
+    db.executemany(f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}", gone)
+    if db.execute("DELETE FROM acts WHERE seq <= :until", bound).rowcount:
+        db.execute("DELETE FROM acted_on WHERE act <= :until", bound)
     db.executemany(
         f"DELETE FROM triggers WHERE seq = ? AND {_UNKNOWN_TO_HISTORY}"
         " AND (purged OR seq <= (SELECT queues.purged FROM queues WHERE queues.id = queue))",

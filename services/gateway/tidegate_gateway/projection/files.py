@@ -20,7 +20,7 @@ def _create(path: Path, log_id: str) -> None:
     db = sqlite3.connect(draft)
     db.executescript(f"{schema.TABLES} PRAGMA user_version = {schema.FORMAT};")
     with db:
-        db.execute("INSERT INTO meta VALUES (?, 0, 0)", (log_id,))
+        db.execute("INSERT INTO meta VALUES (?, 0, 0, 0, 0)", (log_id,))
     db.execute("PRAGMA journal_mode = WAL")
     db.close()
     remove(path)

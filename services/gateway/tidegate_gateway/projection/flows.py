@@ -89,13 +89,13 @@ def _waiting(view: Snapshot, webhook: AppliedWebhook, lane: int) -> int:
 
 
 def webhook_status(
-    view: Snapshot, webhook: AppliedWebhook, base_url: str, refusals: list[Refusal]
+    view: Snapshot, webhook: AppliedWebhook, base_url: str | None, refusals: list[Refusal]
 ) -> WebhookStatus:
     closed = view.catalog.closed.get(webhook.id)
     flows = view.catalog.flows.values() if webhook.name in view.catalog.awaited else ()
     return WebhookStatus(
         name=webhook.name,
-        url=webhook.url(base_url),
+        url=base_url and webhook.url(base_url),
         needs_token=webhook.definition.token is not None,
         active=closed is None,
         reason=closed.reason if closed else None,

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-FORMAT = 6
+FORMAT = 7
 BLOCK = 1024
 
 TABLES = """
-CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER);
+-- The erasures up to `erased` are done in the log, and those up to `swept` in this file too.
+CREATE TABLE meta (log_id TEXT, triggers INTEGER, runs INTEGER, erased INTEGER, swept INTEGER);
 
 -- The last event that was read from each stream, which tells if the log has lost its end.
 CREATE TABLE marks (stream TEXT PRIMARY KEY, seq INTEGER, checksum INTEGER);
@@ -34,6 +35,19 @@ CREATE INDEX triggers_by_queue ON triggers (queue);
 CREATE INDEX triggers_caused ON triggers (caused_by) WHERE caused_by IS NOT NULL;
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
 CREATE INDEX triggers_written_off ON triggers (written_off) WHERE written_off IS NOT NULL;
+
+CREATE TABLE labels (seq INTEGER, name TEXT, value TEXT, PRIMARY KEY (seq, name)) WITHOUT ROWID;
+CREATE INDEX labels_by_value ON labels (value, seq);
+CREATE TRIGGER labels_go AFTER DELETE ON triggers BEGIN DELETE FROM labels WHERE seq = old.seq; END;
+
+-- `event` is the TriggersErased that names it.
+CREATE TABLE erased (seq INTEGER PRIMARY KEY, event INTEGER);
+
+CREATE TABLE acts (
+    seq INTEGER PRIMARY KEY, time REAL, who TEXT, action TEXT, flow TEXT, target TEXT,
+    count INTEGER, trigger_id TEXT
+);
+CREATE TABLE acted_on (id TEXT, act INTEGER, PRIMARY KEY (id, act)) WITHOUT ROWID;
 
 -- When the triggers of each 1,024 sequences were received, so that a search by time can skip most.
 CREATE TABLE blocks (block INTEGER PRIMARY KEY, earliest REAL, latest REAL);
@@ -68,10 +82,11 @@ CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 
 -- `parked` is 1 while the trigger is, and -1 once a later row speaks for it.
 -- `course` says which steps did not run, and where it paused. Most cycles have none.
+-- `cause` is equal for errors of one kind.
 CREATE TABLE cycles (
     seq INTEGER, run INTEGER, flow TEXT, status TEXT, attempt INTEGER, started_at REAL,
     finished_at REAL, error TEXT, reason TEXT, retry_at REAL, parked INTEGER, steps BLOB,
-    course BLOB, PRIMARY KEY (run, seq)
+    course BLOB, cause TEXT, PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);
 CREATE INDEX cycles_by_flow ON cycles (flow, seq);
@@ -83,6 +98,8 @@ CREATE TABLE pauses (
 ) WITHOUT ROWID;
 
 CREATE TABLE results (run_id TEXT, seq INTEGER, event INTEGER, value TEXT, UNIQUE (run_id, seq));
+
+CREATE INDEX results_by_trigger ON results (seq);
 
 CREATE TABLE counts (
     flow_id TEXT, status TEXT, count INTEGER, PRIMARY KEY (flow_id, status)

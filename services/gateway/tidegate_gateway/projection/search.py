@@ -1,11 +1,10 @@
 """Finds triggers, newest first: each index offers candidates, and their real status decides."""
 
 import heapq
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from tidegate.basics import ranges
 from tidegate.basics.statuses import Status
@@ -13,20 +12,13 @@ from tidegate.model import subjects
 from tidegate.model.events import AppliedFlow
 from tidegate.replies import Page, TriggerStatus
 from tidegate_gateway.projection import schema, triggers, unfinished
+from tidegate_gateway.projection.filters import ANY_LABEL, Filter
 from tidegate_gateway.projection.flows import unclaimed
 from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import Part, Snapshot
 from tidegate_gateway.projection.triggers import Found
 
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
-
-
-class Filter(NamedTuple):
-    flow: str | None = None
-    webhook: str | None = None
-    status: Status | None = None
-    since: datetime | None = None
-    until: datetime | None = None
 
 
 def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Page[TriggerStatus]:
@@ -45,10 +37,58 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
 def matches(
     view: Snapshot, wanted: Filter, before: int, *, count_ahead: bool = True
 ) -> Iterator[tuple[int, Found]]:
-    for seq, _ in groupby(heapq.merge(*_candidates(view, wanted, before), reverse=True)):
+    return among(view, wanted, candidates(view, wanted, before), count_ahead=count_ahead)
+
+
+def among(
+    view: Snapshot, wanted: Filter, seqs: Iterable[int], *, count_ahead: bool = True
+) -> Iterator[tuple[int, Found]]:
+    """Yields those of the candidates that match, each trigger once."""
+    is_narrow, seen = _is_narrow(wanted), set[str]()
+    for seq in seqs:
         found = triggers.by_seq(view, seq, count_ahead=count_ahead)
-        if found and fits(found.status, wanted) and seq == _listed_at(found, wanted):
+        if not (found and wanted.fits(found.status)) or found.status.id in seen:
+            continue
+        if is_narrow or seq == _listed_at(found, wanted):
+            seen.add(found.status.id)
             yield seq, found
+
+
+def _is_narrow(wanted: Filter) -> bool:
+    return bool(wanted.labels or wanted.parked or wanted.held or wanted.cause)
+
+
+def candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[int]:
+    """Yields, newest first, the sequences of all triggers that may match."""
+    sources = (_narrowly if _is_narrow(wanted) else _by_status)(view, wanted, before)
+    return (seq for seq, _ in groupby(heapq.merge(*sources, reverse=True)))
+
+
+def _narrowly(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
+    """Few triggers have a label, are held or have failed, so the rest of the filter can wait."""
+    values: tuple[object, ...] = ()
+    if wanted.held:
+        flows = (
+            flow for flow in unfinished.failing_flows(view) if wanted.flow in (None, flow.name)
+        )
+        firsts = (key.first for flow in flows for key in unfinished.held(view, flow))
+        yield iter(sorted((seq for seq in firsts if seq < before), reverse=True))
+        return
+    if wanted.labels:
+        # The label with the fewest triggers offers the fewest candidates.
+        few = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE value = ? LIMIT 1000)"
+        counted = ((view.db.execute(few, (v,)).fetchone()[0], n, v) for n, v in wanted.labels)
+        _, name, value = min(counted)
+        sources, values = ["labels WHERE value = ? AND ? IN (name, ?)"], (value, name, ANY_LABEL)
+    else:
+        open_ones = (Status.ERROR,) if wanted.parked else (Status.ERROR, Status.QUEUED)
+        rest = "parked = 1" if wanted.parked else "1"
+        rest += " AND cause IS coalesce(?, cause) AND flow = coalesce(?, flow)"
+        table, values = "cycles INDEXED BY cycles_by_status", (wanted.cause, wanted.flow)
+        sources = [f"{table} WHERE {status_condition(one)} AND {rest}" for one in open_ones]
+    for source in sources:
+        query = f"SELECT seq FROM {source} AND seq < ? ORDER BY seq DESC"
+        yield (row[0] for row in view.db.execute(query, (*values, before)))
 
 
 def _listed_at(found: Found, wanted: Filter) -> int:
@@ -58,21 +98,7 @@ def _listed_at(found: Found, wanted: Filter) -> int:
     return max(seqs, default=found.seqs[0])
 
 
-def fits(trigger: TriggerStatus, wanted: Filter) -> bool:
-    if wanted.webhook not in (None, trigger.webhook):
-        return False
-    if wanted.since and trigger.received_at < wanted.since:
-        return False
-    if wanted.until and trigger.received_at >= wanted.until:
-        return False
-    if wanted.flow is None:
-        # One flow may have parked it while another has yet to take it.
-        parked = wanted.status is Status.ERROR and any(run.parked for run in trigger.runs)
-        return parked or wanted.status in (None, trigger.status)
-    return any(r.flow == wanted.flow and wanted.status in (None, r.status) for r in trigger.runs)
-
-
-def _candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
+def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
     values: dict[str, Any] = {
         "before": before,
         "flow": wanted.flow,

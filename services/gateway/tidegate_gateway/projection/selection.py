@@ -1,20 +1,18 @@
-"""Selects the triggers that a replay or a discard takes, oldest first."""
+"""Selects the triggers that a retry, a replay or a discard takes, oldest first."""
 
 from datetime import datetime
 from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Meta
-
-from tidegate.basics import times
-from tidegate.basics.errors import Fault, Invalid, suggest
+from tidegate.basics.errors import Fault, Invalid
 from tidegate.basics.ranges import END
 from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.events import Discard
-from tidegate.project.definitions import Record, Time
-from tidegate.replies import Passed, TriggerRun, TriggerStatus
+from tidegate.replies import Affected, Passed, TriggerRun, TriggerStatus
+from tidegate.store.objects import ERASED, Gone
 from tidegate_gateway.projection import questions, search, triggers
+from tidegate_gateway.projection.filters import Asked, Filter, status_named
 from tidegate_gateway.projection.snapshot import Snapshot
 from tidegate_gateway.projection.triggers import Found
 
@@ -22,20 +20,10 @@ MAX_SELECTED = 100_000
 UNKNOWN = "there is no such trigger"
 
 
-def _status(text: str) -> None:
-    if text not in Status.__members__:
-        raise ValueError(f'"{text}" is not a status{suggest(text, Status.__members__)}')
-
-
-class Selection(Record, frozen=True):
+class Selection(Asked, frozen=True):
     """`ids`, a filter, or those of `ids` that fit a filter. `flow` also says for which flow."""
 
     ids: list[str] | None = None
-    flow: str | None = None
-    webhook: str | None = None
-    status: Annotated[str, Meta(extra={"check": _status})] | None = None
-    since: Time | None = None
-    until: Time | None = None
     # If set, `ids` are treated like a filter's matches, even if the only filter is `flow`.
     once: bool = False
     # If given, the action applies to these flows only.
@@ -51,13 +39,13 @@ class Selection(Record, frozen=True):
         return self.flow is not None or self.flows is not None
 
     def runs_of(self, trigger: TriggerStatus) -> list[TriggerRun]:
-        named = (run for run in trigger.runs if self.flow in (None, run.flow))
+        meant = Filter(self.flow, parked=self.parked, held=self.held, cause=self.cause or None)
+        named = meant.runs_of(trigger)
         return [run for run in named if self.flows is None or run.flow in self.flows]
 
     @property
     def filtered(self) -> bool:
-        narrowed = any((self.webhook, self.status, self.since, self.until))
-        return self.ids is None or self.once or narrowed
+        return self.ids is None or self.once or self.narrows
 
 
 class Chosen(NamedTuple):
@@ -78,23 +66,30 @@ class Chosen(NamedTuple):
     paused: tuple[tuple[str, int], ...] = ()
 
 
-def _matches(view: Snapshot, wanted: Selection, passed: list[Passed]) -> list[Found]:
-    zone = view.catalog.timezone
-    since, until = (times.parse(t, zone) if t else None for t in (wanted.since, wanted.until))
-    status = Status(wanted.status) if wanted.status else None
-    by_filter = search.Filter(wanted.flow, wanted.webhook, status, since, until)
+class Matched(NamedTuple):
+    """Holds a selection, and the sequences of the triggers that hold its `q` if it has one."""
+
+    wanted: Selection
+    with_text: list[int] | None = None
+
+
+def matches(view: Snapshot, matched: Matched, passed: list[Passed]) -> list[Found]:
+    wanted, with_text = matched
+    by_filter = wanted.parsed(view.catalog.timezone)
     if wanted.ids is None:
-        if not any(by_filter):
-            advice = "name ids, or at least one of flow, webhook, status, since and until"
-            raise Invalid([Fault("", advice)])
-        matches = search.matches(view, by_filter, END, count_ahead=False)
-        found = [one for _, one in islice(matches, MAX_SELECTED + 1)]
+        if not (wanted.flow or wanted.narrows):
+            raise Invalid([Fault("", "name ids, or give a filter such as flow, status or label")])
+        seqs = search.candidates(view, by_filter, END) if with_text is None else with_text
+        fitting = search.among(view, by_filter, seqs, count_ahead=False)
+        found = [one for _, one in islice(fitting, MAX_SELECTED + 1)]
     else:
-        found = []
+        found, hits = [], set(with_text or ())
         for trigger_id in dict.fromkeys(wanted.ids):
             if (one := triggers.by_id(view, trigger_id, count_ahead=False)) is None:
                 passed.append(Passed(trigger_id, UNKNOWN))
-            elif wanted.filtered and not search.fits(one.status, by_filter):
+            elif wanted.filtered and not (
+                by_filter.fits(one.status) and (with_text is None or hits.intersection(one.seqs))
+            ):
                 reason = f"it is {one.status.status}, and does not fit the filter"
                 passed.append(Passed(trigger_id, reason))
             else:
@@ -124,11 +119,12 @@ def _latest_replay(view: Snapshot, trigger_id: str, flows: list[str]) -> Trigger
     return None
 
 
-def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Passed]]:
+def for_replay(view: Snapshot, matched: Matched) -> tuple[list[Chosen], list[Passed]]:
+    wanted = matched.wanted
     chosen: list[Chosen] = []
     passed: list[Passed] = []
     present = view.catalog.flows_by_id
-    for found in _matches(view, wanted, passed):
+    for found in matches(view, matched, passed):
         trigger = found.status
         runs = [run for run in wanted.runs_of(trigger) if run.status.final]
         parked = [flow_id for flow_id in _parked_by(found, runs) if flow_id in present]
@@ -141,6 +137,8 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
         names = [present[flow_id].name for flow_id in flows]
         if trigger.kind in ("schedule", "backfill"):
             passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
+        elif trigger.erased:
+            passed.append(Passed(trigger.id, str(Gone(ERASED))))
         elif not flows:
             reason = f"it is {trigger.status}, and no present flow has finished it"
             passed.append(Passed(trigger.id, reason))
@@ -156,19 +154,20 @@ def for_replay(view: Snapshot, wanted: Selection) -> tuple[list[Chosen], list[Pa
 
 
 def for_discard(
-    view: Snapshot, wanted: Selection
+    view: Snapshot, matched: Matched, *, all_flows: bool = False
 ) -> tuple[list[Chosen], list[Passed], list[Discard]]:
+    wanted, status = matched.wanted, status_named(matched.wanted.status)
     chosen: list[Chosen] = []
     passed: list[Passed] = []
     # This maps a queue and a flow to the ranges so far and the ordinal of their last trigger.
     ranges: dict[tuple[str, str | None], tuple[list[list[int]], int]] = {}
-    for found in _matches(view, wanted, passed):
+    for found in matches(view, matched, passed):
         trigger, runs = found.status, wanted.runs_of(found.status)
         waiting = [run for run in runs if run.status in (Status.QUEUED, Status.SCHEDULED)]
         parking = [run for run in runs if run.parked]
-        if wanted.status == Status.ERROR:
+        if status is Status.ERROR:
             waiting = []
-        elif wanted.status:
+        elif status:
             parking = []
         names: list[str | None] = [run.flow for run in waiting if not run.pause]
         parked = _parked_by(found, parking)
@@ -184,7 +183,8 @@ def for_discard(
             passed.append(Passed(trigger.id, reason))
             continue
         taken = waiting + parking
-        question = None if wanted.names_flows else questions.before_discard(trigger.id, taken)
+        is_clear = wanted.names_flows or all_flows
+        question = None if is_clear else questions.before_discard(trigger.id, taken)
         touched = [run.flow for run in taken]
         due_at = trigger.due_at if trigger.status is Status.SCHEDULED and not paused else None
         one = Chosen(trigger.id, found.seqs, parked, parked, touched, question)
@@ -204,6 +204,17 @@ def for_discard(
         for after, until in parts
     ]
     return chosen, passed, discards
+
+
+def for_retry(view: Snapshot, matched: Matched) -> tuple[list[Affected], list[Passed]]:
+    chosen, passed = list[Affected](), list[Passed]()
+    for found in matches(view, matched, passed):
+        runs = matched.wanted.runs_of(found.status)
+        if names := [run.flow for run in runs if run.held or run.retry_at]:
+            chosen.append(Affected(found.status.id, [], names))
+        else:
+            passed.append(Passed(found.status.id, "it is not held and waits for no retry"))
+    return chosen, passed
 
 
 def confirmed(view: Snapshot, chosen: list[Chosen]) -> tuple[list[Chosen], list[Passed]]:

@@ -1,7 +1,8 @@
 """Gives queries one consistent view of the tables and the catalog, with look-ups they share."""
 
+import re
 import sqlite3
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -86,7 +87,17 @@ class Snapshot:
         return self.states(flow.id).get(lane) or LaneState()
 
     def why_inactive(self, flow: AppliedFlow) -> str | None:
-        return self.catalog.why_inactive(flow, *self.states(flow.id).values())
+        reason = self.catalog.why_inactive(flow, *self.states(flow.id).values())
+        stopped = reason and re.match(r"trigger (\w+) failed", reason)
+        return stopped[0] if stopped and self.any_erased([stopped[1]]) else reason
+
+    def any_erased(self, trigger_ids: Collection[str]) -> bool:
+        query = (
+            "SELECT 1 FROM json_each(?) CROSS JOIN triggers ON triggers.id = value"
+            " CROSS JOIN erased USING (seq)"
+        )
+        listed = msgspec.json.encode(list(trigger_ids)).decode()
+        return bool(self.db.execute(query, (listed,)).fetchone())
 
     def run_of(self, flow_id: str, seq: int) -> str | None:
         """Returns the id of the run in which the flow has this trigger's cycle in progress."""

@@ -11,13 +11,24 @@ from tidegate.basics.statuses import Status, worst
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.outcomes import DISCARDED, SUPERSEDED
-from tidegate.replies import EmittedEvent, LogLine, TriggerDetail, TriggerRun, TriggerStatus
-from tidegate_gateway.projection import courses, logs, waits
+from tidegate.replies import (
+    EmittedEvent,
+    LogLine,
+    Replayed,
+    TriggerDetail,
+    TriggerRun,
+    TriggerStatus,
+)
+from tidegate_gateway.projection import acts, courses, logs, waits
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 _MOST_EMITTED = 1000
-_TRIGGER = "SELECT triggers.*, subject FROM triggers JOIN queues ON queue = queues.id"
-
+_MOST_REPLAYS = 100
+_TRIGGER = (
+    "SELECT triggers.*, subject, seq IN (SELECT seq FROM erased) AS erased,"
+    " (SELECT json_group_object(name, value) FROM labels WHERE labels.seq = triggers.seq) AS labels"
+    " FROM triggers JOIN queues ON queue = queues.id"
+)
 
 _LEGS = f"{_TRIGGER} WHERE triggers.id = %s ORDER BY seq"
 
@@ -55,6 +66,7 @@ class Whereabouts(NamedTuple):
     parked_by: list[str] = []
     # These events of the run stream hold it while it is paused.
     records: list[int] = []
+    erased: bool = False
 
 
 def by_id(view: Snapshot, trigger_id: str, *, count_ahead: bool = True) -> Found | None:
@@ -67,13 +79,19 @@ def by_seq(view: Snapshot, seq: int, *, count_ahead: bool = True) -> Found | Non
     return _found(view, view.db.execute(query, (seq,)).fetchall(), count_ahead)
 
 
+def seqs_of(view: Snapshot, trigger_ids: list[str]) -> list[int]:
+    query = "SELECT seq FROM triggers WHERE id IN (SELECT value FROM json_each(?))"
+    return [seq for (seq,) in view.db.execute(query, (msgspec.json.encode(trigger_ids).decode(),))]
+
+
 def whereabouts(view: Snapshot, trigger_id: str) -> Whereabouts | None:
-    seqs = [row["seq"] for row in view.db.execute(_LEGS % "?", (trigger_id,))]
+    rows = view.db.execute(_LEGS % "?", (trigger_id,)).fetchall()
+    seqs, erased = [row["seq"] for row in rows], any(row["erased"] for row in rows)
     cycles = [cycle for seq in seqs for cycle in _cycles(view, seq)]
     query = "SELECT record FROM pauses WHERE flow_id = ? AND seq = ?"
     records = [r for c in cycles for (r,) in view.db.execute(query, (c["flow_id"], c["seq"]))]
     parked_by = [cycle["flow_id"] for cycle in cycles if cycle["parked"] == 1]
-    return Whereabouts(trigger_id, seqs, parked_by, records) if seqs else None
+    return Whereabouts(trigger_id, seqs, parked_by, records, erased) if seqs else None
 
 
 def detail(
@@ -89,6 +107,9 @@ def detail(
     lines = [LogLine(status.received_at, "INFO", _arrival(status))]
     for cycle in cycles:
         lines += logs.cycle_lines(cycle, trigger_id, errors=output > 0)
+    done = acts.on(view, trigger_id)
+    for act in done if output else ():
+        lines.append(LogLine(act.time, "INFO", f"{act.action.title()} by {act.by}", act.flow))
     if status.status is Status.SKIPPED and not cycles:
         lines.append(LogLine(status.received_at, "WARNING", f"SKIPPED: {status.reason}"))
     if status.webhook in view.catalog.awaited and not found.rows[0]["key"]:
@@ -107,9 +128,18 @@ def detail(
         **asdict(status),
         result=status.first_result,
         emitted=_emitted(view, trigger_id) if output else [],
+        replays=list(_replays(view, trigger_id)),
+        acts=done,
         attempts=[courses.attempt(c) for c in cycles if output and not c["reason"]],
         log=logs.in_order(lines),
     )
+
+
+def _replays(view: Snapshot, trigger_id: str) -> Iterator[Replayed]:
+    query = "SELECT seq FROM triggers WHERE replay_of = ? AND leg = 0 ORDER BY seq LIMIT ?"
+    for (seq,) in view.db.execute(query, (trigger_id, _MOST_REPLAYS)).fetchall():
+        if found := by_seq(view, seq, count_ahead=False):
+            yield Replayed(found.status.id, found.status.status, found.status.received_at)
 
 
 def _seq_of(view: Snapshot, trigger_id: str | None) -> int:
@@ -118,8 +148,11 @@ def _seq_of(view: Snapshot, trigger_id: str | None) -> int:
 
 
 def _emitted(view: Snapshot, trigger_id: str) -> list[EmittedEvent]:
-    query = "SELECT id, webhook FROM triggers WHERE caused_by = ? AND leg = 0 ORDER BY seq LIMIT ?"
-    return [EmittedEvent(*row) for row in view.db.execute(query, (trigger_id, _MOST_EMITTED))]
+    query = "SELECT id, webhook FROM triggers WHERE caused_by = ? AND leg = 0 AND kind = 'topic'"
+    return [
+        EmittedEvent(*row)
+        for row in view.db.execute(f"{query} ORDER BY seq LIMIT ?", (trigger_id, _MOST_EMITTED))
+    ]
 
 
 def _result(view: Snapshot, run_id: str | None, seq: int) -> msgspec.Raw | None:
@@ -180,6 +213,8 @@ def _status(
     elif webhook and webhook.name in catalog.retained:
         # Storing it was all there was to do: pauses and subscribers find it in the log.
         status, waiting_for = Status.SUCCESS, None
+    elif row["erased"]:
+        status, waiting_for = Status.SKIPPED, None
     else:
         return None
     reason = row["reason"] or (cycles[-1]["reason"] if cycles else None)
@@ -191,6 +226,8 @@ def _status(
         webhook=row["webhook"],
         topic=row["webhook"] if row["kind"] == "topic" else None,
         caused_by=row["caused_by"],
+        labels=msgspec.json.decode(row["labels"]),
+        erased=bool(row["erased"]),
         superseded_by=next(filter(None, newer), None),
         received_at=moment(row["received_at"]),
         due_at=due_at,

@@ -77,6 +77,18 @@ def holding_all(view: Snapshot, flow: AppliedFlow, queue: str) -> Key | None:
     return next((key for key in map(_key, rows) if is_held(view, flow, queue, key.failure)), None)
 
 
+def failing_flows(view: Snapshot) -> Iterator[AppliedFlow]:
+    rows = view.db.execute("SELECT DISTINCT flow_id FROM unfinished WHERE held OR retrying")
+    return filter(None, (view.catalog.flows_by_id.get(flow_id) for (flow_id,) in rows))
+
+
+def being_retried(view: Snapshot, flow: AppliedFlow) -> list[int]:
+    query = "SELECT queue, first FROM unfinished WHERE flow_id = ? AND retrying"
+    kept = {queue: view.catalog.kept(queue, flow.id) for _, queue in view.queues(flow)}
+    rows = view.db.execute(query, (flow.id,))
+    return [seq for queue, seq in rows if ranges.cover(kept.get(queue, []), seq)]
+
+
 def retrying(view: Snapshot, flow: AppliedFlow, queue: str | None = None) -> int:
     """Counts the keys whose first trigger is being retried."""
     query = (

@@ -17,6 +17,9 @@ from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes, subjects
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import (
+    ERASED_LINE,
+    Acted,
+    ErasureProgressed,
     Event,
     HistoryExpired,
     LaneEvent,
@@ -36,14 +39,16 @@ from tidegate.model.events import (
     TriggerParked,
     TriggerPaused,
     TriggerReceived,
+    TriggersErased,
     TriggersSkipped,
     TriggersWrittenOff,
 )
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.projection import courses, expiry, lane_rows, schema
+from tidegate_gateway.projection import acts, causes, courses, erasing, expiry, lane_rows, schema
 
 _TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 19)})"
+_LABEL = "SELECT ?1, ?2, ?3 WHERE NOT EXISTS (SELECT 1 FROM erased WHERE seq = ?1)"
 _DOTS_IN_A_QUEUE = 4
 Row = tuple[Any, ...]
 _WithOutcomes = LaneEvent | TriggerParked | TriggerPaused | ParkingEnded | TriggersWrittenOff
@@ -78,6 +83,7 @@ class Writer:
         self.positions: tuple[int, int] = db.execute("SELECT triggers, runs FROM meta").fetchone()
         rows = db.execute("SELECT subject, id, total FROM queues").fetchall()
         self._queue_ids: dict[str, int] = {subject: number for subject, number, _ in rows}
+        self._labels: list[Row] = []
         self._totals: dict[int, int] = {number: total for _, number, total in rows}
 
     def add_triggers(self, entries: list[Entry], position: int) -> None:
@@ -88,6 +94,8 @@ class Writer:
                     self._totals[row[2]] += 1
                     rows.append((*row, self._totals[row[2]], None, None))
             self._insert(f"INSERT OR REPLACE INTO {_TRIGGER_VALUES}", rows)
+            self._db.executemany(f"INSERT OR IGNORE INTO labels {_LABEL}", self._labels)
+            self._labels.clear()
             self._db.executemany(
                 "UPDATE queues SET total = ? WHERE id = ?",
                 [(self._totals[queue], queue) for queue in {row[2] for row in rows}],
@@ -104,6 +112,7 @@ class Writer:
                     self._add(entry.seq, event)
             self._db.execute("UPDATE meta SET runs = ?", (position,))
             self._mark(streams.RUNS, entries)
+        erasing.sweep(self._db)
 
     def add_definitions(self, entries: list[Entry], _position: int) -> None:
         """Keeps only a mark, to notice lost definitions. The catalog holds their content."""
@@ -129,6 +138,8 @@ class Writer:
         # A scheduled flow's tick gets no row if it only starts work on its webhook's deliveries.
         if not isinstance(event, TriggerEvent) or (event.kind == "schedule" and event.webhook):
             return None
+        if event.labels and not event.woken_at:
+            self._labels += ((entry.seq, *label) for label in event.labels.items())
         # A flow's delayed triggers share one queue here. When one is due, its row is replaced.
         queue = self._queue_id(entry.subject.removesuffix(f".{event.trigger_id}"))
         return (
@@ -178,8 +189,18 @@ class Writer:
                 self._outcomes(seq, event, event.kind, event.webhook, event.triggers)
             case TriggerParked(restated=True):
                 self._supersede(seq, event, event.trigger.kind, event.trigger.webhook)
+                self._keep_labels(event.trigger)
+            case TriggerParked():
+                self._keep_labels(event.trigger)
             case TriggerPaused():
                 self._pause(seq, event)
+                self._keep_labels(event.trigger)
+            case Acted():
+                acts.note(self._db, seq, event)
+            case TriggersErased():
+                self._erase(seq, event)
+            case ErasureProgressed():
+                self._db.execute("UPDATE meta SET erased = ?", (event.done,))
             case PausesEnded():
                 self._end_pauses(seq, event)
             case ResultsStored():
@@ -213,7 +234,9 @@ class Writer:
             seen = {row[0] for row in self._db.execute(query, (run,))} if cycles else set()
             fresh = [outcome for outcome in event.triggers if outcome.seq not in seen]
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
-            error = event.error
+            if error := event.error:
+                failures = [outcome.seq for outcome in event.triggers if outcome.error]
+                error = erasing.ERROR if erasing.any_among(self._db, failures) else error
         ended = [outcome for outcome in fresh if outcome.is_cycle]
         row = (
             *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
@@ -228,6 +251,22 @@ class Writer:
                 " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
                 (int(fresh[-1].finished_at.timestamp()) // 60, len(ended), failed),
             )
+
+    def _keep_labels(self, copy: TriggerEvent) -> None:
+        """A parked or paused trigger can outlast its first event, and must still be found."""
+        if copy.labels:
+            query = "SELECT min(seq) FROM triggers WHERE id = ?"
+            first = self._db.execute(query, (copy.trigger_id,)).fetchone()[0]
+            rows = [(first, *label) for label in copy.labels.items() if first]
+            self._db.executemany(f"INSERT OR IGNORE INTO labels {_LABEL}", rows)
+
+    def _erase(self, seq: int, event: TriggersErased) -> None:
+        rows = [
+            (*self._columns_of(one.queue, one.kind, one.webhook, one.facts), *[None] * 6)
+            for one in event.triggers
+        ]
+        self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
+        erasing.hide(self._db, seq, event)
 
     def _without_run(self, seq: int, event: _WithOutcomes) -> None:
         self._db.execute(
@@ -263,7 +302,7 @@ class Writer:
                 )
                 dropped = self._db.executemany(
                     "INSERT INTO cycles SELECT cycles.seq, ?, cycles.flow, 'SKIPPED', attempt,"
-                    " ?, ?, NULL, ?, NULL, 0, '[]', NULL FROM cycles CROSS JOIN runs"
+                    " ?, ?, NULL, ?, NULL, 0, '[]', NULL, NULL FROM cycles CROSS JOIN runs"
                     " ON run = runs.seq WHERE flow_id = ? AND cycles.seq = ? LIMIT 1",
                     [(seq, *[_stamp(event.settled_at)] * 2, event.reason, *row) for row in rows],
                 )
@@ -294,10 +333,11 @@ class Writer:
                 *(o.seq, run, event.flow, o.status.value, o.attempt, o.started_at.timestamp()),
                 *(o.finished_at.timestamp(), o.error, o.reason, _stamp(o.retry_at)),
                 *(int(o.parked), msgspec.json.encode(o.steps), courses.stored(o)),
+                o.error and causes.of(o.error),
             )
             for o in ended
         ]
-        self._db.executemany(f"INSERT OR REPLACE INTO cycles VALUES ({','.join('?' * 13)})", rows)
+        self._db.executemany(f"INSERT OR REPLACE INTO cycles VALUES ({','.join('?' * 14)})", rows)
         self._count(event.flow_id, Counter(outcome.status for outcome in ended).items())
 
     def _count(self, flow_id: str | None, changes: Iterable[tuple[Status, int]]) -> None:
@@ -353,5 +393,6 @@ class Writer:
                 *(line.time.timestamp(), line.level, line.message, line.step),
             )
             for number, line in enumerate(event.lines, event.first)
+            if line.seq != ERASED_LINE
         ]
         self._db.executemany("INSERT OR IGNORE INTO lines VALUES (?,?,?,?,?,?,?,?,?)", rows)

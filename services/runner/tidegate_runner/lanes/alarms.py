@@ -34,7 +34,7 @@ class Alarms:
                         "deactivated": alarm.deactivated,
                     }
                     event = new_trigger("alarm", flow, "application/json", catalog.revision)
-                    event = replace(event, depth=alarm.depth)
+                    event = replace(event, depth=alarm.depth, caused_by=alarm.trigger_id)
                     event = await Objects(self._log).attach(event, msgspec.json.encode(body))
                     await store_once(self._log, flow, event, alarm.id)
                 done.append(alarm)

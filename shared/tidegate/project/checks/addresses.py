@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 from tidegate.basics import units
 from tidegate.basics.errors import Fault
 from tidegate.bodies import json_documents
-from tidegate.project import overrides, selectors, templates
-from tidegate.project.checks.names import Faults, check_known, check_template
+from tidegate.project import labels, overrides, selectors, templates
+from tidegate.project.checks.names import Faults, check_known, check_name, check_template
 from tidegate.project.checks.steps import check_respond
 from tidegate.project.definitions import Flow, Project, UrlTrigger, Variable, Verify, Webhook
 
@@ -38,6 +38,11 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
         yield Fault(f"{path}.dedupe", 'must be a selector such as "header:X-Id", or false')
     for key, text in (("dedupe", webhook.dedupe), ("key", webhook.key)):
         yield from check_selector(f"{path}.{key}", text) if isinstance(text, str) else ()
+    if len(webhook.labels) > labels.MAX_LABELS:
+        yield Fault(f"{path}.labels", f"there are at most {labels.MAX_LABELS}")
+    for name, selector in webhook.labels.items():
+        yield from check_name(f"{path}.labels.{name}", name)
+        yield from check_selector(f"{path}.labels.{name}", selector)
     if webhook.lanes > 1 and webhook.key is None:
         yield Fault(f"{path}.key", "is needed to share triggers out among lanes")
     if webhook.reply != "flow" and (webhook.reply_timeout or webhook.timeout_reply):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from tidegate.basics import times
 from tidegate.basics.errors import Fault, Invalid
-from tidegate.project import variables
+from tidegate.project import tokens, variables
 from tidegate.project.checks import (
     addresses,
     gathering,
@@ -15,7 +15,7 @@ from tidegate.project.checks import (
     values,
 )
 from tidegate.project.checks.names import Faults
-from tidegate.project.definitions import Flow, Project
+from tidegate.project.definitions import ADMIN, Flow, Project
 
 MAX_STEPS = 200
 
@@ -51,9 +51,22 @@ def _project(project: Project) -> Faults:
             yield from names.check_known(f"readers.{name}.flows", "flow", allowed, project.flows)
         for allowed in reader.topics:
             yield from names.check_known(f"readers.{name}.topics", "topic", allowed, project.topics)
+    yield from _users(project)
     yield from _responding_webhooks(project)
     yield from steps.check_loops(project)
     yield from schedules.check_plan(project)
+
+
+def _users(project: Project) -> Faults:
+    whose = {tokens.seal(one).token: f"readers.{name}" for name, one in project.readers.items()}
+    for name, user in project.users.items():
+        path = f"users.{name}"
+        yield from names.check_name(path, name)
+        if name == ADMIN:
+            yield Fault(path, "this name stands for whoever has the admin token")
+        yield from addresses.check_token(f"{path}.token", user.token, project.variables)
+        if (other := whose.setdefault(tokens.seal(user).token, path)) != path:
+            yield Fault(f"{path}.token", f"{other} has it too, so no act could be told apart")
 
 
 def _flow(path: str, flow: Flow, project: Project) -> Faults:
