@@ -12,6 +12,7 @@ from benchmarks import (
     clients,
     concurrency,
     endurance,
+    finding,
     footprint,
     pauses,
     readers,
@@ -54,7 +55,8 @@ BENCHMARKS = {
     "lanes": senders.lanes,
     "replies": senders.replies,
     "retention": senders.retention,
-    "history": readers.history,
+    "history": finding.history,
+    "label-cost": finding.label_cost,
     "feed": readers.feed,
     "clients": clients.clients,
 }

@@ -1,67 +1,16 @@
-"""Lists and console pages over a long history, and the event feed with many readers."""
+"""The event feed with many readers."""
 
 import asyncio
-import re
 import statistics
 import time
-from datetime import UTC, datetime
 
 from benchmarks import contenders
 from benchmarks.load import json_body
-from benchmarks.requests import fill, percentile
+from benchmarks.requests import percentile
 from tests.harness.stack import ADMIN_TOKEN, flow
-from tests.harness.waiting import until
 
-STORED = 1_000_000
-WAITING = 100_000
 READERS = 100
-_ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
-_PROJECT = flow("bench", steps=contenders.NOTHING) + flow("rare", steps=contenders.NOTHING)
-_LISTS = [
-    "flows",
-    "webhooks",
-    "runs",
-    "runs?flow=rare",
-    "runs?status=ERROR",
-    "triggers",
-    "triggers?flow=bench",
-    "triggers?flow=rare",
-    "triggers?webhook=rare",
-    "triggers?status=SUCCESS",
-    "triggers?status=QUEUED",
-    "triggers?status=ERROR",
-    "triggers?flow=rare&status=SUCCESS",
-]
-
-
-def _p95(stack, path):
-    took = []
-    for _ in range(20):
-        began = time.monotonic()
-        stack.http.get(path, headers=_ADMIN).raise_for_status()
-        took.append(1000 * (time.monotonic() - began))
-    return percentile(took, 95)
-
-
-def history(_seconds):
-    """The rare flow's only trigger is the oldest, which is the worst case for a filter."""
-    with contenders.project(_PROJECT) as stack:
-        stack.up().settled(stack.send("rare"))
-        early = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        done = fill(stack, "/hooks/bench", STORED - WAITING)
-        until(lambda: stack.get("flows/bench")["counts"]["SUCCESS"] >= done, 600)
-        stack.post("flows/bench/deactivate")
-        fill(stack, "/hooks/bench", WAITING)
-        newest = stack.get(f"triggers/{stack.send('bench')}")
-        run = stack.get("runs", limit=1)["items"][0]
-        lists = [f"/api/{path}" for path in (*_LISTS, f"triggers?until={early}")]
-        pages = [f"/{path}" for path in _LISTS if "webhook=" not in path]
-        pages += ["/", "/flows/bench", "/flows/rare", "/webhooks/bench", "/webhooks/rare"]
-        pages += [f"/runs/{run['id']}", f"/triggers/{newest['id']}"]
-        return {
-            re.sub(r"\w{32}|\d{4}-.*", "…", path) + ", p95 (ms)": _p95(stack, path)
-            for path in lists + pages
-        }
+_PROJECT = flow("bench", steps=contenders.NOTHING)
 
 
 async def _read(port, connected, arrivals, count):

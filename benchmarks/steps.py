@@ -29,6 +29,10 @@ async def wait_unless_held(ctx):
     await asyncio.sleep(WAIT)
 
 
+def log_a_line(ctx):
+    ctx.log("A line of output, as most steps leave one")
+
+
 def count(ctx):
     ctx.state["n"] = ctx.state.get("n", 0) + 1
 
