@@ -105,7 +105,7 @@ def history(_seconds):
             scanning = pool.submit(_scan_rate, stack, 5)
             answers = paced(stack.port, [(PATH, json_body())], 200, 10, connections=16)
         figures["the same, while 200 deliveries a second come (bodies/s)"] = scanning.result()
-        figures["accepting those, p99 (ms)"] = 1000 * percentile([took for _, took in answers], 99)
+        figures["accepting those, p99 (ms)"] = percentile([took for _, took in answers], 99)
         began = time.monotonic()
         assert "Erased: 1000." in stack.cli("erase", "--label", "shop:erased", "--yes")
         return figures | {"erasing 1,000 triggers (s)": time.monotonic() - began}
