@@ -101,3 +101,10 @@ def remember(ctx):
     if script.get("fail"):
         raise RuntimeError(f"{script['fail']} for {mark}")
     return f"result {mark}"
+
+
+def remember_all(ctx):
+    marks = ctx.once("marks", lambda: [trigger.json()["mark"] for trigger in ctx.triggers])
+    if len(ctx.triggers) > 1:
+        raise RuntimeError(f"refused {marks}")
+    return marks

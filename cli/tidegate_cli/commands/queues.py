@@ -88,6 +88,7 @@ def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
         _confirm(question, found, filters)
     # Exactly those that were counted, and at once, as each erasure goes through the whole log.
     result = act(ids=[item.id for item in found.items], once=True) if found.count else found
+    result.passed_over += found.passed_over if found.count else ()
     _report("Erased", result, json)
     if result.passed_over:
         raise typer.Exit(1)

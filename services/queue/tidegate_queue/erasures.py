@@ -6,12 +6,15 @@ so one that was killed halfway only repeats itself.
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
 
+from tidegate.basics import ranges
 from tidegate.model import subjects
+from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import (
     ERASED_LINE,
@@ -31,10 +34,13 @@ from tidegate.model.events import (
 from tidegate.service.life_cycle import Service
 from tidegate.store import outbox, streams
 from tidegate.store.errors import NotDone, again_on_conflict
+from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Entry, Log
 from tidegate.store.objects import Objects
 from tidegate.store.requester import Message
 from tidegate.store.troubles import persist
+from tidegate_queue import write_offs
+from tidegate_queue.write_offs import WriteOff
 
 _SWEEP_SECONDS = 5.0
 _NO_LINE = Line(datetime.fromtimestamp(0, UTC), "INFO", "", ERASED_LINE)
@@ -43,6 +49,7 @@ _NO_LINE = Line(datetime.fromtimestamp(0, UTC), "INFO", "", ERASED_LINE)
 class Erasures:
     def __init__(self, service: Service) -> None:
         self._log = service.log
+        self._catalog = service.catalog
         self._asked = asyncio.Event()
 
     def on_stored(self, _announcement: Message) -> None:
@@ -51,18 +58,32 @@ class Erasures:
     async def run_forever(self) -> None:
         while True:
             self._asked.clear()
-            await persist("erase triggers", partial(carry_out, self._log))
+            await persist("erase triggers", partial(carry_out, self._log, self._catalog))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._asked.wait(), _SWEEP_SECONDS)
 
 
 @again_on_conflict
-async def carry_out(log: Log) -> None:
+async def carry_out(log: Log, live: LiveCatalog) -> None:
     last = await log.last(streams.RUNS, subjects.ERASURE_PROGRESS)
     done = last.expect(ErasureProgressed).done if last else 0
     if pending := [entry async for entry in log.read_all(streams.RUNS, subjects.ERASED, done)]:
         requests = [entry.expect(TriggersErased) for entry in pending]
+        await _write_off(log, await live.catch_up(), requests)
         await _Pass(log, requests, last.seq if last else 0, done).run(pending[-1].seq)
+
+
+async def _write_off(log: Log, catalog: Catalog, requests: list[TriggersErased]) -> None:
+    """A discard is forgotten in time, and its triggers will not be there to be written off then."""
+    by_queue: dict[str, list[WriteOff]] = defaultdict(list)
+    for one in (one for request in requests for one in request.triggers):
+        if any(
+            ranges.cover(some, one.facts.seq)
+            for some in catalog.dropped.get(one.queue, {}).values()
+        ):
+            by_queue[one.queue].append(WriteOff(one.kind, one.webhook, one.facts))
+    for queue, found in by_queue.items():
+        await write_offs.record(log, queue, found, Dropper())
 
 
 class _Pass:
@@ -71,9 +92,11 @@ class _Pass:
         self._guard, self._done = guard, done
         self._triggers = [one for request in requests for one in request.triggers]
         self._ids = {one.facts.id for one in self._triggers}
-        # What is kept under these sequences is theirs, or their batch's.
         self._seqs = {one.facts.seq for one in self._triggers}
-        self._seqs.update(seq for request in requests for seq in request.batches)
+        # What a flow keeps under these further sequences belongs to their batches.
+        self._of_flows: dict[str, set[int]] = {}
+        for batch in (batch for request in requests for batch in request.batches):
+            self._of_flows.setdefault(batch.flow_id, set(self._seqs)).add(batch.seq)
 
     async def run(self, until: int) -> None:
         log = self._log
@@ -139,25 +162,26 @@ class _Pass:
                 raise NotDone("an erased event's cycle has others that are still in the outbox")
 
     async def _rewrite(self, entry: Entry) -> None:
-        is_theirs, rest = self._without_them(entry.decode())
+        seqs = self._of_flows.get(subjects.queue_owner(entry.subject), self._seqs)
+        is_theirs, rest = _without(entry.decode(), seqs)
         if is_theirs and rest:
             mark = (subjects.ERASURE_PROGRESS, ErasureProgressed(self._done), self._guard)
             self._guard = await self._log.append_together(mark, (entry.subject, rest, None)) - 1
         if is_theirs:
             await self._log.delete(streams.RUNS, entry.seq, erase=True)
 
-    def _without_them(self, event: object) -> tuple[bool, Event | None]:
-        """Tells whether the event has anything of theirs, and gives what it has of others."""
-        seqs = self._seqs
-        match event:
-            case OutputLogged(lines=lines) if any(line.seq in seqs for line in lines):
-                lines = [_NO_LINE if line.seq in seqs else line for line in lines]
-                is_empty = all(line.seq == ERASED_LINE for line in lines)
-                return True, None if is_empty else replace(event, lines=lines)
-            case ResultsStored(results=results) if seqs.intersection(results):
-                results = {seq: one for seq, one in results.items() if seq not in seqs}
-                return True, replace(event, results=results) if results else None
-            case StepsJournalled(journals=journals) if seqs.intersection(journals):
-                journals = {seq: one for seq, one in journals.items() if seq not in seqs}
-                return True, replace(event, journals=journals) if journals else None
-        return False, None
+
+def _without(event: object, seqs: set[int]) -> tuple[bool, Event | None]:
+    """Tells whether the event has anything of theirs, and gives what it has of others."""
+    match event:
+        case OutputLogged(lines=lines) if any(line.seq in seqs for line in lines):
+            lines = [_NO_LINE if line.seq in seqs else line for line in lines]
+            is_empty = all(line.seq == ERASED_LINE for line in lines)
+            return True, None if is_empty else replace(event, lines=lines)
+        case ResultsStored(results=results) if seqs.intersection(results):
+            results = {seq: one for seq, one in results.items() if seq not in seqs}
+            return True, replace(event, results=results) if results else None
+        case StepsJournalled(journals=journals) if seqs.intersection(journals):
+            journals = {seq: one for seq, one in journals.items() if seq not in seqs}
+            return True, replace(event, journals=journals) if journals else None
+    return False, None

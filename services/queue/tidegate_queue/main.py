@@ -54,13 +54,13 @@ async def _retention(
     live: LiveCatalog,
     now: datetime,
 ) -> None:
-    # A purge would put an erasure's request, or what it has to overwrite, out of reach.
-    await erasures.carry_out(log)
     # Payloads go first, because purging them needs what the history says about parked triggers.
     await payloads.run_once(log, live, now)
     await journals.run_once(log, live, paused, now)
     await outboxes.run_once(log, live, now)
     await states.run_once(log, live, folded, now)
+    # The purge of old history must not take a request that has yet to be carried out.
+    await erasures.carry_out(log, live)
     await history.run_once(log, live, now)
     for bucket in strays:
         await bucket.run_once(log, live, now)

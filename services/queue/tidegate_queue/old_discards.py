@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -100,6 +101,10 @@ async def _out_of_reach(log: Log, catalog: Catalog, queue: str, who: Dropper) ->
     unclaimed = webhook.places.get(queue, 0) if webhook and not who.flow_id else 0
     oldest = await log.next(streams.TRIGGERS, _stored_as(queue), 0)
     purged = oldest.seq - 1 if oldest else await log.end(streams.TRIGGERS)
+    if purged > min(places, default=unclaimed):
+        # What has been erased is gone too, but a flow's count still goes by its discard.
+        cutoff = catalog.general.policies.cutoff(datetime.now(UTC))
+        purged = min(purged, await log.last_before(streams.TRIGGERS, cutoff))
     return max(min(places, default=unclaimed), purged)
 
 

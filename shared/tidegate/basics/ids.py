@@ -17,6 +17,10 @@ def new_id() -> str:
             _random.extend(os.urandom(2560).hex(" ", 10).split())
 
 
+def made_at(identifier: str) -> float:
+    return int(identifier[:12], 16) / 1000
+
+
 def short_id() -> str:
     """Returns an id that only has to be unique. It is short because NATS subjects repeat it."""
     return os.urandom(8).hex()

@@ -713,12 +713,20 @@ class Erased(Record, frozen=True):
     facts: Outcome
 
 
+class SharedCycle(Record, frozen=True):
+    """Names a batch by its first member, which has the log, result and journal of them all."""
+
+    flow_id: str
+    run_id: str
+    trigger_id: str
+    seq: int
+
+
 class TriggersErased(Event, frozen=True):
     """Hides these finished triggers' content at once, and has the queue service remove it."""
 
     triggers: list[Erased]
-    # These first members of batches have logs, results and journals that they share with them.
-    batches: list[int]
+    batches: list[SharedCycle]
 
 
 class ErasureProgressed(Event, frozen=True):

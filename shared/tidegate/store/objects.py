@@ -102,7 +102,7 @@ class Objects:
         await self._log.purge(stream, end, f"$O.{bucket}.M.{key}")
 
     async def erase(self, name: str) -> None:
-        """Overwrites the chunks, which a purge would leave in the broker's files for a while."""
+        """Overwrites the chunks. A purge leaves them in the files, out of an erasure's reach."""
         if info := await self._info(name):
             bucket, stream = self._place(name)
             async for chunk in self._log.read_all(stream, f"$O.{bucket}.C.{info.nuid}"):

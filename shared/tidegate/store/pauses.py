@@ -102,7 +102,7 @@ async def discard(
     for start in range(0, len(seqs), _DISCARDS_PER_EVENT):
         for pause in await drop(seqs[start : start + _DISCARDS_PER_EVENT]):
             if pause.object:
-                await Objects(log).drop(pause.object)
+                await Objects(log).erase(pause.object)
     if seqs:
         await up_to_date(log, pauses)
 

@@ -28,6 +28,15 @@ TOML = "".join(
         ),
         flow("parks", 'on_error = "park"', steps=f"[{REMEMBER}]", webhook=LABELS),
         flow("stops", 'on_error = "stop"', steps=f"[{REMEMBER}]", webhook=LABELS),
+        flow(
+            "pairs",
+            'batch = { size = 2, max_wait = "1h" }',
+            'result = "${steps.all}"',
+            'on_failure = "alarm"',
+            steps='[{ name = "all", python = "shop:remember_all" }]',
+            webhook=LABELS,
+        ),
+        f'[flows.singles]\nwebhook = "pairs"\nsteps = [{REMEMBER}]\n',
         flow("naps", steps=NAP, webhook=LABELS),
         flow("batches", RESULT, "batch.size = 2", steps=f"[{REMEMBER}]", webhook=LABELS),
     ]
@@ -187,3 +196,26 @@ def test_no_route_gives_an_erased_error(stack):
             assert mark not in json.dumps(event)
             if event["data"].get("triggerId") == last:
                 break
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_the_rest_of_a_held_batch_goes_on_without_an_erased_member(stack, place):
+    marks = [f"first.of.{place}@example.com", f"second.of.{place}@example.com"]
+    ids = [stack.send("pairs", {"customer": f"pair {place}", "mark": mark}) for mark in marks]
+    assert marks[place] in stack.settled(ids[1])["lastError"]
+    until(lambda: found(stack, flow="alarm", q=marks[place], status="SUCCESS"))
+    assert stack.post("triggers/erase", json={"ids": [ids[place]]})["count"] == 2
+    rest, mark = ids[1 - place], marks[1 - place]
+    assert not found(stack, q=marks[place])
+    stack.post("flows/pairs/activate")
+    until(lambda: stack.get(f"triggers/{rest}")["status"] == "SUCCESS")
+    status = stack.get(f"triggers/{rest}")
+    assert status["result"] == [mark] and marks[place] not in json.dumps(status)
+    assert f"logged {mark}" in stack.messages(rest)
+
+
+def test_an_action_refuses_an_empty_value_and_names_an_unknown_id(stack):
+    reply = stack.admin("POST", "triggers/erase", json={"flow": "holds", "q": ""})
+    assert (reply.status_code, "q: is empty" in reply.text) == (400, True)
+    known = stack.settled(stack.send("holds", {"customer": "known", "mark": "known"}))["id"]
+    assert "typo: there is no such trigger" in stack.cli("erase", known, "typo", "-y", ok=False)

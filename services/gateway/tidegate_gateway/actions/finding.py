@@ -25,7 +25,8 @@ PAGE_SECONDS, WHOLE_SECONDS = 2.0, 120.0
 _LISTED, _READ = 2000, 250
 _CANDIDATES = (
     "SELECT seq, triggers.id, seq > queues.purged AND triggers.purged IS NULL,"
-    " (SELECT group_concat(error, char(10)) FROM cycles WHERE cycles.seq = triggers.seq),"
+    " (SELECT group_concat(error, char(10)) FROM triggers AS leg"
+    " CROSS JOIN cycles USING (seq) WHERE leg.id = triggers.id),"
     " EXISTS (SELECT 1 FROM cycles WHERE cycles.seq = triggers.seq"
     " AND (parked = 1 OR status = 'SCHEDULED'))"
     " FROM json_each(?) CROSS JOIN triggers ON seq = value JOIN queues ON queue = queues.id"

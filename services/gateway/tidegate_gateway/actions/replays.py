@@ -132,10 +132,10 @@ async def replay(
             await log.store(queue, log.encode(fresh), once)
         except NotDone:
             with contextlib.suppress(Unavailable):
-                await objects.drop(fresh.trigger_id)
+                await objects.erase(fresh.trigger_id)
             raise
         except Duplicate as repeat:
-            await objects.drop(fresh.trigger_id)
+            await objects.erase(fresh.trigger_id)
             fresh = await trigger_at(log, repeat.seq)
         await signals.wake(log, queue)
         for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):

@@ -45,10 +45,14 @@ def describe(
     flow: str | None = None,
     target: str | None = None,
     trigger_ids: Sequence[str] = (),
+    stands: bool = False,
 ) -> None:
-    """Says what the request was done to, where its path does not. With nothing, it is no act."""
+    """Says what the request was done to, where its path does not. With nothing, it is no act.
+
+    With `stands`, it has been done even if the answer is an error.
+    """
     details = _Details(flow, target and target[:_LONGEST_TARGET], trigger_ids)
-    cast(dict[str, Any], request.scope)["act"] = details
+    cast(dict[str, Any], request.scope).update(act=details, act_stands=stands)
 
 
 def _from_path(scope: dict[str, Any]) -> _Details:
@@ -61,7 +65,9 @@ def _from_path(scope: dict[str, Any]) -> _Details:
 async def record(log: Log, message: Message, given: Scope) -> None:
     """Call it before each message of a response, so that an act is stored before its answer."""
     scope = cast(dict[str, Any], given)
-    if message["type"] != "http.response.start" or message["status"] >= 300:
+    if message["type"] != "http.response.start":
+        return
+    if message["status"] >= 300 and not scope.get("act_stands"):
         return
     rule = rules.RULES.get(_route(scope)) if scope.get("access") else None
     if not (rule and rule.action and any(details := scope.get("act") or _from_path(scope))):

@@ -72,10 +72,10 @@ def _id(position: list[int]) -> bytes:
     return b"id: %d-%d-%d\n" % tuple(position)
 
 
-def _any_erased(gateway: Gateway, trigger_ids: Collection[str]) -> bool:
+def _hides_errors(gateway: Gateway, trigger_ids: Collection[str]) -> bool:
     """If that cannot be told just now, the errors are withheld too."""
     with contextlib.suppress(Behind, sqlite3.DatabaseError):
-        return gateway.projection.read(lambda view: view.any_erased(trigger_ids))
+        return gateway.projection.read(lambda view: view.hides_errors_of(trigger_ids))
     return True
 
 
@@ -153,7 +153,7 @@ async def events(
         if item.type in kinds and (flows is None or any(name in flows for name in item.flows)):
             whole = asker.admin if item.type == DEFINITIONS else asker.private
             if whole and item.failed:
-                whole = not _any_erased(gateway, item.failed)
+                whole = not _hides_errors(gateway, item.failed)
             return item.document if whole else item.for_readers
         return b""
 

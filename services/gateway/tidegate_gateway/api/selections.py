@@ -22,7 +22,7 @@ from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access, j
 from tidegate_gateway.api.idempotency import Claim, Key, once
 from tidegate_gateway.api.triggers import filter_of
 from tidegate_gateway.http.problems import HttpError
-from tidegate_gateway.projection import erasures, selection
+from tidegate_gateway.projection import selection, to_erase
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.selection import Chosen, Matched, Selection
 
@@ -38,6 +38,7 @@ async def _carry_out(
 ) -> Handled:
     wanted = conversion.convert(await json_body(request), Selection, camel=True)
 
+    wanted.check_filled()
     by_filter = filter_of(gateway, access(request), wanted)
 
     async def work(claim: Claim) -> Handled:
@@ -183,17 +184,19 @@ async def retry_many(gateway: Backend, request: AnyRequest, key: Key = None) -> 
     operation_class=takes(Selection),
 )
 async def erase(gateway: Backend, request: AnyRequest, key: Key = None) -> Handled:
-    projection = gateway.projection
+    log, projection = gateway.service.log, gateway.projection
 
     async def act(matched: Matched, _claim: Claim) -> Handled:
-        chosen, passed = await projection.search(lambda view: erasures.choose(view, matched))
+        chosen, passed = await projection.search(lambda view: to_erase.choose(view, matched))
         if not matched.wanted.dry_run:
-            if still_open := [one.status.id for one in chosen if erasures.is_open(one)]:
+            await erasing.forget_journals(log, projection, chosen)
+            if still_open := [one.status.id for one in chosen if to_erase.is_open(one)]:
                 named = Matched(Selection(ids=still_open, once=True))
                 await _discard(gateway, named, all_flows=True)
-            ids = [one.status.id for one in chosen]
-            chosen, too_late = await erasing.erase(gateway.service.log, projection, ids)
-            passed += too_late
+            stored = await erasing.store(log, projection, [one.status.id for one in chosen])
+            chosen, passed = stored.taken, passed + stored.passed
+            acts.describe(request, trigger_ids=[one.status.id for one in chosen], stands=True)
+            await erasing.until_done(projection, stored)
         items = [Affected(f.status.id, [], [run.flow for run in f.status.runs]) for f in chosen]
         return _handled(matched.wanted, items, passed, None)
 

@@ -101,12 +101,13 @@ async def start(
             except Duplicate as repeat:
                 first = await trigger_at(gateway.service.log, repeat.seq)
                 return Started(first.trigger_id)
+            acts.describe(request, flow=name, trigger_ids=[event.trigger_id])
             return Started(event.trigger_id)
 
         content = await asyncio.to_thread(_digest, event.content_type, body.open()) if key else b""
-        started = await once(gateway, request, key, content, Started, store)
-    acts.describe(request, flow=name, trigger_ids=[started.trigger_id])
-    return started
+        # The answer to a repeat is no further act.
+        acts.describe(request)
+        return await once(gateway, request, key, content, Started, store)
 
 
 router = Router("/flows", route_handlers=[start], tags=["flows"])

@@ -27,7 +27,7 @@ _NOT_FOR_READERS = (
 )
 # The feed leaves out these fields, which hold what a sender sent. The payload route gives that.
 _CONTENT = ("body", "headers", "query", "object", "past", "labels")
-_TRIGGER_ID = re.compile(rb'"(?:id|triggerId)":"(\w+)"')
+_TRIGGER_ID = re.compile(rb'"(?:id|triggerId)":"([0-9a-f]{32})"')
 _PRIVATE = ("journals", "emissions", "events", "states")
 # These hold hashes of keys. A value such as a customer's number is easily guessed from its hash.
 _KEY_HASHES = ("key", "keyTail", "changes")
@@ -97,7 +97,11 @@ def of(catalog: Catalog, stream: int, entry: Entry) -> Item:
     document = msgspec.json.encode(event)
     for_readers = _for_readers(event, document)
     quotes = event.type == "FlowDeactivated" or b'"error"' in document
-    failed = {found.decode() for found in _TRIGGER_ID.findall(document)} if quotes else ()
+    failed = (
+        {found.decode() for found in _TRIGGER_ID.findall(document, document.find(b'"data"'))}
+        if quotes
+        else ()
+    )
     return Item(
         entry.seq, stream, event.time, event.type, flows, document, for_readers, False, failed
     )

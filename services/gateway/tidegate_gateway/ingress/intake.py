@@ -129,7 +129,7 @@ class Intake:
         except (NotDone, Conflict, Duplicate):
             if event.object:
                 with contextlib.suppress(Unavailable):
-                    await self._objects.drop(event.object)
+                    await self._objects.erase(event.object)
             raise
         intake_metrics.accepted(event.kind, event.webhook or event.flow).inc()
 

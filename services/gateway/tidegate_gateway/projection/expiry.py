@@ -67,7 +67,7 @@ def history(db: sqlite3.Connection, until: int) -> None:
         touched,
     )
     db.execute(f"DELETE FROM runs WHERE seq IN ({_EXPIRED_RUNS})", bound)
-    for table in ("damages", "lost"):
+    for table in ("damages", "lost", "hidden_errors"):
         db.execute(f"DELETE FROM {table} WHERE event <= :until", bound)
     for table in ("lines", "results"):
         query = f"SELECT rowid FROM {table} WHERE event > :until ORDER BY rowid LIMIT 1"

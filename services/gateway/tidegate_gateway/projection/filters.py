@@ -90,6 +90,14 @@ class Asked(Record, frozen=True):
         names = set(Asked.__struct_fields__) - {"flow"}
         return any(getattr(self, name) not in (None, "", []) for name in names)
 
+    def check_filled(self) -> None:
+        """In an action, a value that is empty by mistake must not stand for everything."""
+        empty = [name for name in Asked.__struct_fields__ if getattr(self, name) in ("", [])]
+        if empty:
+            raise Invalid(
+                [Fault(name, "is empty; give a value, or leave it out") for name in empty]
+            )
+
     def parsed(self, zone: str) -> Filter:
         """Raises Invalid."""
         if self.webhook and self.topic:

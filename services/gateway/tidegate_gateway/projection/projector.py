@@ -15,6 +15,7 @@ import msgspec
 import structlog
 import uvloop
 
+from tidegate.model import subjects
 from tidegate.service import process_log, process_starts
 from tidegate.service.connection import Connection
 from tidegate.service.settings import Settings
@@ -22,13 +23,14 @@ from tidegate.store import streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Entry, Log
 from tidegate.store.troubles import persist
-from tidegate_gateway.projection import audit, files, schema, writer
+from tidegate_gateway.projection import audit, files, schema, scrubbing, writer
 
 logger = structlog.get_logger()
 
 _BATCH = 1000
 # This pause lets events share a transaction under load. The first after a lull does not wait.
 _PAUSE = 0.04
+_SWEEP_SECONDS = 0.5
 
 
 async def _follow(
@@ -46,6 +48,18 @@ async def _follow(
                 return
         add(entries, after := position)
         await asyncio.sleep(_PAUSE if len(entries) < _BATCH // 2 else 0)
+
+
+async def _sweep_forever(log: Log, db: sqlite3.Connection) -> None:
+    """A rebuild passes many erasures, and writes the file anew only once it has caught up."""
+    while True:
+        erased, swept = db.execute("SELECT erased, swept FROM meta").fetchone()
+        if erased > swept:
+            asking = partial(log.next, streams.RUNS, subjects.ERASURE_PROGRESS)
+            read = db.execute("SELECT runs FROM meta").fetchone()[0]
+            if await persist("follow the log", partial(asking, read)) is None:
+                scrubbing.sweep(db)
+        await asyncio.sleep(_SWEEP_SECONDS)
 
 
 async def _until_deleted(path: Path) -> None:
@@ -83,6 +97,7 @@ async def _project(settings: Settings) -> None:
             _follow(log, streams.TRIGGERS, tables.positions[0], tables.add_triggers),
             _follow(log, streams.RUNS, tables.positions[1], tables.add_runs, any(tables.positions)),
             audit.until_holes(log, db),
+            _sweep_forever(log, db),
         )
         tasks = [watching, deleted, *map(asyncio.create_task, jobs)]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -42,6 +42,8 @@ CREATE TRIGGER labels_go AFTER DELETE ON triggers BEGIN DELETE FROM labels WHERE
 
 -- `event` is the TriggersErased that names it.
 CREATE TABLE erased (seq INTEGER PRIMARY KEY, event INTEGER);
+-- These triggers' errors may quote an erased one, and other events still repeat them.
+CREATE TABLE hidden_errors (seq INTEGER PRIMARY KEY, event INTEGER);
 
 CREATE TABLE acts (
     seq INTEGER PRIMARY KEY, time REAL, who TEXT, action TEXT, flow TEXT, target TEXT,

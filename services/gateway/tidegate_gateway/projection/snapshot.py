@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate.basics import ranges
+from tidegate.basics import ids, ranges, units
 from tidegate.basics.ranges import END, Range
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.events import AppliedFlow, LaneState
@@ -88,16 +89,18 @@ class Snapshot:
 
     def why_inactive(self, flow: AppliedFlow) -> str | None:
         reason = self.catalog.why_inactive(flow, *self.states(flow.id).values())
-        stopped = reason and re.match(r"trigger (\w+) failed", reason)
-        return stopped[0] if stopped and self.any_erased([stopped[1]]) else reason
+        stopped = reason and re.match(r"trigger ([0-9a-f]{32}) failed", reason)
+        return stopped[0] if stopped and self.hides_errors_of([stopped[1]]) else reason
 
-    def any_erased(self, trigger_ids: Collection[str]) -> bool:
+    def hides_errors_of(self, trigger_ids: Collection[str]) -> bool:
+        """One whose history has expired may have been erased, since nothing says so any more."""
         query = (
-            "SELECT 1 FROM json_each(?) CROSS JOIN triggers ON triggers.id = value"
-            " CROSS JOIN erased USING (seq)"
+            "SELECT value, triggers.seq, hidden_errors.seq FROM json_each(?)"
+            " LEFT JOIN triggers ON triggers.id = value LEFT JOIN hidden_errors USING (seq)"
         )
-        listed = msgspec.json.encode(list(trigger_ids)).decode()
-        return bool(self.db.execute(query, (listed,)).fetchone())
+        old = time.time() - units.seconds(self.catalog.general.policies.history_retention)
+        rows = self.db.execute(query, (msgspec.json.encode(list(trigger_ids)).decode(),))
+        return any(hidden or (not seq and ids.made_at(one) < old) for one, seq, hidden in rows)
 
     def run_of(self, flow_id: str, seq: int) -> str | None:
         """Returns the id of the run in which the flow has this trigger's cycle in progress."""

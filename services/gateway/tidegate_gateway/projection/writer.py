@@ -45,7 +45,7 @@ from tidegate.model.events import (
 )
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.projection import acts, causes, courses, erasing, expiry, lane_rows, schema
+from tidegate_gateway.projection import acts, causes, courses, expiry, lane_rows, schema, scrubbing
 
 _TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 19)})"
 _LABEL = "SELECT ?1, ?2, ?3 WHERE NOT EXISTS (SELECT 1 FROM erased WHERE seq = ?1)"
@@ -112,7 +112,6 @@ class Writer:
                     self._add(entry.seq, event)
             self._db.execute("UPDATE meta SET runs = ?", (position,))
             self._mark(streams.RUNS, entries)
-        erasing.sweep(self._db)
 
     def add_definitions(self, entries: list[Entry], _position: int) -> None:
         """Keeps only a mark, to notice lost definitions. The catalog holds their content."""
@@ -236,7 +235,7 @@ class Writer:
             status, finished_at, reason = event.status, event.finished_at.timestamp(), event.reason
             if error := event.error:
                 failures = [outcome.seq for outcome in event.triggers if outcome.error]
-                error = erasing.ERROR if erasing.any_among(self._db, failures) else error
+                error = scrubbing.ERROR if scrubbing.any_hidden(self._db, failures) else error
         ended = [outcome for outcome in fresh if outcome.is_cycle]
         row = (
             *(run, seq, event.flow, event.flow_id, event.run_id, status, event.kind),
@@ -266,7 +265,7 @@ class Writer:
             for one in event.triggers
         ]
         self._insert(f"INSERT OR IGNORE INTO {_TRIGGER_VALUES}", rows)
-        erasing.hide(self._db, seq, event)
+        scrubbing.hide(self._db, seq, event)
 
     def _without_run(self, seq: int, event: _WithOutcomes) -> None:
         self._db.execute(
