@@ -41,22 +41,16 @@ def status(view: Snapshot, run_id: str) -> RunStatus | None:
 
 def in_progress(view: Snapshot, run_id: str) -> list[str]:
     """Returns the ids of the triggers whose cycles the run has in progress."""
-    rows = view.db.execute(
-        "SELECT triggers.id FROM runs CROSS JOIN running"
+    return [row["id"] for row in triggers_in_progress(view, run_id)]
+
+
+def triggers_in_progress(view: Snapshot, run_id: str) -> list[sqlite3.Row]:
+    return view.db.execute(
+        "SELECT triggers.* FROM runs CROSS JOIN running"
         " ON running.flow_id = runs.flow_id AND run_id = runs.id"
         " CROSS JOIN json_each(seqs) CROSS JOIN triggers ON triggers.seq = value WHERE runs.id = ?",
         (run_id,),
-    )
-    return [row[0] for row in rows]
-
-
-def cycles_in_progress(view: Snapshot, run: RunStatus) -> list[str]:
-    """Names each cycle in progress by its first trigger."""
-    flow, ids = view.catalog.flows.get(run.flow), in_progress(view, run.id)
-    if not (flow and flow.definition.batch):
-        return ids
-    query = "SELECT id, min(seq) FROM triggers WHERE id IN (SELECT value FROM json_each(?))"
-    return [row[0] for row in view.db.execute(f"{query} GROUP BY key", (json.dumps(ids),))]
+    ).fetchall()
 
 
 def outcome(view: Snapshot, run_id: str, trigger_id: str) -> Status | None:

@@ -1,10 +1,12 @@
 """Finds triggers, newest first: each index offers candidates, and their real status decides."""
 
 import heapq
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from datetime import datetime
+from itertools import chain, groupby, islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from tidegate.basics import ranges
 from tidegate.basics.statuses import Status
@@ -15,9 +17,11 @@ from tidegate_gateway.projection import schema, triggers, unfinished
 from tidegate_gateway.projection.filters import ANY_LABEL, Filter
 from tidegate_gateway.projection.flows import unclaimed
 from tidegate_gateway.projection.runs import status_condition
-from tidegate_gateway.projection.snapshot import Part, Snapshot
+from tidegate_gateway.projection.snapshot import Part, Snapshot, moment
 from tidegate_gateway.projection.triggers import Found
 
+MOST_IDS = 20
+_COMMON, _SIFTED = 1000, 500
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
 
 
@@ -34,6 +38,21 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
     return Page(items, None)
 
 
+def ids_starting(view: Snapshot, table: Literal["triggers", "runs"], start: str) -> list[str]:
+    """Returns the first few. An id begins with its time, so a short start would fit very many."""
+    if not re.fullmatch(r"[0-9a-f]{8,32}", start := start.lower()):
+        return []
+    query = f"SELECT DISTINCT id FROM {table} WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
+    return [row[0] for row in view.db.execute(query, (start, f"{start}g", MOST_IDS))]
+
+
+def received_at(view: Snapshot, cursor: int) -> datetime | None:
+    """Returns the time to which a list has got with this cursor."""
+    query = "SELECT received_at FROM triggers WHERE seq >= ? AND leg = 0 ORDER BY seq LIMIT 1"
+    row = view.db.execute(query, (cursor,)).fetchone()
+    return moment(row[0]) if row else None
+
+
 def matches(
     view: Snapshot, wanted: Filter, before: int, *, count_ahead: bool = True
 ) -> Iterator[tuple[int, Found]]:
@@ -44,7 +63,7 @@ def among(
     view: Snapshot, wanted: Filter, seqs: Iterable[int], *, count_ahead: bool = True
 ) -> Iterator[tuple[int, Found]]:
     """Yields those of the candidates that match, each trigger once."""
-    is_narrow, seen = _is_narrow(wanted), set[str]()
+    is_narrow, seen = _is_narrow(view, wanted), set[str]()
     for seq in seqs:
         found = triggers.by_seq(view, seq, count_ahead=count_ahead)
         if not (found and wanted.fits(found.status)) or found.status.id in seen:
@@ -54,14 +73,39 @@ def among(
             yield seq, found
 
 
-def _is_narrow(wanted: Filter) -> bool:
-    return bool(wanted.labels or wanted.parked or wanted.held or wanted.cause)
+def _is_narrow(view: Snapshot, wanted: Filter) -> bool:
+    return bool(wanted.parked or wanted.held or wanted.cause or _leading_label(view, wanted))
+
+
+def _leading_label(view: Snapshot, wanted: Filter) -> tuple[str, str] | None:
+    """The rarest label offers the candidates, unless it is common and there is more to go by."""
+    if not wanted.labels:
+        return None
+    few = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE value = ? LIMIT ?)"
+    counted = ((view.db.execute(few, (v, _COMMON)).fetchone()[0], n, v) for n, v in wanted.labels)
+    count, name, value = min(counted)
+    return (name, value) if count < _COMMON or wanted == Filter(labels=wanted.labels) else None
+
+
+def _with_label(view: Snapshot, seqs: Iterator[int], value: str) -> Iterator[int]:
+    """This is far quicker than working out each status. Labels are at a trigger's first row."""
+    query = (
+        "SELECT given.seq FROM json_each(?) AS listed CROSS JOIN triggers AS given"
+        " ON given.seq = listed.value WHERE given.leg OR EXISTS"
+        " (SELECT 1 FROM labels WHERE labels.seq = given.seq AND labels.value = ?) ORDER BY 1 DESC"
+    )
+    while some := list(islice(seqs, _SIFTED)):
+        yield from (seq for (seq,) in view.db.execute(query, (str(some), value)).fetchall())
 
 
 def candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[int]:
     """Yields, newest first, the sequences of all triggers that may match."""
-    sources = (_narrowly if _is_narrow(wanted) else _by_status)(view, wanted, before)
-    return (seq for seq, _ in groupby(heapq.merge(*sources, reverse=True)))
+    sources = (_narrowly if _is_narrow(view, wanted) else _by_status)(view, wanted, before)
+    seqs: Iterator[int] = (seq for seq, _ in groupby(heapq.merge(*sources, reverse=True)))
+    # Each sieve nests in the one before, and no trigger has more labels than this.
+    for _, value in wanted.labels[:10]:
+        seqs = _with_label(view, seqs, value)
+    return seqs
 
 
 def _narrowly(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
@@ -74,11 +118,8 @@ def _narrowly(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[
         firsts = (key.first for flow in flows for key in unfinished.held(view, flow))
         yield iter(sorted((seq for seq in firsts if seq < before), reverse=True))
         return
-    if wanted.labels:
-        # The label with the fewest triggers offers the fewest candidates.
-        few = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE value = ? LIMIT 1000)"
-        counted = ((view.db.execute(few, (v,)).fetchone()[0], n, v) for n, v in wanted.labels)
-        _, name, value = min(counted)
+    if label := _leading_label(view, wanted):
+        name, value = label
         sources, values = ["labels WHERE value = ? AND ? IN (name, ?)"], (value, name, ANY_LABEL)
     else:
         open_ones = (Status.ERROR,) if wanted.parked else (Status.ERROR, Status.QUEUED)

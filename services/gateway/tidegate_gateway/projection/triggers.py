@@ -46,6 +46,12 @@ class Found(NamedTuple):
     def seqs(self) -> list[int]:
         return [row["seq"] for row in self.rows]
 
+    @property
+    def distinct_cycles(self) -> list[sqlite3.Row]:
+        """Retention stores a pause again, which is no further cycle."""
+        once = {(c["flow_id"], c["started_at"], c["status"]): c for c in reversed(self.cycles)}
+        return list(reversed(once.values()))
+
     def row(self, flow: str | None) -> sqlite3.Row:
         return self.latest.get(flow or "", self.rows[0])
 
@@ -79,6 +85,11 @@ def by_seq(view: Snapshot, seq: int, *, count_ahead: bool = True) -> Found | Non
     return _found(view, view.db.execute(query, (seq,)).fetchall(), count_ahead)
 
 
+def statuses(view: Snapshot, trigger_ids: list[str]) -> list[TriggerStatus]:
+    found = (by_id(view, one, count_ahead=False) for one in trigger_ids)
+    return [one.status for one in found if one]
+
+
 def seqs_of(view: Snapshot, trigger_ids: list[str]) -> list[int]:
     query = "SELECT seq FROM triggers WHERE id IN (SELECT value FROM json_each(?))"
     return [seq for (seq,) in view.db.execute(query, (msgspec.json.encode(trigger_ids).decode(),))]
@@ -101,9 +112,7 @@ def detail(
     found = by_id(view, trigger_id)
     if found is None or owner not in (None, subjects.queue_owner(found.rows[0]["subject"])):
         return None
-    # Retention stores a pause again, which is no further cycle.
-    each_once = {(c["flow_id"], c["started_at"], c["status"]): c for c in reversed(found.cycles)}
-    status, cycles = found.status, list(reversed(each_once.values()))
+    status, cycles = found.status, found.distinct_cycles
     lines = [LogLine(status.received_at, "INFO", _arrival(status))]
     for cycle in cycles:
         lines += logs.cycle_lines(cycle, trigger_id, errors=output > 0)
