@@ -252,7 +252,7 @@ def test_the_timeline_tells_pauses_emits_alarms_and_replays_in_order(stack):
     story = read(stack, f"/triggers/{first}")
     told = [
         "Received",
-        "Attempt 1 in saga SCHEDULED",
+        "Attempt 1 in saga PAUSED",
         "Paused in nap",
         "The pause ended",
         "Attempt 1 in saga, resumed ERROR",

@@ -14,7 +14,7 @@ from tidegate_gateway.projection.snapshot import Snapshot, moment
 MAX_LINES = 20_000
 _LEVELS: dict[str, Level] = {"ERROR": "ERROR", "WARNING": "WARNING", "CANCELLED": "WARNING"}
 # A page shares this many lines among the steps that it shows, but gives each at least a few.
-_ON_A_PAGE, _OF_A_STEP = 600, 8
+_ON_A_PAGE, _OF_A_STEP = 400, 8
 
 
 class Excerpt(NamedTuple):
