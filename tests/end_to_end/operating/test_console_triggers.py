@@ -186,6 +186,10 @@ def test_the_list_has_the_chosen_flows_status_and_says_what_is_wrong_with_a_filt
     )
     assert "SUCCESS" in good and "no stock" not in good
     assert "ERROR parked" in bad and "no stock" in bad
+    everything = rows(ask(stack, "/triggers?webhook=orders&flow=audit").text)
+    succeeded = rows(ask(stack, "/triggers?webhook=orders&status=success").text)
+    assert succeeded == everything[1:] != []
+    assert rows(ask(stack, "/triggers?webhook=inbox&flow=audit").text) == []
     assert rows(ask(stack, "/runs?status=error&flow=orders").text)
     hour = ask(stack, "/triggers?label=order:split").text
     assert len(rows(ask(stack, f"/triggers{link(hour, 'hour')}").text)) == 1

@@ -1,6 +1,7 @@
 """Finds triggers, newest first: each index offers candidates, and their real status decides."""
 
 import heapq
+import json
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -161,10 +162,14 @@ def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator
         return (row[0] for row in view.db.execute(query, values | more))
 
     of_webhook = "(:webhook IS NULL OR webhook = :webhook)"
+    within = "queue = (SELECT id FROM queues WHERE subject = :q)"
+    webhook = view.catalog.webhooks.get(wanted.webhook or "")
+    own = list(view.catalog.webhook_queues(webhook)) if webhook else []
     for part in _parts(view, wanted):
-        within = "queue = (SELECT id FROM queues WHERE subject = :q)"
+        if own and part.queue not in own and subjects.queue_kind(part.queue) == "webhook":
+            continue
         low, high = max(values["low"], part.after + 1), min(values["before"] - 1, part.until) + 1
-        yield select("triggers", within, q=part.queue, low=low, before=high)
+        yield select("triggers", within, of_webhook, q=part.queue, low=low, before=high)
     if wanted.status in (None, Status.RUNNING):
         running = "SELECT value FROM running, json_each(seqs) WHERE value < ? ORDER BY 1 DESC"
         yield (row[0] for row in view.db.execute(running, (before,)))
@@ -185,8 +190,24 @@ def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator
         conditions = ["flow = :flow"] if wanted.flow is not None else []
         conditions += [status_condition(wanted.status)] if wanted.status else []
         rare = wanted.status not in (None, Status.SUCCESS)
-        cycles = "cycles INDEXED BY cycles_by_status" if rare else "cycles"
-        yield select(f"{cycles} CROSS JOIN triggers USING (seq)", of_webhook, *conditions)
+        if own and not rare and _has_fewer(view, own, wanted):
+            ended = "triggers CROSS JOIN cycles INDEXED BY cycles_by_trigger USING (seq)"
+            yield from (select(ended, within, *conditions, q=queue) for queue in own)
+        else:
+            cycles = "cycles INDEXED BY cycles_by_status" if rare else "cycles"
+            yield select(f"{cycles} CROSS JOIN triggers USING (seq)", of_webhook, *conditions)
+
+
+def _has_fewer(view: Snapshot, queues: list[str], wanted: Filter) -> bool:
+    """Tells whether these queues have had fewer triggers than the filter's flow has finished."""
+    flow = view.catalog.flows.get(wanted.flow or "")
+    if flow is None:
+        return wanted.flow is None
+    query = (
+        "SELECT total(total) < (SELECT total(count) FROM counts WHERE flow_id = ?)"
+        " FROM queues WHERE subject IN (SELECT value FROM json_each(?))"
+    )
+    return bool(view.db.execute(query, (flow.id, json.dumps(queues))).fetchone()[0])
 
 
 def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
