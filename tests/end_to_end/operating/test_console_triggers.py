@@ -2,7 +2,9 @@
 
 import html
 import json
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, urlencode
 
@@ -22,6 +24,7 @@ SAGA = """[{ python = "shop:tell" }, { name = "nap", sleep = "1ms" },
 TWO_STEPS = (
     '[{ name = "first", python = "scripted:step" }, { name = "next", python = "shop:mark" }]'
 )
+LOG_AND_HANG = '[{ python = "shop:members" }, { python = "shop:hang_while", args.name = "up" }]'
 PROJECT = f"""
 [users]
 support = {{ token = "{TOKENS["support"]}", role = "viewer", payloads = false }}
@@ -42,6 +45,7 @@ steps = {DESCRIBE}
         flow("orders", 'on_error = "park"', webhook=LABELS),
         flow("saga", 'on_error = "park"', 'on_failure = "alarmed"', 'result = "fine"', steps=SAGA),
         flow("stops"),
+        flow("cut", steps=LOG_AND_HANG),
         flow("hangs", steps=TWO_STEPS),
         flow("keyed", 'retry = { for = "1d", delay = "1h" }', webhook='key = "json:key"'),
         flow("batched", 'batch = { size = 2, max_wait = "1h" }', steps='[{python="shop:members"}]'),
@@ -383,3 +387,16 @@ def test_a_step_that_hangs_is_marked_and_is_not_green_once_cancelled(stack, page
     expect(step).to_contain_text("cancelled")
     expect(page.locator("#timeline")).to_contain_text("Cancelled by admin")
     expect(page.locator(".steps .done")).to_have_count(0)
+
+
+def test_the_output_of_an_attempt_that_a_crash_cut_off_is_shown(stack):
+    (stack.folder / "up").touch()
+    path = f"/triggers/{(trigger_id := stack.send('cut', {}))}"
+    until(lambda: "1 at once" in read(stack, path))
+    run_id = stack.running(trigger_id)
+    os.kill(stack.pid("serve runner"), signal.SIGKILL)
+    until(lambda: "was cut off" in read(stack, path))
+    (stack.folder / "up").unlink()
+    stack.settled(trigger_id)
+    assert re.search("was cut off .* 1 at once .* in cut SUCCESS .* 1 at once", read(stack, path))
+    assert "1 at once" in read(stack, f"/runs/{run_id}")
