@@ -178,7 +178,7 @@ def test_the_console_shows_steps_and_replays_either_way(stack, page, button, cus
     assert page.locator("#injected").count() == 0
     steps = [rf"customer\s+{customer}", r"gift\s+passed over", r"notice\s+\d"]
     expect(page.locator(".steps > li")).to_have_text(list(map(re.compile, steps)))
-    page.get_by_role("link", name="Each step's output").click()
+    page.get_by_role("link", name="Its run").click()
     expect(page.locator(".cycle .steps > li")).to_have_text(list(map(re.compile, steps)))
 
 
@@ -189,5 +189,5 @@ def test_only_the_latest_of_many_attempts_are_shown(stack, page):
     assert re.findall(r"^(\d+) +20.* failed ", shown, re.M) == list(map(str, range(13, 23)))
     assert "the last 10 of 22 attempts" in shown
     page.goto(f"/triggers/{failing}")
-    expect(page.locator("#attempts h2")).to_contain_text("the last 20 of 22")
+    expect(page.locator("#timeline")).to_contain_text("in stubborn that are left out here: 2")
     expect(page.locator(".attempt").first).to_contain_text("Attempt 3")
