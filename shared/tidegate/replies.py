@@ -86,7 +86,7 @@ class HeldKey(Reply):
 
 
 class Refusal(Reply):
-    """Stands for `count` requests in a row refused for one reason, the last at `time`."""
+    """Stands for `count` requests refused for one reason, the last at `time`."""
 
     time: datetime
     status: int

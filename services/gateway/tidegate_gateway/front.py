@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable
+from string import punctuation
 from typing import Any
 from urllib.parse import quote
 
@@ -43,6 +44,7 @@ class Front:
 
     async def _guarded(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         path = scope["path"]
+        scope["zone"] = self._catalog.current.timezone
         if not (path in _OPEN or _STATIC.fullmatch(path)):
             try:
                 scope["access"] = await self._gate.admit(
@@ -53,16 +55,17 @@ class Front:
             except Unavailable as error:
                 return await asgi.refuse(send, HttpError(503, str(error)))
             if scope["access"] is None:
-                return await self._turn_away(path, send)
+                return await self._turn_away(path, scope["query_string"], send)
         # Clients write `?flow=&status=` for "any", but Litestar would try to convert empty values.
         pairs = scope["query_string"].split(b"&")
         scope["query_string"] = b"&".join(pair for pair in pairs if pair.partition(b"=")[2])
         await self._app(scope, receive, send)
 
-    async def _turn_away(self, path: str, send: asgi.Send) -> None:
+    async def _turn_away(self, path: str, query: bytes, send: asgi.Send) -> None:
         first = path.lstrip("/").partition("/")[0]
         if first in _PAGES:
-            back = "" if path == "/" else f"?to={quote(path, safe='')}"
+            asked = f"{path}?{quote(query, safe=punctuation)}" if query else path
+            back = "" if asked == "/" else f"?to={quote(asked, safe='')}"
             await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
         elif first in ("api", "metrics", "sign-out"):
             await asgi.refuse(send, HttpError(401, "send a token as Authorization: Bearer"))

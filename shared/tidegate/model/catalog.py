@@ -297,6 +297,11 @@ def ignores_switch(queue: str) -> bool:
     return subjects.queue_kind(queue) == "manual"
 
 
+def is_failure(reason: str | None) -> bool:
+    """Tells whether a flow that is inactive for this reason has stopped by itself."""
+    return reason is not None and (reason.startswith("trigger ") or reason == TOO_MANY_HELD)
+
+
 def stop_reason(stop: Stop) -> str:
     also = f", and {TOO_MANY_HELD}" if stop.held else ""
     return f"trigger {stop.trigger_id} failed: {stop.error}{also}"

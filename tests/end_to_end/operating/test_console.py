@@ -1,12 +1,15 @@
 """The console in a real browser."""
 
 import re
+import time
+from datetime import datetime
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.harness.browser import chromium, sign_in
+from tests.harness.browser import chromium, press, sign_in, slow_down, visit
 from tests.harness.stack import ADMIN_TOKEN, DESCRIBE, flow, url_flow
+from tests.harness.waiting import until
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script><b id=injected>"
 PROJECT = (
@@ -45,23 +48,8 @@ def browser():
 
 @pytest.fixture
 def visitor(browser, stack):
-    """A page that must meet no script error, policy violation, alert or other host."""
-    faults = []
-    with browser.new_context(base_url=stack.url) as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(stack.url) or faults.append(sent.url))
-        page.questions, page.meanwhile = [], lambda: None
-
-        def answer(dialog):
-            (page.questions if dialog.type == "confirm" else faults).append(dialog.message)
-            page.meanwhile()
-            dialog.accept()
-
-        page.on("dialog", answer)
+    with visit(browser, stack) as page:
         yield page
-    assert faults == []
 
 
 @pytest.fixture
@@ -70,17 +58,6 @@ def page(visitor):
     sign_in(visitor)
     expect(visitor.get_by_role("heading", name="Overview")).to_be_visible()
     return visitor
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def slow_down(page, milliseconds=150):
-    network = page.context.new_cdp_session(page)
-    network.send("Network.enable")
-    unlimited = {"offline": False, "downloadThroughput": -1, "uploadThroughput": -1}
-    network.send("Network.emulateNetworkConditions", unlimited | {"latency": milliseconds})
 
 
 def failing(stack, hook):
@@ -92,11 +69,13 @@ def failing(stack, hook):
 
 
 def test_signing_in_leads_to_the_page_that_was_asked_for(visitor):
-    visitor.goto("/flows/report")
+    asked = "/flows/report?span=week&note=a%26b+%C3%BC"
+    visitor.goto(asked)
     sign_in(visitor, "wrong")
-    expect(visitor.get_by_role("alert")).to_have_text("That is not the admin token.")
+    expect(visitor.get_by_role("alert")).to_have_text("That token does not sign anyone in.")
     sign_in(visitor)
     expect(visitor.locator("h1")).to_contain_text("report")
+    assert visitor.url.endswith(asked)
     assert visitor.evaluate("document.cookie") == ""
     cookies = visitor.context.cookies()
     press(visitor, "Sign out")
@@ -114,7 +93,10 @@ def test_a_session_writes_only_with_its_csrf_token(page, stack):
     assert "unsafe" not in policy
 
 
-@pytest.mark.parametrize("to", ["//example.com", "https://example.com", "/\\example.com"])
+@pytest.mark.parametrize(
+    "to",
+    ["//example.com", "https://example.com", "/\\example.com", "//example.com?a", "/?a\r\nb: c"],
+)
 def test_signing_in_never_leads_to_another_host(stack, to):
     reply = stack.http.post("/sign-in", data={"token": ADMIN_TOKEN, "to": to})
     stack.http.cookies.clear()
@@ -128,6 +110,7 @@ def test_a_stopped_flow_appears_live_says_why_and_resumes(page, stack):
     alert.get_by_role("button", name="Activate").focus()
     page.keyboard.press("Enter")
     expect(alert).to_have_count(0)
+    expect(page.locator("#live")).to_be_focused()
     assert stack.settled(trigger_id)["status"] == "SUCCESS"
 
 
@@ -164,6 +147,36 @@ def test_a_schedule_is_previewed_and_saved(page, stack, mode, key, value):
     expect(page.locator("#live")).to_contain_text("Next run")
     assert stack.get("flows/report")["definition"]["schedule"][key] == value
     assert stack.admin("DELETE", "flows/report/schedule").is_success
+
+
+def test_the_previewed_times_of_an_interval_are_those_that_fire(page, stack):
+    def previewed():
+        expect(page.locator("#preview strong")).to_contain_text("5 hours")
+        return [
+            line[4:].replace(" ", "T") for line in page.locator("#preview li").all_inner_texts()
+        ]
+
+    def a_second_passes():
+        second = int(time.time())
+        until(lambda: int(time.time()) > second)
+
+    page.goto("/flows/mixed")
+    page.locator("#schedule .choices label", has_text="Interval").click()
+    page.locator("[name=every]").fill("5h")
+    shown = previewed()
+    page.get_by_label("Deliveries for each tick").fill("40")
+    a_second_passes()
+    press(page, "Save the schedule")
+    expect(page.locator("#notice")).to_have_text("Saved")
+    saved = stack.get("flows/mixed")
+    assert (saved["nextRun"][:19], saved["definition"]["maxCycles"]) == (shown[0], 40)
+    page.reload()
+    assert previewed() == shown
+    assert stack.admin("DELETE", "flows/mixed/schedule").is_success
+    # This one's interval counts from when its file was applied.
+    flow = stack.get("flows/timed")
+    again = stack.post("schedules/preview?flow=timed", json=flow["definition"]["schedule"])
+    assert datetime.fromisoformat(again["next"][0]) == datetime.fromisoformat(flow["nextRun"])
 
 
 def test_parked_triggers_are_replayed_and_discarded(page, stack):
@@ -318,7 +331,7 @@ def test_run_is_safe_to_press_again_when_its_answer_was_lost(page, stack):
     page.goto("/flows/timed")
     page.route("**/runs", lambda sent: (answers.append(sent.fetch().json()), sent.abort()), times=1)
     press(page, "Run")
-    expect(page.locator("#run .error")).to_be_visible()
+    expect(page.locator("#run .error")).to_contain_text("The gateway did not answer")
     press(page, "Run")
     page.wait_for_url(f"**/triggers/{answers[0]['triggerId']}")
 
@@ -334,11 +347,20 @@ def test_the_second_click_of_a_double_click_rotates_nothing(page, stack):
     assert stack.called("timed", t=page.locator("#new-token code").inner_text())
 
 
-def test_a_token_is_rotated(page, stack):
+def test_a_token_is_rotated_and_copied(page, stack):
+    def copied(label):
+        page.locator("#notice").evaluate("notice => notice.textContent = ''")
+        press(page, f"Copy: {label}")
+        expect(page.locator("#notice")).to_contain_text("Copied")
+        return page.evaluate("navigator.clipboard.readText()")
+
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto("/webhooks/guarded")
+    assert copied("URL") == f"{stack.url}/hooks/guarded?t=TOKEN"
+    expect(page.locator("#notice")).to_have_text("Copied. Put the token in place of TOKEN.")
     press(page, "Rotate the token")
-    expect(page.locator("#new-token")).to_be_visible()
-    token = page.locator("#new-token code").inner_text()
+    token = copied("New token")
+    assert stack.http.post(copied("URL")).status_code == 200
     assert stack.http.post("/hooks/guarded?t=the-first-token").status_code == 401
     assert stack.send("guarded", params={"t": token})
     expect(page.locator("#live-history")).to_contain_text("401")
@@ -351,9 +373,17 @@ def test_markup_stays_text_and_every_page_fits_a_phone(page, stack):
     run_id = stack.settled(printed)["runs"][0]["runId"]
     stack.settled(failed), stack.settled(uploaded)
     page.set_viewport_size({"width": 360, "height": 740})
-    marked = ["/", "/runs", "/triggers", "/flows/marked", "/webhooks/marked", f"/runs/{run_id}"]
+    marked = [
+        "/",
+        "/failures",
+        "/runs",
+        "/triggers",
+        "/flows/marked",
+        "/webhooks/marked",
+        f"/runs/{run_id}",
+    ]
     marked += [f"/triggers/{one}" for one in (printed, failed, uploaded)]
-    for path in [*marked, "/flows", "/webhooks", "/flows/report"]:
+    for path in [*marked, "/flows", "/webhooks", "/flows/report", "/acts"]:
         assert page.goto(path).status == 200
         if path in marked:
             expect(page.locator("main")).to_contain_text("<img src=x onerror=alert(1)>")

@@ -15,7 +15,7 @@ from msgspec import Struct
 from tidegate.basics.errors import suggest
 from tidegate.basics.ranges import END
 from tidegate.project.secrets import Secrets
-from tidegate.replies import Page
+from tidegate.replies import Finding, Page
 from tidegate.service.life_cycle import Service
 from tidegate.store.apply import Applier
 from tidegate.store.open_pauses import OpenPauses
@@ -28,6 +28,7 @@ from tidegate_gateway.ingress.intake import Intake
 from tidegate_gateway.ingress.refusal_history import RefusalHistory
 from tidegate_gateway.ingress.topic_events import TopicEvents
 from tidegate_gateway.monitoring.backlog_history import BacklogHistory
+from tidegate_gateway.monitoring.recent import Recent
 from tidegate_gateway.projection.reader import Projection
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Gateway:
     secrets: Secrets
     backlog: BacklogHistory
     key_values: KeyValues = field(default_factory=KeyValues)
+    checkup: Recent[list[Finding]] = field(default_factory=Recent)
 
     def base_url(self, request: AnyRequest) -> str:
         return (self.service.settings.public_url or str(request.base_url)).rstrip("/")

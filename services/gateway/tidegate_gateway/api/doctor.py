@@ -4,14 +4,17 @@ import shutil
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from litestar import Router, get
 from msgspec.structs import replace
 
 from tidegate.basics import times
+from tidegate.basics.statuses import Status
 from tidegate.basics.units import GIB
-from tidegate.model.catalog import TOO_MANY_HELD
+from tidegate.model.catalog import is_failure
 from tidegate.project.definitions import longest_wait
 from tidegate.replies import Finding, Page
 from tidegate.service import process_starts
@@ -23,7 +26,7 @@ from tidegate_gateway.access.roles import Access, without_cause
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
 from tidegate_gateway.api.metrics import store_use
 from tidegate_gateway.monitoring import outboxes, process_reports
-from tidegate_gateway.projection import backlogs, losses
+from tidegate_gateway.projection import backlogs, flows, losses
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -51,6 +54,19 @@ _AFTER_LOSS = {
     streams.RUNS: "the cycles whose outcomes were lost have run again",
     streams.DEFINITIONS: "apply the file again, and repeat the last edits and discards",
 }
+
+# The most urgent kinds come first.
+Kind = Literal[
+    "stopped", "failing", "held", "parked", "retrying", "slow", "webhook", "topic", "off"
+]
+
+
+class Concern(Finding, kw_only=True):
+    """A finding about one flow, webhook or topic. The console leads from it to the action."""
+
+    kind: Kind
+    name: str
+    count: int = 0
 
 
 async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
@@ -144,45 +160,66 @@ def _losses(view: Snapshot) -> Iterator[Finding]:
 
 def _flows(view: Snapshot) -> Iterator[Finding]:
     for name, backlog in backlogs.of_all(view).items():
-        definition = view.catalog.flows[name].definition
+        flow = view.catalog.flows[name]
+        definition, about = flow.definition, partial(Concern, name=name)
         waiting = f"{backlog.waiting} waiting"
         waiting += f" in topic {definition.topic}" if definition.topic else ""
         meant = longest_wait(definition.gathering) if definition.gathering else 0
         if reason := backlog.inactive_because:
-            failed = reason.startswith("trigger ") or reason == TOO_MANY_HELD
+            failed = is_failure(reason)
             what = f"flow {name} is inactive, with {waiting}: {reason}"
             advice = f"{'fix the cause, then ' if failed else ''}`tidegate activate {name}`"
-            yield Finding("problem" if failed else "warning", what, advice)
+            yield about(
+                "problem" if failed else "warning",
+                what,
+                advice,
+                kind="stopped" if failed else "off",
+            )
         elif backlog.saturated:
             what = f"flow {name} takes no new key while {backlog.retrying:,} keys wait for a retry"
             advice = f"fix what `tidegate runs {name}` shows; `tidegate activate {name}` tries all"
-            yield Finding("problem", what, advice)
+            yield about("problem", what, advice, kind="retrying")
         elif backlog.retrying >= _MANY_RETRYING:
             what = f"flow {name} is retrying {backlog.retrying:,} keys"
-            yield Finding("warning", what, f"`tidegate runs {name}` shows the errors")
+            yield about(
+                "warning", what, f"`tidegate runs {name}` shows the errors", kind="retrying"
+            )
+        elif (
+            definition.schedule
+            and (run := flows.last_run(view, flow))
+            and run.status is Status.ERROR
+        ):
+            what = f"flow {name} runs on a schedule, and its last run failed: {run.error}"
+            advice = f"fix the cause, then wait for the next tick or `tidegate run {name}`"
+            yield about("problem", what, advice, kind="failing")
         elif backlog.oldest_seconds > _LONG_WAIT + meant and not definition.schedule:
             minutes = backlog.oldest_seconds / 60
             what = f"flow {name} has {waiting}, the oldest for {minutes:.0f} min"
             advice = f"`tidegate status --flow {name} --status queued` says why"
-            yield Finding("warning", what, advice)
+            yield about("warning", what, advice, kind="slow")
         if backlog.held:
             advice = (
                 f"`tidegate held {name}` lists them; then `tidegate retry ID` or"
                 f" `tidegate discard ID`, or `tidegate activate {name}` to try them all"
             )
-            yield Finding("warning", f"flow {name} has held keys: {backlog.held}", advice)
+            what = f"flow {name} has held keys: {backlog.held}"
+            yield about("warning", what, advice, kind="held", count=backlog.held)
     for name, count in backlogs.parked(view).items():
         advice = f"`tidegate replay --flow {name} --status error`, or discard them"
-        yield Finding("warning", f"flow {name} has parked triggers: {count}", advice)
+        what = f"flow {name} has parked triggers: {count}"
+        yield Concern("warning", what, advice, kind="parked", name=name, count=count)
 
 
 def _keys(view: Snapshot) -> Iterator[Finding]:
     for name, webhook in view.catalog.webhooks.items():
         if webhook.definition.key and backlogs.lack_their_key(view, webhook):
-            kind, items = ("topic", "events") if webhook.is_topic else ("webhook", "deliveries")
+            kind: Kind = "topic" if webhook.is_topic else "webhook"
+            items = "events" if webhook.is_topic else "deliveries"
             what = f"{kind} {name} finds no {webhook.definition.key} in its latest {items}"
             effect = "end no pause" if name in view.catalog.awaited else "run one at a time"
-            yield Finding("warning", f"{what}, so they {effect}", "check its `key`")
+            yield Concern(
+                "warning", f"{what}, so they {effect}", "check its `key`", kind=kind, name=name
+            )
 
 
 def _projected(view: Snapshot) -> list[Finding]:
@@ -193,17 +230,18 @@ async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
     catalog = gateway.service.catalog.current
     refusals, lately = await gateway.refusals.of(), datetime.now(UTC) - timedelta(hours=1)
     for name, webhook in catalog.addressed.items():
+        about = partial(Concern, kind="webhook", name=name)
         if closed := catalog.closed.get(webhook.id):
             what = f"webhook {name} answers 410: {closed.reason}"
-            yield Finding("problem", what, "attach or activate a flow")
+            yield about("problem", what, "attach or activate a flow")
         elif catalog.is_unattached(webhook):
             advice = "attach one, or a policy will deactivate it"
-            yield Finding("warning", f"webhook {name} feeds no flow", advice)
+            yield about("warning", f"webhook {name} feeds no flow", advice)
         if last := next((one for one in refusals.get(webhook.id, ()) if one.time > lately), None):
             what = f"webhook {name} refused a sender with {last.status}: {last.reason}"
             ours = last.status >= 500 or last.status == 410
             advice = "mend that, then have it sent again" if ours else "check the sender's settings"
-            yield Finding("warning", what, advice)
+            yield about("warning", what, advice)
 
 
 def _settings(gateway: Gateway) -> Iterator[Finding]:
@@ -221,16 +259,22 @@ def low_disk(data: Path) -> Iterator[Finding]:
 
 @get("/doctor", summary="What is wrong, and what to do")
 async def doctor(gateway: Backend, request: AnyRequest) -> Page[Finding]:
-    return Page(await findings(gateway, access(request)), None)
+    found = await findings(gateway, access(request))
+    return Page([Finding(one.level, one.what, one.advice) for one in found], None)
 
 
-async def findings(gateway: Gateway, asker: Access) -> list[Finding]:
+async def _processes(gateway: Gateway) -> list[Finding]:
     try:
-        found = [finding async for finding in _broker(gateway)]
+        return [finding async for finding in _broker(gateway)]
     except Unavailable as error:
         advice = "start the broker; under `up`, read broker/nats.log in the data folder"
-        found = [Finding("problem", f"senders get 503: {error}", advice)]
-    found += _troubles(gateway)
+        return [Finding("problem", f"senders get 503: {error}", advice)]
+
+
+async def findings(gateway: Gateway, asker: Access, *, recent: bool = False) -> list[Finding]:
+    """Asking every process is slow. With `recent`, their answers may be a few seconds old."""
+    ask = partial(_processes, gateway)
+    found = [*await (gateway.checkup.get(ask) if recent else ask()), *_troubles(gateway)]
     try:
         found += await gateway.projection.search(_projected)
     except (Behind, sqlite3.DatabaseError) as error:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
+from typing import Annotated
 
 from litestar import Response, Router, delete, get, post, put
-from litestar.params import FromPath
+from litestar.params import FromPath, QueryParameter
 from msgspec.structs import replace
 
 from tidegate.model.catalog import Catalog
@@ -153,13 +154,17 @@ async def edit_flow(gateway: Gateway, name: str, change: Callable[[Flow], Flow])
 
 
 async def _set_schedule(
-    gateway: Gateway, name: str, schedule: Schedule | None, if_match: str | None
+    gateway: Gateway,
+    name: str,
+    schedule: Schedule | None,
+    if_match: str | None,
+    max_cycles: int | None = None,
 ) -> dict[str, str]:
     """Returns the reply's headers, which hold the new schedule's ETag."""
 
     def with_it(flow: Flow) -> Flow:
         etags.check(if_match, "the schedule or its flow", flow.schedule, flow)
-        return replace(flow, schedule=schedule)
+        return replace(flow, schedule=schedule, max_cycles=max_cycles or flow.max_cycles)
 
     await edit_flow(gateway, name, with_it)
     return {"ETag": etags.of(schedule)}
@@ -174,10 +179,14 @@ async def get_schedule(gateway: Backend, name: FromPath[str]) -> Response[Schedu
 
 @put("/{name:str}/schedule", summary="Set a flow's schedule", operation_class=takes(Schedule))
 async def put_schedule(
-    gateway: Backend, request: AnyRequest, name: FromPath[str], if_match: IfMatch = None
+    gateway: Backend,
+    request: AnyRequest,
+    name: FromPath[str],
+    if_match: IfMatch = None,
+    max_cycles: Annotated[int | None, QueryParameter(name="maxCycles", ge=1, le=1000)] = None,
 ) -> Response[FlowStatus]:
     schedule = conversion.convert(await json_body(request), Schedule, camel=True)
-    headers = await _set_schedule(gateway, name, schedule, if_match)
+    headers = await _set_schedule(gateway, name, schedule, if_match, max_cycles)
     return Response(await status_of(gateway, request, name), headers=headers)
 
 

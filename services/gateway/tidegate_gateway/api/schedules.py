@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from litestar import Router, get, post
-from litestar.params import FromPath
+from litestar.params import FromPath, FromQuery
 from msgspec import field
 
 from tidegate.basics import times
@@ -41,10 +41,19 @@ class BackfillRequest(Record, frozen=True):
     summary="A schedule's next instants",
     operation_class=takes(PreviewRequest),
 )
-async def preview_schedule(gateway: Backend, request: AnyRequest) -> Preview:
+async def preview_schedule(
+    gateway: Backend, request: AnyRequest, flow: FromQuery[str | None] = None
+) -> Preview:
     wanted = conversion.convert(await json_body(request), PreviewRequest, camel=True)
-    zone = gateway.service.catalog.current.timezone
-    return Preview(*await asyncio.to_thread(preview, wanted, zone, datetime.now(UTC)))
+    catalog, anchor = gateway.service.catalog.current, None
+    if flow:
+        applied = named(catalog.flows, "flow", flow)
+        saved = applied.definition.schedule
+        # Saving the same interval again keeps its rhythm.
+        if saved and (saved.every, saved.next_run) == (wanted.every, wanted.next_run):
+            anchor = applied.anchor
+    now = datetime.now(UTC)
+    return Preview(*await asyncio.to_thread(preview, wanted, catalog.timezone, now, anchor))
 
 
 def _tick_id(claim: Claim, instant: datetime) -> str:

@@ -16,6 +16,8 @@ from tidegate_gateway.api.backend import AnyRequest, Backend, access
 from tidegate_gateway.console.rendering import page
 from tidegate_gateway.http.problems import HttpError
 
+# No browser reads a host out of such a path, whatever the query holds.
+_OWN_PAGE = re.compile(r"(/|(/[\w-]+)+)(\?[!-~]*)?", re.ASCII)
 _MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
@@ -31,7 +33,7 @@ async def sign_in(gateway: Backend, request: AnyRequest) -> Response[bytes] | Re
     fields = parse_qs((await request.body()).decode(errors="replace"))
     given = {name: values[0] for name, values in fields.items()}
     to = given.get("to", "")
-    to = to if re.fullmatch(r"(/[\w-]+)+", to, re.ASCII) else "/"
+    to = to if _OWN_PAGE.fullmatch(to) else "/"
     catalog = gateway.service.catalog.current
     asker = gateway.gate.by_token(catalog, given.get("token", "").encode())
     if asker is None or asker.role is Role.READER:

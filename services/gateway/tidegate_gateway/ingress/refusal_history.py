@@ -29,8 +29,10 @@ class RefusalHistory:
 
     def note(self, webhook_id: str, status: int, reason: str) -> None:
         recent, count, reason = self._recent[webhook_id], 1, reason[:300]
-        if recent and (recent[0].status, recent[0].reason) == (status, reason):
-            count += recent.popleft().count
+        # Each reason has one entry, so that frequent ones do not push out the rest.
+        if same := next((r for r in recent if (r.status, r.reason) == (status, reason)), None):
+            recent.remove(same)
+            count += same.count
         recent.appendleft(Refusal(datetime.now(UTC), status, reason, count))
         self._unshared.add(webhook_id)
 

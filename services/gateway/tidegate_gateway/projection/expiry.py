@@ -73,4 +73,3 @@ def history(db: sqlite3.Connection, until: int) -> None:
         query = f"SELECT rowid FROM {table} WHERE event > :until ORDER BY rowid LIMIT 1"
         first_kept = db.execute(query, bound).fetchone()
         db.execute(f"DELETE FROM {table} WHERE rowid < ?", first_kept or (2**62,))
-    db.execute("DELETE FROM minutes WHERE minute < (SELECT max(minute) - 1440 FROM minutes)")

@@ -10,8 +10,8 @@ from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.events import AppliedFlow, AppliedWebhook
-from tidegate.replies import FlowStatus, Refusal, WebhookStatus
-from tidegate_gateway.projection import schema, unfinished
+from tidegate.replies import FlowStatus, Refusal, RunStatus, WebhookStatus
+from tidegate_gateway.projection import runs, schema, unfinished
 from tidegate_gateway.projection.snapshot import Part, Snapshot
 
 
@@ -45,6 +45,16 @@ def flow_status(view: Snapshot, flow: AppliedFlow, base_url: str) -> FlowStatus:
         counts=counts,
         definition=flow.definition,
     )
+
+
+def last_run(view: Snapshot, flow: AppliedFlow) -> RunStatus | None:
+    """Returns the latest run that has ended, unless an earlier flow of this name made it."""
+    row = view.db.execute(
+        "SELECT id, flow_id FROM runs INDEXED BY runs_by_flow"
+        " WHERE flow = ? AND finished_at IS NOT NULL ORDER BY seq DESC LIMIT 1",
+        (flow.name,),
+    ).fetchone()
+    return runs.status(view, row["id"]) if row and row["flow_id"] == flow.id else None
 
 
 def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:

@@ -54,8 +54,11 @@ CREATE TABLE acted_on (id TEXT, act INTEGER, PRIMARY KEY (id, act)) WITHOUT ROWI
 -- When the triggers of each 1,024 sequences were received, so that a search by time can skip most.
 CREATE TABLE blocks (block INTEGER PRIMARY KEY, earliest REAL, latest REAL);
 
--- For the console's charts.
-CREATE TABLE minutes (minute INTEGER PRIMARY KEY, cycles INTEGER, failed INTEGER);
+-- For the console's charts: what ended in the `width` seconds from `start`.
+CREATE TABLE activity (
+    width INTEGER, start INTEGER, flow_id TEXT, cycles INTEGER, failed INTEGER, waits INTEGER,
+    waited REAL, longest REAL, PRIMARY KEY (width, start, flow_id)
+) WITHOUT ROWID;
 
 CREATE TABLE lanes (
     flow_id TEXT, number INTEGER, state BLOB, PRIMARY KEY (flow_id, number)

@@ -46,6 +46,7 @@ from tidegate.model.events import (
 from tidegate.store import streams
 from tidegate.store.log import Entry
 from tidegate_gateway.projection import acts, causes, courses, expiry, lane_rows, schema, scrubbing
+from tidegate_gateway.projection.activity import Tally
 
 _TRIGGER_VALUES = f"triggers VALUES ({','.join('?' * 19)})"
 _LABEL = "SELECT ?1, ?2, ?3 WHERE NOT EXISTS (SELECT 1 FROM erased WHERE seq = ?1)"
@@ -84,6 +85,7 @@ class Writer:
         rows = db.execute("SELECT subject, id, total FROM queues").fetchall()
         self._queue_ids: dict[str, int] = {subject: number for subject, number, _ in rows}
         self._labels: list[Row] = []
+        self._tally = Tally()
         self._totals: dict[int, int] = {number: total for _, number, total in rows}
 
     def add_triggers(self, entries: list[Entry], position: int) -> None:
@@ -110,6 +112,7 @@ class Writer:
                     _report(entry, event)
                 else:
                     self._add(entry.seq, event)
+            self._tally.write(self._db)
             self._db.execute("UPDATE meta SET runs = ?", (position,))
             self._mark(streams.RUNS, entries)
 
@@ -244,12 +247,7 @@ class Writer:
         self._db.execute("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", row)
         if fresh:
             self._outcomes(run, event, event.kind, event.webhook, fresh)
-            failed = sum(outcome.error is not None for outcome in ended)
-            self._db.execute(
-                "INSERT INTO minutes VALUES (?,?,?) ON CONFLICT (minute) DO UPDATE SET"
-                " cycles = cycles + excluded.cycles, failed = failed + excluded.failed",
-                (int(fresh[-1].finished_at.timestamp()) // 60, len(ended), failed),
-            )
+            self._tally.note(event.flow_id, ended)
 
     def _keep_labels(self, copy: TriggerEvent) -> None:
         """A parked or paused trigger can outlast its first event, and must still be found."""

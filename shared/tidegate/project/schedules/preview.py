@@ -19,10 +19,13 @@ class PreviewRequest(Schedule, frozen=True):
     language: Language = "en"
 
 
-def preview(request: PreviewRequest, default_zone: str, now: datetime) -> tuple[list[str], str]:
+def preview(
+    request: PreviewRequest, default_zone: str, now: datetime, anchor: datetime | None = None
+) -> tuple[list[str], str]:
+    """Without an anchor, an interval counts from the start of the preview."""
     zone = timetable("", request, default_zone, now).zone
     after = times.parse(request.after, zone.key) if request.after else now.replace(microsecond=0)
-    table = timetable("", request, default_zone, after)
+    table = timetable("", request, default_zone, anchor or after)
     instants = islice(table.following(after), request.count)
     local = [instant.astimezone(zone).isoformat() for instant in instants]
     return local, sentences.describe(request, table, request.language)

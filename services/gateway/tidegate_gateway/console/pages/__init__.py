@@ -2,9 +2,18 @@
 
 from litestar import Router
 
-from tidegate_gateway.console.pages import flows, history, overview, runs, sources, triggers
+from tidegate_gateway.console.pages import (
+    acts,
+    failures,
+    flows,
+    history,
+    overview,
+    runs,
+    sources,
+    triggers,
+)
 
-_MODULES = (overview, flows, sources, history, runs, triggers)
+_MODULES = (overview, failures, acts, flows, sources, history, runs, triggers)
 router = Router(
     "/",
     route_handlers=[one for module in _MODULES for one in module.handlers],

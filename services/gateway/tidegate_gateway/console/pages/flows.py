@@ -1,79 +1,112 @@
 """Serves the list of flows, and a flow's page."""
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 from litestar import get
-from litestar.params import FromPath
+from litestar.params import FromPath, FromQuery, QueryParameter
 
 from tidegate.basics.ranges import END
 from tidegate.model.catalog import Catalog
 from tidegate.project import overrides, templates, variables
 from tidegate.project.checks.schedules import PRESETS
 from tidegate.project.definitions import Flow
-from tidegate.project.schedules import sentences, weekday_times
+from tidegate.project.schedules import weekday_times
 from tidegate.steps.outline import Outline
+from tidegate_gateway.access.roles import Access
 from tidegate_gateway.api import etags, flows
-from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access
+from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, named
+from tidegate_gateway.console import charts, flow_rows, paging
 from tidegate_gateway.console.rendering import ROWS, Page, page
 from tidegate_gateway.projection import backlogs
 from tidegate_gateway.projection import runs as run_queries
 from tidegate_gateway.projection.snapshot import Snapshot
 
 
-def schedules_of(catalog: Catalog, names: list[str]) -> dict[str, str]:
-    found = {}
-    for flow in filter(None, map(catalog.flows.get, names)):
-        if (table := catalog.timetable(flow)) and flow.definition.schedule:
-            found[flow.name] = sentences.describe(flow.definition.schedule, table, "en")
+@get("/flows")
+async def flow_list(
+    gateway: Backend,
+    request: AnyRequest,
+    q: FromQuery[str] = "",
+    # Litestar keeps the name `state` for itself.
+    in_state: Annotated[flow_rows.State | None, QueryParameter(name="state")] = None,
+    starts: FromQuery[flow_rows.Start | None] = None,
+    sort: FromQuery[flow_rows.Order] = "name",
+    cursor: Cursor = None,
+) -> Page:
+    asker, wanted = access(request), flow_rows.Wanted(q, in_state, starts, sort)
+
+    def read(view: Snapshot) -> dict[str, Any]:
+        found = paging.cut(flow_rows.matching(view, wanted), cursor)
+        rows = [flow_rows.row(view, asker, flow) for flow in found.items]
+        return {"found": found, "rows": rows, "flow_count": len(view.catalog.flows)}
+
+    return page(request, "flows", wanted=wanted, **await gateway.projection.search(read))
+
+
+class _Input(NamedTuple):
+    name: str
+    type: str
+    needed: bool
+    description: str | None
+    default: str | None
+
+
+def _inputs(catalog: Catalog, definition: Flow, asker: Access) -> list[_Input]:
+    """An operator needs the names to run the flow. The rest is part of the definition."""
+    slots, found = overrides.slots(catalog.variables, definition), []
+    for name, variable in {**catalog.variables, **definition.variables}.items():
+        if not slots[name].secret:
+            default = variables.default_text(variable)
+            told = (variable.description, default) if asker.admin else (None, None)
+            found.append(_Input(name, variable.type, variable.required and default is None, *told))
     return found
 
 
-@get("/flows")
-async def flow_list(gateway: Backend, request: AnyRequest, cursor: Cursor = None) -> Page:
-    listed = await flows.page_of(gateway, request, ROWS, cursor)
-    schedules = schedules_of(gateway.service.catalog.current, [flow.name for flow in listed.items])
-    return page(request, "flows", flows=listed, schedules=schedules)
+def _for_admin(catalog: Catalog, definition: Flow, base_url: str) -> dict[str, Any]:
+    schedule, trigger = definition.schedule, definition.url_trigger
+    webhook = catalog.addressed.get(definition.webhook or "")
+    source = catalog.webhooks.get(definition.source or "")
+    return {
+        "webhook_url": webhook.url(base_url) if webhook else None,
+        "webhook_token": bool(webhook and webhook.definition.token),
+        "lanes": source.definition.lanes if source else 1,
+        "presets": PRESETS,
+        "schedule_tag": etags.of(schedule),
+        "weekdays": weekday_times.ENGLISH,
+        "skipped_days": list(map(weekday_times.weekday, schedule.skip_days)) if schedule else [],
+        "secret": templates.sole_name(trigger.token or "") if trigger else None,
+        "steps": Outline(definition).steps,
+    }
 
 
 @get("/flows/{name:str}")
 async def flow_page(
-    gateway: Backend, request: AnyRequest, name: FromPath[str], cursor: Cursor = None
+    gateway: Backend,
+    request: AnyRequest,
+    name: FromPath[str],
+    span: FromQuery[charts.SpanName] = "hour",
+    cursor: Cursor = None,
 ) -> Page:
-    flow = await flows.status_of(gateway, request, name)
-    definition = flow.definition or Flow([])
+    asker, base_url = access(request), gateway.base_url(request)
 
     def read(view: Snapshot) -> dict[str, Any]:
         catalog = view.catalog
-        scope = {**catalog.variables, **definition.variables}
-        slots = overrides.slots(catalog.variables, definition)
-        webhook = catalog.addressed.get(flow.webhook or "")
-        source = catalog.webhooks.get(definition.source or "")
+        flow = named(catalog.flows, "flow", name)
         return {
-            "runs": run_queries.search(view, [name], None, END, 10).items,
+            **flow_rows.row(view, asker, flow, base_url)._asdict(),
+            "runs": list(map(asker.run, run_queries.search(view, [name], None, END, 10).items)),
             "parked": backlogs.parked(view).get(name, 0),
-            "schedules": schedules_of(catalog, [name]),
-            "inputs": [
-                (n, v, variables.default_text(v)) for n, v in scope.items() if not slots[n].secret
-            ],
-            "webhook_url": webhook.url(gateway.base_url(request)) if webhook else None,
-            "lanes": source.definition.lanes if source else 1,
-            "timezone": catalog.timezone,
+            "scheduled": flow.definition.schedule is not None,
+            "in_batches": flow.definition.batch is not None,
+            "while_off": flow_rows.while_off(flow.definition),
+            "charts": charts.of_flow(view, flow.id, charts.SPANS[span]),
+            "inputs": _inputs(catalog, flow.definition, asker),
+            **(_for_admin(catalog, flow.definition, base_url) if asker.admin else {}),
         }
 
-    schedule, trigger = definition.schedule, definition.url_trigger
-    return page(
-        request,
-        "flow",
-        flow=flow,
-        held=await flows.held_of(gateway, access(request), name, ROWS, cursor),
-        presets=PRESETS,
-        schedule_tag=etags.of(schedule),
-        weekdays=weekday_times.ENGLISH,
-        skipped_days=list(map(weekday_times.weekday, schedule.skip_days)) if schedule else [],
-        secret=templates.sole_name(trigger.token or "") if trigger else None,
-        steps=Outline(definition).steps,
-        **await gateway.projection.search(read),
-    )
+    found = await gateway.projection.search(read)
+    held = await flows.held_of(gateway, asker, name, ROWS, cursor) if found["flow"].held else None
+    return page(request, "flow", held=held, span=span, spans=charts.SPANS, **found)
 
 
 handlers = [flow_list, flow_page]
