@@ -79,8 +79,8 @@ def test_the_table_has_every_route():
         for route in app.create(mock.Mock()).routes
         for method in route.methods - {"OPTIONS"}
     }
-    # Litestar adds this one address for the document.
-    assert routes - {"GET /api/openapi.json/openapi.json"} == set(LEAST)
+    # Litestar adds addresses of its own below the document.
+    assert {r for r in routes if not r.startswith("GET /api/openapi.json/")} == set(LEAST)
 
 
 @pytest.mark.parametrize("who", ["nobody", *ORDER])
