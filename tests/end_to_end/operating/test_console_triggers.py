@@ -102,7 +102,7 @@ def link(markup, label):
 
 
 def buttons(markup):
-    return re.findall(r"<button[^>]*data-(?:post|for-all)[^>]*>([^<]*)", markup.split("<main")[1])
+    return re.findall(r"<button[^>]*data-post[^>]*>([^<]*)", markup.split("<main")[1])
 
 
 def press(page, name):

@@ -82,31 +82,48 @@ async function act(button) {
   await refresh();
 }
 
-const PAST = { Retry: "Retried", Replay: "Replayed", Discard: "Discarded" };
+const PAST = { Retry: "Retried", Replay: "Replayed", Discard: "Discarded", Erase: "Erased" };
+const ERASING = "Body, headers, labels, output, errors and result go for good, also those of replays, originals and alarms. What waits is discarded.";
+const AFRESH = "Steps that have succeeded are done again, with new idempotency keys.";
 
-function spelledOut({ fromStart, ...filter }) {
+function question({ verb, about }, { fromStart, ids, ...filter }, found, flows) {
   const parts = Object.entries(filter).filter(([, value]) => String(value ?? ""));
-  return `Filter: ${parts.map((part) => part.join(" ")).join(", ")}`;
+  const spelled = parts.map(([name, value]) => `${name} ${[value].flat().join(" and ")}`);
+  const count = `${found.count.toLocaleString("en")} trigger${found.count === 1 ? "" : "s"}`;
+  const isOne = ids && verb !== "Erase";
+  const lines = [
+    isOne ? `${verb} this trigger${flows.length ? ` for ${flows.join(", ")}` : ""}?` : `${verb} ${count}?`,
+    !ids && (about ?? `Filter: ${spelled.join(", ")}`),
+    found.passedOver.length && `Further matches that it does not apply to: ${found.passedOver.length}`,
+    fromStart && AFRESH,
+    verb === "Erase" && ERASING,
+    found.question,
+  ];
+  return lines.filter(Boolean).join("\n");
 }
 
 async function take(button) {
-  const { post, verb, about } = button.dataset;
+  const { post, verb } = button.dataset;
   const selection = JSON.parse(button.dataset.selection);
   const found = await api("POST", post, { ...selection, dryRun: true });
-  if (!found.count) return say(`There is nothing to ${verb.toLowerCase()}.`);
+  const why = found.passedOver.length ? ` The first match is passed over: ${found.passedOver[0].reason}.` : "";
+  if (!found.count) return say(`There is nothing to ${verb.toLowerCase()}.${why}`);
+  const ids = found.items.map((item) => item.id);
   const flows = [...new Set(found.items.flatMap((item) => item.flows))];
-  const question = selection.ids
-    ? `${verb} this trigger${flows.length ? ` for ${flows.join(", ")}` : ""}?`
-    : `${verb} ${found.count} trigger${found.count === 1 ? "" : "s"}?\n${about ?? spelledOut(selection)}`;
-  const warning = selection.fromStart && "Steps that have succeeded are done again, with new idempotency keys.";
-  if (("ask" in button.dataset || found.question) && !confirm([question, warning, found.question].filter(Boolean).join("\n"))) return;
-  // Only those that were counted, for the flows that were named, and only if they still match.
-  const counted = { ids: found.items.map((item) => item.id), flows, once: !selection.ids };
-  const answer = await api("POST", post, { ...selection, ...counted, again: Boolean(found.question) });
+  if (("ask" in button.dataset || found.question) && !confirm(question(button.dataset, selection, found, flows))) return;
+  // Only those that were counted, and only if they still match. An erasure has counted relatives that do not.
+  const counted = { ...selection, ids, flows, once: !selection.ids, again: Boolean(found.question) };
+  const answer = await api("POST", post, verb === "Erase" ? { ids } : counted);
   const replay = selection.ids && answer.items[0].triggerIds[0];
   if (replay) return leave(`/triggers/${replay}`);
   const passed = answer.passedOver.length ? `. Passed over: ${answer.passedOver.length}` : "";
-  say(selection.ids ? PAST[verb] : `${PAST[verb]}: ${answer.count}${passed}`);
+  const report = selection.ids && verb !== "Erase" ? PAST[verb] : `${PAST[verb]}: ${answer.count}${passed}`;
+  // Neither a payload nor the hits of a text search are live, and they must not outlast this.
+  if (verb === "Erase" || selection.q) {
+    sessionStorage.report = report;
+    return leave(location.href);
+  }
+  say(report);
   await refresh();
 }
 

@@ -96,7 +96,6 @@ async function refresh() {
     if (fresh) update(region, fresh);
   }
   [shownAddress, lastShown] = [address, number];
-  one("#live-actions")?.removeAttribute("disabled");
   loadPayloads();
 }
 
@@ -108,13 +107,12 @@ async function stayLive() {
   }
 }
 
-// The list and its buttons follow the boxes, and the buttons rest until they have caught up.
+// The list follows the boxes.
 function setUpFilter(form) {
   let typing;
   form.addEventListener("input", () => {
     const filled = [...new FormData(form)].filter(([, value]) => value);
     history.replaceState(null, "", `?${new URLSearchParams(filled)}`);
-    one("#live-actions")?.setAttribute("disabled", "");
     clearTimeout(typing);
     typing = setTimeout(refresh, 120);
   });
@@ -123,6 +121,6 @@ function setUpFilter(form) {
 document.addEventListener("toggle", loadPayloads, true);
 document.addEventListener("DOMContentLoaded", () => {
   loadPayloads();
-  all("#filter, [data-follow]").forEach(setUpFilter);
+  all("[data-follow]").forEach(setUpFilter);
   if (one("[data-live]")) setTimeout(stayLive, REFRESH_MS / 3);
 });
