@@ -219,3 +219,14 @@ def test_an_action_refuses_an_empty_value_and_names_an_unknown_id(stack):
     assert (reply.status_code, "q: is empty" in reply.text) == (400, True)
     known = stack.settled(stack.send("holds", {"customer": "known", "mark": "known"}))["id"]
     assert "typo: there is no such trigger" in stack.cli("erase", known, "typo", "-y", ok=False)
+
+
+def test_a_webhook_that_was_removed_and_added_again_has_all_of_its_deliveries(stack):
+    ids = []
+    for _ in range(2):
+        stack.apply(TOML + flow("again", webhook=LABELS))
+        ids.insert(0, stack.settled(stack.send("again", {"customer": "again"}))["id"])
+        assert (
+            found(stack, webhook="again") == found(stack, webhook="again", status="success") == ids
+        )
+        stack.apply(TOML)

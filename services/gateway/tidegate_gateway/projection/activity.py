@@ -48,10 +48,9 @@ class Tally:
             waits = [_waited(one) for one in cycles if one.attempt == 1]
             sums = (len(cycles), failed, len(waits), sum(waits), max(waits, default=0))
             db.executemany(_ADD, [(w, minute // w * w, flow_id, *sums) for w in _KEPT])
-            if minute > self._pruned:
-                self._pruned = minute
-                # A runner whose clock is ahead must not empty the charts.
-                now = min(minute, time.time())
+            # A runner whose clock is ahead must not empty the charts.
+            if (now := min(minute, int(time.time()) // MINUTE * MINUTE)) > self._pruned:
+                self._pruned = now
                 limits = [(width, now - kept) for width, kept in _KEPT.items()]
                 db.executemany("DELETE FROM activity WHERE width = ? AND start < ?", limits)
 

@@ -70,8 +70,7 @@ def held(view: Snapshot) -> dict[str, int]:
 
 def parked(view: Snapshot) -> dict[str, int]:
     rows = view.db.execute(
-        "SELECT flow, count(*) FROM cycles INDEXED BY cycles_by_status"
-        " WHERE status = 'ERROR' AND status != 'SUCCESS' AND parked = 1 GROUP BY flow"
+        "SELECT flow, count(*) FROM cycles INDEXED BY cycles_parked WHERE parked = 1 GROUP BY flow"
     )
     return {flow: count for flow, count in rows if flow in view.catalog.flows}
 

@@ -19,7 +19,7 @@ _GROUPED = (
     "SELECT cause, flow, count(*), error, triggers.id, max(finished_at) FROM {}"
     " CROSS JOIN triggers USING (seq) WHERE {} AND error IS NOT NULL GROUP BY cause, flow"
 )
-_PARKED = "status = 'ERROR' AND status != 'SUCCESS' AND parked = 1 AND flow = coalesce(?, flow)"
+_PARKED = "parked = 1 AND flow = coalesce(?, flow)"
 _LATEST_OF_EACH = (
     "seq IN (SELECT value FROM json_each(?)) AND flow = ? AND run ="
     " (SELECT max(run) FROM cycles AS own WHERE own.seq = cycles.seq AND own.flow = cycles.flow)"
@@ -38,7 +38,7 @@ def open_ones(view: Snapshot, flow: str | None) -> list[Cause]:
 
 
 def _groups(view: Snapshot, name: str | None) -> Iterator[Cause]:
-    query = _GROUPED.format("cycles INDEXED BY cycles_by_status", _PARKED)
+    query = _GROUPED.format("cycles INDEXED BY cycles_parked", _PARKED)
     rows = view.db.execute(query, (name,))
     yield from (_group("parked", row) for row in rows if row["flow"] in view.catalog.flows)
     query = _GROUPED.format("cycles INDEXED BY cycles_by_trigger", _LATEST_OF_EACH)

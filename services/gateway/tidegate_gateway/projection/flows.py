@@ -51,7 +51,7 @@ def last_run(view: Snapshot, flow: AppliedFlow) -> RunStatus | None:
     """Returns the latest run that has ended, unless an earlier flow of this name made it."""
     row = view.db.execute(
         "SELECT id, flow_id FROM runs INDEXED BY runs_by_flow"
-        " WHERE flow = ? AND finished_at IS NOT NULL ORDER BY seq DESC LIMIT 1",
+        " WHERE flow = ? AND id IS NOT NULL AND finished_at IS NOT NULL ORDER BY seq DESC LIMIT 1",
         (flow.name,),
     ).fetchone()
     return runs.status(view, row["id"]) if row and row["flow_id"] == flow.id else None

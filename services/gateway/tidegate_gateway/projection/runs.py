@@ -21,7 +21,7 @@ def status_condition(status: Status) -> str:
 def search(
     view: Snapshot, flows: Collection[str] | None, status: Status | None, before: int, limit: int
 ) -> Page[RunStatus]:
-    conditions = ["seq < :before", "+id IS NOT NULL"]
+    conditions = ["seq < :before", "id IS NOT NULL" if flows else "+id IS NOT NULL"]
     if flows is not None:
         listed = "flow IN (SELECT value FROM json_each(:flows))"
         conditions.append("flow = :flow" if len(flows) == 1 else listed)

@@ -32,6 +32,7 @@ CREATE TABLE triggers (
     written_off INTEGER, purged INTEGER, UNIQUE (id, leg)
 );
 CREATE INDEX triggers_by_queue ON triggers (queue);
+CREATE INDEX triggers_by_webhook ON triggers (webhook);
 CREATE INDEX triggers_caused ON triggers (caused_by) WHERE caused_by IS NOT NULL;
 CREATE INDEX triggers_replayed ON triggers (replay_of) WHERE replay_of IS NOT NULL;
 CREATE INDEX triggers_written_off ON triggers (written_off) WHERE written_off IS NOT NULL;
@@ -82,7 +83,7 @@ CREATE TABLE runs (
     kind TEXT, cycles INTEGER, started_at REAL, finished_at REAL, error TEXT, reason TEXT,
     steps BLOB
 );
-CREATE INDEX runs_by_flow ON runs (flow);
+CREATE INDEX runs_by_flow ON runs (flow) WHERE id IS NOT NULL;
 CREATE INDEX runs_by_status ON runs (status, flow) WHERE status != 'SUCCESS';
 
 -- `parked` is 1 while the trigger is, and -1 once a later row speaks for it.
@@ -94,6 +95,8 @@ CREATE TABLE cycles (
     course BLOB, cause TEXT, PRIMARY KEY (run, seq)
 ) WITHOUT ROWID;
 CREATE INDEX cycles_by_trigger ON cycles (seq);
+CREATE INDEX cycles_parked ON cycles (seq) WHERE parked = 1;
+CREATE INDEX cycles_by_cause ON cycles (cause, seq) WHERE cause IS NOT NULL;
 CREATE INDEX cycles_by_flow ON cycles (flow, seq);
 CREATE INDEX cycles_by_status ON cycles (status, seq) WHERE status != 'SUCCESS';
 

@@ -3,6 +3,7 @@
 import sqlite3
 
 from tidegate.model.events import TriggersErased
+from tidegate_gateway.projection import causes
 
 ERROR = "failed; the message has been erased"
 _LISTED = "IN (SELECT value FROM json_each(?))"
@@ -28,11 +29,10 @@ def _hide_errors(
 ) -> None:
     failed = f"FROM cycles WHERE {which} AND error IS NOT NULL"
     db.execute(f"INSERT OR REPLACE INTO hidden_errors SELECT seq, ? {failed}", (event, *values))
-    for query in (
-        f"UPDATE runs SET error = ? WHERE error IS NOT NULL AND seq IN (SELECT run {failed})",
-        f"UPDATE cycles SET error = ?, cause = '' WHERE {which} AND error IS NOT NULL",
-    ):
-        db.execute(query, (ERROR, *values))
+    query = f"UPDATE runs SET error = ? WHERE error IS NOT NULL AND seq IN (SELECT run {failed})"
+    db.execute(query, (ERROR, *values))
+    query = f"UPDATE cycles SET error = ?, cause = ? WHERE {which} AND error IS NOT NULL"
+    db.execute(query, (ERROR, causes.of(ERROR), *values))
 
 
 def any_hidden(db: sqlite3.Connection, seqs: list[int]) -> bool:

@@ -13,6 +13,7 @@ from tidegate.basics import ranges
 from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.events import AppliedFlow
+from tidegate.project.labels import MAX_LABELS
 from tidegate.replies import Page, TriggerStatus
 from tidegate_gateway.projection import schema, triggers, unfinished
 from tidegate_gateway.projection.filters import ANY_LABEL, Filter
@@ -24,6 +25,13 @@ from tidegate_gateway.projection.triggers import Found
 MOST_IDS = 20
 _COMMON, _SIFTED = 1000, 500
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
+_OF_WEBHOOK = "(:webhook IS NULL OR webhook = :webhook)"
+_LABELLED = (
+    "labels CROSS JOIN triggers USING (seq) WHERE value = :value"
+    f" AND :name IN (name, '{ANY_LABEL}') AND {_IN_TIME} AND {_OF_WEBHOOK}"
+    " AND (:flow IS NULL OR webhook = :source OR replay_of IS NOT NULL"
+    " OR EXISTS (SELECT 1 FROM cycles WHERE cycles.seq = triggers.seq AND flow = :flow))"
+)
 
 
 def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Page[TriggerStatus]:
@@ -79,13 +87,16 @@ def _is_narrow(view: Snapshot, wanted: Filter) -> bool:
 
 
 def _leading_label(view: Snapshot, wanted: Filter) -> tuple[str, str] | None:
-    """The rarest label offers the candidates, unless it is common and there is more to go by."""
+    """The rarest label offers the candidates, unless it is common and a rare state is asked for."""
     if not wanted.labels:
         return None
     few = "SELECT count(*) FROM (SELECT 1 FROM labels WHERE value = ? LIMIT ?)"
     counted = ((view.db.execute(few, (v, _COMMON)).fetchone()[0], n, v) for n, v in wanted.labels)
     count, name, value = min(counted)
-    return (name, value) if count < _COMMON or wanted == Filter(labels=wanted.labels) else None
+    is_rare = (
+        wanted.parked or wanted.held or wanted.cause or wanted.status not in (None, Status.SUCCESS)
+    )
+    return None if is_rare and count == _COMMON else (name, value)
 
 
 def _with_label(view: Snapshot, seqs: Iterator[int], value: str) -> Iterator[int]:
@@ -103,15 +114,14 @@ def candidates(view: Snapshot, wanted: Filter, before: int) -> Iterator[int]:
     """Yields, newest first, the sequences of all triggers that may match."""
     sources = (_narrowly if _is_narrow(view, wanted) else _by_status)(view, wanted, before)
     seqs: Iterator[int] = (seq for seq, _ in groupby(heapq.merge(*sources, reverse=True)))
-    # Each sieve nests in the one before, and no trigger has more labels than this.
-    for _, value in wanted.labels[:10]:
+    # Each sieve nests in the one before, so their number needs a limit.
+    for _, value in wanted.labels[:MAX_LABELS]:
         seqs = _with_label(view, seqs, value)
     return seqs
 
 
 def _narrowly(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
     """Few triggers have a label, are held or have failed, so the rest of the filter can wait."""
-    values: tuple[object, ...] = ()
     if wanted.held:
         flows = (
             flow for flow in unfinished.failing_flows(view) if wanted.flow in (None, flow.name)
@@ -119,18 +129,29 @@ def _narrowly(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[
         firsts = (key.first for flow in flows for key in unfinished.held(view, flow))
         yield iter(sorted((seq for seq in firsts if seq < before), reverse=True))
         return
+    values = _values(wanted, before)
     if label := _leading_label(view, wanted):
-        name, value = label
-        sources, values = ["labels WHERE value = ? AND ? IN (name, ?)"], (value, name, ANY_LABEL)
+        flow = view.catalog.flows.get(wanted.flow or "")
+        values |= {"name": label[0], "value": label[1], "source": flow and flow.definition.source}
+        source = _LABELLED
     else:
-        open_ones = (Status.ERROR,) if wanted.parked else (Status.ERROR, Status.QUEUED)
-        rest = "parked = 1" if wanted.parked else "1"
-        rest += " AND cause IS coalesce(?, cause) AND flow = coalesce(?, flow)"
-        table, values = "cycles INDEXED BY cycles_by_status", (wanted.cause, wanted.flow)
-        sources = [f"{table} WHERE {status_condition(one)} AND {rest}" for one in open_ones]
-    for source in sources:
-        query = f"SELECT seq FROM {source} AND seq < ? ORDER BY seq DESC"
-        yield (row[0] for row in view.db.execute(query, (*values, before)))
+        failed = f"cycles INDEXED BY cycles_{'parked' if wanted.parked else 'by_cause'}"
+        rest = "parked = 1" if wanted.parked else "cause = :cause"
+        rest += " AND cause IS coalesce(:cause, cause) AND flow = coalesce(:flow, flow)"
+        source = f"{failed} WHERE {rest} AND seq < :before"
+    yield (row[0] for row in view.db.execute(f"SELECT seq FROM {source} ORDER BY seq DESC", values))
+
+
+def _values(wanted: Filter, before: int) -> dict[str, Any]:
+    return {
+        "before": before,
+        "flow": wanted.flow,
+        "webhook": wanted.webhook,
+        "cause": wanted.cause,
+        "since": wanted.since.timestamp() if wanted.since else float("-inf"),
+        "until": wanted.until.timestamp() if wanted.until else float("inf"),
+        "low": 0,
+    }
 
 
 def _listed_at(found: Found, wanted: Filter) -> int:
@@ -141,14 +162,7 @@ def _listed_at(found: Found, wanted: Filter) -> int:
 
 
 def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator[int]]:
-    values: dict[str, Any] = {
-        "before": before,
-        "flow": wanted.flow,
-        "webhook": wanted.webhook,
-        "since": wanted.since.timestamp() if wanted.since else float("-inf"),
-        "until": wanted.until.timestamp() if wanted.until else float("inf"),
-        "low": 0,
-    }
+    values = _values(wanted, before)
     if wanted.since or wanted.until:
         blocks = "FROM blocks WHERE latest >= :since AND earliest < :until"
         low, high = view.db.execute(f"SELECT min(block), max(block) {blocks}", values).fetchone()
@@ -161,15 +175,16 @@ def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator
         query = f"SELECT seq FROM {tables} WHERE {where} ORDER BY seq DESC"
         return (row[0] for row in view.db.execute(query, values | more))
 
-    of_webhook = "(:webhook IS NULL OR webhook = :webhook)"
+    by_webhook, is_its = "triggers INDEXED BY triggers_by_webhook", "webhook = :webhook"
     within = "queue = (SELECT id FROM queues WHERE subject = :q)"
     webhook = view.catalog.webhooks.get(wanted.webhook or "")
     own = list(view.catalog.webhook_queues(webhook)) if webhook else []
     for part in _parts(view, wanted):
-        if own and part.queue not in own and subjects.queue_kind(part.queue) == "webhook":
+        other = view.catalog.webhooks_by_id.get(subjects.queue_owner(part.queue))
+        if other and wanted.webhook not in (None, other.name):
             continue
         low, high = max(values["low"], part.after + 1), min(values["before"] - 1, part.until) + 1
-        yield select("triggers", within, of_webhook, q=part.queue, low=low, before=high)
+        yield select("triggers", within, _OF_WEBHOOK, q=part.queue, low=low, before=high)
     if wanted.status in (None, Status.RUNNING):
         running = "SELECT value FROM running, json_each(seqs) WHERE value < ? ORDER BY 1 DESC"
         yield (row[0] for row in view.db.execute(running, (before,)))
@@ -184,18 +199,17 @@ def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator
     if wanted.flow is None and wanted.status is Status.SKIPPED:
         yield select("triggers INDEXED BY triggers_written_off", "written_off IS NOT NULL")
     if wanted.flow is None and wanted.status is None:
-        if wanted.webhook not in view.catalog.webhooks:
-            yield select("triggers", of_webhook)
+        yield select(by_webhook, is_its) if wanted.webhook else select("triggers")
     elif wanted.status is None or wanted.status.final:
         conditions = ["flow = :flow"] if wanted.flow is not None else []
         conditions += [status_condition(wanted.status)] if wanted.status else []
         rare = wanted.status not in (None, Status.SUCCESS)
-        if own and not rare and _has_fewer(view, own, wanted):
-            ended = "triggers CROSS JOIN cycles INDEXED BY cycles_by_trigger USING (seq)"
-            yield from (select(ended, within, *conditions, q=queue) for queue in own)
+        if wanted.webhook and not rare and _has_fewer(view, own, wanted):
+            ended = f"{by_webhook} CROSS JOIN cycles INDEXED BY cycles_by_trigger USING (seq)"
+            yield select(ended, is_its, *conditions)
         else:
             cycles = "cycles INDEXED BY cycles_by_status" if rare else "cycles"
-            yield select(f"{cycles} CROSS JOIN triggers USING (seq)", of_webhook, *conditions)
+            yield select(f"{cycles} CROSS JOIN triggers USING (seq)", _OF_WEBHOOK, *conditions)
 
 
 def _has_fewer(view: Snapshot, queues: list[str], wanted: Filter) -> bool:
@@ -214,8 +228,6 @@ def _parts(view: Snapshot, wanted: Filter) -> Iterator[Part]:
     """Yields the parts of queues where matches may lie that have no row in `cycles`."""
     catalog = view.catalog
     if wanted.flow is None and wanted.status is None:
-        if webhook := catalog.webhooks.get(wanted.webhook or ""):
-            yield from (Part(queue, 0) for queue in catalog.webhook_queues(webhook))
         return
     if wanted.status in (None, Status.SKIPPED):
         for flow in _flows(view, wanted):

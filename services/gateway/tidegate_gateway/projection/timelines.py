@@ -81,7 +81,10 @@ def _attempts(view: Snapshot, found: Found) -> Iterator[Entry]:
     seqs = [row["seq"] for rows in shown.values() for row in rows]
     seqs += (members[0]["seq"] for members in running.values())
     listed = "seq IN (SELECT value FROM json_each(?))"
-    output = logs.excerpts(view, listed, [json.dumps(seqs + found.seqs)])
+    hidden = [row["run_id"] for rows in by_flow.values() for row in rows[:-_ATTEMPTS_OF_A_FLOW]]
+    listed += " AND run_id NOT IN (SELECT value FROM json_each(?))"
+    values = [json.dumps(seqs + found.seqs), json.dumps(list(filter(None, hidden)))]
+    output = logs.excerpts(view, listed, values)
     for run_id, seq in output:
         if seq in found.seqs and (cut := cycles.cut_off(view, run_id, seq, output)):
             yield Entry(cut.started_at, "attempt", cut.flow, cut, Wait(0, "arrival"))

@@ -23,6 +23,7 @@ async def failures(
         return {
             "groups": shown,
             "count": sum(group.count for group in groups),
+            "batched": {one.flow for one in shown.items if flows[one.flow].definition.batch},
             "inactive": {one.flow for one in shown.items if view.why_inactive(flows[one.flow])},
         }
 
