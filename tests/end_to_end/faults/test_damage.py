@@ -148,7 +148,7 @@ def test_an_unreadable_event_holds_up_only_its_own_lane(project):
     stack.post("flows/orders/activate")
 
     until(lambda: "from-the-future" in (stack.get(f"triggers/{behind}")["waitingFor"] or ""))
-    until(lambda: lane in stack.get(f"triggers/{refund}")["waitingFor"])
+    until(lambda: lane in (stack.get(f"triggers/{refund}")["waitingFor"] or ""))
     assert stack.settled(before)["status"] == "SUCCESS"
     assert stack.settled(stack.send("stock"))["status"] == "SUCCESS"
     assert stack.findings().count("cannot be read") == 2

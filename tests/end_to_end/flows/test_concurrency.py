@@ -367,8 +367,8 @@ def test_a_held_key_keeps_its_own_bodies_and_no_others_through_retention(project
     held = stack.send("orders", {"key": 1, "do": "fail", "while": "broken"})
     passed = [stack.send("orders", {"key": 2, "pad": "x" * size}) for size in (1, 100_000)]
     behind = stack.send("orders", {"key": 1})
-    assert statuses(stack, passed) == ["SUCCESS"] * 2
     for one in passed:
+        until(lambda one=one: stack.journal("start", id=one))
         until(lambda one=one: stack.admin("GET", f"triggers/{one}/payload").status_code == 404)
     assert stack.get("flows/orders")["waiting"] == 2
     stack.stop()

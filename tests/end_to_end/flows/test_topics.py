@@ -202,14 +202,13 @@ def test_a_state_is_changed_between_its_key_s_cycles(stack):
     until(lambda: stack.journal("hanging", id=first))
     with ThreadPoolExecutor() as pool:
         put = pool.submit(stack.admin, "PUT", "flows/counts/state?key=7", json={"n": 100})
-        assert json.loads(stack.cli("state", "counts", "--key", "8", "--set", '{"n": 5}')) == {
-            "n": 5
-        }
+        assert stack.admin("PUT", "flows/counts/state?key=8", json={"n": 5}).json() == {"n": 5}
         assert not put.done()
         (stack.folder / "slow").unlink()
         assert put.result().json() == {"n": 100}
     emitted(stack, stack.send("counts", {"key": 7}))
     assert counts(stack, 7) == [1, 101]
+    assert json.loads(stack.cli("state", "counts", "--key", "8", "--set", '{"n": 6}')) == {"n": 6}
     assert stack.admin("DELETE", "flows/counts/state?key=7").json() == {}
     assert stack.get("flows/counts/state", key="7") == {}
     as_reader = stack.http.get(

@@ -171,7 +171,7 @@ def test_a_delivery_that_takes_the_runner_down_fails_and_lets_long_steps_end(pro
     toml = flow("poison", 'on_error = "park"', steps=python("kills_the_runner")) + flow("long")
     stack = started(project, toml)
     long = stack.send("long", {"sleep": 4})
-    stack.running(long)
+    until(lambda: stack.journal("start", id=long), 60)
     poison = stack.send("poison")
     ended = stack.get(f"triggers/{poison}", wait=39)
     assert (ended["status"], "while nothing else ran" in ended["lastError"]) == ("ERROR", True)

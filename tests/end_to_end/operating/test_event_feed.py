@@ -16,7 +16,7 @@ from tests.harness.stack import ADMIN_TOKEN, flow
 from tests.harness.waiting import until
 from tidegate.client import Client
 from tidegate.model import json_schemas
-from tidegate_gateway.access.gate import WITHHELD
+from tidegate_gateway.access.roles import WITHHELD
 from tidegate_gateway.feed.event_feed import MAX_READERS
 
 OF_ALL, OF_ONE = "token-of-the-auditor", "token-of-the-partner"

@@ -126,7 +126,7 @@ def test_retention_takes_only_what_is_finished_and_a_rebuild_agrees(project, bro
     refused = stack.admin("POST", "triggers/replay", json={"ids": [large]})
     assert (refused.status_code, refused.json()["detail"]) == (
         410,
-        "Failed to read file from storage",
+        "Failed to read file from storage: it is past `payload_retention`",
     )
 
     async def lose_to_rivals_that_are_never_stored(log):

@@ -91,9 +91,11 @@ def test_real_events_fit_the_schemas_and_the_cloudevents_sdk(stack, broker):
     stack.settled(stack.send("naps", {}))
     held = stack.settled(stack.send("holds", {"do": "flaky", "times": 1}))["id"]
     stack.post(f"triggers/{held}/retry")
+    until(lambda: stack.get(f"triggers/{held}")["status"] == "SUCCESS")
     stack.post("triggers/discard", json={"ids": [failed, delayed, stack.parked]})
     stack.post("flows/stops/activate")
     stack.post("triggers/replay", json={"ids": [skipped], "flow": "twin"})
+    stack.post("triggers/erase", json={"ids": [held]})
     store_overdue_copy(broker, delayed)
     stack.post("flows/good/deactivate")
     for script in ({"sleep": 0.15}, {"sleep": 0.15}, {"do": "hang"}):

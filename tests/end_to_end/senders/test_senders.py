@@ -185,6 +185,8 @@ def test_a_repeat_tells_how_the_first_delivery_ended(stack, do, codes, status):
     script = {"id": do, "do": do, "n": 1}
     first = stack.http.post("/hooks/asked_once", json=script)
     stack.settled(trigger := first.headers["Tidegate-Trigger-Id"])
+    # A gateway that is behind answers 503, and has the sender try again.
+    stack.other.settled(trigger)
     repeat = stack.other.http.post("/hooks/asked_once", json=script)
     assert [first.status_code, repeat.status_code] == codes
     assert repeat.json().items() >= {"triggerId": trigger, "status": status}.items()
