@@ -83,6 +83,8 @@ def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
     """Remove triggers' bodies, labels, output and results for good. Those that wait never run."""
     act = connect.client().erase
     _, found = _dry_run(act, ids, filters)
+    if not (found.count or json):
+        show.complain("Nothing matches. A label must match exactly, in letter case too.")
     if found.count and not yes:
         question = f"Erase {found.count} triggers, replays and alarms included, for good?"
         _confirm(question, found, filters)
@@ -100,9 +102,13 @@ def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, 
     return call, call(ids=ids or None, dry_run=True)
 
 
+def _spelled(value: object) -> str:
+    return " and ".join(value) if isinstance(value, list) else str(value)
+
+
 def _confirm(question: str, found: Handled, filters: Filters) -> None:
     lines = [question]
-    if given := [f"{name} {value}" for name, value in filters.items()]:
+    if given := [f"{name} {_spelled(value)}" for name, value in filters.items()]:
         lines.append(f"Filter: {', '.join(given)}")
     lines += [f"For: {', '.join(found.flows) or 'no flow yet'}", found.question or ""]
     show.complain("\n".join(filter(None, lines)))

@@ -186,7 +186,11 @@ def _labels(item: TriggerStatus) -> str:
 
 def failures(items: Sequence[Cause]) -> None:
     rows = [(c.cause, c.flow, c.state, c.count, c.failed_at, _brief(c.error)) for c in items]
-    table(("CAUSE", "FLOW", "STATE", "COUNT", "LATEST", "ERROR"), rows, "No open failures.")
+    table(
+        ("CAUSE", "FLOW", "STATE", "COUNT", "LATEST", "ERROR"),
+        rows,
+        "Nothing is parked, held or being retried. `tidegate doctor` names flows that have stopped.",
+    )
     if items:
         say("\n`status`, `retry`, `replay` and `discard` take --cause and --flow.")
 

@@ -68,6 +68,9 @@ class Front:
             back = "" if asked == "/" else f"?to={quote(asked, safe='')}"
             await asgi.reply(send, 303, headers={"Location": f"/sign-in{back}"})
         elif first in ("api", "metrics", "sign-out"):
-            await asgi.refuse(send, HttpError(401, "send a token as Authorization: Bearer"))
+            await asgi.refuse(
+                send,
+                HttpError(401, "the token is wrong or missing; send it as Authorization: Bearer"),
+            )
         else:
             await asgi.refuse(send, HttpError(404, "there is nothing at this address"))

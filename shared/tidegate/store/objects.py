@@ -26,12 +26,13 @@ _CHUNKS_PER_READ = 8
 _PROGRESS_CHECK = 0.25
 
 
-GONE, ERASED = "Failed to read file from storage", "the trigger has been erased"
+PURGED = "Failed to read file from storage: it is past `payload_retention`"
+ERASED = "The trigger has been erased"
 
 
 class Gone(Exception):
-    def __init__(self, why: str = "it is past `payload_retention`") -> None:
-        super().__init__(f"{GONE}: {why}")
+    def __init__(self, why: str = PURGED) -> None:
+        super().__init__(why)
 
 
 class Objects:

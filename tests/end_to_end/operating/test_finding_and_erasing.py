@@ -218,7 +218,10 @@ def test_an_action_refuses_an_empty_value_and_names_an_unknown_id(stack):
     reply = stack.admin("POST", "triggers/erase", json={"flow": "holds", "q": ""})
     assert (reply.status_code, "q: is empty" in reply.text) == (400, True)
     known = stack.settled(stack.send("holds", {"customer": "known", "mark": "known"}))["id"]
-    assert "typo: there is no such trigger" in stack.cli("erase", known, "typo", "-y", ok=False)
+    assert known in stack.cli("status", known[:16])
+    assert "typo: there is no such trigger" in stack.cli(
+        "erase", known[:16], "typo", "-y", ok=False
+    )
 
 
 def test_a_webhook_that_was_removed_and_added_again_has_all_of_its_deliveries(stack):

@@ -99,4 +99,4 @@ def check(asker: Access, route: str) -> None:
 
 def check_private(asker: Access, what: str) -> None:
     if not asker.private:
-        raise HttpError(403, f"{what} is private like a body, which {asker.name} may not see")
+        raise HttpError(403, f"{what} can show what is in a body, which {asker.name} may not see")

@@ -14,7 +14,7 @@ from tidegate.project import conversion
 from tidegate.replies import Affected, Handled, Passed
 from tidegate.store import parking, pauses
 from tidegate.store.log import TIMEOUT
-from tidegate.store.objects import GONE, Gone
+from tidegate.store.objects import ERASED, PURGED, Gone
 from tidegate_gateway.actions import discarding, erasing, replays, retries
 from tidegate_gateway.actions.finding import Finder
 from tidegate_gateway.api import acts
@@ -72,7 +72,9 @@ def _handled(
     wanted: Selection, items: list[Affected], passed: list[Passed], question: str | None
 ) -> Handled:
     """Fails if nothing could be done with the triggers that were named or that have expired."""
-    if not items and (gone := next((one for one in passed if one.reason.startswith(GONE)), None)):
+    if not items and (
+        gone := next((one for one in passed if one.reason in (PURGED, ERASED)), None)
+    ):
         raise HttpError(410, gone.reason)
     if wanted.ids and not (items or wanted.filtered):
         status = 404 if passed[0].reason == selection.UNKNOWN else 409

@@ -55,7 +55,7 @@ FILTERED = {"asked": Provide(asked_in_query)}
 
 def filter_of(gateway: Gateway, asker: Access, asked: Asked) -> Filter:
     if asked.is_private:
-        rules.check_private(asker, "what label, q and cause find")
+        rules.check_private(asker, "a search by label, text or cause")
     return asked.parsed(gateway.service.catalog.current.timezone)
 
 
@@ -89,7 +89,9 @@ async def detail_of(
     gateway: Gateway, asker: Access, trigger_id: str, lines: int = logs.MAX_LINES
 ) -> TriggerDetail:
     output = lines if asker.private else 0
-    found = await gateway.projection.find(lambda view: triggers.detail(view, trigger_id, output))
+    found = await gateway.projection.find(
+        lambda view: triggers.detail(view, triggers.whole_id(view, trigger_id), output)
+    )
     if found is None and gateway.projection.read(lambda view: losses.is_lost(view, trigger_id)):
         raise HttpError(410, "this trigger was lost when the broker's store was damaged")
     if (trigger := found and asker.trigger(found)) is None:
@@ -145,6 +147,7 @@ async def retry(
     trigger_id: FromPath[str],
     flow: Annotated[str | None, QueryParameter(description="Only in this flow")] = None,
 ) -> TriggerDetail:
+    trigger_id = await gateway.projection.search(lambda view: triggers.whole_id(view, trigger_id))
     await retries.request(gateway.service.catalog, gateway.projection, trigger_id, flow)
     acts.describe(request, flow=flow, trigger_ids=[trigger_id])
     return await detail_of(gateway, access(request), trigger_id)

@@ -10,7 +10,7 @@ from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.events import Discard
 from tidegate.replies import Affected, Passed, TriggerRun, TriggerStatus
-from tidegate.store.objects import ERASED, Gone
+from tidegate.store.objects import ERASED
 from tidegate_gateway.projection import questions, search, triggers
 from tidegate_gateway.projection.filters import Asked, Filter, status_named
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -84,7 +84,7 @@ def matches(view: Snapshot, matched: Matched, passed: list[Passed]) -> list[Foun
         found = [one for _, one in islice(fitting, MAX_SELECTED + 1)]
     else:
         found, hits = [], set(with_text or ())
-        for trigger_id in dict.fromkeys(wanted.ids):
+        for trigger_id in dict.fromkeys(triggers.whole_id(view, one) for one in wanted.ids):
             if (one := triggers.by_id(view, trigger_id, count_ahead=False)) is None:
                 passed.append(Passed(trigger_id, UNKNOWN))
             elif wanted.filtered and not (
@@ -138,7 +138,7 @@ def for_replay(view: Snapshot, matched: Matched) -> tuple[list[Chosen], list[Pas
         if trigger.kind in ("schedule", "backfill"):
             passed.append(Passed(trigger.id, "a tick is not replayed; use run or backfill"))
         elif trigger.erased:
-            passed.append(Passed(trigger.id, str(Gone(ERASED))))
+            passed.append(Passed(trigger.id, ERASED))
         elif not flows:
             reason = f"it is {trigger.status}, and no present flow has finished it"
             passed.append(Passed(trigger.id, reason))

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from tidegate.basics.ranges import END
 from tidegate.basics.statuses import Status
+from tidegate.model.outcomes import DISCARDED
 from tidegate.replies import Act, TriggerDetail, TriggerStatus
 from tidegate_gateway.projection import acts, courses, cycles, logs, triggers
 from tidegate_gateway.projection.cycles import Cycle
@@ -72,7 +73,7 @@ def _attempts(view: Snapshot, found: Found) -> Iterator[Entry]:
             by_flow.setdefault(row["flow"], []).append(row)
         # A replay that ends the parking has an entry of its own.
         elif row["status"] != Status.ERROR:
-            yield Entry(moment(row["finished_at"]), "skipped", row["flow"], reason=row["reason"])
+            yield Entry(_skipped_at(view, found, row), "skipped", row["flow"], reason=row["reason"])
     shown = {
         flow: [cycles.first_of_batch(view, row) for row in rows[-_ATTEMPTS_OF_A_FLOW:]]
         for flow, rows in by_flow.items()
@@ -148,3 +149,10 @@ def _switches(view: Snapshot, found: Found) -> list[Act]:
         for act in takewhile(lambda act: act.time >= trigger.received_at, latest)
         if act.action in ("activate", "deactivate") and act.flow in flows and act.time <= until
     ]
+
+
+def _skipped_at(view: Snapshot, found: Found, cycle: sqlite3.Row) -> datetime:
+    """What is written off after a discard has only the time of its arrival."""
+    done = acts.on(view, found.status.id) if cycle["reason"] == DISCARDED else []
+    times = (act.time for act in done if act.action in ("discard", "erase"))
+    return max(moment(cycle["finished_at"]), next(times, found.status.received_at))

@@ -24,6 +24,7 @@ from tidegate_gateway.projection.snapshot import Snapshot, moment
 
 _MOST_EMITTED = 1000
 _MOST_REPLAYS = 100
+SHORT_ID = 16
 _TRIGGER = (
     "SELECT triggers.*, subject, seq IN (SELECT seq FROM erased) AS erased,"
     " (SELECT json_group_object(name, value) FROM labels WHERE labels.seq = triggers.seq) AS labels"
@@ -78,6 +79,15 @@ class Whereabouts(NamedTuple):
 def by_id(view: Snapshot, trigger_id: str, *, count_ahead: bool = True) -> Found | None:
     """Without `count_ahead` this is faster, but `waiting_for` ignores the triggers ahead."""
     return _found(view, view.db.execute(_LEGS % "?", (trigger_id,)).fetchall(), count_ahead)
+
+
+def whole_id(view: Snapshot, given: str) -> str:
+    """Completes an id that is cut short as the console shows it, if only one begins like that."""
+    if len(given) != SHORT_ID:
+        return given
+    query = "SELECT DISTINCT id FROM triggers WHERE id >= ? AND id < ? LIMIT 2"
+    found = view.db.execute(query, (given, f"{given}g")).fetchall()
+    return str(found[0][0]) if len(found) == 1 else given
 
 
 def by_seq(view: Snapshot, seq: int, *, count_ahead: bool = True) -> Found | None:

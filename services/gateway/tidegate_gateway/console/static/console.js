@@ -83,7 +83,7 @@ async function act(button) {
 }
 
 const PAST = { Retry: "Retried", Replay: "Replayed", Discard: "Discarded", Erase: "Erased" };
-const ERASING = "Body, headers, labels, output, errors and result go for good, also those of replays, originals and alarms. What waits is discarded.";
+const ERASING = "Body, headers, labels, output, errors and result go for good, also those of replays, originals and alarms. What waits is discarded. Events that it has emitted stay.";
 const AFRESH = "Steps that have succeeded are done again, with new idempotency keys.";
 
 function question({ verb, about }, { fromStart, ids, ...filter }, found, flows) {
