@@ -189,7 +189,7 @@ def failures(items: Sequence[Cause]) -> None:
     table(
         ("CAUSE", "FLOW", "STATE", "COUNT", "LATEST", "ERROR"),
         rows,
-        "Nothing is parked, held or being retried. `tidegate doctor` names flows that have stopped.",
+        "Nothing is parked, held or being retried. `tidegate doctor` names stopped flows.",
     )
     if items:
         say("\n`status`, `retry`, `replay` and `discard` take --cause and --flow.")

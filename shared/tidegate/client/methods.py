@@ -225,7 +225,7 @@ class Methods:
 
 def _select(verb: str, selection: dict[str, object], key: str | None) -> Call[replies.Handled]:
     request = request_to("POST", "triggers", verb, json=selection, headers=_key_header(key))
-    # A search for text and an erasure can each take two minutes.
+    # A search for text and an erasure can each take over a minute.
     request["timeout"] = 300
     return Call.of(request, replies.Handled)
 

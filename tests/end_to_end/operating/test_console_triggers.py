@@ -232,7 +232,7 @@ def test_all_that_match_are_counted_and_then_replayed_discarded_or_erased(stack,
     expect(page.locator("tbody tr")).to_have_count(0)
     page.goto(f"/triggers/{ids[2]}")
     expect(page.locator("#timeline")).to_contain_text("Erased by admin")
-    expect(page.locator("#payload")).to_contain_text("storage: the trigger has been erased")
+    expect(page.locator("#payload")).to_contain_text("The trigger has been erased")
     expect(page.locator("main button")).to_have_count(0)
 
 

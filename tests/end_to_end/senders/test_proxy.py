@@ -13,8 +13,10 @@ from pathlib import Path
 
 import httpx
 import pytest
+from playwright.sync_api import expect
 
 from tests.harness import ROOT
+from tests.harness.browser import chromium, press, sign_in
 from tests.harness.stack import ADMIN_TOKEN, Api, flow
 from tests.harness.waiting import free_port, listening, until
 
@@ -124,3 +126,16 @@ def test_signing_in_over_tls_gives_a_secure_cookie(proxy):
     assert reply.headers["location"] == "/"
     assert "; Secure" in reply.headers["set-cookie"]
     assert proxy.http.get("/api/flows").status_code == 200
+
+
+def test_the_console_finds_and_replays_a_delivery_in_a_browser_over_tls(proxy, stack):
+    sent = stack.settled(stack.send("orders", {"note": "over tls"}, params={"t": TOKEN}))["id"]
+    options = {"base_url": str(proxy.http.base_url), "ignore_https_errors": True}
+    with chromium() as browser, browser.new_context(**options) as context:
+        page = context.new_page()
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(f"/search?q={sent[:16]}")
+        sign_in(page)
+        expect(page.locator("#payload")).to_contain_text("over tls")
+        press(page, "Replay")
+        until(lambda: stack.get(f"triggers/{sent}")["replays"] or page.wait_for_timeout(20))

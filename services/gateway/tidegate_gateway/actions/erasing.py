@@ -14,7 +14,8 @@ from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.projection.snapshot import Snapshot
 from tidegate_gateway.projection.triggers import Found
 
-_PATIENCE_SECONDS, _POLL_SECONDS = 100, 0.05
+# The shipped proxy waits 90 s for an answer.
+_PATIENCE_SECONDS, _POLL_SECONDS = 75, 0.05
 _RUNNING = "a flow is running it; cancel that or let it end, and erase it again"
 _UNFINISHED = (
     "the erasure is stored, but the queue service has yet to carry it out; it goes on by itself, "

@@ -21,7 +21,7 @@ from tidegate_gateway.projection.filters import Filter
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.projection.snapshot import Snapshot
 
-PAGE_SECONDS, WHOLE_SECONDS = 2.0, 120.0
+PAGE_SECONDS, WHOLE_SECONDS = 2.0, 75.0
 _LISTED, _READ = 2000, 250
 _CANDIDATES = (
     "SELECT seq, triggers.id, seq > queues.purged AND triggers.purged IS NULL,"
