@@ -241,8 +241,13 @@ class Window:
     def add_again(self, found: Found, after: int, until: int, now: Moment) -> None:
         """Takes what was passed over before. One read serves every key that has got that far."""
 
+        # Room can grow meanwhile, and a key that has had none for a trigger must take no later one.
+        full = set[str]()
+
         def gains(key: Key) -> bool:
-            return bool(key.unknown) and after <= key.known_to and len(key.seqs) < self._room(key)
+            if len(key.seqs) >= self._room(key):
+                full.add(key.name)
+            return bool(key.unknown) and after <= key.known_to and key.name not in full
 
         for seq, trigger in found.triggers:
             key = self._key_named(keys.of(trigger))
