@@ -138,7 +138,7 @@ def test_an_unreadable_event_holds_up_only_its_own_lane(project):
         stack.settled(stack.send(name))
     stack.post("flows/orders/deactivate")
     trigger = stored_events(stack.nats, streams.TRIGGERS)[0]
-    lane = stored_events(stack.nats, streams.RUNS)[-1]["natsSubject"]
+    lane = stored_events(stack.nats, streams.RUNS, "RunFinished")[-1]["natsSubject"]
     subject, _ = trigger.pop("natsSubject"), trigger.pop("storedAt")
     trigger["data"] |= {"kind": "from-the-future", "triggerId": "strange"}
     before = stack.send("orders")
