@@ -269,3 +269,11 @@ def test_a_smaller_size_splits_a_held_batch_until_one_trigger_holds_the_key():
         world.run(5)
     assert world.cycles == [sent, sent[:4], sent[4:], sent[4:5], sent[5:6]]
     assert world.waiting() == sent[5:]
+
+
+def test_no_trigger_is_passed_over_when_room_changes_during_a_read():
+    world = World(batch=Batch(size=2, max_wait="1s"))
+    with mock.patch.object(gathering.Gathering, "room", lambda *_: world.random.randint(3, 6)):
+        sent = [world.send("a") for _ in range(60)]
+        world.run(60)
+    assert [seq for cycle in world.cycles for seq in cycle] == sent
