@@ -20,7 +20,8 @@ app = FastStream(broker)
     stream=JStream("TIDEGATE_TRIGGERS", declare=False),
     # The broker keeps a durable consumer's place while this service is down.
     durable="billing",
-    pull_sub=PullSub(batch_size=50),
+    # FastStream handles the events of one fetch at once, which would mix up their order.
+    pull_sub=PullSub(batch_size=1),
     config=ConsumerConfig(ack_wait=5),
     # Acknowledged only after the commit, so a crash repeats an event and never drops one.
     ack_policy=AckPolicy.NACK_ON_ERROR,
