@@ -106,8 +106,7 @@ class Engine:
         if run and trigger_id is None and run is self.admission.filling:
             self.admission.close(now)
         for strand in run.strands if run else ():
-            ids = (None, *(one.trigger.trigger_id for one in strand.in_cycle))
-            if (current := strand.current) and trigger_id in ids:
+            if (current := strand.current) and strand.is_meant_by([trigger_id]):
                 aim = current.seq if trigger_id else None
                 self._interruptions.doom(strand, Cause.CANCELLED, aim, now)
 

@@ -1,6 +1,6 @@
 """Holds what the engine knows of a run and of its strands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -88,6 +88,10 @@ class Strand:
         if (current := self.current) is None:
             return ()
         return self.batch[self.noted :] if self.batch else [current]
+
+    def is_meant_by(self, cancelled: Iterable[str | None]) -> bool:
+        """A cancel names any trigger of the cycle in progress, or None for the whole run."""
+        return not {None, *(one.trigger.trigger_id for one in self.in_cycle)}.isdisjoint(cancelled)
 
     @property
     def size(self) -> int:

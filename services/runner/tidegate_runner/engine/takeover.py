@@ -102,10 +102,9 @@ def _adopt_run(
         members = filter(abandoned.triggers.__contains__, key.seqs if is_batch else ())
         batch = [Waiting(member, abandoned.triggers[member]) for member in members]
         engine.admission.add(strand := Strand(run, [Taken(key, seq, trigger)], batch))
-        ids = {None, *(one.trigger.trigger_id for one in strand.in_cycle)}
         ended = Ended(0, began, now.time, interrupted=True)
         died = cause is Cause.RUNNER_DIED
-        if ids.intersection(abandoned.cancelled):
+        if strand.is_meant_by(abandoned.cancelled):
             strand.cause = Cause.CANCELLED
         elif died and verdicts.manner(key, engine.terms).alone:
             engine.report(Report(strand, Ended(0, began, now.time, error=KILLS_THE_RUNNER), True))
