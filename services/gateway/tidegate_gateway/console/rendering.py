@@ -85,7 +85,8 @@ def pretty(value: object) -> str:
 def query(**parameters: object) -> str:
     """Leaves out what is empty. False is not, since a filter can ask for it."""
     given = {name: value for name, value in parameters.items() if value or value is False}
-    return urlencode({n: str(v).lower() if isinstance(v, bool) else v for n, v in given.items()})
+    spelled = {n: str(v).lower() if isinstance(v, bool) else v for n, v in given.items()}
+    return urlencode(spelled, doseq=True)
 
 
 @cache

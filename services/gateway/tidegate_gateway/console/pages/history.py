@@ -3,7 +3,6 @@
 from collections.abc import Awaitable
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
-from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -17,7 +16,7 @@ from tidegate_gateway.api import triggers
 from tidegate_gateway.api.backend import AnyRequest, Backend, Cursor, access, before
 from tidegate_gateway.api.triggers import FILTERED, InQuery
 from tidegate_gateway.console.pages.search import search_page
-from tidegate_gateway.console.rendering import ROWS, Page, page
+from tidegate_gateway.console.rendering import ROWS, Page, page, query
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import runs, search
 from tidegate_gateway.projection.filters import Asked, Filter, status_named
@@ -36,9 +35,7 @@ def _given(asked: Asked) -> dict[str, Any]:
 
 
 def _address(given: dict[str, Any], **changes: object) -> str:
-    parts = {name: value for name, value in (given | changes).items() if value not in (None, "")}
-    spelled = {n: str(v).lower() if isinstance(v, bool) else v for n, v in parts.items()}
-    return f"?{urlencode(spelled, doseq=True)}"
+    return f"?{query(**given | changes)}"
 
 
 def _paging(
