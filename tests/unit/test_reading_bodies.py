@@ -185,7 +185,7 @@ def test_when_names_what_it_cannot_read_unless_another_entry_decides(when, body,
 
 
 def test_a_stray_byte_elsewhere_does_not_cost_a_delivery_its_key():
-    assert readers(b'{"id":7,"city":"K\xf6ln"}', JSON)[0].key("json:id") == "7"
+    assert readers(b'{"id":7,"city":"K\xf6ln"}', JSON)[0].key(["json:id"]) == "7"
 
 
 @pytest.mark.parametrize(

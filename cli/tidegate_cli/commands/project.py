@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from tidegate.basics.errors import Invalid
-from tidegate.project import project_file, python_files
+from tidegate.project import local_values, project_file, python_files
 from tidegate.project.definitions import Project
-from tidegate.project.secrets import Secrets, why_empty
+from tidegate.project.secrets import Secrets
 from tidegate_cli import starter, step_code
 from tidegate_cli.commands import connect, options, show
 from tidegate_cli.up import discovery
@@ -34,18 +34,13 @@ def init(folder: options.Folder = Path(), json: options.Json = False) -> None:
 
 
 @commands.command()
-def check(folder: options.Folder = Path(), json: options.Json = False) -> None:
+def check(
+    folder: options.Folder = Path(), env_file: options.EnvFile = None, json: options.Json = False
+) -> None:
     """Check the project file, offline and without running any of its code."""
     folder = options.project_folder(folder)
-    project, secrets = _load(folder), Secrets(folder)
-    tables = (project.variables, *(flow.variables for flow in project.flows.values()))
-    # These are only warnings, since the machine that checks need not be the one with the secrets.
-    warnings = [
-        f'the secret "{name}" has no value here: {why_empty(variable)}'
-        for table in tables
-        for name, variable in table.items()
-        if variable.type == "secret" and secrets.value(variable) is None
-    ]
+    project = _load(folder)
+    warnings = local_values.warnings(project, Secrets(folder, env_file))
     warnings += map(str, step_code.warnings(project, folder))
     counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
     counts["topics"] = len(project.topics)

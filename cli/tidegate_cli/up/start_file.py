@@ -7,11 +7,11 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.changes import NeedsConsent
 from tidegate.model.events import DefinitionsChanged
-from tidegate.project import project_file
+from tidegate.project import local_values, project_file
 from tidegate.project.secrets import Secrets
 from tidegate.service.settings import Settings
 from tidegate.store import streams
-from tidegate.store.apply import Applier, missing_tokens
+from tidegate.store.apply import Applier
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
@@ -28,13 +28,13 @@ class StartFile:
         self.lacks_the_code = False
         self._settings = settings
         self._folder = settings.project
-        self._secrets = Secrets(settings.project)
+        self._secrets = Secrets(settings.project, settings.env_file)
         self._consent = {"force": force, "discard_waiting": discard_waiting}
         self._refusal: Invalid | NeedsConsent | None = None
         self._holdup = Holdup()
         try:
             self._project = project_file.load(settings.project)
-            if faults := missing_tokens(self._project, self._secrets):
+            if faults := local_values.faults(self._project, self._secrets):
                 raise Invalid(faults)
         except Invalid as error:
             if not (settings.nats or (settings.data / "broker").is_dir()):
@@ -43,7 +43,8 @@ class StartFile:
             return
         # These are only warnings, because one flow's broken code must not hold back other changes.
         code = (self._project, self._folder)
-        for fault in step_code.check(*code) + step_code.warnings(*code):
+        unset = local_values.warnings(self._project, self._secrets)
+        for fault in (*step_code.check(*code), *step_code.warnings(*code), *unset):
             print(f"Warning: {fault}", file=sys.stderr)
 
     async def apply(self, log: Log) -> tuple[Catalog, str]:

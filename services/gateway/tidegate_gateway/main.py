@@ -32,7 +32,10 @@ MAX_CONNECTIONS = 10_000
 
 
 def _front(service: Service) -> asgi.Application:
-    admin_token, secrets = service.settings.admin_token(), Secrets(service.settings.project)
+    admin_token, secrets = (
+        service.settings.admin_token(),
+        Secrets(service.settings.project, service.settings.env_file),
+    )
     credentials = Credentials(secrets, admin_token)
     intake, projection = Intake(service, credentials), Projection(service)
     paused = OpenPauses(service.log, service.settings.folder("pauses"))

@@ -18,12 +18,13 @@ from tidegate.model.code_questions import (
     Question,
     TryImports,
 )
+from tidegate.project.secrets import names_in_environment, step_environment
 from tidegate.service.life_cycle import Service
 from tidegate.service.warden import Warden
 from tidegate.steps.command_step import describe_exit
 from tidegate.store.errors import Unavailable
 from tidegate_runner.masks import Masks
-from tidegate_runner.pool.codebase import Code, Codebase, secret_variables, step_environment
+from tidegate_runner.pool.codebase import Code, Codebase
 from tidegate_runner.presence import Presence
 from tidegate_runner.protocol import clean
 
@@ -75,7 +76,7 @@ class CodeAnswers:
         if not question.functions:
             return []
         secrets = self._service.catalog.current.secrets.union(question.secrets)
-        environment = step_environment(secret_variables(secrets))
+        environment = step_environment(names_in_environment(secrets))
         # Without a lease, the warden would kill the trial's process as soon as it started.
         await self._presence.leased.wait()
         failures = await try_imports(code, question.functions, environment, self._presence.warden)

@@ -14,7 +14,7 @@ from tidegate_runner.protocol import MAX_LINE, Printed
 
 class Masks:
     def __init__(self, settings: Settings) -> None:
-        self.secrets = Secrets(settings.project)
+        self.secrets = Secrets(settings.project, settings.env_file)
         own = {*broker.passwords(settings.nats), os.environ.get("TIDEGATE_ADMIN_TOKEN")}
         self._mask = Mask(frozenset(filter(None, own)))
 

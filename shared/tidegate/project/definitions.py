@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -35,10 +36,18 @@ Scheme = Literal[
 # Stripe retries for three days, and the schedule that Standard Webhooks suggests for 76 hours.
 _RETRY_FOR_DAYS = {"stripe": 4, "standard": 4}
 MAX_BATCH = 10_000
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 # Acts that are done with the admin token have this in place of a user's name.
 ADMIN = "admin"
+# The values of several selectors together make one key.
+Selectors = str | list[str]
 OnError = Literal["stop", "park", "hold"]
 VariableType = Literal["text", "number", "boolean", "json", "file", "secret"]
+
+
+def listed(given: str | list[str] | bool | None) -> tuple[str, ...]:
+    """Returns the texts of a key that takes one text or a list of them."""
+    return (given,) if isinstance(given, str) else tuple(given) if isinstance(given, list) else ()
 
 
 class Record(Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -95,7 +104,8 @@ class Emit(Record, frozen=True):
 
 
 class WaitFor(Record, frozen=True):
-    key: str
+    # A source whose `key` is a list needs a value for each of its selectors.
+    key: str | list[str]
     # This is a duration or a time, as `sleep` takes them.
     timeout: str
     lookback: Duration | None = None
@@ -313,24 +323,36 @@ class Webhook(Record, frozen=True):
     max_body: int | str = "32MiB"
     verify: Verify | None = None
     # This selects a delivery's id. The default comes from the scheme, and `false` turns it off.
-    dedupe: str | bool | None = None
+    dedupe: Selectors | bool | None = None
     rate_limit: Rate | None = None
-    key: str | None = None
+    key: Selectors | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] = 1
     reply: Literal["accepted", "flow"] = "accepted"
     reply_timeout: Duration | None = None
     timeout_reply: Respond | None = None
     labels: dict[str, str] = {}
+    # An empty list allows every method.
+    methods: list[str] = []
+    # Pages from these origins may call it from a browser.
+    cors: list[str] = []
 
     @property
-    def order(self) -> tuple[str | None, int]:
+    def allowed_methods(self) -> Sequence[str]:
+        return [method.upper() for method in self.methods] or METHODS
+
+    @property
+    def key_selectors(self) -> tuple[str, ...]:
+        return listed(self.key)
+
+    @property
+    def order(self) -> tuple[tuple[str, ...], int]:
         """Says how triggers get their key and lane. If it changes, stored ones are misplaced."""
-        return (self.key, self.lanes)
+        return (self.key_selectors, self.lanes)
 
 
 class Topic(Record, frozen=True):
     description: str | None = None
-    key: str | None = None
+    key: Selectors | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] = 1
     labels: dict[str, str] = {}
 
@@ -430,6 +452,20 @@ class Project(General, frozen=True, dict=True):
     def retained(self) -> set[str]:
         """Names the sources whose deliveries wait for no flow that may yet be attached."""
         return {name for flow in self.flows.values() for name in flow.awaited} | set(self.topics)
+
+    @property
+    def every_variable(self) -> dict[str, Variable]:
+        """Holds the project's and each flow's variables, by their paths in the file."""
+        tables = {f"flows.{name}.": flow.variables for name, flow in self.flows.items()}
+        return {
+            f"{path}variables.{name}": variable
+            for path, table in ({"": self.variables} | tables).items()
+            for name, variable in table.items()
+        }
+
+    @property
+    def secrets(self) -> list[Variable]:
+        return [one for one in self.every_variable.values() if one.type == "secret"]
 
     @property
     def general(self) -> General:

@@ -40,7 +40,7 @@ def slots(project: Mapping[str, Variable], flow: Flow) -> dict[str, Slot]:
             variable.type,
             variable.public,
             variables.holds_secret(name, project, flow),
-            variable.required and variable.default is None and variable.type != "secret",
+            variable.required and variable.default is None and not (variable.env or variable.file),
         )
         for name, variable in (dict(project) | flow.variables).items()
     }

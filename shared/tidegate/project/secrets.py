@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-from tidegate.bodies import forms
 from tidegate.project.definitions import Variable
+from tidegate.project.environment import Environment, Unreadable
 
 MASK = "***"
 _SECRET_HEADER = re.compile(
@@ -23,15 +23,18 @@ _SHORTEST_PART = 8
 
 
 class Secrets:
-    def __init__(self, project: Path) -> None:
+    def __init__(self, project: Path, env_file: Path | None = None) -> None:
+        self.environment = Environment(project, env_file)
         self._project = project
         self._files: dict[str, tuple[float, str | None]] = {}
 
     def value(self, variable: Variable) -> str | None:
         """Returns None if the value is missing or empty. A changed file shows within 1 s."""
         if variable.file is None:
-            value = os.environ.get(variable.env or "", "").rstrip("\r\n")
-            return value if value and forms.readable(value) == value else None
+            try:
+                return self.environment.get(variable.env or "")
+            except Unreadable:
+                return None
         now = time.monotonic()
         cached = self._files.get(variable.file)
         if cached is None or now - cached[0] > _REREAD_SECONDS:
@@ -40,6 +43,11 @@ class Secrets:
 
     def values(self, variables: Iterable[Variable]) -> frozenset[str]:
         return frozenset(filter(None, map(self.value, variables)))
+
+    def why_empty(self, variable: Variable) -> str:
+        if variable.file is None:
+            return self.environment.why_empty(variable.env or "")
+        return f"the file {variable.file} is missing, empty, unreadable or not UTF-8"
 
     def _read(self, name: str) -> str | None:
         try:
@@ -53,10 +61,17 @@ def is_secret_header(name: str) -> bool:
     return bool(_SECRET_HEADER.search(name))
 
 
-def why_empty(variable: Variable) -> str:
-    if variable.file is None:
-        return f"the environment variable {variable.env} is not set, is empty or is not UTF-8"
-    return f"the file {variable.file} is missing, empty, unreadable or not UTF-8"
+def names_in_environment(secrets: Iterable[Variable]) -> frozenset[str]:
+    return frozenset(secret.env for secret in secrets if secret.env)
+
+
+def step_environment(hidden: frozenset[str]) -> dict[str, str]:
+    """Returns this process's environment without Tidegate's settings and the hidden variables."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in hidden and not name.startswith("TIDEGATE_")
+    }
 
 
 class Mask:

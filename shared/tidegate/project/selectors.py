@@ -1,7 +1,10 @@
 """Picks one value from a request by a selector such as `header:X-Id` or `json:item.sku`."""
 
+import contextlib
 import hashlib
+import json
 import re
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import IO, NamedTuple
 
@@ -68,6 +71,25 @@ def parse(text: str) -> Selector:
     if len(keys) > MAX_DEPTH:
         raise ValueError(f"a path has at most {MAX_DEPTH} parts")
     return Selector(source, name, tuple(re.sub(r"\\(.)", r"\1", key) for key in keys))
+
+
+def joined(parts: Sequence[str | None]) -> str | None:
+    """Returns a key's value. Several parts make a JSON array, so that no two keys look alike."""
+    if not any(parts):
+        return None
+    texts = [part or "" for part in parts]
+    return texts[0] if len(texts) == 1 else json.dumps(texts, ensure_ascii=False)
+
+
+def typed_key(text: str, count: int) -> str | None:
+    """Returns the value of a key with `count` parts that a person has typed. Raises ValueError."""
+    if count == 1:
+        return text
+    with contextlib.suppress(ValueError, RecursionError):
+        parts = json.loads(text, parse_int=str, parse_float=str)
+        if isinstance(parts, list) and len(parts) == count:
+            return joined([p if p is None or isinstance(p, str) else json.dumps(p) for p in parts])
+    raise ValueError(f"the key has {count} parts, so give them as a JSON array")
 
 
 def fingerprint(selector: Selector, value: str) -> str:
@@ -170,7 +192,10 @@ class Request:
         except ValueError:
             return None
 
-    def key(self, text: str) -> str | None:
+    def key(self, texts: Sequence[str]) -> str | None:
+        return joined([self.key_part(text) for text in texts])
+
+    def key_part(self, text: str) -> str | None:
         """Works like `read`, but tolerates stray bytes, as a key only tells deliveries apart."""
         selector = parse(text)
         found = _at(self._document, selector) if selector.path else self.select(selector)

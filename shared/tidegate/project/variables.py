@@ -13,6 +13,7 @@ import msgspec
 from tidegate.bodies.encoding import as_json, as_text
 from tidegate.project import templates
 from tidegate.project.definitions import Flow, Step, Variable, VariableType
+from tidegate.project.environment import Environment, Unreadable
 
 PROPS = ("prop_current_timestamp", "prop_actualruntime", "prop_actual_runtime", "prop_lastruntime")
 
@@ -89,6 +90,17 @@ def parse(kind: VariableType, text: str) -> Any:
         except (ValueError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"must be JSON ({error})") from None
     return Path(text) if kind == "file" else text
+
+
+def from_environment(variable: Variable, environment: Environment) -> str | None:
+    """Returns the text that `env` gives a variable that is no secret. Raises Unreadable."""
+    text = environment.get(variable.env) if variable.env else None
+    try:
+        if text is not None:
+            parse(variable.type, text)
+    except ValueError as error:
+        raise Unreadable(f"the environment variable {variable.env} {error}") from None
+    return text
 
 
 def default_text(variable: Variable) -> str | None:

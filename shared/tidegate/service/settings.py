@@ -18,6 +18,7 @@ class Settings:
     nats: str = field(repr=False)
     project: Path
     data: Path
+    env_file: Path | None = None
     host: str = "127.0.0.1"
     port: int = 8080
     public_url: str | None = None

@@ -8,7 +8,8 @@ from tidegate.basics import units
 from tidegate.context import Context
 from tidegate.model import keys
 from tidegate.model.events import Journal, Pause
-from tidegate.project import wake_times
+from tidegate.project import selectors, wake_times
+from tidegate.project.definitions import listed
 from tidegate.steps.errors import BadInput
 from tidegate.steps.outline import Known
 from tidegate.steps.scope import Scope
@@ -31,9 +32,10 @@ def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWant
         raise BadInput(str(error)) from None
     if wait_for is None:
         return PauseWanted(Pause(known.identity, until))
-    if isinstance(scope.fill_json(wait_for.key), dict | list):
-        raise BadInput(f"the key {wait_for.key} is a table or list, and must be text or a number")
-    if not (key := scope.fill(wait_for.key)):
+    for part in (parts := listed(wait_for.key)):
+        if isinstance(scope.fill_json(part), dict | list):
+            raise BadInput(f"the key {part} is a table or list, and must be text or a number")
+    if not (key := selectors.joined([scope.fill(part) for part in parts])):
         raise BadInput(f"the key {wait_for.key} is empty, so no delivery could match it")
     context.log(f'Waiting for a delivery to "{wait_for.source}" whose key is {key[:200]}')
     trigger, since = context.trigger, None

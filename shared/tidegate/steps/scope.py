@@ -39,10 +39,7 @@ class Scope:
         """Sets the variables afresh, so that no override or step affects the next cycle."""
         if not self._values:
             return
-        table = {
-            name: Slot(v.type, v.public, v.secret, v.required and v.text is None and not v.secret)
-            for name, v in self._values.items()
-        }
+        table = {n: Slot(v.type, v.public, v.secret, v.is_needed) for n, v in self._values.items()}
         try:
             given = overrides.find(event.kind, flow, table, request)
         except Invalid as error:

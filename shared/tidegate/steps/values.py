@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from tidegate.project import templates, variables
 from tidegate.project.definitions import Flow, Variable, VariableType
-from tidegate.project.secrets import Secrets, why_empty
+from tidegate.project.environment import Unreadable
+from tidegate.project.secrets import Secrets
 
 
 class Value(Struct):
@@ -22,33 +23,49 @@ class Value(Struct):
     # These are the secrets within it, by the name of each one's variable.
     hidden: dict[str, str] = {}
 
+    @property
+    def is_needed(self) -> bool:
+        """Tells whether a trigger is at fault if it gives no value, and not the installation."""
+        return self.required and self.text is None and not (self.secret or self.why_empty)
+
 
 def pick(project: Mapping[str, Variable], flow: Flow, secrets: Secrets) -> dict[str, Value]:
     """Reads only the secrets that the flow refers to."""
-
-    def text_of(variable: Variable) -> str | None:
-        if variable.type == "secret":
-            return secrets.value(variable)
-        return variables.default_text(variable)
-
     values = {}
     for name, variable in variables.visible(project, flow).items():
-        text, sources = text_of(variable), {name: variable}
-        if name in flow.variables and variable.type == "text" and text:
-            sources = {other: project[other] for other in variables.default_names(variable)}
-            text = templates.fill(text, lambda other, _: text_of(project[other]) or "")
-        hidden = {n: text_of(v) or "" for n, v in sources.items() if v.type == "secret"}
-        missing = [sources[n] for n, secret in hidden.items() if not secret]
-        values[name] = Value(
-            type=variable.type,
-            text=None if missing else text,
-            required=variable.required,
-            public=variable.public,
-            secret=variables.holds_secret(name, project, flow),
-            why_empty=why_empty(missing[0]) if missing else "",
-            hidden=hidden,
-        )
+        try:
+            values[name] = _value(name, variable, project, flow, secrets)
+        except Unreadable as error:
+            # No cycle may go on with the default, which could be another installation's value.
+            values[name] = Value(variable.type, None, True, variable.public, why_empty=str(error))
     return values
+
+
+def _value(
+    name: str, variable: Variable, project: Mapping[str, Variable], flow: Flow, secrets: Secrets
+) -> Value:
+    def text_of(one: Variable) -> str | None:
+        if one.type == "secret":
+            return secrets.value(one)
+        return variables.from_environment(one, secrets.environment) or variables.default_text(one)
+
+    text, sources = text_of(variable), {name: variable}
+    is_template = name in flow.variables and variable.type == "text"
+    if text and is_template and not variables.from_environment(variable, secrets.environment):
+        sources = {other: project[other] for other in variables.default_names(variable)}
+        text = templates.fill(text, lambda other, _: text_of(project[other]) or "")
+    hidden = {n: text_of(v) or "" for n, v in sources.items() if v.type == "secret"}
+    missing = [sources[n] for n, secret in hidden.items() if not secret]
+    missing += [variable] if variable.env and text is None else []
+    return Value(
+        type=variable.type,
+        text=None if missing else text,
+        required=variable.required,
+        public=variable.public,
+        secret=variables.holds_secret(name, project, flow),
+        why_empty=secrets.why_empty(missing[0]) if missing else "",
+        hidden=hidden,
+    )
 
 
 def secrets_in(values: Mapping[str, Value]) -> dict[str, str]:

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from tidegate.basics.errors import Fault, Invalid
+from tidegate.basics.errors import Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.changes import Change, QueueState, WaitedIn
 from tidegate.model.events import AppliedFlow, DefinitionsChanged, Discard, Places
 from tidegate.model.merge import Merged, merge
 from tidegate.model.subjects import Lane
-from tidegate.project import checks, templates, tokens
+from tidegate.project import checks, local_values, tokens
 from tidegate.project.definitions import DELIVERIES, Project
-from tidegate.project.secrets import Secrets, why_empty
+from tidegate.project.secrets import Secrets
 from tidegate.store import lanes, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
@@ -51,7 +51,7 @@ class Applier:
         `try_out` gets the project that would be in force, and refuses it by raising.
         """
         await asyncio.to_thread(checks.check, file)
-        if faults := missing_tokens(file, self._secrets):
+        if faults := local_values.faults(file, self._secrets):
             raise Invalid(faults)
 
         def want(catalog: Catalog) -> Merged:
@@ -74,8 +74,8 @@ class Applier:
         def want(catalog: Catalog) -> Merged:
             before = catalog.project
             edited = tokens.seal_project(change(before))
-            known = missing_tokens(before, self._secrets)
-            if faults := [f for f in missing_tokens(edited, self._secrets) if f not in known]:
+            known = local_values.faults(before, self._secrets)
+            if faults := [f for f in local_values.faults(edited, self._secrets) if f not in known]:
                 raise Invalid(faults)
             return Merged(edited, {})
 
@@ -187,15 +187,3 @@ class Applier:
         with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
         facts = (running, last_runtimes, ahead, paused, woken, with_state)
         return QueueState(end, waiting, places, *facts)
-
-
-def missing_tokens(project: Project, secrets: Secrets) -> list[Fault]:
-    """Finds the tokens whose secret has no value here, so that no sender could match them."""
-    faults = []
-    for path, token in tokens.of(project).items():
-        secret = templates.sole_name(token or "") or ""
-        variable = project.variables.get(secret)
-        if variable and secrets.value(variable) is None:
-            message = f'the secret "{secret}" has no value: {why_empty(variable)}'
-            faults.append(Fault(path, message))
-    return faults

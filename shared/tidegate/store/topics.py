@@ -30,7 +30,7 @@ async def messages(
     body, definition, value = bytes(event.body), topic.definition, None
     request = Request(_HEADERS, "", io.BytesIO(body))
     with contextlib.suppress(ValueError):
-        value = definition.key and request.key(definition.key)
+        value = request.key(definition.key_selectors)
     key, tail = keys.hashed(value) if value else (0, "")
     trigger = TriggerReceived(
         *(event.trigger_id, "topic", datetime.now(UTC), catalog.revision, topic.name),

@@ -40,8 +40,7 @@ class CodeReload:
         if not steps:
             # No step uses Python, so it does not matter if the runners see other Python files.
             self._digest = None
-        tables = (project.variables, *(flow.variables for flow in project.flows.values()))
-        secrets = {v for table in tables for v in table.values() if v.type == "secret"}
+        secrets = set(project.secrets)
         for _ in range(_TRIES):
             if (answers := await self._ask(TryImports(list(steps), list(secrets)))) is not None:
                 break

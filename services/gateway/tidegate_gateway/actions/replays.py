@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -74,11 +74,11 @@ def _targets(
         yield queue, fed, fed if len(fed) < len(catalog.readers(queue)) else []
 
 
-def key_value(trigger: TriggerReceived, body: bytes, selector: str | None) -> str | None:
+def key_value(trigger: TriggerReceived, body: bytes, selectors: Sequence[str]) -> str | None:
     """Reads the value of a stored trigger's key again, as the log has only its hash."""
     request = Request(trigger.headers, trigger.query, io.BytesIO(body), contents=False)
     try:
-        value = request.key(selector) if selector else None
+        value = request.key(selectors)
     except ValueError:
         return None
     # The hash differs if a secret was masked, or if the webhook's `key` has been changed since.
@@ -90,8 +90,8 @@ async def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -
     if old.key_tail or not old.key:
         return old
     webhook = catalog.webhooks.get(old.webhook or "")
-    selector = webhook.definition.key if webhook else None
-    value = await asyncio.to_thread(key_value, old, body, selector)
+    selectors = webhook.definition.key_selectors if webhook else ()
+    value = await asyncio.to_thread(key_value, old, body, selectors)
     return replace(old, key_tail=keys.hashed(value)[1] if value else "0")
 
 

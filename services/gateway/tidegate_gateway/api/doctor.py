@@ -15,11 +15,11 @@ from tidegate.basics import times
 from tidegate.basics.statuses import Status
 from tidegate.basics.units import GIB
 from tidegate.model.catalog import is_failure
+from tidegate.project import local_values
 from tidegate.project.definitions import longest_wait
 from tidegate.replies import Finding, Page
 from tidegate.service import process_starts
 from tidegate.store import run_counts, streams
-from tidegate.store.apply import missing_tokens
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
 from tidegate_gateway.access.roles import Access, without_cause
@@ -215,7 +215,8 @@ def _keys(view: Snapshot) -> Iterator[Finding]:
         if webhook.definition.key and backlogs.lack_their_key(view, webhook):
             kind: Kind = "topic" if webhook.is_topic else "webhook"
             items = "events" if webhook.is_topic else "deliveries"
-            what = f"{kind} {name} finds no {webhook.definition.key} in its latest {items}"
+            wanted = " or ".join(webhook.definition.key_selectors)
+            what = f"{kind} {name} finds no {wanted} in its latest {items}"
             effect = "end no pause" if name in view.catalog.awaited else "run one at a time"
             yield Concern(
                 "warning", f"{what}, so they {effect}", "check its `key`", kind=kind, name=name
@@ -245,7 +246,7 @@ async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
 
 
 def _settings(gateway: Gateway) -> Iterator[Finding]:
-    for fault in missing_tokens(gateway.service.catalog.current.project, gateway.secrets):
+    for fault in local_values.faults(gateway.service.catalog.current.project, gateway.secrets):
         yield Finding("problem", str(fault), "give the gateway that secret")
     if gateway.service.settings.accept_unsynced:
         what = "the broker is not checked to sync, so a power cut can lose triggers"

@@ -87,20 +87,20 @@ async def held_of(
 ) -> Page[HeldKey]:
     after = before(cursor) if cursor else 0
 
-    def read(view: Snapshot) -> tuple[str | None, dict[int, HeldKey]]:
+    def read(view: Snapshot) -> tuple[tuple[str, ...], dict[int, HeldKey]]:
         flow = named(view.catalog.flows, "flow", name)
         webhook = view.catalog.webhook_of(flow)
-        selector = webhook.definition.key if webhook else None
-        return selector, held_keys.after(view, flow, after, limit + 1)
+        selectors = webhook.definition.key_selectors if webhook else ()
+        return selectors, held_keys.after(view, flow, after, limit + 1)
 
-    selector, found = await gateway.projection.search(read)
+    selectors, found = await gateway.projection.search(read)
     seqs = list(found)[:limit]
     if not asker.private:
         found = {seq: replace(one, last_error=WITHHELD) for seq, one in found.items()}
-    elif selector:
+    elif selectors:
         value_of = partial(gateway.key_values.of, gateway.service.log)
         for seq in seqs:
-            found[seq].key = await value_of(seq, found[seq].trigger_id, selector)
+            found[seq].key = await value_of(seq, found[seq].trigger_id, selectors)
     return Page([found[seq] for seq in seqs], str(seqs[-1]) if len(found) > limit else None)
 
 

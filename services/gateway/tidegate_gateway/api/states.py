@@ -11,6 +11,7 @@ from tidegate.bodies import encoding
 from tidegate.model import keys, subjects
 from tidegate.model.state_requests import PATIENCE_SECONDS, StateAnswer, StateRequest
 from tidegate.model.subjects import Lane
+from tidegate.project import selectors
 from tidegate.steps import state, values
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.store import signals
@@ -30,6 +31,11 @@ async def _ask(gateway: Gateway, name: str, value: str | None, new: bytes | None
         raise HttpError(
             400, f'key: flow "{name}" has no webhook or topic with a `key`, and so one state'
         )
+    if value and source:
+        try:
+            value = selectors.typed_key(value, len(source.definition.key_selectors))
+        except ValueError as error:
+            raise HttpError(400, f"key: {error}") from None
     number = keys.hashed(value)[0] % source.definition.lanes if value and source else 0
     key = keys.of_value(value) if value else keys.NONE
     answer = await _from_a_runner(gateway, StateRequest(Lane(name, flow.id, number), key, new))

@@ -1,5 +1,7 @@
 """Parses a sender's request, and separates its tokens from what may be stored of it."""
 
+import base64
+import contextlib
 import re
 from collections.abc import Collection, Sequence
 from string import punctuation
@@ -48,6 +50,9 @@ class Incoming:
         scheme, _, credential = self.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             self.tokens.append(credential.strip().encode("latin-1"))
+        elif scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                self.tokens.append(base64.b64decode(credential + "==").partition(b":")[2])
 
     def _split(self, query: bytes) -> None:
         for pair in quote(query, safe=punctuation).split("&"):

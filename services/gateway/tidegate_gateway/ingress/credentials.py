@@ -3,6 +3,7 @@
 import hmac
 import os
 import time
+from collections.abc import Mapping
 
 from tidegate.bodies import encoding
 from tidegate.model.catalog import Catalog
@@ -21,14 +22,21 @@ class Credentials:
         self._compared: set[str] = set()
         self._compared_at = -1
 
-    def check_token(self, catalog: Catalog, token: str | None, request: Incoming) -> None:
+    def check_token(
+        self,
+        catalog: Catalog,
+        token: str | None,
+        request: Incoming,
+        challenge: Mapping[str, str] | None = None,
+    ) -> None:
         if token is None:
             return
         if not request.tokens:
-            raise HttpError(401, "the token is missing; send it as ?t= or as Authorization: Bearer")
+            ways = "?t=, as Authorization: Bearer, or as a Basic password"
+            raise HttpError(401, f"the token is missing; send it as {ways}", challenge)
         request.admitted = self.matching(catalog, token, request.tokens)
         if not request.admitted:
-            raise HttpError(401, "the token is wrong")
+            raise HttpError(401, "the token is wrong", challenge)
 
     def hashed(self, catalog: Catalog, token: str) -> str:
         is_secret = templates.sole_name(token)

@@ -15,7 +15,7 @@ from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedWebhook, TriggerEvent, TriggerReceived
 from tidegate.project import labels
-from tidegate.project.definitions import Verify
+from tidegate.project.definitions import Verify, Webhook
 from tidegate.service.life_cycle import Service
 from tidegate.store import streams
 from tidegate.store.errors import Duplicate, Unavailable
@@ -24,7 +24,7 @@ from tidegate_gateway.http import asgi
 from tidegate_gateway.http.bodies import Body
 from tidegate_gateway.http.incoming import Incoming
 from tidegate_gateway.http.problems import HttpError
-from tidegate_gateway.ingress import handshakes, inspection, intake_metrics, receipts
+from tidegate_gateway.ingress import cors, handshakes, inspection, intake_metrics, receipts
 from tidegate_gateway.ingress.inspection import Findings
 from tidegate_gateway.ingress.intake import Intake
 from tidegate_gateway.ingress.rates import Rates
@@ -40,7 +40,8 @@ REFUSALS = (HttpError, BadForm, Unavailable, TimeoutError)
 _UNKNOWN = "there is no webhook at this address"
 # Slack, Zoom and Graph wait only 3 s, so a repeat waits this long for the first delivery's status.
 _STATUS_SECONDS = 1.0
-_ALLOW = {"Allow": "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"}
+# Some senders, such as Twilio, give their password only once they have been asked for it.
+_ASK_FOR_BASIC = {"WWW-Authenticate": 'Basic realm="tidegate", Bearer'}
 
 
 class Hooks:
@@ -61,12 +62,15 @@ class Hooks:
         try:
             catalog, webhook = await self._intake.find(lambda c: self._find(c, path, request))
             if request.only_looks:
-                return await asgi.reply(send, 200, headers=_ALLOW)
+                send = _to_browsers(webhook, request, send)
+                return await asgi.reply(send, 200, headers=_allow(webhook.definition))
             receipt = await self.take(catalog, webhook, request)
         except REFUSALS as error:
-            refusal = self.refused(self._catalog.current.webhooks_by_path.get(path), error)
+            known = self._catalog.current.webhooks_by_path.get(path)
+            refusal, send = self.refused(known, error), _to_browsers(known, request, send)
         else:
             trigger_id, body, status, headers = receipt
+            send = _to_browsers(webhook, request, send)
             return await asgi.reply(send, status, body, headers, trigger_id)
         await request.skip_body()
         return await asgi.refuse(send, refusal)
@@ -86,7 +90,8 @@ class Hooks:
         if webhook is None:
             raise HttpError(404, _UNKNOWN)
         if not request.only_looks:
-            self._intake.credentials.check_token(catalog, webhook.definition.token, request)
+            token = webhook.definition.token
+            self._intake.credentials.check_token(catalog, token, request, _ASK_FOR_BASIC)
         return webhook
 
     async def take(self, catalog: Catalog, webhook: AppliedWebhook, request: Incoming) -> Receipt:
@@ -97,6 +102,14 @@ class Hooks:
             catalog, request, definition.max_body, "webhook", keep_packed=bool(definition.verify)
         )
         with contextlib.closing(body):
+            if definition.verify and (
+                answer := self._unsigned(catalog, definition.verify, request, body)
+            ):
+                return Receipt.of(None, answer)
+            # This comes after the handshakes, some of which use another method than deliveries.
+            if definition.methods and request.method not in definition.allowed_methods:
+                allowed = ", ".join(definition.allowed_methods)
+                raise HttpError(405, f"this webhook takes only {allowed}", _allow(definition))
             found = Findings()
             if inspection.is_needed(webhook):
                 found = await self._inspect(catalog, webhook, request, event, body)
@@ -137,10 +150,6 @@ class Hooks:
     ) -> Findings:
         keys, url = [], ""
         if verify := webhook.definition.verify:
-            check_token = partial(self._check_verify_token, catalog, verify)
-            method, query = request.method, request.query
-            if handshake := handshakes.unsigned(verify, method, query, body.inline, check_token):
-                return Findings(handshake)
             keys = self._intake.credentials.keys(catalog, verify.secrets)
             url = self._public_url(webhook, verify, request) if verify.scheme == "twilio" else ""
         delivery = Delivery(request.headers, b"", url, time.time())
@@ -150,6 +159,12 @@ class Hooks:
         return await self._intake.inspect(
             event, body, lambda r: inspection.inspect(webhook, r, keys, delivery, body.packed())
         )
+
+    def _unsigned(
+        self, catalog: Catalog, verify: Verify, request: Incoming, body: Body
+    ) -> flow_responses.Response | None:
+        check_token = partial(self._check_verify_token, catalog, verify)
+        return handshakes.unsigned(verify, request.method, request.query, body.inline, check_token)
 
     def _check_verify_token(self, catalog: Catalog, verify: Verify, given: str) -> None:
         expected, token = verify.verify_token, given.encode(errors="surrogateescape")
@@ -207,6 +222,16 @@ class Hooks:
         if first_id is None and (entry := await self._service.log.at(streams.TRIGGERS, seq)):
             first_id = entry.expect(TriggerEvent).trigger_id
         return receipts.repeat(webhook.definition, request.content_type, first_id, status)
+
+
+def _allow(webhook: Webhook) -> dict[str, str]:
+    return {"Allow": ", ".join([*webhook.allowed_methods, "HEAD", "OPTIONS"])}
+
+
+def _to_browsers(webhook: AppliedWebhook | None, request: Incoming, send: asgi.Send) -> asgi.Send:
+    if webhook and webhook.definition.cors:
+        return cors.allowing(webhook.definition, request, send)
+    return send
 
 
 def _rate_limit(catalog: Catalog, webhook: AppliedWebhook) -> int | None:

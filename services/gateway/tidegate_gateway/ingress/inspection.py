@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import structlog
@@ -11,8 +12,9 @@ from tidegate.bodies.flow_responses import Response
 from tidegate.model.events import AppliedWebhook
 from tidegate.model.keys import hashed
 from tidegate.project import labels
+from tidegate.project.definitions import listed
 from tidegate.project.secrets import MASK
-from tidegate.project.selectors import Request
+from tidegate.project.selectors import Request, joined
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress import handshakes, signatures
 from tidegate_gateway.ingress.signatures import Delivery
@@ -40,7 +42,8 @@ def inspect(
 ) -> Findings:
     """`packed` is the body as it was sent, if that was compressed. Senders sign either."""
     definition, redacted = webhook.definition, None
-    dedupe: tuple[str, ...] = (definition.dedupe,) if isinstance(definition.dedupe, str) else ()
+    # The first of these that the delivery has in full is its id.
+    ids = [listed(definition.dedupe)]
     if verify := definition.verify:
         key = signatures.matching_key(verify, keys, delivery._replace(body=request.body))
         if key is None and packed:
@@ -52,21 +55,26 @@ def inspect(
         if verify.scheme == "graph":
             redacted = _mask_client_states(request.body)
         if definition.dedupe is None:
-            dedupe = signatures.DEFAULT_DEDUPE.get(verify.scheme, ())
-    repeat = next(filter(None, (_key(webhook, request, text) for text in dedupe)), None)
-    order = _key(webhook, request, definition.key) if definition.key else None
+            ids = [(one,) for one in signatures.DEFAULT_DEDUPE.get(verify.scheme, ())]
+    # With a part of its id missing, a delivery could be taken for another one and dropped.
+    repeat = next(filter(all, (_parts(webhook, request, one) for one in ids)), None)
+    order = joined(_parts(webhook, request, definition.key_selectors))
     return Findings(
-        dedupe_key=repeat and _digest(f"{webhook.id}:{repeat}"),
+        dedupe_key=_digest(f"{webhook.id}:{joined(repeat)}") if repeat else None,
         order_key=hashed(order) if order else (0, ""),
         redacted=redacted,
         labels=labels.read(definition.labels, request) if definition.labels else {},
     )
 
 
-def _key(webhook: AppliedWebhook, request: Request, selector: str) -> str | None:
+def _parts(webhook: AppliedWebhook, request: Request, texts: Sequence[str]) -> list[str | None]:
+    return [_part(webhook, request, selector) for selector in texts]
+
+
+def _part(webhook: AppliedWebhook, request: Request, selector: str) -> str | None:
     """Returns None for an unreadable key rather than refuse, as many senders never try again."""
     try:
-        return request.key(selector)
+        return request.key_part(selector)
     except ValueError as error:
         structlog.get_logger().warning(
             "key_unreadable", webhook=webhook.name, selector=selector, cause=str(error)

@@ -5,7 +5,6 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import msgspec
 
 from tidegate.project import python_files
 from tidegate.project.definitions import Variable
+from tidegate.project.secrets import names_in_environment
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.troubles import RETRY_PAUSE, Holdup, Trouble
 from tidegate_runner.pool import own_modules
@@ -121,19 +121,6 @@ class Codebase:
         """Returns the same object while the names are unchanged, so `is` can compare them."""
         if (secrets := self._catalog.current.secrets) is not self._secrets:
             self._secrets = secrets
-            if (hidden := secret_variables(secrets)) != self._hidden:
+            if (hidden := names_in_environment(secrets)) != self._hidden:
                 self._hidden = hidden
         return self._hidden
-
-
-def secret_variables(secrets: Iterable[Variable]) -> frozenset[str]:
-    return frozenset(secret.env for secret in secrets if secret.env)
-
-
-def step_environment(hidden: frozenset[str]) -> dict[str, str]:
-    """Returns the runner's environment without Tidegate's settings and the hidden variables."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in hidden and not name.startswith("TIDEGATE_")
-    }

@@ -13,9 +13,10 @@ import psutil
 
 from tidegate.basics.processes import descendants, kill_group, kill_tree
 from tidegate.basics.units import MIB
+from tidegate.project.secrets import step_environment
 from tidegate.service.warden import Warden
 from tidegate_runner import protocol
-from tidegate_runner.pool.codebase import Loadout, nameless_file, step_environment
+from tidegate_runner.pool.codebase import Loadout, nameless_file
 from tidegate_runner.protocol import (
     Counts,
     Delayed,

@@ -1,22 +1,38 @@
 """Checks webhooks and URL triggers, with their tokens, selectors and mappings."""
 
 import re
+from functools import partial
 from urllib.parse import urlsplit
 
 from tidegate.basics import units
 from tidegate.basics.errors import Fault
 from tidegate.bodies import json_documents
-from tidegate.project import labels, overrides, selectors, templates
-from tidegate.project.checks.names import Faults, check_known, check_name, check_template
+from tidegate.project import labels, origins, overrides, selectors, templates
+from tidegate.project.checks.names import (
+    Faults,
+    check_call,
+    check_known,
+    check_name,
+    check_template,
+)
 from tidegate.project.checks.steps import check_respond
-from tidegate.project.definitions import Flow, Project, UrlTrigger, Variable, Verify, Webhook
+from tidegate.project.definitions import (
+    METHODS,
+    Flow,
+    Project,
+    UrlTrigger,
+    Variable,
+    Verify,
+    Webhook,
+    listed,
+)
 
 MAX_BODY = 256 * units.MIB
 _PATH = re.compile(r"(?=.{1,200}$)[\w~-][\w.~-]*(?:/[\w~-][\w.~-]*)*", re.ASCII)
 _SCHEME_KEYS = {"verify_token": "meta", "url": "twilio"}
 _SCHEME_KEYS |= dict.fromkeys(("header", "algorithm", "encoding", "prefix"), "hmac")
 _ID = re.compile(r"[\w.~-]{1,200}", re.ASCII)
-_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_MAX_SELECTORS = 10
 
 
 def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
@@ -36,8 +52,14 @@ def check_webhook(path: str, webhook: Webhook, project: Project) -> Faults:
         yield from _verify(f"{path}.verify", webhook.verify, project)
     if webhook.dedupe is True:
         yield Fault(f"{path}.dedupe", 'must be a selector such as "header:X-Id", or false')
-    for key, text in (("dedupe", webhook.dedupe), ("key", webhook.key)):
-        yield from check_selector(f"{path}.{key}", text) if isinstance(text, str) else ()
+    for key, given in (("dedupe", webhook.dedupe), ("key", webhook.key)):
+        if isinstance(given, list) and not 0 < len(given) <= _MAX_SELECTORS:
+            yield Fault(f"{path}.{key}", f"a list has 1 to {_MAX_SELECTORS} selectors")
+        for text in listed(given):
+            yield from check_selector(f"{path}.{key}", text)
+    yield from _methods(f"{path}.methods", webhook.methods)
+    for origin in webhook.cors:
+        yield from check_call(f"{path}.cors", partial(origins.as_browsers_send, origin))
     if len(webhook.labels) > labels.MAX_LABELS:
         yield Fault(f"{path}.labels", f"there are at most {labels.MAX_LABELS}")
     for name, selector in webhook.labels.items():
@@ -108,8 +130,7 @@ def check_url_trigger(path: str, trigger: UrlTrigger, flow: Flow, project: Proje
             yield Fault(f"{path}.id", why)
     yield from check_token(f"{path}.token", trigger.token, project.variables)
     yield from _max_body(f"{path}.max_body", trigger.max_body)
-    for method in trigger.methods:
-        yield from check_known(f"{path}.methods", "HTTP method", method.upper(), _METHODS)
+    yield from _methods(f"{path}.methods", trigger.methods)
     if trigger.mode == "redirect" and trigger.success_url is None:
         yield Fault(f"{path}.success_url", 'is needed for mode = "redirect"')
     for key in ("success_url", "error_url"):
@@ -137,6 +158,11 @@ def check_mapping(path: str, mapping: dict[str, str], flow: Flow, project: Proje
             yield Fault(here, "a file variable takes parameterFile:NAME or body")
         elif table[name].type != "file" and source == "parameterFile":
             yield Fault(here, 'parameterFile needs a variable with type = "file"')
+
+
+def _methods(path: str, methods: list[str]) -> Faults:
+    for method in methods:
+        yield from check_known(path, "HTTP method", method.upper(), METHODS)
 
 
 def _max_body(path: str, amount: int | str) -> Faults:

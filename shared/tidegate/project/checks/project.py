@@ -82,6 +82,10 @@ def _flow(path: str, flow: Flow, project: Project) -> Faults:
         yield from names.check_template(f"{here}.default", variable.default, set(project.variables))
         if variable.public and variables.holds_secret(name, project.variables, flow):
             yield Fault(f"{here}.public", "a variable that holds a secret cannot be public")
+        if variable.env and variables.holds_secret(name, project.variables, flow):
+            yield Fault(
+                f"{here}.env", 'a variable that holds a secret needs type = "secret" for this'
+            )
     yield from addresses.check_mapping(f"{path}.mapping", flow.mapping, flow, project)
     if trigger := flow.url_trigger:
         yield from addresses.check_url_trigger(f"{path}.url_trigger", trigger, flow, project)

@@ -33,8 +33,10 @@ def _secret(path: str, variable: Variable) -> Faults:
 
 
 def _plain_variable(path: str, variable: Variable) -> Faults:
-    if variable.env is not None or variable.file is not None:
-        yield Fault(path, 'env and file are for type = "secret"; other variables take a default')
+    if variable.file is not None:
+        yield Fault(path, 'file is for type = "secret"; other variables take env or a default')
+    if variable.env is not None and not _VARIABLE.fullmatch(variable.env):
+        yield Fault(f"{path}.env", 'must be the name of an environment variable, like "ERP_URL"')
     allowed = _DEFAULT_TYPES.get(variable.type)
     if variable.default is not None and allowed and type(variable.default) not in allowed:
         yield Fault(

@@ -56,9 +56,9 @@ def _inputs(catalog: Catalog, definition: Flow, asker: Access) -> list[_Input]:
     slots, found = overrides.slots(catalog.variables, definition), []
     for name, variable in {**catalog.variables, **definition.variables}.items():
         if not slots[name].secret:
-            default = variables.default_text(variable)
+            default = f"from {variable.env}" if variable.env else variables.default_text(variable)
             told = (variable.description, default) if asker.admin else (None, None)
-            found.append(_Input(name, variable.type, variable.required and default is None, *told))
+            found.append(_Input(name, variable.type, slots[name].needed, *told))
     return found
 
 
