@@ -17,6 +17,7 @@ from tidegate.store import restoring, streams
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
 from tidegate.store.troubles import persist
+from tidegate_cli import progress
 
 # A stream is saved before those it refers to, so a live backup points at nothing that it lacks.
 _STREAMS = (
@@ -54,9 +55,13 @@ async def _existing_streams(client: Client) -> set[str]:
 async def _snapshot(client: Client, stream: str, archive: zipfile.ZipFile) -> dict[str, Any]:
     chunks = await client.subscribe(inbox := client.new_inbox())
     reply = await _ask(client, f"SNAPSHOT.{stream}", deliver_subject=inbox, chunk_size=_CHUNK)
-    with archive.open(f"{stream}.snapshot", "w", force_zip64=True) as file:
+    with (
+        archive.open(f"{stream}.snapshot", "w", force_zip64=True) as file,
+        progress.shown(f"Saving {stream} ({reply['state']['messages']:,} events)") as advance,
+    ):
         while (chunk := await chunks.next_msg(_TIMEOUT)).data:
             file.write(chunk.data)
+            advance(len(chunk.data))
             if chunk.reply:
                 await chunk.respond(b"")
     if (headers := chunk.headers or {}).get("Status", "204") != "204":
@@ -90,7 +95,7 @@ def check(path: Path) -> None:
     """Reads the whole file, so that a damaged one is refused before anything is restored."""
     wanted = {f"{stream}.{part}" for stream in _NEEDED for part in ("json", "snapshot")}
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive, progress.shown("Checking the backup"):
             whole = wanted <= set(archive.namelist()) and archive.testzip() is None
     # Damage to the zip's directory shows as an odd offset, name, method or flag.
     except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError):
@@ -109,10 +114,12 @@ async def _load(client: Client, stream: str, archive: zipfile.ZipFile, replicas:
         # A new id makes projections rebuild, since one of the old log may be ahead of the backup.
         saved["config"]["metadata"][streams.LOG_ID] = short_id()
     subject = (await _ask(client, f"RESTORE.{stream}", **saved))["deliver_subject"]
-    with archive.open(f"{stream}.snapshot") as file:
+    size = archive.getinfo(name := f"{stream}.snapshot").file_size
+    with archive.open(name) as file, progress.shown(f"Restoring {stream}", size) as advance:
         while chunk := file.read(_CHUNK):
             _checked((await client.request(subject, chunk, _TIMEOUT)).data)
-    _checked((await client.request(subject, b"", _LAST_CHUNK_TIMEOUT)).data)
+            advance(len(chunk))
+        _checked((await client.request(subject, b"", _LAST_CHUNK_TIMEOUT)).data)
     return int(saved["state"]["messages"])
 
 
@@ -126,7 +133,8 @@ async def restore(client: Client, path: Path, replicas: int) -> int:
     with zipfile.ZipFile(path) as archive:
         *first, last = (stream for stream in _STREAMS if f"{stream}.json" in archive.namelist())
         counts = {stream: await _load(client, stream, archive, replicas) for stream in first}
-        await _reconcile(client)
+        with progress.shown("Making the streams agree"):
+            await _reconcile(client)
         await _load(client, last, archive, replicas)
     return counts[streams.TRIGGERS]
 

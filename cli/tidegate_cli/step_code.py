@@ -11,9 +11,18 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from tidegate.basics.errors import Fault, suggest
+from tidegate.basics.errors import Fault, Invalid, suggest
+from tidegate.project import project_file
 from tidegate.project.definitions import Project
 from tidegate.steps import scripts
+
+
+def checked_project(folder: Path) -> Project:
+    """Raises Invalid for a fault in the file or in the code that it names."""
+    project = project_file.load(folder)
+    if faults := check(project, folder):
+        raise Invalid(faults)
+    return project
 
 
 def check(project: Project, folder: Path) -> list[Fault]:

@@ -47,6 +47,12 @@ class Trigger:
         self.due_at: datetime | None = event.due_at
         self.query_string: str = event.query
 
+    @classmethod
+    def for_steps(cls, event: TriggerEvent, body: bytes) -> "Trigger":
+        # A manual start's request only carries its variables, and is not for steps to forward.
+        is_bare = event.kind in ("manual", "flow")
+        return cls(replace(event, headers=[]), b"") if is_bare else cls(event, body)
+
     @property
     def body(self) -> bytes:
         if self._body is None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from tidegate.basics.statuses import Status
 from tidegate.model.changes import Change
 from tidegate.model.events import Level, Pause
-from tidegate.project.definitions import Flow
+from tidegate.project.definitions import Flow, Kind
 
 T = TypeVar("T")
 
@@ -205,6 +205,18 @@ class TriggerStatus(Reply):
         """Tells whether the status is final, or nothing more will happen until someone acts."""
         moving = any(not (run.status.final or run.stopped) for run in self.runs)
         return self.status.final or bool(self.runs and not moving)
+
+
+class StoredRequest(Reply):
+    """Holds what is stored of a trigger's request, apart from its body."""
+
+    id: str
+    kind: Kind
+    method: str
+    headers: list[tuple[str, str]]
+    query: str
+    received_at: datetime
+    due_at: datetime | None
 
 
 class EmittedEvent(Reply):

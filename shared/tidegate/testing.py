@@ -1,54 +1,79 @@
-"""Runs a step in a unit test, with no broker.
+"""Runs a flow or single steps in a unit test, with no broker.
 
-result = testing.run(import_order, json={"order": 7}, variables={"currency": "EUR"})
+result = testing.run_flow("send_order", ".", json={"order": 7}, results={"customer": {"id": 1}})
 assert result.status == "SUCCESS"
 """
 
-import asyncio
 import contextlib
-import json as jsonlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import chain
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from msgspec.structs import replace
-
-from tidegate.basics.ids import new_id
-from tidegate.basics.statuses import Status
-from tidegate.bodies import forms
-from tidegate.bodies.flow_responses import Response
-from tidegate.context import Context, Trigger
-from tidegate.model.events import TriggerReceived
-from tidegate.project.definitions import Flow, Step
+from tidegate.bodies import encoding, forms
+from tidegate.context import Context
+from tidegate.project import project_file
+from tidegate.project.definitions import Batch, Flow, Kind, Step
+from tidegate.project.secrets import Secrets, names_in_environment, step_environment
+from tidegate.rehearsal import triggers
+from tidegate.rehearsal.rehearsal import Rehearsal, Result
+from tidegate.rehearsal.stand_ins import Request
+from tidegate.rehearsal.triggers import Member
 from tidegate.steps import python_step
-from tidegate.steps.calls import drive
-from tidegate.steps.cycle import Cycle, Host, Resumed
-from tidegate.steps.emits import Emits
-from tidegate.steps.flow_step import ChildResult, ChildWanted
-from tidegate.steps.journal import Journal, Storage
-from tidegate.steps.kinds import Kinds
-from tidegate.steps.outline import Outline
-from tidegate.steps.python_step import settle
-from tidegate.steps.scope import Scope
-from tidegate.steps.state import State, pack, unpack
+
+__all__ = ["Request", "Result", "run", "run_flow"]
+
+_folders_used: set[Path] = set()
 
 
-@dataclass(frozen=True)
-class Result:
-    status: Status
-    # These are the steps' return values, in order.
-    results: list[Any]
-    # These are the texts that the steps passed to `ctx.log` and `ctx.warn`.
-    log: list[str]
-    error: Exception | None
-    response: Response | None
-    # These are the topics and bodies of the events, if the cycle has committed.
-    emitted: list[tuple[str, Any]]
-    # This is `ctx.state` as the next cycle would find it.
-    state: dict[str, Any]
+def run_flow(
+    name: str,
+    project: Path | str = ".",
+    *,
+    body: bytes | str = b"",
+    json: object = None,
+    batch: Sequence[object] | None = None,
+    form: Mapping[str, str] | None = None,
+    files: Mapping[str, tuple[str, bytes]] | None = None,
+    headers: Mapping[str, str] | None = None,
+    query: Mapping[str, str] | None = None,
+    results: Mapping[str, Any] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    state: Mapping[str, Any] | None = None,
+    attempt: int = 1,
+    actual_runtime: datetime | None = None,
+    last_runtime: datetime | None = None,
+) -> Result:
+    """Runs a flow of the project in that folder, as `tidegate try` does. Call it from sync code.
+
+    Requests other than GET and HEAD, starts of flows and events are only noted. `results` stands
+    in for the steps that it names.
+    """
+    folder = path.parent if (path := Path(project).resolve()).is_file() else path
+    loaded = project_file.load(folder)
+    flow = triggers.flow_named(loaded, name)
+    if batch and not flow.batch:
+        raise ValueError(f'the flow "{name}" has no `batch`, so it takes one trigger')
+    has_request = bool(body or json is not None or form or files or headers or query)
+    kind = triggers.usual_kind(flow, has_request=has_request)
+    rehearsal = Rehearsal(
+        name,
+        flow,
+        partial(python_step.load, module_name=str),
+        loaded,
+        triggers.values_of(loaded, flow, Secrets(folder), variables or {}),
+        environment=step_environment(names_in_environment(loaded.secrets)),
+        results=results or {},
+        attempt=attempt,
+        actual_runtime=actual_runtime,
+        last_runtime=last_runtime,
+    )
+    members = _members(kind, body, json, batch, form, files, headers, query)
+    with contextlib.chdir(folder), _importing_from(folder):
+        return _for_the_test(rehearsal.run(members, state or {}))
 
 
 def run(
@@ -70,69 +95,61 @@ def run(
 
     `batch` gives the JSON bodies of a batch's triggers, in place of `json`.
     """
-    earlier, json = (batch[:-1], batch[-1]) if batch else ((), json)
-    kind, content = "", body.encode() if isinstance(body, str) else body
-    if json is not None:
-        kind, content = "application/json", jsonlib.dumps(json).encode()
+    # The steps are known by their places, since two of them may have the same name.
+    places = [Step(python=str(place)) for place in range(len(steps))]
+    rehearsal = Rehearsal(
+        "test",
+        Flow(places, batch=Batch(len(batch)) if batch else None),
+        lambda place: steps[int(place)],
+        variables=variables or {},
+        attempt=attempt,
+        actual_runtime=actual_runtime,
+        last_runtime=last_runtime,
+    )
+    members = _members("webhook", body, json, batch, form, files, headers, query)
+    return _for_the_test(rehearsal.run(members, state or {}))
+
+
+def _members(
+    kind: Kind,
+    body: bytes | str,
+    json: object,
+    batch: Sequence[object] | None,
+    form: Mapping[str, str] | None,
+    files: Mapping[str, tuple[str, bytes]] | None,
+    headers: Mapping[str, str] | None,
+    query: Mapping[str, str] | None,
+) -> list[Member]:
+    content_type, contents = "", [body.encode() if isinstance(body, str) else body]
+    if batch or json is not None:
+        content_type = "application/json"
+        contents = [encoding.as_json(one).encode() for one in batch or [json]]
     elif form or files:
         uploads = ((name, forms.Upload(*file)) for name, file in (files or {}).items())
-        kind, content = forms.encode([*(form or {}).items(), *uploads])
-    sent = {"content-type": kind} if kind else {}
-    sent |= {name.lower(): value for name, value in (headers or {}).items()}
-    now, log = datetime.now(UTC), list[str]()
-    encoded = urlencode(query or {})
-    event = TriggerReceived(new_id(), "webhook", now, 0, headers=list(sent.items()), query=encoded)
-    triggers = [
-        Trigger(replace(event, trigger_id=new_id()), jsonlib.dumps(one).encode()) for one in earlier
-    ]
-    triggers.append(Trigger(event, content))
-    context = Context(
-        trigger=triggers[-1],
-        batch=triggers if batch else None,
-        flow="test",
-        run_id=new_id(),
-        attempt=attempt,
-        variables=dict(variables or {}),
-        actual_runtime=actual_runtime or now,
-        last_runtime=last_runtime,
-        write=lambda _level, text: log.append(text),
-    )
-    errors, responses = list[BaseException](), list[Response]()
-
-    def rollback_failed(error: BaseException) -> None:
-        log.append(f"A rollback callback failed: {_of_the_step(error)!r}")
-
-    # The steps are known by their places, since two of them may have the same name.
-    outline = Outline(Flow([Step(python=str(place)) for place in range(len(steps))]))
-    host = Host(
-        kinds=Kinds(_no_child, lambda place: steps[int(place)], lambda _output: None),
-        step_begins=lambda _number: None,
-        step_ends=lambda _number: None,
-        respond=responses.append,
-        failed=lambda error, _step: errors.append(error),
-        rollback_failed=rollback_failed,
-    )
-    journal = Journal({}, {}, Storage(), context.log)
-    emits, stored = Emits(), pack(dict(state or {}), {})
-    with asyncio.Runner() as runner, contextlib.closing(context.trigger), contextlib.closing(emits):
-        cycle = Cycle(outline, context, Scope(context, {}), journal, emits, State(stored, {}), host)
-        calls = cycle.run(Resumed(event.trigger_id))
-        drive(calls, lambda call: settle(python_step.call(call.function), runner.get_loop))
-        events = [*chain(*emits.earlier_parts()), *emits.latest]
-    left = unpack(stored if cycle.state is None else cycle.state, {})
-    if errors:
-        return Result(Status.ERROR, context.results, log, _of_the_step(errors[0]), None, [], left)
-    status = Status.WARNING if context.warned else Status.SUCCESS
-    emitted = [(event.topic, jsonlib.loads(bytes(event.body))) for event in events]
-    return Result(status, context.results, log, None, next(iter(responses), None), emitted, left)
+        content_type, contents[0] = forms.encode([*(form or {}).items(), *uploads])
+    sent = {**({"content-type": content_type} if content_type else {}), **(headers or {})}
+    return [triggers.made_up(kind, content, sent, urlencode(query or {})) for content in contents]
 
 
-def _of_the_step(error: BaseException) -> Exception:
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Modules stay loaded, so that a test can patch them, until another project has their name."""
+    own = {path.stem for path in folder.iterdir()}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in own and (file := getattr(module, "__file__", None)):
+            home = Path(file).parents[name.count(".") + (Path(file).stem == "__init__")]
+            if home != folder and home in _folders_used:
+                del sys.modules[name]
+    _folders_used.add(folder)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _for_the_test(result: Result) -> Result:
     """Raises Ctrl-C and signals such as `pytest.fail()` again, which are meant for the test."""
-    if not isinstance(error, Exception):
-        raise error
-    return error
-
-
-async def _no_child(_wanted: ChildWanted) -> ChildResult:
-    raise NotImplementedError("only Python steps run here")
+    if result.error and not isinstance(result.error, Exception):
+        raise result.error
+    return result

@@ -92,7 +92,7 @@ def attempt(flow, functions, kept, pause=None, state=b"", emits=None):
     """Runs one cycle, and returns it with its error."""
     ctx, errors = context({"items": [], "n": Decimal("1.50")}), []
     host = Host(
-        Kinds(None, functions.get, None),
+        Kinds(None, functions.get, None, {}),
         id,
         id,
         id,

@@ -11,7 +11,8 @@ import typer
 
 from tidegate.basics.errors import CannotStart
 from tidegate.service.settings import Settings
-from tidegate_cli.commands import options, show
+from tidegate_cli import show
+from tidegate_cli.commands import options
 from tidegate_cli.up import data_lock
 
 if TYPE_CHECKING:

@@ -25,3 +25,11 @@ def client(project: Path | None = None) -> "Client":
             "TIDEGATE_URL is set, so TIDEGATE_ADMIN_TOKEN or TIDEGATE_TOKEN must be too"
         )
     return Client(url, token.strip())
+
+
+def local_project() -> tuple[Path, Path | None]:
+    """Returns the folder of the project that the client reaches, and its `up`'s --env-file."""
+    if not os.environ.get("TIDEGATE_URL"):
+        running = discovery.find(None)
+        return Path(running.project), Path(running.env_file) if running.env_file else None
+    return discovery.project_around() or Path(), None

@@ -1,13 +1,17 @@
 """Defines the arguments and flags that commands share, and turns them into settings."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from tidegate.basics import units
+from tidegate.basics.errors import Invalid
 from tidegate.basics.statuses import Status
+from tidegate.project import project_file
 from tidegate.service.settings import Settings
 from tidegate_cli.up import discovery
 
@@ -15,6 +19,18 @@ from tidegate_cli.up import discovery
 def flag(name: str, text: str, **more: Any) -> Any:
     variable = f"TIDEGATE_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", envvar=variable, help=text, **more)
+
+
+def names_of(table: str) -> Callable[[str], list[str]]:
+    """Lets the shell complete the names in this table of the project around the current folder."""
+
+    def complete(incomplete: str) -> list[str]:
+        with contextlib.suppress(Invalid):
+            names = getattr(project_file.load(discovery.project_around() or Path()), table)
+            return [name for name in names if name.startswith(incomplete)]
+        return []
+
+    return complete
 
 
 def _size(text: str) -> int:
@@ -38,7 +54,10 @@ def _seconds(given: str | float) -> float:
 Folder = Annotated[
     Path, typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder.")
 ]
-FlowName = Annotated[str, typer.Argument(metavar="FLOW")]
+FlowName = Annotated[str, typer.Argument(metavar="FLOW", autocompletion=names_of("flows"))]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a variable once.")
+]
 Host = Annotated[str, flag("host", "The address to listen on.")]
 Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
 Data = Annotated[Path | None, flag("data", "The data folder.", show_default="DIR/.tidegate")]
@@ -102,11 +121,23 @@ Force = Annotated[
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")
 ]
-FlowFilter = Annotated[str | None, typer.Option("--flow", help="Only this flow's.")]
+FlowFilter = Annotated[
+    str | None, typer.Option("--flow", help="Only this flow's.", autocompletion=names_of("flows"))
+]
 StatusFilter = Annotated[
     Status | None, typer.Option("--status", help="Only with this status.", case_sensitive=False)
 ]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Show the log and the result, and exit with the outcome.")
+]
 Json = Annotated[bool, flag("json", "Print JSON.")]
+
+
+def pairs(flag: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    parts = [text.partition("=") for text in texts or ()]
+    if not all(name and equals for name, equals, _ in parts):
+        raise typer.BadParameter("must be NAME=VALUE", param_hint=flag)
+    return [(name, value) for name, _, value in parts]
 
 
 def project_folder(given: Path) -> Path:

@@ -1,36 +1,39 @@
 """Commands that create, check, apply and export the project file, and print schemas."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from tidegate.basics.errors import Invalid
 from tidegate.project import local_values, project_file, python_files
-from tidegate.project.definitions import Project
 from tidegate.project.secrets import Secrets
-from tidegate_cli import starter, step_code
-from tidegate_cli.commands import connect, options, show
+from tidegate_cli import show, starter, step_code
+from tidegate_cli.commands import connect, options
 from tidegate_cli.up import discovery
 
 commands = typer.Typer()
-_SIGNS = {"added": "+", "changed": "~", "removed": "-"}
-
-
-def _load(folder: Path) -> Project:
-    project = project_file.load(folder)
-    if faults := step_code.check(project, folder):
-        raise Invalid(faults)
-    return project
 
 
 @commands.command()
-def init(folder: options.Folder = Path(), json: options.Json = False) -> None:
-    """Write a small project to start from."""
-    files = [str(path) for path in starter.write(folder)]
+def init(
+    folder: options.Folder = Path(),
+    example: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help=f"Start from one of: {', '.join(starter.examples())}.",
+            autocompletion=starter.examples,
+        ),
+    ] = starter.PLAIN,
+    json: options.Json = False,
+) -> None:
+    """Write a small project to start from, with a test."""
+    files = starter.write(folder, example)
     if json:
-        return show.as_json({"files": files})
-    return show.say(f"Wrote {' and '.join(files)}. Run it with: tidegate up {folder}")
+        return show.as_json({"files": list(map(str, files))})
+    show.say(f"Wrote {', '.join(path.name for path in files)} to {folder.absolute()}.")
+    return show.say(f"Run it with: tidegate up --watch {shlex.quote(str(folder))}")
 
 
 @commands.command()
@@ -39,7 +42,7 @@ def check(
 ) -> None:
     """Check the project file, offline and without running any of its code."""
     folder = options.project_folder(folder)
-    project = _load(folder)
+    project = step_code.checked_project(folder)
     warnings = local_values.warnings(project, Secrets(folder, env_file))
     warnings += map(str, step_code.warnings(project, folder))
     counts = {"flows": len(project.flows), "webhooks": len(project.webhooks)}
@@ -62,19 +65,16 @@ def apply(
 ) -> None:
     """Put the project file into force, all or nothing, and reload Python code."""
     folder = options.project_folder(folder)
-    project, code = _load(folder), python_files.digest(python_files.read(folder))
+    project, code = (
+        step_code.checked_project(folder),
+        python_files.digest(python_files.read(folder)),
+    )
     applied = connect.client(folder).apply(
         project, force=force, discard_waiting=discard_waiting, dry_run=dry_run, code=code
     )
     if json:
         return show.as_json(applied)
-    for change in applied.changes:
-        fields = f" ({', '.join(change.fields)})" if change.fields else ""
-        show.say(f"{_SIGNS[change.action]} {change.key}{fields}")
-    for name, url in applied.urls.items():
-        show.say(f"{name} is at {url}")
-    for warning in applied.warnings:
-        show.say(f"Warning: {warning}")
+    show.changes(applied)
     if dry_run:
         return show.say("Nothing was applied.")
     outcome = "Applied" if applied.changes else "No changes"

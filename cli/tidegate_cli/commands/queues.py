@@ -1,6 +1,5 @@
 """Commands that retry, replay, discard or erase triggers."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated
@@ -8,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tidegate.replies import ApiError, Handled, Passed
-from tidegate_cli.commands import connect, options, show
+from tidegate_cli import progress, show
+from tidegate_cli.commands import connect, options
 from tidegate_cli.commands.filters import Filters, takes_filter
 
 commands = typer.Typer()
@@ -38,7 +38,7 @@ def replay(
     if found.count and not yes and (found.question or not ids):
         _confirm(f"Replay {found.count} triggers{' from the start' * from_start}?", found, filters)
     again = bool(found.question)
-    _report("Replayed", _in_batches(partial(call, again=again), found, "replay"), json)
+    _report("Replayed", _in_batches(partial(call, again=again), found, "Replaying"), json)
 
 
 @commands.command()
@@ -59,7 +59,7 @@ def discard(
         raise ApiError(409, f"{found.question}\nChoose with {choices} or --all-flows.")
     if found.count and not (yes or ids):
         _confirm(f"Discard {found.count} triggers?", found, filters)
-    _report("Discarded", _in_batches(call, found, "discard"), json)
+    _report("Discarded", _in_batches(call, found, "Discarding"), json)
 
 
 @commands.command()
@@ -74,7 +74,7 @@ def retry(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
     call, found = _dry_run(client.retry_many, ids, filters)
     if found.count and not (yes or ids):
         _confirm(f"Retry {found.count} triggers?", found, filters)
-    return _report("Retried", _in_batches(call, found, "retry"), json)
+    return _report("Retried", _in_batches(call, found, "Retrying"), json)
 
 
 @commands.command()
@@ -89,7 +89,8 @@ def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
         question = f"Erase {found.count} triggers, replays and alarms included, for good?"
         _confirm(question, found, filters)
     # Exactly those that were counted, and at once, as each erasure goes through the whole log.
-    result = act(ids=[item.id for item in found.items], once=True) if found.count else found
+    with progress.shown(f"Erasing {found.count:,} triggers"):
+        result = act(ids=[item.id for item in found.items], once=True) if found.count else found
     result.passed_over += found.passed_over if found.count else ()
     _report("Erased", result, json)
     if result.passed_over:
@@ -99,7 +100,8 @@ def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
 def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, Handled]:
     """Returns the call and what it would affect. It keeps the filter, as triggers may change."""
     call = partial(act, **filters, once=not ids)
-    return call, call(ids=ids or None, dry_run=True)
+    with progress.shown("Counting"):
+        return call, call(ids=ids or None, dry_run=True)
 
 
 def _spelled(value: object) -> str:
@@ -127,9 +129,6 @@ def _report(done: str, result: Handled, json: bool) -> None:
 
 
 def _in_batches(call: Call, found: Handled, verb: str) -> Handled:
-    from rich.console import Console
-    from rich.progress import track
-
     result = Handled(0, [], found.passed_over)
     # Each batch is for the flows that were shown, or for none if its webhook has none.
     groups = [
@@ -141,16 +140,18 @@ def _in_batches(call: Call, found: Handled, verb: str) -> Handled:
         for ids, flows in groups
         for start in range(0, len(ids), _BATCH_SIZE)
     ]
-    refusal, console = None, Console(stderr=True)
-    for batch, flows in track(batches, verb, console=console, disable=not sys.stderr.isatty()):
-        try:
-            handled = call(ids=batch, flows=flows)
-        except ApiError as error:
-            if error.status not in (404, 409, 410):
-                raise
-            refusal, handled = error, Handled(0, [], [Passed(i, str(error)) for i in batch])
-        result.items += handled.items
-        result.passed_over += handled.passed_over
+    refusal = None
+    with progress.shown(f"{verb} {found.count:,} triggers", found.count) as advance:
+        for batch, flows in batches:
+            try:
+                handled = call(ids=batch, flows=flows)
+            except ApiError as error:
+                if error.status not in (404, 409, 410):
+                    raise
+                refusal, handled = error, Handled(0, [], [Passed(i, str(error)) for i in batch])
+            result.items += handled.items
+            result.passed_over += handled.passed_over
+            advance(len(batch))
     if refusal and not result.items:
         raise refusal
     result.count = len(result.items)

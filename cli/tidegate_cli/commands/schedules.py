@@ -11,7 +11,8 @@ from tidegate.basics.errors import Fault, Invalid, suggest
 from tidegate.project import conversion, project_file
 from tidegate.project.definitions import Project
 from tidegate.replies import Preview
-from tidegate_cli.commands import connect, options, show
+from tidegate_cli import show
+from tidegate_cli.commands import connect, options
 from tidegate_cli.commands.runs import IdempotencyKey
 
 commands = typer.Typer()

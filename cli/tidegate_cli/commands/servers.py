@@ -51,11 +51,14 @@ def up(
     log_format: options.LogFormat = "text",
     force: options.Force = False,
     discard_waiting: options.DiscardWaiting = False,
+    watch: Annotated[
+        bool, options.flag("watch", "Apply each saved change, and print each finished trigger.")
+    ] = False,
 ) -> None:
     """Run a project: start a broker, apply the file, and keep every service running."""
     from tidegate_cli.up.main import up
 
-    up(_settings(context), force=force, discard_waiting=discard_waiting)
+    up(_settings(context), force=force, discard_waiting=discard_waiting, watch=watch)
 
 
 @commands.command()

@@ -10,7 +10,8 @@ import typer
 
 from tidegate.basics.statuses import Status
 from tidegate.replies import ApiError, Page, RunDetail, TriggerDetail
-from tidegate_cli.commands import connect, options, show
+from tidegate_cli import show
+from tidegate_cli.commands import connect, options
 from tidegate_cli.commands.filters import Filters, takes_filter
 
 if TYPE_CHECKING:
@@ -90,14 +91,14 @@ def state(
     if new is None and not delete:
         if not (found := client.state(flow, key)) and key is None:
             show.complain("If the flow's webhook or topic has a key, give its value with --key.")
-        return show.exact_json(found)
+        return show.as_json(found)
     if new is not None and delete:
         raise typer.BadParameter("give either --set or --delete")
     try:
         value = msgspec.json.Decoder(dict, float_hook=Decimal).decode("{}" if new is None else new)
     except msgspec.DecodeError as error:
         raise typer.BadParameter(f"--set takes a JSON object: {error}") from None
-    return show.exact_json(client.set_state(flow, value, key))
+    return show.as_json(client.set_state(flow, value, key))
 
 
 @commands.command()

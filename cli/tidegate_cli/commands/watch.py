@@ -12,8 +12,8 @@ from tidegate.basics.errors import Invalid
 from tidegate.project import project_file
 from tidegate.project.definitions import Project
 from tidegate.replies import ApiError, Finding, Page
-from tidegate_cli import step_code
-from tidegate_cli.commands import connect, options, show
+from tidegate_cli import show, step_code
+from tidegate_cli.commands import connect, options
 from tidegate_cli.up import discovery
 
 if TYPE_CHECKING:

@@ -23,6 +23,7 @@ class Running(Struct):
     url: str
     token: str
     project: str
+    env_file: str | None = None
 
 
 def _pointers() -> Path:

@@ -5,12 +5,15 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Coroutine
 from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 from tidegate.basics.errors import CannotStart
 from tidegate.service import ports, process_log, process_starts, write_errors
 from tidegate.service.connection import Connection
 from tidegate.service.settings import SERVICES, Settings
+from tidegate.store import streams
 from tidegate.store.errors import OtherLog
 from tidegate.store.troubles import persist
 from tidegate_cli.up import banner, data_lock, discovery, embedded_broker, nats_binary
@@ -18,11 +21,20 @@ from tidegate_cli.up.embedded_broker import EmbeddedBroker
 from tidegate_cli.up.start_file import StartFile
 from tidegate_cli.up.supervisor import Supervisor
 
+if TYPE_CHECKING:
+    from tidegate_cli.up.watcher import Watcher
+
 # After a broker's restart, this is long enough for its old write error to be forgotten.
 _RESTART_PAUSE = 5.0
 
 
-def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
+def up(settings: Settings, *, force: bool, discard_waiting: bool, watch: bool) -> None:
+    watcher = None
+    if watch:
+        # Only a developer's `up` needs the libraries behind this.
+        from tidegate_cli.up.watcher import Watcher
+
+        watcher = Watcher(settings.project)
     file = StartFile(settings, force=force, discard_waiting=discard_waiting)
     if settings.project.is_symlink() and settings.data.name == ".tidegate":
         print(
@@ -41,9 +53,10 @@ def up(settings: Settings, *, force: bool, discard_waiting: bool) -> None:
             raise CannotStart(f"cannot write to the data folder {settings.data}: {cause}")
         settings = replace(settings, nats=embedded.url)
     process_log.configure("up")
-    running = discovery.Running(_local_url(settings), settings.admin_token(), str(settings.project))
+    paths = (str(settings.project), str(settings.env_file) if settings.env_file else None)
+    running = discovery.Running(_local_url(settings), settings.admin_token(), *paths)
     with discovery.announce(settings.data, running):
-        asyncio.run(_Up(settings, file, embedded).run(lock))
+        asyncio.run(_Up(settings, file, embedded, watcher).run(lock))
 
 
 def _local_host(settings: Settings) -> str:
@@ -55,10 +68,25 @@ def _local_url(settings: Settings) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
 
 
+async def _together(jobs: list[Coroutine[None, None, None]]) -> None:
+    """A task group would wrap the first failure, which the command must be able to name."""
+    tasks = list(map(asyncio.create_task, jobs))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 class _Up:
     def __init__(
-        self, settings: Settings, file: StartFile, embedded: EmbeddedBroker | None
+        self,
+        settings: Settings,
+        file: StartFile,
+        embedded: EmbeddedBroker | None,
+        watcher: "Watcher | None",
     ) -> None:
+        self._watcher = watcher
         self._settings = settings
         self._file = file
         self._embedded = embedded
@@ -116,12 +144,7 @@ class _Up:
         await connection.open_alone("up")
         jobs = [self._stay_connected(), self._start(supervisor)]
         jobs += [self._mend_broker(embedded, supervisor)] if embedded else []
-        tasks = list(map(asyncio.create_task, jobs))
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await _together(jobs)
 
     async def _stay_connected(self) -> None:
         """Accepts a changed log, so that the services, which exit over it, can be restarted."""
@@ -136,14 +159,23 @@ class _Up:
         await persist("note a start", lambda: process_starts.forget(log))
         # The file is applied before any service starts, so none acts on outdated definitions.
         catalog, outcome = await self._file.apply(log)
+        seen = await persist("read the log", lambda: log.end(streams.RUNS))
         held_back = ["runner"] if self._file.lacks_the_code else []
         self._serve(supervisor, [name for name in SERVICES if name not in held_back])
         await self._gateway_ready()
         supervisor.starting = False
         url = self._settings.public_url or _local_url(self._settings)
         print(banner.text(self._settings, url, catalog, outcome), flush=True)
-        await self._file.until_in_force(log, catalog)
-        self._serve(supervisor, held_back)
+
+        async def serve_the_rest() -> None:
+            await self._file.until_in_force(log, catalog)
+            self._serve(supervisor, held_back)
+
+        jobs = [serve_the_rest()]
+        if self._watcher:
+            reached = (_local_url(self._settings), self._settings.admin_token())
+            jobs.append(self._watcher.run(*reached, log, seen))
+        await _together(jobs)
 
     def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
         for name in names:

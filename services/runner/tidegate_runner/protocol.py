@@ -5,7 +5,7 @@ import os
 import signal
 from datetime import datetime
 from functools import lru_cache
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +22,6 @@ from tidegate.steps.pause_step import PauseWanted
 from tidegate.steps.values import Value
 
 T = TypeVar("T")
-Content = TypeVar("Content", bytes, memoryview)
 
 # The runner sends this signal to break into a step.
 INTERRUPT = signal.SIGUSR1
@@ -34,12 +33,6 @@ MAX_UNRECORDED_SECONDS = 0.1
 
 # All of a run's triggers share one state, or each key has its own, or they can have none.
 StateBy = Literal["flow", "key", "nothing"]
-
-
-class PackedCode(NamedTuple, Generic[Content]):
-    files: dict[bytes, Content]
-    # Tidegate imports these top-level modules itself, so no project file may take their place.
-    reserved: frozenset[str]
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):

@@ -20,24 +20,28 @@ _TIMEOUT = 90
 _RECONNECT_SECONDS = 1
 
 
+def transport_settings(url: str) -> dict[str, Any]:
+    """Returns the arguments with which an httpx client reaches a gateway."""
+    try:
+        host = httpx.URL(url).host
+    except httpx.InvalidURL as error:
+        raise ApiError(0, f"{url} is not a gateway's address: {error}") from None
+    return {
+        "timeout": _TIMEOUT,
+        # A proxy from the environment must not see the token on its way to this machine.
+        "trust_env": host not in ("localhost", "127.0.0.1", "::1"),
+        # Without trust_env, httpx would ignore SSL_CERT_FILE unless it gets this context.
+        "verify": httpx.create_ssl_context(),
+    }
+
+
 class _Base(Methods):
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
 
     def _settings(self, token: str) -> dict[str, Any]:
-        try:
-            host = httpx.URL(self.url).host
-        except httpx.InvalidURL as error:
-            raise ApiError(0, f"{self.url} is not a gateway's address: {error}") from None
-        return {
-            "base_url": self.url,
-            "headers": {b"Authorization": f"Bearer {token}".encode()},
-            "timeout": _TIMEOUT,
-            # A proxy from the environment must not see the token on its way to this machine.
-            "trust_env": host not in ("localhost", "127.0.0.1", "::1"),
-            # Without trust_env, httpx would ignore SSL_CERT_FILE unless it gets this context.
-            "verify": httpx.create_ssl_context(),
-        }
+        headers = {b"Authorization": f"Bearer {token}".encode()}
+        return {"base_url": self.url, "headers": headers, **transport_settings(self.url)}
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:

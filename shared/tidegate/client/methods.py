@@ -95,7 +95,7 @@ class Methods:
     def start(
         self,
         flow: str,
-        variables: Mapping[str, str | Path] | None = None,
+        variables: Mapping[str, str | Path | forms.Upload] | None = None,
         *,
         at: str | None = None,
         set_last_runtime: bool = False,
@@ -130,6 +130,10 @@ class Methods:
     @list_method
     def webhooks(self) -> Listing[replies.WebhookStatus]:
         return Listing.of(Page[replies.WebhookStatus], "webhooks")
+
+    @call_method
+    def webhook(self, name: str) -> Call[replies.WebhookStatus]:
+        return Call.of(request_to("GET", "webhooks", name), replies.WebhookStatus)
 
     @list_method
     def topics(self) -> Listing[replies.TopicStatus]:
@@ -206,6 +210,10 @@ class Methods:
     @call_method
     def payload(self, trigger_id: str) -> Call[bytes]:
         return Call(request_to("GET", "triggers", trigger_id, "payload"), bytes)
+
+    @call_method
+    def request(self, trigger_id: str) -> Call[replies.StoredRequest]:
+        return Call.of(request_to("GET", "triggers", trigger_id, "request"), replies.StoredRequest)
 
     @list_method
     def runs(self, /, **filters: str | None) -> Listing[replies.RunStatus]:

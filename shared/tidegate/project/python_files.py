@@ -31,6 +31,13 @@ def read(project: Path) -> Sources:
     return sources
 
 
+def folders(project: Path, sources: Sources) -> set[Path]:
+    """Returns the folders of these files, with those below them in which code may appear next."""
+    found = {project, *(project / up for name in sources for up in Path(os.fsdecode(name)).parents)}
+    found.update(*(_subfolders(_entries(folder, _SEARCHED_ENTRIES)) for folder in list(found)))
+    return set(filter(os.path.isdir, found))
+
+
 def digest(sources: Sources) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(sorted(sources.items()))).hexdigest()[:20]
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from tidegate.basics.processes import kill_tree
@@ -17,12 +17,14 @@ from tidegate.steps.scope import Scope
 
 # Linux refuses one entry over 128 KiB, and the whole environment has a limit too.
 MAX_ENVIRONMENT_VALUE = 64 * KIB
-# The environment is copied at start, so that commands do not see what Python steps add to it.
-_INHERITED = dict(os.environ)
 
 
 async def run(
-    command: list[str], context: Context, scope: Scope, write: Callable[[bytes], None]
+    command: list[str],
+    context: Context,
+    scope: Scope,
+    write: Callable[[bytes], None],
+    inherited: Mapping[str, str],
 ) -> None:
     argv, body = [scope.fill(item) for item in command], context.forwarded.body
     with _pipe_to(write) as output:
@@ -32,7 +34,7 @@ async def run(
                 stdin=asyncio.subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=_environment(context, scope),
+                env={**inherited, **_environment(context, scope)},
                 # In a group of its own, it can be killed without the commands of other cycles.
                 process_group=0,
             )
@@ -88,7 +90,7 @@ def describe_exit(code: int) -> str:
 
 
 def _environment(context: Context, scope: Scope) -> dict[str, str]:
-    environment = _INHERITED | {
+    environment = {
         "TIDEGATE_TRIGGER_ID": context.trigger.id,
         "TIDEGATE_RUN_ID": context.run_id,
         "TIDEGATE_FLOW": context.flow,

@@ -1,7 +1,8 @@
 """Runs one step of a project file, by its kind."""
 
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from tidegate.context import Context
 from tidegate.project.definitions import Step
@@ -13,12 +14,15 @@ from tidegate.steps.outline import Known
 from tidegate.steps.scope import Scope
 
 
-class Kinds(NamedTuple):
+@dataclass(slots=True)
+class Kinds:
     start_child: StartChild
     # This returns the function that "module:function" names.
     load: Callable[[str], Callable[..., object]]
     # This takes what a command writes.
     write: Callable[[bytes], None]
+    # Commands inherit this.
+    environment: Mapping[str, str]
     # These Python steps are known to be async functions.
     async_steps: Container[str] = ()
 
@@ -40,9 +44,9 @@ class Kinds(NamedTuple):
             from tidegate.steps.http import http_step
 
             return http_step.run(
-                step.http, f"{first_id}-{context.flow}-{known.digest}", context, scope
+                step.http, known.idempotency_key(first_id, context.flow), context, scope
             )
-        return command_step.run(step.command or [], context, scope, self.write)
+        return command_step.run(step.command or [], context, scope, self.write, self.environment)
 
 
 def _args(step: Step, scope: Scope) -> dict[str, Any]:

@@ -13,6 +13,9 @@ class Known(NamedTuple):
     digest: str
     journalled: bool
 
+    def idempotency_key(self, first_id: str, flow: str) -> str:
+        return f"{first_id}-{flow}-{self.digest}"
+
 
 class Outline:
     def __init__(self, flow: Flow) -> None:

@@ -25,6 +25,7 @@ FROM = {
         GET /topics/{name}, GET /runs, GET /runs/{run_id}, GET /triggers,
         GET /triggers/{trigger_id}, GET /search, GET /acts""",
     "viewer": """GET /api/failures, GET /api/flows/{name}/state,
+        GET /api/triggers/{trigger_id}/request,
         GET /api/triggers/{trigger_id}/payload, GET /triggers/{trigger_id}/request, GET /failures,
         GET /triggers/{trigger_id}/log, GET /triggers/{trigger_id}/parts/{number}""",
     "operator": """POST /api/flows/{name}/runs, POST /api/flows/{name}/activate,

@@ -38,6 +38,7 @@ RULES = {
     "GET /api/failures": _PRIVATE,
     "GET /api/flows/{name}/state": _PRIVATE,
     "GET /api/triggers/{trigger_id}/payload": _PRIVATE,
+    "GET /api/triggers/{trigger_id}/request": _PRIVATE,
     "POST /api/flows/{name}/runs": Rule(Role.OPERATOR, "run"),
     "POST /api/flows/{name}/activate": Rule(Role.OPERATOR, "activate"),
     "POST /api/flows/{name}/deactivate": Rule(Role.OPERATOR, "deactivate"),

@@ -10,7 +10,7 @@ from litestar.params import FromPath, FromQuery, QueryParameter, SkipValidation
 from litestar.response import Stream
 
 from tidegate.model.events import TriggerReceived
-from tidegate.replies import Cause, Page, TriggerDetail, TriggerStatus
+from tidegate.replies import Cause, Page, StoredRequest, TriggerDetail, TriggerStatus
 from tidegate.store.objects import Objects
 from tidegate.store.troubles import RETRY_PAUSE
 from tidegate_gateway.access import rules
@@ -174,8 +174,16 @@ async def get_payload(gateway: Backend, trigger_id: FromPath[str]) -> Response[b
     return Stream(chunks, media_type=_BYTES, headers=headers)  # type: ignore[return-value]
 
 
+@get("/triggers/{trigger_id:str}/request", summary="The method, headers and query, as stored")
+async def get_request(gateway: Backend, trigger_id: FromPath[str]) -> StoredRequest:
+    whole_id = await gateway.projection.search(lambda view: triggers.whole_id(view, trigger_id))
+    one = await payload_of(gateway, whole_id)
+    sent = (one.method, one.headers, one.query)
+    return StoredRequest(one.trigger_id, one.kind, *sent, one.received_at, one.due_at)
+
+
 router = Router(
     "/",
-    route_handlers=[list_triggers, list_failures, get_trigger, retry, get_payload],
+    route_handlers=[list_triggers, list_failures, get_trigger, retry, get_payload, get_request],
     tags=["triggers"],
 )

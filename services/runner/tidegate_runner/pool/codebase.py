@@ -13,10 +13,10 @@ import msgspec
 from tidegate.project import python_files
 from tidegate.project.definitions import Variable
 from tidegate.project.secrets import names_in_environment
+from tidegate.steps import own_modules
+from tidegate.steps.project_imports import PackedCode
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.troubles import RETRY_PAUSE, Holdup, Trouble
-from tidegate_runner.pool import own_modules
-from tidegate_runner.protocol import PackedCode
 
 
 class Code:

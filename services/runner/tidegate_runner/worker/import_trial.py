@@ -10,13 +10,12 @@ from pathlib import Path
 
 import msgspec
 
-from tidegate.steps import python_step
+from tidegate.steps import project_imports, python_step
 from tidegate.steps.errors import StepFailed
 from tidegate_runner.protocol import clean
 
 # A real worker has these modules loaded, which decides what some names mean to the project's code.
 from tidegate_runner.worker import main as _worker  # noqa: F401
-from tidegate_runner.worker import project_imports
 
 _MAX_ERROR = 100_000
 
@@ -41,7 +40,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     functions, project = msgspec.json.decode(runner.readline(), type=list[str]), Path.cwd()
-    project_imports.install(int(sys.argv.pop()))
+    project_imports.install_from(int(sys.argv.pop()))
     for function in functions:
         error = _error(function, project)
         results.write(msgspec.json.encode(error and clean(error)[:_MAX_ERROR]) + b"\n")

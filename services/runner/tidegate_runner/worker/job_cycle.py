@@ -1,10 +1,8 @@
 """Runs a cycle for one trigger of a job, and describes for the runner how it ended."""
 
-import asyncio
 import hashlib
 import io
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -23,7 +21,7 @@ from tidegate.model.events import Emission, Emitted, TriggerEvent
 from tidegate.project.definitions import DELIVERIES
 from tidegate.project.selectors import Request
 from tidegate.service import traces
-from tidegate.steps import filters, learned_secrets
+from tidegate.steps import filters, learned_secrets, tracebacks
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.cycle import Cycle, Host, Resumed
 from tidegate.steps.emits import Emits
@@ -39,9 +37,6 @@ from tidegate_runner.worker.output import CycleLog
 
 _MAX_ERROR = 64 * KIB
 PROJECT = str(Path.cwd())
-_OWN_FOLDERS = tuple(
-    str(Path(file).parent) for file in (__file__, filters.__file__, asyncio.__file__)
-)
 
 
 class Outside(NamedTuple):
@@ -87,7 +82,7 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
         if not (members := list(compress(members, passing))):
             return replace(ended, filtered=True)
         ended.left_out = [place for place, passes in enumerate(passing) if not passes]
-    (event, body), triggers = members[-1], [_trigger(*member) for member in members]
+    (event, body), triggers = members[-1], [Trigger.for_steps(*member) for member in members]
     request, past = Request(event.headers, event.query, io.BytesIO(body)), event.past
     # A parked batch's journal is of no use to its replay, which may have other members.
     is_afresh = flow.batch and event.kind in DELIVERIES and not (past and past.pause)
@@ -170,12 +165,6 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     return ended
 
 
-def _trigger(event: TriggerEvent, body: bytes) -> Trigger:
-    # A manual start's request only carries its variables, and is not for steps to forward.
-    bare = event.kind in ("manual", "flow")
-    return Trigger(replace(event, headers=[]), b"") if bare else Trigger(event, body)
-
-
 def _of_batch(members: list[tuple[TriggerEvent, bytes]]) -> Resumed:
     """Other members make another request, which must not get the same idempotency key."""
     ids = ((event.past and event.past.trigger_id) or event.trigger_id for event, _ in members)
@@ -204,13 +193,4 @@ def _close_old_connections(job: Job) -> None:
 
 
 def _log_failure(failure: BaseException, log: CycleLog) -> str:
-    """Logs the traceback without Tidegate's leading frames, and returns the error's summary."""
-    if isinstance(failure, StepFailed):
-        return str(failure)
-    frames = failure.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS):
-        frames = frames.tb_next
-    log.write("ERROR", "".join(traceback.format_exception(None, failure, frames)).rstrip())
-    if isinstance(failure, SyntaxError):
-        return f"{type(failure).__name__}: {failure}"
-    return traceback.format_exception_only(failure)[0].strip()
+    return tracebacks.summarise(failure, partial(log.write, "ERROR"), __file__)

@@ -5,11 +5,16 @@ import os
 import sys
 
 # Steps count on asyncio and what it loads, so no file of the project may stand in for those.
-from tidegate.steps import python_step  # noqa: F401
+from tidegate.steps import project_imports, python_step  # noqa: F401
 from tidegate_runner.protocol import Counts
-from tidegate_runner.worker import interruption, project_imports
+from tidegate_runner.worker import interruption
 from tidegate_runner.worker.channel import Channel
 from tidegate_runner.worker.output import Output
+
+
+def _pass_over_breakpoint(*_: object, **__: object) -> None:
+    """A worker has no terminal, so the debugger would end at once and fail the step."""
+    print("Passed over a breakpoint(). It stops under `tidegate try`.")
 
 
 def main() -> None:
@@ -21,7 +26,8 @@ def main() -> None:
     os.close(shared)
     output = Output(channel, int(sys.argv.pop()))
     output.install()
-    project_imports.install(int(sys.argv.pop()))
+    sys.breakpointhook = _pass_over_breakpoint
+    project_imports.install_from(int(sys.argv.pop()))
     # This comes last, so that a project's `queue.py` or `resource.py` stays the project's.
     from tidegate_runner.worker.serving import serve
 

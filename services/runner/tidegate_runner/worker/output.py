@@ -12,9 +12,8 @@ from typing import Any
 
 from tidegate.basics.units import MIB
 from tidegate.model.events import Level
-from tidegate.steps import learned_secrets
+from tidegate.steps import learned_secrets, root_logger
 from tidegate_runner.protocol import MAX_LINE, Printed, clean
-from tidegate_runner.worker import root_logger
 from tidegate_runner.worker.channel import Channel
 from tidegate_runner.worker.interruption import shielded
 

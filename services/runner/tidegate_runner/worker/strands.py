@@ -1,6 +1,7 @@
 """Keeps a worker's strands: runs each one's cycles in turn, and takes the runner's news of it."""
 
 import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import msgspec
 
 from tidegate.context import Context
 from tidegate.model.events import Emitted, Journal, TriggerEvent
-from tidegate.steps import python_step
+from tidegate.steps import project_imports, python_step
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.flow_step import ChildResult, ChildWanted
 from tidegate.steps.kinds import Kinds
@@ -42,7 +43,7 @@ from tidegate_runner.protocol import (
     Work,
     state_key,
 )
-from tidegate_runner.worker import interruption, job_cycle, project_imports
+from tidegate_runner.worker import interruption, job_cycle
 from tidegate_runner.worker.channel import Channel
 from tidegate_runner.worker.journal_storage import StrandStorage, Unstored
 from tidegate_runner.worker.marks import Marks
@@ -77,6 +78,8 @@ class Strands:
         self._news = list[asyncio.Future[None]]()
         self._functions: dict[str, Callable[[Context], object]] = {}
         self._async: set[str] = set()
+        # This is a copy, so that commands do not see what Python steps add to the environment.
+        self._environment = dict(os.environ)
 
     def listen(self, *, block: bool = False) -> None:
         with interruption.shielded:
@@ -105,9 +108,9 @@ class Strands:
 
     def calls(self, strand: Strand) -> Calls[None]:
         job, work, ended_at = strand.job, strand.assignment, list[float]()
-        load = partial(self.load, job.flow_id)
+        load, start_child = partial(self.load, job.flow_id), partial(self._start_child, strand)
         outside = job_cycle.Outside(
-            Kinds(partial(self._start_child, strand), load, self.output.feed, self._async),
+            Kinds(start_child, load, self.output.feed, self._environment, self._async),
             lambda response: self.channel.send(Responded(strand.id, response)),
             partial(self._body, strand),
             partial(self._copy_body, strand),

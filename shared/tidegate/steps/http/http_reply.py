@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -56,8 +57,13 @@ def excerpt(reply: Reply) -> str:
     return reply.body[: 64 * units.KIB].decode(_charset(reply), "replace")
 
 
-def succeeded(http: Http, reply: Reply) -> bool:
-    return reply.status in http.ok or (200 <= reply.status < 300 and not is_retried(http, reply))
+def accepted(http: Http, asked: str, reply: Reply, log: Callable[[str], None]) -> Reply:
+    """Returns the reply if it is a success, and else raises the step's failure."""
+    if reply.status in http.ok or (200 <= reply.status < 300 and not is_retried(http, reply)):
+        return reply
+    if reply.body:
+        log(excerpt(reply))
+    raise failure(asked, reply, retried=is_retried(http, reply))
 
 
 def is_retried(http: Http, reply: Reply) -> bool:

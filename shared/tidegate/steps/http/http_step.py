@@ -54,11 +54,7 @@ async def run(
             reply = await call.follow(request, grant)
     except TimeoutError:
         raise StepFailed(f"{call.current} took more than {http.timeout}") from None
-    if http_reply.succeeded(http, reply):
-        return reply
-    if reply.body:
-        context.log(http_reply.excerpt(reply))
-    raise http_reply.failure(str(call.current), reply, retried=http_reply.is_retried(http, reply))
+    return http_reply.accepted(http, str(call.current), reply, context.log)
 
 
 class _Call:

@@ -10,6 +10,7 @@ import msgspec
 from tidegate.basics.statuses import Status
 from tidegate.replies import (
     Act,
+    Applied,
     Attempt,
     Cause,
     FlowStatus,
@@ -29,9 +30,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {"SUCCESS": "green", "active": "green", "RUNNING": "cyan", "WARNING": "yellow"}
 _COLOURS |= {"ERROR": "red", "ERROR_SKIP": "red", "inactive": "red", "CANCELLED": "yellow"}
 _COLOURS |= {"failed": "red", "cancelled": "yellow", "paused": "cyan"}
+_SIGNS = {"added": "+", "changed": "~", "removed": "-"}
 _NOTE_WIDTH = 100
 _ATTEMPTS_SHOWN = 10
 _EMITTED_SHOWN = 10
+_BODY_SHOWN = 4000
 # Steps that went these ways did no work, so they have no time worth showing.
 _IDLE = {"journal": "from the journal", "passed over": "passed over", "paused": "paused"}
 _encoder = msgspec.json.Encoder(decimal_format="number")
@@ -52,12 +55,16 @@ def complain(text: object) -> None:
     print(_plain(text), file=sys.stderr)
 
 
-def _json(value: object) -> str:
+def json_text(value: object) -> str:
     return msgspec.json.format(_encoder.encode(value)).decode()
 
 
+def one_line(value: object) -> str:
+    return excerpt(_encoder.encode(value))
+
+
 def as_json(value: object) -> None:
-    print(_json(value))
+    print(json_text(value))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
@@ -82,6 +89,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str)
 def _brief(text: str | None) -> str:
     text = " ".join((text or "").split())
     return text if len(text) <= _NOTE_WIDTH else text[:_NOTE_WIDTH] + "..."
+
+
+def changes(applied: Applied) -> None:
+    for change in applied.changes:
+        fields = f" ({', '.join(change.fields)})" if change.fields else ""
+        say(f"{_SIGNS[change.action]} {change.key}{fields}")
+    for name, url in applied.urls.items():
+        say(f"{name} is at {url}")
+    for warning in applied.warnings:
+        say(f"Warning: {warning}")
 
 
 def flows(items: list[FlowStatus]) -> None:
@@ -143,8 +160,9 @@ def topics(items: list[TopicStatus]) -> None:
     table(("TOPIC", "SUBJECT", "FLOWS", "AWAITED BY", "WAITING"), rows, "No topics.")
 
 
-def exact_json(value: object) -> None:
-    print(_json(value))
+def excerpt(body: bytes) -> str:
+    text = body[:_BODY_SHOWN].decode(errors="replace")
+    return text if len(body) <= _BODY_SHOWN else f"{text}... ({len(body):,} bytes)"
 
 
 def _duration(seconds: float) -> str:
@@ -227,7 +245,7 @@ def state(item: TriggerDetail) -> None:
         if run.batch and run.run_id:
             say(f"{run.flow} took it in the batch that begins with trigger {run.batch}")
         if run.result is not None:
-            say(f"Result{f' of {run.flow}' * several}: {_json(run.result)}")
+            say(f"Result{f' of {run.flow}' * several}: {json_text(run.result)}")
     if not item.runs and item.waiting_for:
         say(f"It waits for {item.waiting_for}")
     elif not item.runs and item.status is Status.SUCCESS and item.topic:
@@ -283,9 +301,9 @@ def run(item: RunDetail) -> None:
     log(item.log)
 
 
-def log(lines: Sequence[LogLine]) -> None:
+def log(lines: Sequence[LogLine], indent: str = "") -> None:
     several = len({line.flow for line in lines if line.flow}) > 1
     for line in lines:
-        start = f"{line.time.astimezone().strftime('%H:%M:%S.%f')[:-3]} {line.level:<7} "
+        start = f"{indent}{line.time.astimezone().strftime('%H:%M:%S.%f')[:-3]} {line.level:<7} "
         start += f"[{line.flow}] " if several and line.flow else ""
         say(start + line.message.replace("\n", "\n" + " " * len(start)))

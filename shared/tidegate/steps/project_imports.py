@@ -1,4 +1,4 @@
-"""Makes a worker import the project's modules from the runner's copy, under their real paths.
+"""Makes a process import the project's modules from a copy, under their real paths.
 
 A file that is named like a module which Tidegate needs, such as `queue.py`, is loaded under an
 alias. The project's own imports are led there, and everyone else gets the real module.
@@ -14,24 +14,36 @@ from importlib import machinery, util
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from tidegate_runner.protocol import PackedCode
+Content = TypeVar("Content", bytes, memoryview)
 
 _ALIAS = "project__"
 _aliased: set[str] = set()
 
 
-def install(descriptor: int) -> None:
-    """Call it in the project's folder. `descriptor` is the runner's copy of the code."""
+class PackedCode(NamedTuple, Generic[Content]):
+    files: dict[bytes, Content]
+    # Tidegate imports these top-level modules itself, so no project file may take their place.
+    reserved: frozenset[str]
+
+
+def install_from(descriptor: int) -> None:
+    """`descriptor` is the runner's copy of the code."""
     # The copy is mapped, so that all workers share its memory and each reads only what it imports.
     copy = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     os.close(descriptor)
-    packed = msgspec.msgpack.decode(copy, type=PackedCode[memoryview])
+    install(msgspec.msgpack.decode(copy, type=PackedCode[memoryview]))
+
+
+def install(packed: PackedCode[bytes] | PackedCode[memoryview]) -> None:
+    """Call it in the project's folder."""
     root = Path.cwd()
-    files = {root / os.fsdecode(name): content for name, content in packed.files.items()}
+    files = {
+        root / os.fsdecode(name): memoryview(content) for name, content in packed.files.items()
+    }
     folders = {root, *(up for path in files for up in path.parents if up.is_relative_to(root))}
 
     def finder(entry: str) -> _Finder:

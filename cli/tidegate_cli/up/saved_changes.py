@@ -1,0 +1,104 @@
+"""Applies each saved change to the project's file or code, for `up --watch`."""
+
+import asyncio
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from watchfiles import awatch
+
+from tidegate.basics.errors import Invalid
+from tidegate.client import ApiError, AsyncClient
+from tidegate.model.catalog import is_failure
+from tidegate.project import project_file, python_files
+from tidegate.project.python_files import Sources
+from tidegate_cli import show, step_code
+
+# A file that looks half saved gets this long to become whole, before it is taken as meant.
+CUT_SECONDS = 5.0
+_FILE = os.fsencode(project_file.NAME)
+
+
+def read(folder: Path) -> Sources:
+    with contextlib.suppress(OSError):
+        return python_files.read(folder) | {_FILE: (folder / project_file.NAME).read_bytes()}
+    return {}
+
+
+def cut_short(before: Sources, now: Sources) -> list[str]:
+    """Names the files that have lost their end. Such a file may be valid, and yet lack steps."""
+    return [
+        os.fsdecode(name)
+        for name, old in before.items()
+        if (new := now.get(name)) is not None
+        and len(new.rstrip()) < len(old.rstrip())
+        and (old.startswith(new) or (old.endswith(b"\n") and not new.endswith(b"\n")))
+    ]
+
+
+class SavedChanges:
+    def __init__(self, folder: Path) -> None:
+        """Make it before the file is first read, so that no save falls between the two."""
+        self._folder = folder
+        self._applied = self._seen = read(folder)
+        self._due: float | None = None
+
+    async def apply_each(self, client: AsyncClient) -> None:
+        while True:
+            folders = await asyncio.to_thread(python_files.folders, self._folder, self._seen)
+            # A recursive watch would also cover virtual environments and the busy data folder.
+            saves = awatch(
+                *folders,
+                watch_filter=lambda _change, path: (
+                    path.endswith((".py", ".toml")) or Path(path).is_dir()
+                ),
+                debounce=300,
+                step=40,
+                recursive=False,
+                rust_timeout=250,
+                yield_on_timeout=True,
+                ignore_permission_denied=True,
+            )
+            try:
+                async with contextlib.aclosing(saves):
+                    is_new = True
+                    async for changes in saves:
+                        await self._look(client, is_touched=is_new or bool(changes))
+                        is_new = False
+                        if changes and python_files.folders(self._folder, self._seen) != folders:
+                            break
+            except OSError as error:
+                show.complain(f"Cannot watch {self._folder}: {error}")
+                await asyncio.sleep(CUT_SECONDS)
+
+    async def _look(self, client: AsyncClient, *, is_touched: bool) -> None:
+        if is_touched and (now := await asyncio.to_thread(read, self._folder)) != self._seen:
+            self._seen, self._due = now, time.monotonic()
+            if cut := ", ".join(cut_short(self._applied, now)):
+                self._due += CUT_SECONDS
+                show.say(f"{cut} looks half saved. It is applied if it stays so for 5 s.")
+        if self._due is not None and time.monotonic() >= self._due:
+            self._due = None
+            await self._apply(client)
+
+    async def _apply(self, client: AsyncClient) -> None:
+        began, files = time.monotonic(), self._seen
+        code = python_files.digest({name: one for name, one in files.items() if name != _FILE})
+        try:
+            project = await asyncio.to_thread(step_code.checked_project, self._folder)
+            # If a further save has begun, the project may have been read from half of it.
+            if await asyncio.to_thread(read, self._folder) != files:
+                return
+            applied = await client.apply(project, code=code)
+            self._applied = files
+            show.changes(applied)
+            show.say(f"Applied in {time.monotonic() - began:.1f} s.")
+            async for flow in client.flows():
+                if is_failure(flow.reason) or (flow.held and flow.active):
+                    show.say(f"{flow.name} has failed, and is tried again.")
+                    await client.activate(flow.name)
+        except (Invalid, ApiError) as error:
+            show.say(f"Not applied, so the last good version runs on:\n{error}")
+            if isinstance(error, ApiError) and error.status in (0, 503):
+                self._due = time.monotonic() + CUT_SECONDS
