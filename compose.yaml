@@ -1,6 +1,6 @@
 # Two profiles: `just compose` starts "single", and `just compose-cluster` starts "cluster".
 # The profile "" is in force when none is named, so a plain `docker compose up` starts "single".
-# docs/deployment.md explains the settings.
+# docs/operations/deployment.md explains the settings.
 
 x-environment: &environment
   TIDEGATE_NATS: nats://tidegate:${NATS_PASSWORD:?set it in .env}@nats:4222

@@ -1,4 +1,4 @@
-# Example Prometheus rules for a scrape job named "tidegate". See docs/observability.md.
+# Example Prometheus rules for a scrape job named "tidegate". See docs/operations/observability.md.
 # Every gateway reports the whole installation, so each rule takes one value with max or min.
 groups:
   - name: tidegate

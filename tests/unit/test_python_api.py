@@ -17,7 +17,7 @@ from tidegate.project import project_file
 FILES = {"project": "tidegate.schema", "events": "events.schema", "asyncapi": "asyncapi"}
 DOCUMENTS = [path.read_text() for path in sorted(ROOT.glob("examples/*/tidegate.toml"))] + [
     block
-    for page in sorted(ROOT.glob("docs/*.md"))
+    for page in sorted(ROOT.glob("docs/**/*.md"))
     for block in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
 ]
 

@@ -28,7 +28,7 @@ def test_every_example_passes_check(folder):
 
 
 def test_every_project_file_in_the_docs_is_valid():
-    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
     blocks = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
     assert blocks
     for block in blocks:
@@ -91,7 +91,7 @@ def test_a_release_is_checked_against_its_published_checksum(tmp_path, tampered)
         server.shutdown()
 
 
-@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("page", ["docs/reference/architecture.md", "CONTRIBUTING.md"])
 def test_the_paths_that_guide_a_newcomer_exist(page):
     roots = {
         "tidegate": "shared/tidegate",

@@ -219,7 +219,7 @@ async def test_the_read_only_user_gets_run_events_and_reaches_nothing_else(stack
 
 
 async def new_consumer(broker):
-    """As docs/events.md has the operator do it."""
+    """As docs/reference/events.md has the operator do it."""
     async with await nats.connect(broker.url) as client:
         js = client.jetstream()
         with contextlib.suppress(nats.js.errors.NotFoundError):

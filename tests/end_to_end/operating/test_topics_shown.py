@@ -78,7 +78,7 @@ def metrics(stack, label):
 
 
 def new_consumer(broker):
-    """As docs/events.md has the operator do it."""
+    """As docs/reference/events.md has the operator do it."""
 
     async def create(js):
         with contextlib.suppress(nats.js.errors.NotFoundError):
