@@ -6,9 +6,12 @@ import http.server
 import io
 import platform
 import re
+import shutil
 import subprocess
+import sys
 import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 import yaml
@@ -29,10 +32,32 @@ def test_every_example_passes_check(folder):
 
 def test_every_project_file_in_the_docs_is_valid():
     pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
-    blocks = re.findall(r"```toml\n(.*?)```", pages, re.DOTALL)
+    blocks = re.findall(r"```toml(?: file=\S+)?\n(.*?)```", pages, re.DOTALL)
     assert blocks
     for block in blocks:
         project_file.parse(block)
+
+
+def test_every_link_in_the_docs_leads_to_a_page_and_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            text = target.read_text() if anchor and target.is_file() else ""
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_the_unit(tmp_path):
+    text = (ROOT / "deploy/tidegate.service").read_text()
+    unit = tmp_path / "tidegate.service"
+    unit.write_text(text.replace("/opt/tidegate/bin", str(Path(sys.executable).parent)))
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert done.returncode == 0 and "tidegate" not in done.stderr, done.stderr
 
 
 def test_compose_runs_each_service_with_a_health_check_and_a_synced_broker():

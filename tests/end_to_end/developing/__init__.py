@@ -1,0 +1,1 @@
+"""The developer's loop, and the pages that teach it."""
