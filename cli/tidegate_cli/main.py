@@ -1,7 +1,7 @@
 """Puts the commands together, and turns expected failures into one clear message."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -24,7 +24,13 @@ from tidegate_cli.commands import (
 from tidegate_cli.up.discovery import NotFound
 
 # Typer's own tracebacks are off, because they can show a secret in a local variable.
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+# Its rich help prints `<bool>` after each flag, as if that took a value.
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
+)
 for module in (servers, project, sending, trying, runs, status, queues, schedules, watch, backups):
     app.add_typer(module.commands)
 
@@ -46,21 +52,9 @@ def _root(
     """Starts flows from webhooks, in order, and never loses one that it accepted."""
 
 
-def _command() -> Any:
-    root: Any = typer.main.get_command(app)
-    commands = [root]
-    for command in commands:
-        commands += getattr(command, "commands", {}).values()
-        for parameter in command.params:
-            # Typer would print `<bool>` after a flag, as if it took a value.
-            if getattr(parameter, "is_flag", False):
-                parameter.display_type_rich = lambda ctx: None
-    return root
-
-
 def main() -> None:
     try:
-        _command()(prog_name="tidegate")
+        app(prog_name="tidegate")
     except (Invalid, NeedsConsent, CannotStart, NotFound, ApiError, OSError) as error:
         messages = list(map(str, error.faults if isinstance(error, Invalid) else [error]))
         if "--json" in sys.argv:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import shutil
 import subprocess
 import sys
 
@@ -30,8 +29,8 @@ def test_the_readmes_quickstart_works_from_a_wheel_outside_the_checkout(project,
     )
 
     stack = project()
-    ignore = shutil.ignore_patterns(".tidegate", "*.sqlite")
-    shutil.copytree(ROOT / "examples/shop", stack.folder, dirs_exist_ok=True, ignore=ignore)
+    (stack.folder / "tidegate.toml").unlink()
+    run(["venv/bin/tidegate", "init", "--example", "shop", stack.folder])
     stack.up(command=[tmp_path / "venv/bin/tidegate"])
     curl = re.search(r"^curl .*", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
     said = subprocess.check_output(curl.replace(":8080", f":{stack.port}"), shell=True, text=True)

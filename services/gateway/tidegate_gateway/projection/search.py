@@ -2,12 +2,11 @@
 
 import heapq
 import json
-import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, groupby, islice
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any
 
 from tidegate.basics import ranges
 from tidegate.basics.statuses import Status
@@ -22,7 +21,6 @@ from tidegate_gateway.projection.runs import status_condition
 from tidegate_gateway.projection.snapshot import Part, Snapshot, moment
 from tidegate_gateway.projection.triggers import Found
 
-MOST_IDS = 20
 _COMMON, _SIFTED = 1000, 500
 _IN_TIME = "received_at >= :since AND received_at < :until AND seq >= :low AND seq < :before"
 _OF_WEBHOOK = "(:webhook IS NULL OR webhook = :webhook)"
@@ -45,14 +43,6 @@ def search(view: Snapshot, any_of: list[Filter], before: int, limit: int) -> Pag
         items.append(trigger)
         before = seq
     return Page(items, None)
-
-
-def ids_starting(view: Snapshot, table: Literal["triggers", "runs"], start: str) -> list[str]:
-    """Returns the first few. An id begins with its time, so a short start would fit very many."""
-    if not re.fullmatch(r"[0-9a-f]{8,32}", start := start.lower()):
-        return []
-    query = f"SELECT DISTINCT id FROM {table} WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
-    return [row[0] for row in view.db.execute(query, (start, f"{start}g", MOST_IDS))]
 
 
 def received_at(view: Snapshot, cursor: int) -> datetime | None:

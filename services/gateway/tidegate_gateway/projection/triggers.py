@@ -1,8 +1,9 @@
 """Computes a trigger's status from its cycles and from the places of its flows."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
@@ -25,6 +26,7 @@ from tidegate_gateway.projection.snapshot import Snapshot, moment
 _MOST_EMITTED = 1000
 _MOST_REPLAYS = 100
 SHORT_ID = 16
+MOST_IDS = 20
 _TRIGGER = (
     "SELECT triggers.*, subject, seq IN (SELECT seq FROM erased) AS erased,"
     " (SELECT json_group_object(name, value) FROM labels WHERE labels.seq = triggers.seq) AS labels"
@@ -81,13 +83,18 @@ def by_id(view: Snapshot, trigger_id: str, *, count_ahead: bool = True) -> Found
     return _found(view, view.db.execute(_LEGS % "?", (trigger_id,)).fetchall(), count_ahead)
 
 
+def ids_starting(view: Snapshot, table: Literal["triggers", "runs"], start: str) -> list[str]:
+    """Returns the first few. An id begins with its time, so a short start would fit very many."""
+    if not re.fullmatch(r"[0-9a-f]{8,32}", start := start.lower()):
+        return []
+    query = f"SELECT DISTINCT id FROM {table} WHERE id >= ? AND id < ? ORDER BY id LIMIT ?"
+    return [row[0] for row in view.db.execute(query, (start, f"{start}g", MOST_IDS))]
+
+
 def whole_id(view: Snapshot, given: str) -> str:
-    """Completes an id that is cut short as the console shows it, if only one begins like that."""
-    if len(given) != SHORT_ID:
-        return given
-    query = "SELECT DISTINCT id FROM triggers WHERE id >= ? AND id < ? LIMIT 2"
-    found = view.db.execute(query, (given, f"{given}g")).fetchall()
-    return str(found[0][0]) if len(found) == 1 else given
+    """Completes an id that is cut short, as the console shows it, if only one begins like that."""
+    found = ids_starting(view, "triggers", given) if SHORT_ID <= len(given) < 32 else []
+    return found[0] if len(found) == 1 else given
 
 
 def by_seq(view: Snapshot, seq: int, *, count_ahead: bool = True) -> Found | None:

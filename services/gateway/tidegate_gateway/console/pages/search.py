@@ -53,7 +53,9 @@ async def to_whole_id(
     """Leads from the start of an id to its page, or to the choice among several."""
     if len(start) >= _WHOLE_ID:
         return None
-    ids = await gateway.projection.search(lambda view: search.ids_starting(view, section, start))
+    ids = await gateway.projection.search(
+        lambda view: trigger_queries.ids_starting(view, section, start)
+    )
     if not ids or start in ids:
         return None
     return _to(f"/search?{query(q=start)}" if ids[1:] else f"/{section}/{ids[0]}")
@@ -65,8 +67,8 @@ def _hits(view: Snapshot, asker: Access, text: str) -> _Hits:
     names += (("topics" if w.is_topic else "webhooks", n) for n, w in catalog.webhooks.items())
     alike = sorted(one for one in names if folded in one[1].casefold())
     named = [one for one in alike if one[1].casefold() == folded]
-    by_id = trigger_queries.statuses(view, search.ids_starting(view, "triggers", text))
-    of_runs = (runs.status(view, one) for one in search.ids_starting(view, "runs", text))
+    by_id = trigger_queries.statuses(view, trigger_queries.ids_starting(view, "triggers", text))
+    of_runs = (runs.status(view, one) for one in trigger_queries.ids_starting(view, "runs", text))
     name, _, value = map(str.strip, text.partition(":"))
     labels = [f"{ANY_LABEL}:{text}", *([f"{name}:{value}"] if name and value else [])]
     labelled = {
@@ -98,5 +100,10 @@ async def search_page(gateway: Backend, request: AnyRequest, q: FromQuery[str] =
             places = [f"/triggers/{trigger.id}" for trigger in in_text.items]
     if len(places) == 1:
         return _to(places[0])
-    shown = {"hits": hits, "in_text": in_text, "reached": reached, "most_ids": search.MOST_IDS}
+    shown = {
+        "hits": hits,
+        "in_text": in_text,
+        "reached": reached,
+        "most_ids": trigger_queries.MOST_IDS,
+    }
     return page(request, "search", text=text, **shown)
