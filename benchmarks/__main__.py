@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     clients,
     concurrency,
+    developing,
     endurance,
     finding,
     footprint,
@@ -58,6 +59,7 @@ BENCHMARKS = {
     "history": finding.history,
     "label-cost": finding.label_cost,
     "feed": readers.feed,
+    "dev-loop": developing.dev_loop,
     "clients": clients.clients,
 }
 

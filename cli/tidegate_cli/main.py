@@ -1,5 +1,6 @@
 """Puts the commands together, and turns expected failures into one clear message."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -53,6 +54,9 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Senders' text may have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tidegate")
     except (Invalid, NeedsConsent, CannotStart, NotFound, ApiError, OSError) as error:

@@ -42,15 +42,11 @@ def write(folder: Path, example: str) -> list[Path]:
 
 
 def _write_secrets(folder: Path) -> list[Path]:
-    """Gives the example's secrets random values, so that it runs at once. No file is changed."""
+    """Gives the example's secrets random values, so that it runs at once."""
     names = sorted(names_in_environment(project_file.load(folder).secrets))
-    if not names or (folder / environment.FILE).exists():
+    if not names or (file := folder / environment.FILE).exists():
         return []
-    files = {
-        folder / environment.FILE: "".join(f"{name}={secrets.token_hex(24)}\n" for name in names),
-        folder / ".gitignore": f"{environment.FILE}\n",
-    }
-    written = [path for path in files if not path.exists()]
-    for path in written:
-        write_private(path, files[path])
-    return written
+    write_private(file, "".join(f"{name}={secrets.token_hex(24)}\n" for name in names))
+    with (ignored := folder / ".gitignore").open("a") as lines:
+        lines.write(f"\n{file.name}\n")
+    return [file, ignored]

@@ -5,15 +5,18 @@ assert result.status == "SUCCESS"
 """
 
 import contextlib
+import json as jsonlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 from urllib.parse import urlencode
 
-from tidegate.bodies import encoding, forms
+from tidegate.bodies import forms
 from tidegate.context import Context
 from tidegate.project import project_file
 from tidegate.project.definitions import Batch, Flow, Kind, Step
@@ -72,7 +75,8 @@ def run_flow(
         last_runtime=last_runtime,
     )
     members = _members(kind, body, json, batch, form, files, headers, query)
-    with contextlib.chdir(folder), _importing_from(folder):
+    as_in_a_worker = mock.patch.dict(os.environ, rehearsal.environment, clear=True)
+    with contextlib.chdir(folder), _importing_from(folder), as_in_a_worker:
         return _for_the_test(rehearsal.run(members, state or {}))
 
 
@@ -123,7 +127,7 @@ def _members(
     content_type, contents = "", [body.encode() if isinstance(body, str) else body]
     if batch or json is not None:
         content_type = "application/json"
-        contents = [encoding.as_json(one).encode() for one in batch or [json]]
+        contents = [jsonlib.dumps(one).encode() for one in batch or [json]]
     elif form or files:
         uploads = ((name, forms.Upload(*file)) for name, file in (files or {}).items())
         content_type, contents[0] = forms.encode([*(form or {}).items(), *uploads])

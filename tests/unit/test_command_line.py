@@ -35,6 +35,12 @@ def test_init_changes_no_file_that_is_there(tmp_path):
     assert {name: (tmp_path / name).read_text() for name in own} == own
 
 
+def test_init_keeps_its_secrets_out_of_git(tmp_path):
+    (tmp_path / ".gitignore").write_text("mine")
+    starter.write(tmp_path, "shopify_to_erp")
+    assert (tmp_path / ".gitignore").read_text().split() == ["mine", ".env"]
+
+
 def test_a_flag_takes_no_value_in_the_help():
     shown = tidegate("up", "--help")
     assert "--watch" in shown and "bool" not in shown.lower()
@@ -62,11 +68,18 @@ WHOLE = b'[flows.f]\nwebhook = "w"\n\n[[flows.f.steps]]\npython = "a:b"\n'
 
 @given(st.integers(0, len(WHOLE) - 2))
 def test_every_start_of_a_file_looks_half_saved(length):
-    assert cut_short({b"f": WHOLE}, {b"f": WHOLE[:length]}) == ["f"]
+    for saved in (WHOLE, WHOLE.replace(b'"w"', b'"v"')):
+        assert cut_short({b"f": WHOLE}, {b"f": saved[:length]}) == ["f"]
 
 
 @pytest.mark.parametrize(
-    "saved", [WHOLE + b"x", WHOLE.strip(), WHOLE.replace(b'webhook = "w"', b"")]
+    "saved",
+    [
+        WHOLE + b"x\n",
+        WHOLE.replace(b"a:b", b"a"),
+        WHOLE.strip(),
+        WHOLE.replace(b'webhook = "w"', b""),
+    ],
 )
 def test_an_edit_does_not(saved):
     assert cut_short({b"f": WHOLE}, {b"f": saved}) == []

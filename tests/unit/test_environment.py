@@ -23,6 +23,7 @@ SAVED = {
     "export and quotes": 'export SHOP_URL="https://köln.example/?a=b#c"\r\n'
     "export SHOP_KEY='pa$$ word'",
     "comments": "# c\n\n  SHOP_URL = https://köln.example/?a=b#c  # d\nSHOP_KEY=pa$$ word \t\n",
+    "an open quote before": 'OTHER="open\n' + CLEAN + 'LAST="x"\n',
     "a later line wins": "SHOP_KEY=old\n" + CLEAN,
     "another name": "HOST_=köln.example\n" + CLEAN.replace("köln.example", "${HOST_}"),
     "broken lines of others": "what is this\nOTHER=${NOT_SET_}\n" + CLEAN + 'LAST="open\n',
@@ -53,6 +54,7 @@ def test_a_file_gives_the_same_values_however_it_was_saved(tmp_path, way):
     ("content", "cause"),
     [
         ('\n\nSHOP_KEY="open\n', "line 3 of .env is not NAME=VALUE"),
+        ('A_=1\nA_="2\nSHOP_KEY=${A_:-other}', "line 2"),
         ("SHOP_KEY: value\n", "line 1 of .env is not NAME=VALUE"),
         ("SHOP_KEY=a${NOT_SET_}b\n", "single quotes"),
         ("SHOP_KEY=köln\n".encode("latin-1"), "is not UTF-8"),
@@ -98,8 +100,20 @@ def test_a_change_shows_and_a_file_that_is_being_saved_does_not(tmp_path, monkey
         return found.get("SHOP_KEY")
 
     found = Environment(tmp_path)
-    saves = [("SHOP_KEY=old", 0), ("", 0), ("SHOP_KEY=new", 1)]
-    assert [seen_after(*save) for save in saves] == ["old", "old", "new"]
+    saves = [("SHOP_KEY=old", 0), ("SHOP_KEY=ne", 0), ("", 4), ("SHOP_KEY=new", 1), ("", 6)]
+    assert [seen_after(*save) for save in saves] == ["old", "old", "old", "new", None]
+    assert seen_after("SHOP_KEY=back", 1) == "back"
+    file.unlink()
+    for wanted in ("back", None):
+        now[0] += 10
+        assert found.get("SHOP_KEY") == wanted
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to(path)])
+def test_a_file_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, make):
+    make(tmp_path / ".env")
+    with pytest.raises(Unreadable):
+        Environment(tmp_path).get("SHOP_KEY")
 
 
 def test_one_file_serves_staging_and_production(tmp_path):

@@ -120,3 +120,16 @@ def test_two_projects_may_name_a_module_alike(tmp_path):
         (folder / "alike.py").write_text(f"def name(ctx): return {name!r}")
         (folder / "tidegate.toml").write_text('[flows.f]\nsteps = [{ python = "alike:name" }]')
         assert testing.run_flow("f", folder).results == [name]
+
+
+def test_a_given_value_reaches_the_defaults_that_name_it(run):
+    lines = 'variables.auth.default = "Bearer ${key}"\nvariables.plain.default = "a"'
+    step = http("a", "http://127.0.0.1:1/", ', headers = { A = "${auth}", B = "${plain}" }')
+    [request] = run(step, lines=lines, variables={"key": "k", "plain": "${key}"}).requests
+    assert (request.headers["a"], request.headers["b"]) == ("Bearer k", "${key}")
+
+
+def test_a_secret_that_the_flow_does_not_name_is_hidden_too(run, monkeypatch):
+    monkeypatch.setenv("NOT_SET_", "hunter2-hunter2")
+    done = run('{ command = ["sh", "-c", "cat; echo $NOT_SET_"] }', body="is hunter2-hunter2")
+    assert done.log == ["is ***"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,14 +11,11 @@ from tidegate.basics.statuses import Status
 from tidegate.bodies import encoding, forms
 from tidegate.model.events import Emitted
 from tidegate.project.definitions import Project
-from tidegate.project.secrets import Mask
 from tidegate.rehearsal.rehearsal import variables_of
 from tidegate.rehearsal.stand_ins import Request
 from tidegate.replies import ApiError
-from tidegate.steps import learned_secrets
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.flow_step import ChildResult, ChildWanted
-from tidegate.steps.values import Value, secrets_in
 from tidegate_cli import show
 from tidegate_cli.commands import connect
 from tidegate_cli.up import discovery
@@ -31,10 +28,10 @@ _EVENTS_SHOWN = 20
 
 class Effects:
     def __init__(
-        self, project: Project, folder: Path, values: Mapping[str, Value], *, sends: bool
+        self, project: Project, folder: Path, mask: Callable[[str], str], *, sends: bool
     ) -> None:
         self._project = project
-        self._mask = Mask(frozenset(secrets_in(values).values()))
+        self._mask = mask
         self._events = 0
         self._client: Client | None = None
         self._why_not = ""
@@ -43,16 +40,16 @@ class Effects:
         except discovery.NotFound:
             self._why_not = ", if Tidegate were running"
 
-    def mask(self, text: str) -> str:
-        return learned_secrets.mask(self._mask(text))
+    def shown(self, body: bytes) -> str:
+        """Masks it before it is cut, since half a secret would not be found."""
+        return show.excerpt(self._mask(body.decode(errors="replace")).encode())
 
     def request(self, request: Request) -> None:
         if not request.sent:
             lines = [f"{name}: {value}" for name, value in request.headers.items()]
-            # It is masked before it is cut, since half a secret would not be found.
-            body = show.excerpt(self.mask(request.body.decode(errors="replace")).encode())
+            body = self.shown(request.body)
             first = f"Would send {request.method} {request.url}"
-            show.say(self.mask("\n    ".join(filter(None, (first, *lines, body)))))
+            show.say(self._mask("\n    ".join(filter(None, (first, *lines, body)))))
 
     def emit(self, event: Emitted) -> None:
         self._events += 1
@@ -62,7 +59,7 @@ class Effects:
             )
         if self._events <= _EVENTS_SHOWN:
             did = "Emitted" if self._client else "Would emit"
-            show.say(f'{did} to "{event.topic}"{self._why_not}: {show.excerpt(bytes(event.body))}')
+            show.say(f'{did} to "{event.topic}"{self._why_not}: {self.shown(bytes(event.body))}')
         elif self._events == _EVENTS_SHOWN + 1:
             show.say("There are more events, which --json lists.")
 

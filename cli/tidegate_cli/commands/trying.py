@@ -4,9 +4,9 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import partial
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,7 +81,7 @@ def try_flow(
         members = [_stored(client := connect.client(folder), trigger_id)]
         known_state = known_state if state else _stored_state(client, name, project, members[0])
     values = triggers.values_of(project, flow, secrets, dict(options.pairs("--set", overrides)))
-    effects = Effects(project, folder, values, sends=send)
+    effects = Effects(project, folder, values.masked, sends=send)
     rehearsal = Rehearsal(
         name,
         flow,
@@ -90,6 +90,7 @@ def try_flow(
         values,
         environment=step_environment(names_in_environment(project.secrets)),
         results=stand_ins,
+        fraction=Decimal,
         sends=send,
         start_child=effects.start_child,
         on_event=effects.emit,
@@ -97,11 +98,12 @@ def try_flow(
         on_request=effects.request,
     )
     _become_a_worker(folder, dict(rehearsal.environment), rehearsal.write)
-    with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+    with _output_to_stderr() if json else contextlib.nullcontext():
         outcome = rehearsal.run(members, known_state)
-    with contextlib.redirect_stdout(printed := io.StringIO()):
-        show.as_json(_summary(outcome)) if json else _report(outcome)
-    print(effects.mask(printed.getvalue()), end="")
+    if json:
+        show.as_json(_summary(outcome, values.masked))
+    else:
+        _report(outcome, values.masked, effects.shown)
     raise following.exit_with(outcome.status)
 
 
@@ -120,10 +122,10 @@ def _made_up(
     if len(files) > 1 and not flow.batch:
         raise typer.BadParameter("only a flow with `batch` takes several", param_hint="--body")
     kind = triggers.usual_kind(flow, has_request=bool(files or headers or query))
-    members = []
+    members, empty = [], b"{}" if flow.source else b""
     for file in files or list[Path | None]([None]):
         given = requests.headers(headers, file)
-        body = requests.body(file, given["content-type"]) if file else b""
+        body = requests.body(file, given["content-type"]) if file else empty
         members.append(triggers.made_up(kind, body, given, requests.query(query)))
     return members
 
@@ -178,27 +180,41 @@ def _print_line(level: "Level", text: str) -> None:
     show.log([LogLine(datetime.now(UTC), level, text)])
 
 
-def _summary(outcome: "Result") -> dict[str, Any]:
-    text = partial(bytes.decode, errors="replace")
-    requests = [
-        {"step": r.step, "method": r.method, "url": r.url, "body": text(r.body), "sent": r.sent}
-        for r in outcome.requests
-    ]
-    return {
-        "status": outcome.status,
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Moves the descriptor, so that the processes that steps start write there too."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+
+
+def _summary(outcome: "Result", mask: Callable[[str], str]) -> dict[str, Any]:
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {mask(name): masked(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(masked, value))
+        text = value.decode(errors="replace") if isinstance(value, bytes) else value
+        return mask(text) if isinstance(text, str) else value
+
+    told = {
         "result": outcome.result,
-        "requests": requests,
+        "requests": [{**one._asdict(), "headers": dict(one.headers)} for one in outcome.requests],
         "started": [one.flow for one in outcome.started],
         "emitted": [{"topic": topic, "body": body} for topic, body in outcome.emitted],
         "state": outcome.state,
-        "log": outcome.log,
     }
+    return {"status": outcome.status, **{k: masked(v) for k, v in told.items()}, "log": outcome.log}
 
 
-def _report(outcome: "Result") -> None:
+def _report(outcome: "Result", mask: Callable[[str], str], shown: Callable[[bytes], str]) -> None:
     if response := outcome.response:
-        show.say(f"The sender would get {response.status}: {show.excerpt(response.body)}")
+        show.say(f"The sender would get {response.status}: {shown(response.body)}")
     for label, value in (("State", outcome.state or None), ("Result", outcome.result)):
         if value is not None:
-            show.say(f"{label}: {show.json_text(value)}")
+            show.say(f"{label}: {mask(show.json_text(value))}")
     show.say(f"It ended {outcome.status}.")

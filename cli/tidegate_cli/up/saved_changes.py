@@ -28,13 +28,17 @@ def read(folder: Path) -> Sources:
 
 def cut_short(before: Sources, now: Sources) -> list[str]:
     """Names the files that have lost their end. Such a file may be valid, and yet lack steps."""
-    return [
-        os.fsdecode(name)
-        for name, old in before.items()
-        if (new := now.get(name)) is not None
-        and len(new.rstrip()) < len(old.rstrip())
-        and (old.startswith(new) or (old.endswith(b"\n") and not new.endswith(b"\n")))
-    ]
+    return [os.fsdecode(name) for name, old in before.items() if _is_cut(old, now.get(name, old))]
+
+
+def _is_cut(old: bytes, new: bytes) -> bool:
+    """The save may hold an edit as well, so it need not be a start of the old file."""
+    was, is_now = old.rstrip().splitlines(), new.rstrip().splitlines()
+    if was[-1:] == is_now[-1:]:
+        return len(is_now) < len(was) and was[: len(is_now)] == is_now
+    # An edit above the cut may have added lines, but the file then ends in one of its old lines.
+    ends_early = bool(is_now) and is_now[-1] in was[:-1] and was[-1] not in is_now
+    return len(is_now) < len(was) or ends_early or (old.endswith(b"\n") and new[-1:] != b"\n")
 
 
 class SavedChanges:
@@ -94,11 +98,18 @@ class SavedChanges:
             self._applied = files
             show.changes(applied)
             show.say(f"Applied in {time.monotonic() - began:.1f} s.")
-            async for flow in client.flows():
-                if is_failure(flow.reason) or (flow.held and flow.active):
-                    show.say(f"{flow.name} has failed, and is tried again.")
-                    await client.activate(flow.name)
+            await _try_again(client)
         except (Invalid, ApiError) as error:
             show.say(f"Not applied, so the last good version runs on:\n{error}")
             if isinstance(error, ApiError) and error.status in (0, 503):
                 self._due = time.monotonic() + CUT_SECONDS
+
+
+async def _try_again(client: AsyncClient) -> None:
+    try:
+        async for flow in client.flows():
+            if is_failure(flow.reason) or (flow.held and flow.active):
+                show.say(f"{flow.name} has failed, and is tried again.")
+                await client.activate(flow.name)
+    except ApiError as error:
+        show.say(f"What has failed could not be tried again: {error}")

@@ -22,11 +22,10 @@ from tidegate.model import events
 from tidegate.model.events import Level
 from tidegate.project import overrides, selectors
 from tidegate.project.definitions import DELIVERIES, Flow, Project
-from tidegate.project.secrets import Mask
 from tidegate.rehearsal import stand_ins, triggers
-from tidegate.rehearsal.stand_ins import RehearsalScope, Request, StandIns
-from tidegate.rehearsal.triggers import Member
-from tidegate.steps import filters, learned_secrets, python_step, state, tracebacks
+from tidegate.rehearsal.stand_ins import RehearsalScope, Request, StandIns, Unanswered
+from tidegate.rehearsal.triggers import Member, Values
+from tidegate.steps import filters, python_step, state, tracebacks
 from tidegate.steps.calls import Call, drive
 from tidegate.steps.cycle import Cycle, Host, Resumed
 from tidegate.steps.emits import Emits
@@ -34,7 +33,7 @@ from tidegate.steps.errors import StepFailed
 from tidegate.steps.flow_step import ChildResult, ChildWanted, StartChild
 from tidegate.steps.journal import Journal, Storage
 from tidegate.steps.outline import Outline
-from tidegate.steps.values import Value, secrets_in
+from tidegate.steps.values import secrets_in
 
 
 class Started(NamedTuple):
@@ -69,7 +68,7 @@ class Rehearsal:
     load: Callable[[str], Callable[..., object]]
     # Without a project, as for single steps, any topic will do and nothing is said of the cycle.
     project: Project | None = None
-    values: Mapping[str, Value] = field(default_factory=dict)
+    values: Values = field(default_factory=Values)
     # Steps get these as they are, beside the `values`.
     variables: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -77,6 +76,8 @@ class Rehearsal:
     attempt: int = 1
     actual_runtime: datetime | None = None
     last_runtime: datetime | None = None
+    # This reads the fractions in the flow's result and in events.
+    fraction: Callable[[str], object] = float
     # With these three, requests, starts of flows and events are real.
     sends: bool = False
     start_child: StartChild | None = None
@@ -86,16 +87,15 @@ class Rehearsal:
 
     def __post_init__(self) -> None:
         self._outline, self._outcome = Outline(self.flow), Result()
-        self._hidden = secrets_in(self.values)
-        self._mask = Mask(frozenset(self._hidden.values()))
-        self._unanswered, self._output = set[str](), b""
+        self._hidden = secrets_in(self.values.of_the_flow)
+        self._unanswered, self._output = Unanswered(), b""
         self._stored: bytes | None = b""
         for name in self.results.keys() - (known := self._outline.identities):
             hint = suggest(name, known) or f"; its steps are {', '.join(known)}"
             raise Invalid([Fault("", f'"{self.name}" has no step "{name}"{hint}')])
 
     def write(self, level: Level, text: str) -> None:
-        self._outcome.log.append(masked := learned_secrets.mask(self._mask(text)))
+        self._outcome.log.append(masked := self.values.masked(text))
         self.on_line(level, masked)
 
     def run(self, members: list[Member], given_state: Mapping[str, Any]) -> Result:
@@ -128,7 +128,8 @@ class Rehearsal:
             sends=self.sends,
             on_request=self._note_request,
         )
-        resumed, entries = Resumed(members[-1][0].trigger_id), events.Journal()
+        batch, entries = [event for event, _ in members], events.Journal()
+        resumed = Resumed.of_batch(batch) if self.flow.batch else Resumed(batch[0].trigger_id)
         with asyncio.Runner() as runner:
 
             def make(call: Call) -> object:
@@ -166,8 +167,7 @@ class Rehearsal:
             last_runtime=self.last_runtime or (times.parse(initial, zone) if initial else None),
             write=self.write,
         )
-        scope = RehearsalScope(context, self.values)
-        scope.unanswered = self._unanswered
+        scope = RehearsalScope(context, self.values.of_the_flow, self._unanswered)
         host = Host(
             kinds,
             step_begins=lambda _number: None,
@@ -197,11 +197,11 @@ class Rehearsal:
             if outcome.error:
                 return None
             for emitted in chain(*emits.earlier_parts(), emits.latest):
-                outcome.emitted.append((emitted.topic, json.loads(bytes(emitted.body))))
+                outcome.emitted.append((emitted.topic, self._parse(bytes(emitted.body))))
                 self.on_event(emitted)
         self._stored = self._stored if cycle.state is None else cycle.state
         outcome.status = Status.WARNING if context.warned else Status.SUCCESS
-        outcome.result = cycle.result and json.loads(cycle.result)
+        outcome.result = cycle.result and self._parse(cycle.result)
         return (cycle.pause.pause.step, cycle.pause.journal) if cycle.pause else None
 
     def _failed(self, failure: BaseException, step: str = "") -> None:
@@ -215,6 +215,9 @@ class Rehearsal:
         if not isinstance(failure, Exception):
             raise failure
         self.write("ERROR", f"A rollback callback failed: {failure!r}")
+
+    def _parse(self, data: bytes) -> Any:
+        return json.loads(data, parse_float=self.fraction)
 
     def _respond(self, response: Response) -> None:
         self._outcome.response = self._outcome.response or response

@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tidegate.bodies import charsets, encoding
 from tidegate.context import Context
+from tidegate.project import templates
 from tidegate.project.definitions import Http
 from tidegate.project.references import Reference
 from tidegate.steps import learned_secrets
@@ -19,6 +21,7 @@ from tidegate.steps.http.http_reply import Reply
 from tidegate.steps.kinds import Kinds
 from tidegate.steps.outline import Known
 from tidegate.steps.scope import Scope
+from tidegate.steps.values import Value
 
 if TYPE_CHECKING:
     from tidegate.steps.http.http_step import Client
@@ -49,17 +52,37 @@ class _NoReply(Reply):
         )
 
 
+@dataclass
+class Unanswered:
+    steps: set[str] = field(default_factory=set)
+    # These texts have stood in for parts of those steps' replies.
+    made_up: set[str] = field(default_factory=set)
+
+    def shapes(self, request: http_request.Request) -> bool:
+        whole = "\n".join([unquote(str(request.url)), *request.headers.values()])
+        return any(text in whole for text in self.made_up)
+
+
 class RehearsalScope(Scope):
     """Fills in a part of a reply that never came by its own name, so that later steps go on."""
 
-    unanswered: set[str]
-    has_made_up = False
+    def __init__(
+        self, context: Context, values: Mapping[str, Value], unanswered: Unanswered
+    ) -> None:
+        super().__init__(context, values)
+        self.unanswered = unanswered
 
     def _follow(self, name: str, reference: Reference) -> Any:
-        if reference.step in self.unanswered and reference.path[:1] not in ((), ("status",)):
-            self.has_made_up = True
+        if reference.step in self.unanswered.steps and reference.path[:1] not in ((), ("status",)):
+            self.unanswered.made_up.add(f"<{name}>")
             return f"<{name}>"
         return super()._follow(name, reference)
+
+    def holds(self, condition: str) -> bool:
+        holds = super().holds(condition)
+        if f"<{templates.sole_name(condition)}>" in self.unanswered.made_up:
+            self._context.log(f"{condition} counts as true, since its request was not sent")
+        return holds
 
 
 @dataclass
@@ -87,12 +110,11 @@ class StandIns(Kinds):
     def _request(
         self, step: str, http: Http, key: str, scope: RehearsalScope, context: Context
     ) -> object:
-        scope.has_made_up = False
         request = http_request.build(http, key, context, scope)
         address_guard.check_allowed(request.url.raw_host or "", http.allow_hosts)
         if request.credential:
             learned_secrets.note(request.credential)
-        is_harmless = request.method in ("GET", "HEAD") and not scope.has_made_up
+        is_harmless = request.method in ("GET", "HEAD") and not scope.unanswered.shapes(request)
         sent = step not in self.results and (self.sends or is_harmless)
         url = str(request.url)
         self.on_request(Request(step, request.method, url, request.headers, request.body, sent))
@@ -101,7 +123,7 @@ class StandIns(Kinds):
         if step in self.results:
             reply = _reply(self.result_of(step))
             return http_reply.accepted(http, str(request), reply, context.log)
-        scope.unanswered.add(step)
+        scope.unanswered.steps.add(step)
         return _NoReply(200, CIMultiDictProxy(CIMultiDict()), b"")
 
     async def _send(self, http: Http, key: str, scope: Scope, context: Context) -> Reply:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,9 +11,9 @@ from tidegate.basics.ids import new_id
 from tidegate.bodies import encoding
 from tidegate.model.events import TriggerEvent, TriggerReceived
 from tidegate.project import variables
-from tidegate.project.definitions import Flow, Kind, Project
-from tidegate.project.secrets import Secrets, is_secret_header
-from tidegate.steps import values
+from tidegate.project.definitions import Flow, Kind, Project, Variable
+from tidegate.project.secrets import Mask, Secrets, is_secret_header
+from tidegate.steps import learned_secrets, values
 from tidegate.steps.values import Value
 
 Member = tuple[TriggerEvent, bytes]
@@ -42,25 +41,39 @@ def made_up(kind: Kind, body: bytes, headers: Mapping[str, str], query: str = ""
     return TriggerReceived(new_id(), kind, now, 0, headers=kept, query=query, size=len(body)), body
 
 
-def values_of(
-    project: Project, flow: Flow, secrets: Secrets, given: Mapping[str, Any]
-) -> dict[str, Value]:
+class Values(NamedTuple):
+    of_the_flow: Mapping[str, Value] = {}
+    # As in a runner, this hides all of the project's secrets, since any may turn up in a text.
+    mask: Mask = Mask(frozenset())
+
+    def masked(self, text: str) -> str:
+        return learned_secrets.mask(self.mask(text))
+
+
+def values_of(project: Project, flow: Flow, secrets: Secrets, given: Mapping[str, Any]) -> Values:
     """`given` replaces stored values, secrets too. A text is read as the variable's type."""
-    picked = values.pick(project.variables, flow, secrets)
+    shared, own = dict(project.variables), dict(flow.variables)
     for name, value in given.items():
-        if name in picked:
-            picked[name] = _with(name, picked[name], value)
-        elif name not in project.variables:
-            raise Invalid([Fault(name, f"the flow has no such variable{suggest(name, picked)}")])
-    return picked
+        if (variable := (table := own if name in own else shared).get(name)) is None:
+            known = {*own, *shared}
+            raise Invalid([Fault(name, f"the flow has no such variable{suggest(name, known)}")])
+        if variable.type == "secret":
+            secrets.given[variable] = str(value)
+        else:
+            default = _default(name, variable, value, is_template=table is own)
+            table[name] = replace(variable, default=default, env=None)
+    picked = values.pick(shared, replace(flow, variables=own), secrets)
+    return Values(picked, Mask(secrets.values(project.secrets)))
 
 
-def _with(name: str, stored: Value, given: Any) -> Value:
-    is_json = stored.type == "json" and not isinstance(given, str)
+def _default(name: str, variable: Variable, given: Any, *, is_template: bool) -> Any:
+    is_json = variable.type == "json" and not isinstance(given, str)
     text = encoding.as_json(given) if is_json else encoding.as_text(given)
     try:
-        variables.parse(stored.type, text)
+        typed = variables.parse(variable.type, text)
     except ValueError as error:
         raise Invalid([Fault(name, str(error))]) from None
-    text = str(Path(text).absolute()) if stored.type == "file" else text
-    return replace(stored, text=text, why_empty="", hidden={name: text} if stored.secret else {})
+    if variable.type == "text" and is_template:
+        return text.replace("${", "$${")
+    # The steps will run in the project's folder.
+    return typed.absolute() if variable.type == "file" else typed

@@ -1,6 +1,7 @@
 """Runs one cycle: applies the steps to one trigger, and then commits, pauses or rolls back."""
 
-from collections.abc import Awaitable, Callable
+import hashlib
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from tidegate.basics.ids import new_id
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Callback, Context, Results
+from tidegate.model.events import TriggerEvent
 from tidegate.steps import json_values, pause_step
 from tidegate.steps.calls import Call, Calls
 from tidegate.steps.changed_variables import VariablesBefore
@@ -47,6 +49,12 @@ class Resumed(NamedTuple):
     pause: str | None = None
     # This is the result of that pause.
     delivery: object = None
+
+    @classmethod
+    def of_batch(cls, members: Iterable[TriggerEvent]) -> "Resumed":
+        """Other members make another request, which must not get the same idempotency key."""
+        ids = ((event.past and event.past.trigger_id) or event.trigger_id for event in members)
+        return cls(hashlib.sha256(" ".join(ids).encode()).hexdigest()[:32])
 
 
 class Cycle:

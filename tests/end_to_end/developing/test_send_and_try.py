@@ -153,6 +153,8 @@ def test_try_touches_other_systems_only_with_send(stack, erp):
     said = stack.cli(*command, typed='{"a": 1}')
     assert "X-Key: ***" in said and SECRET not in said
     assert 'Would start "child"' in said and 'Would emit to "t": {"a":1}' in said
+    told = json.loads(stack.cli(*command, "--json", "--set", 'secret=a"b\\c', typed="{}"))
+    assert told["requests"][0]["headers"]["X-Key"] == "***"
     assert touched() == [0, 0, 0]
     stack.cli(*command, "--send", typed='{"a": 1}')
     until(lambda: touched() == [1, 1, 1])

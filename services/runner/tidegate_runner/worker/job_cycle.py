@@ -1,6 +1,5 @@
 """Runs a cycle for one trigger of a job, and describes for the runner how it ended."""
 
-import hashlib
 import io
 import time
 from collections.abc import Awaitable, Callable
@@ -128,7 +127,10 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     except Exception as failure:
         failed(failure)
     else:
-        resumed = _of_batch(members) if is_afresh else (yield from _resumed(event, outside))
+        if is_afresh:
+            resumed = Resumed.of_batch(member for member, _ in members)
+        else:
+            resumed = yield from _resumed(event, outside)
         entries = past.journal | attempt.kept if past and not is_afresh else attempt.kept
         depth = max(member.depth for member, _ in members) if flow.batch else event.depth
         # With `context.log` the two would hold each other, and only the collector could free them.
@@ -163,12 +165,6 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
         trigger.close()
     ended.finished_at, ended.warned = datetime.now(UTC), context.warned
     return ended
-
-
-def _of_batch(members: list[tuple[TriggerEvent, bytes]]) -> Resumed:
-    """Other members make another request, which must not get the same idempotency key."""
-    ids = ((event.past and event.past.trigger_id) or event.trigger_id for event, _ in members)
-    return Resumed(hashlib.sha256(" ".join(ids).encode()).hexdigest()[:32])
 
 
 def _resumed(event: TriggerEvent, outside: Outside) -> Calls[Resumed]:
