@@ -1,6 +1,7 @@
 """Writes and restores backups, which are zip files with the broker's snapshot of each stream."""
 
 import json
+import re
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -36,6 +37,10 @@ _LAST_CHUNK_TIMEOUT = 3600
 _TRIES = 3
 
 
+def _plain(stream: str) -> str:
+    return re.split("[-_]", stream)[-1].lower()
+
+
 def _checked(data: bytes) -> dict[str, Any]:
     reply: dict[str, Any] = json.loads(data or "{}")
     if "error" in reply:
@@ -57,7 +62,7 @@ async def _snapshot(client: Client, stream: str, archive: zipfile.ZipFile) -> di
     reply = await _ask(client, f"SNAPSHOT.{stream}", deliver_subject=inbox, chunk_size=_CHUNK)
     with (
         archive.open(f"{stream}.snapshot", "w", force_zip64=True) as file,
-        progress.shown(f"Saving {stream} ({reply['state']['messages']:,} events)") as advance,
+        progress.shown(f"Saving {_plain(stream)}") as advance,
     ):
         while (chunk := await chunks.next_msg(_TIMEOUT)).data:
             file.write(chunk.data)
@@ -115,7 +120,7 @@ async def _load(client: Client, stream: str, archive: zipfile.ZipFile, replicas:
         saved["config"]["metadata"][streams.LOG_ID] = short_id()
     subject = (await _ask(client, f"RESTORE.{stream}", **saved))["deliver_subject"]
     size = archive.getinfo(name := f"{stream}.snapshot").file_size
-    with archive.open(name) as file, progress.shown(f"Restoring {stream}", size) as advance:
+    with archive.open(name) as file, progress.shown(f"Restoring {_plain(stream)}", size) as advance:
         while chunk := file.read(_CHUNK):
             _checked((await client.request(subject, chunk, _TIMEOUT)).data)
             advance(len(chunk))

@@ -21,7 +21,8 @@ def checked_project(folder: Path) -> Project:
     """Raises Invalid for a fault in the file or in the code that it names."""
     project = project_file.load(folder)
     if faults := check(project, folder):
-        raise Invalid(faults)
+        # One broken file would otherwise be named once for each of its steps.
+        raise Invalid({fault.message: fault for fault in faults}.values())
     return project
 
 
@@ -69,10 +70,13 @@ def _function_fault(target: str, folder: Path) -> str | None:
     try:
         names = set(_names(ast.parse(source.read_bytes(), source.name)))
     except (SyntaxError, ValueError, OSError) as error:
-        return f"{source.name} cannot be loaded: {error}"
+        return f"{source.relative_to(folder)} cannot be loaded: {error}"
     if names & {name, "*", "__getattr__", "globals"}:
         return None
-    return f'{source.name} has no function "{name}"{suggest(name, names)}'
+    hint = suggest(name, names)
+    if source.name == "__init__.py" and (hidden := source.parent.with_suffix(".py")).is_file():
+        hint = f"; this package hides {hidden.name}, so rename that file"
+    return f'{source.relative_to(folder)} has no function "{name}"{hint}'
 
 
 def _source(module: str, folder: Path) -> Path | None:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -116,3 +117,24 @@ def test_an_origin_is_refused_or_fit_for_a_header(text):
 def test_a_wrong_webhook_option_is_named(line, cause):
     with pytest.raises(Invalid, match=cause):
         project_file.parse(f"[webhooks.w]\n{line}")
+
+
+def test_an_async_steps_queries_stay_within_a_django_tests_transaction():
+    script = """
+import django
+from django.conf import settings
+from tidegate import testing
+
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+settings.configure(DATABASES={"default": database})
+django.setup()
+from asgiref.sync import sync_to_async
+from django.db import connection, transaction
+
+async def step(ctx):
+    return await sync_to_async(lambda: connection.in_atomic_block)()
+
+with transaction.atomic():
+    print(testing.run(step).results)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[True]\n"

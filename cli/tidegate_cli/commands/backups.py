@@ -13,7 +13,7 @@ from tidegate.basics.errors import CannotStart
 from tidegate.service.settings import Settings
 from tidegate_cli import show
 from tidegate_cli.commands import options
-from tidegate_cli.up import data_lock
+from tidegate_cli.up import data_lock, discovery
 
 if TYPE_CHECKING:
     from nats.aio.client import Client
@@ -88,6 +88,14 @@ def backup(
     from tidegate_cli.backup import save
 
     settings = options.settings(context)
+    if not (nats or data):
+        # A running `up` may have been given another data folder than the project's own.
+        with contextlib.suppress(discovery.NotFound):
+            settings = replace(
+                settings, data=Path(discovery.find(settings.project).data or settings.data)
+            )
+    if not (nats or json):
+        show.complain(f"Saving the log in {settings.data}")
     if not nats and not (settings.data / "broker").is_dir():
         raise CannotStart(f"there is no log in {settings.data}; name the project, --data or --nats")
     _report("Wrote", file, asyncio.run(_on_broker(settings, lambda c: save(c, file))), json)

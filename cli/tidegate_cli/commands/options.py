@@ -68,7 +68,7 @@ NatsMonitor = Annotated[
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
 EnvFile = Annotated[
     Path | None,
-    flag("env-file", "Where `env` variables are read.", show_default="DIR/.env", **_FILE),
+    flag("env-file", "Where `env` variables are read.", show_default="the project's .env", **_FILE),
 ]
 NatsCreds = Annotated[Path | None, flag("nats-creds", "A NATS credentials file.", **_FILE)]
 NatsCa = Annotated[Path | None, flag("nats-ca", "The broker's certificate authority.", **_FILE)]

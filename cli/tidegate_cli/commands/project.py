@@ -33,6 +33,8 @@ def init(
     if json:
         return show.as_json({"files": list(map(str, files))})
     show.say(f"Wrote {', '.join(path.name for path in files)} to {folder.absolute()}.")
+    for warning in local_values.warnings(project_file.load(folder), Secrets(folder)):
+        show.complain(f"Warning: {warning}")
     return show.say(f"Run it with: tidegate up --watch {shlex.quote(str(folder))}")
 
 
@@ -41,7 +43,7 @@ def check(
     folder: options.Folder = Path(), env_file: options.EnvFile = None, json: options.Json = False
 ) -> None:
     """Check the project file, offline and without running any of its code."""
-    folder = options.project_folder(folder)
+    folder = options.project_folder((folder == Path() and discovery.project_around()) or folder)
     project = step_code.checked_project(folder)
     warnings = local_values.warnings(project, Secrets(folder, env_file))
     warnings += map(str, step_code.warnings(project, folder))

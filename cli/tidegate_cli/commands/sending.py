@@ -31,7 +31,9 @@ def send(
     ],
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="[FILE]", help="The body; - is standard input.", show_default="{}"),
+        typer.Argument(
+            metavar="[FILE]", help="The body, or - for standard input. By default it is {}."
+        ),
     ] = None,
     headers: requests.Headers = None,
     query: requests.Query = None,

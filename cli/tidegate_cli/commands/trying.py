@@ -31,12 +31,20 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
+def _folder(given: str) -> Path:
+    if (path := Path(given)).is_file() and path.name != project_file.NAME:
+        raise typer.BadParameter(f"{given} is not a project's folder; did you mean --body {given}?")
+    return path
+
+
 @commands.command("try")
 def try_flow(
     name: options.FlowName,
     folder: Annotated[
         Path | None,
-        typer.Argument(metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder."),
+        typer.Argument(
+            metavar="[DIR]", envvar="TIDEGATE_PROJECT", help="The project's folder.", parser=_folder
+        ),
     ] = None,
     bodies: Annotated[
         list[Path] | None,
@@ -62,7 +70,10 @@ def try_flow(
     env_file: options.EnvFile = None,
     json: options.Json = False,
 ) -> None:
-    """Run a flow once in the foreground, where breakpoint() works. Nothing is stored."""
+    """Run a flow once in the foreground, where breakpoint() works.
+
+    Tidegate stores nothing of it, but Python steps and commands run with all their effects.
+    """
     from tidegate.rehearsal import triggers
     from tidegate.rehearsal.rehearsal import Rehearsal
     from tidegate_cli.commands.try_effects import Effects

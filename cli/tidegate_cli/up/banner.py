@@ -30,7 +30,10 @@ def text(settings: Settings, url: str, catalog: Catalog, outcome: str) -> str:
     width = max(len(label) for label, _ in rows)
     lines = [f"Tidegate is ready at {url}", ""]
     lines += [f"  {label:<{width}}  {value}" for label, value in rows]
-    if addresses:
+    first = next(iter(catalog.addressed.values()), None)
+    if first and (first.definition.verify or first.definition.token):
+        lines += ["", "Try it:", f"  tidegate send {first.name} --wait"]
+    elif addresses:
         _, address, token = addresses[0]
         address += ("&t=TOKEN" if "?" in address else "?t=TOKEN") if token else ""
         body = "-H 'Content-Type: application/json' -d '{\"order\": 1001}'"

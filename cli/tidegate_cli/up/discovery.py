@@ -24,6 +24,7 @@ class Running(Struct):
     token: str
     project: str
     env_file: str | None = None
+    data: str = ""
 
 
 def _pointers() -> Path:

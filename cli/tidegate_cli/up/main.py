@@ -54,7 +54,9 @@ def up(settings: Settings, *, force: bool, discard_waiting: bool, watch: bool) -
         settings = replace(settings, nats=embedded.url)
     process_log.configure("up")
     paths = (str(settings.project), str(settings.env_file) if settings.env_file else None)
-    running = discovery.Running(_local_url(settings), settings.admin_token(), *paths)
+    running = discovery.Running(
+        _local_url(settings), settings.admin_token(), *paths, data=str(settings.data)
+    )
     with discovery.announce(settings.data, running):
         asyncio.run(_Up(settings, file, embedded, watcher).run(lock))
 

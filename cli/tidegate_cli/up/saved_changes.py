@@ -11,19 +11,28 @@ from watchfiles import awatch
 from tidegate.basics.errors import Invalid
 from tidegate.client import ApiError, AsyncClient
 from tidegate.model.catalog import is_failure
-from tidegate.project import project_file, python_files
+from tidegate.project import environment, project_file, python_files
 from tidegate.project.python_files import Sources
 from tidegate_cli import show, step_code
 
 # A file that looks half saved gets this long to become whole, before it is taken as meant.
 CUT_SECONDS = 5.0
-_FILE = os.fsencode(project_file.NAME)
+# The services take a changed `.env` once it has stood for a moment.
+_ENV_SECONDS = 0.25
+_FILE, _ENV = os.fsencode(project_file.NAME), os.fsencode(environment.FILE)
 
 
 def read(folder: Path) -> Sources:
+    """The code may read `.env` as it is imported, so a change there reloads it too."""
+    found = Sources()
     with contextlib.suppress(OSError):
-        return python_files.read(folder) | {_FILE: (folder / project_file.NAME).read_bytes()}
-    return {}
+        found = python_files.read(folder) | {_FILE: (folder / project_file.NAME).read_bytes()}
+        found[_ENV] = (
+            (folder / environment.FILE).read_bytes()
+            if (folder / environment.FILE).is_file()
+            else b""
+        )
+    return found
 
 
 def cut_short(before: Sources, now: Sources) -> list[str]:
@@ -55,7 +64,7 @@ class SavedChanges:
             saves = awatch(
                 *folders,
                 watch_filter=lambda _change, path: (
-                    path.endswith((".py", ".toml")) or Path(path).is_dir()
+                    path.endswith((".py", ".toml", environment.FILE)) or Path(path).is_dir()
                 ),
                 debounce=300,
                 step=40,
@@ -68,7 +77,10 @@ class SavedChanges:
                 async with contextlib.aclosing(saves):
                     is_new = True
                     async for changes in saves:
-                        await self._look(client, is_touched=is_new or bool(changes))
+                        is_saved = any(Path(path).is_file() for _, path in changes)
+                        await self._look(
+                            client, is_touched=is_new or bool(changes), is_saved=is_saved
+                        )
                         is_new = False
                         if changes and python_files.folders(self._folder, self._seen) != folders:
                             break
@@ -76,9 +88,12 @@ class SavedChanges:
                 show.complain(f"Cannot watch {self._folder}: {error}")
                 await asyncio.sleep(CUT_SECONDS)
 
-    async def _look(self, client: AsyncClient, *, is_touched: bool) -> None:
-        if is_touched and (now := await asyncio.to_thread(read, self._folder)) != self._seen:
-            self._seen, self._due = now, time.monotonic()
+    async def _look(self, client: AsyncClient, *, is_touched: bool, is_saved: bool) -> None:
+        now = await asyncio.to_thread(read, self._folder) if is_touched else self._seen
+        # What was refused may pass now, as when a package has been installed.
+        if now != self._seen or (is_saved and self._due is None and now != self._applied):
+            self._seen = now
+            self._due = time.monotonic() + _ENV_SECONDS * (now.get(_ENV) != self._applied.get(_ENV))
             if cut := ", ".join(cut_short(self._applied, now)):
                 self._due += CUT_SECONDS
                 show.say(f"{cut} looks half saved. It is applied if it stays so for 5 s.")
@@ -88,7 +103,9 @@ class SavedChanges:
 
     async def _apply(self, client: AsyncClient) -> None:
         began, files = time.monotonic(), self._seen
-        code = python_files.digest({name: one for name, one in files.items() if name != _FILE})
+        code = python_files.digest(
+            {name: one for name, one in files.items() if name not in (_FILE, _ENV)}
+        )
         try:
             project = await asyncio.to_thread(step_code.checked_project, self._folder)
             # If a further save has begun, the project may have been read from half of it.
@@ -96,6 +113,11 @@ class SavedChanges:
                 return
             applied = await client.apply(project, code=code)
             self._applied = files
+            if await asyncio.to_thread(read, self._folder) != files:
+                # The runners have seen the next save, which is applied in a moment.
+                applied.warnings = [
+                    one for one in applied.warnings if "other Python code" not in one
+                ]
             show.changes(applied)
             show.say(f"Applied in {time.monotonic() - began:.1f} s.")
             await _try_again(client)

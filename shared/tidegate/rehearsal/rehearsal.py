@@ -1,10 +1,12 @@
 """Takes one trigger through a flow with the worker's own cycle. A pause ends at once."""
 
 import asyncio
+import bdb
 import contextlib
 import io
 import json
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -133,7 +135,10 @@ class Rehearsal:
         with asyncio.Runner() as runner:
 
             def make(call: Call) -> object:
-                return python_step.settle(python_step.call(call.function), runner.get_loop)
+                result = python_step.call(call.function)
+                if call.blocks and isinstance(result, Awaitable) and "django.db" in sys.modules:
+                    return _as_django_awaits(result)
+                return python_step.settle(result, runner.get_loop)
 
             while pause := self._cycle(members, kinds, resumed, entries, make):
                 step, entries = pause
@@ -206,7 +211,9 @@ class Rehearsal:
 
     def _failed(self, failure: BaseException, step: str = "") -> None:
         self._outcome.status, self._outcome.error = Status.ERROR, failure
-        if self.project:
+        if isinstance(failure, KeyboardInterrupt | bdb.BdbQuit):
+            self.write("ERROR", f"{step} was interrupted")
+        elif self.project:
             summary = tracebacks.summarise(failure, partial(self.write, "ERROR"), __file__)
             self.write("ERROR", ": ".join(filter(None, (step, summary))))
 
@@ -236,6 +243,15 @@ class Rehearsal:
         if self.start_child:
             return await self.start_child(wanted)
         return ChildResult(new_id(), Status.SUCCESS if wanted.wait else Status.QUEUED)
+
+
+def _as_django_awaits(step: Awaitable[object]) -> object:
+    """Keeps an async step's queries on this thread, and so within a Django test's transaction."""
+
+    async def awaited() -> object:
+        return await step
+
+    return sys.modules["asgiref.sync"].async_to_sync(awaited)()
 
 
 def variables_of(wanted: ChildWanted) -> dict[str, Any]:

@@ -167,3 +167,10 @@ def test_try_imports_as_a_worker_does_and_stops_at_a_breakpoint(project):
     (made.folder / "own.py").write_text("import httpx\ndef step(ctx):\n    breakpoint()\n    pass")
     assert "(Pdb) 42" in made.cli("try", "f", typed="p httpx.MINE + 1\nc\n")
     assert not made.data.exists()
+
+
+def test_backup_saves_the_running_installation_and_not_an_old_data_folder(project):
+    made = project(flow("f"))
+    (made.data / "broker").mkdir(parents=True)
+    made.up("--data", made.folder / "elsewhere").send("f")
+    assert "Triggers: 1." in made.cli("backup", "log.zip")

@@ -50,6 +50,14 @@ def test_an_error_keeps_the_last_good_version(stack):
     save(stack, "tidegate.toml", TOML + "# mended\n")
 
 
+def test_a_change_to_the_env_file_reloads_the_code_and_tries_a_refused_save_again(stack):
+    reads = "from pathlib import Path\nTEXT = Path('.env').read_text()\n"
+    save(stack, "own.py", f"{reads}def step(ctx):\n    ctx.log(TEXT)\n", "FileNotFoundError")
+    save(stack, ".env", "A=1")
+    assert last_line(stack) == "A=1"
+    save(stack, "own.py", f"# {reads!r}\n\n\n" + STEP.format("plain"))
+
+
 def test_a_half_saved_file_harms_nothing_even_if_it_is_valid(stack):
     save(stack, "own.py", STEP.format("whole"))
     save(stack, "own.py", STEP.rpartition("    ctx")[0], "own.py looks half saved")

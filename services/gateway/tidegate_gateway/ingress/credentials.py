@@ -36,7 +36,9 @@ class Credentials:
             raise HttpError(401, f"the token is missing; send it as {ways}", challenge)
         request.admitted = self.matching(catalog, token, request.tokens)
         if not request.admitted:
-            raise HttpError(401, "the token is wrong", challenge)
+            is_basic = request.headers.get("authorization", "").lower().startswith("basic")
+            hint = "; with Basic it is the password, not the user" * is_basic
+            raise HttpError(401, f"the token is wrong{hint}", challenge)
 
     def hashed(self, catalog: Catalog, token: str) -> str:
         is_secret = templates.sole_name(token)

@@ -29,6 +29,7 @@ def _error(function: str, project: Path) -> str | None:
     except BaseException as failure:
         frames = traceback.extract_tb(failure.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(project)]
+        own = [frame for frame in own if "site-packages" not in Path(frame.filename).parts]
         places = [f" ({Path(f.filename).relative_to(project)}, line {f.lineno})" for f in own[-1:]]
         return f"{type(failure).__name__}: {failure}{''.join(places)}"
     return None
