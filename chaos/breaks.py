@@ -95,17 +95,55 @@ def _some_from_the_start(woken):
     return patched
 
 
+def _drop_some_ticks(store):
+    async def patched(ticks, catalog, flow, last, tick):
+        if tick.due_at.second % 3:
+            await store(ticks, catalog, flow, last, tick)
+        last.cursor = tick.due_at
+
+    return patched
+
+
+def _record_late(append):
+    """Cycles go on starting while each append takes long."""
+    pkgutil.resolve_name("tidegate_runner.engine.recorder:Recorder").is_behind = lambda *_: False
+
+    async def patched(*arguments):
+        await asyncio.sleep(0.4)
+        await append(*arguments)
+
+    return patched
+
+
+def _remember_otherwise(show):
+    """Stands for a status that lives only in one gateway's memory."""
+    count = itertools.count(1)
+
+    def patched(access, trigger):
+        return show(access, trigger if next(count) % 97 else replace(trigger, status="WARNING"))
+
+    return patched
+
+
 _JOURNALS, _WAKES = "tidegate_runner.lanes.journals:Journals", "tidegate_scheduler.wakes:Wakes"
 _INTAKE = "tidegate_gateway.ingress.intake:Intake"
 ALL = {
     "lose": Break("gateway", _INTAKE, "store", _store_most),
     "reorder": Break("gateway", _INTAKE, "store", _store_some_late),
+    "record-late": Break(
+        "runner", "tidegate_runner.lanes.lane_loop:LaneLoop", "_append", _record_late
+    ),
     "forget-on-retry": Break("runner", _JOURNALS, "load", _load_nothing),
     "forget-on-crash": Break("runner", _JOURNALS, "add", _do_nothing),
     "wake-twice": Break("scheduler", "tidegate.store.pauses", "settle", _wake_twice),
     "drop-delivery": Break("scheduler", _WAKES, "_woken", _without_delivery),
     "start-over": Break("scheduler", _WAKES, "_woken", _some_from_the_start),
     "fire-twice": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _twice),
+    "skip-ticks": Break("scheduler", "tidegate_scheduler.ticks:Ticks", "_store", _drop_some_ticks),
+    "never-take-over": Break("runner", "tidegate_runner.presence:Silence", "is_gone", _do_nothing),
+    "drift": Break(
+        "gateway", "tidegate_gateway.access.roles:Access", "trigger", _remember_otherwise
+    ),
     "leak": Break("runner", "tidegate.project.secrets:Mask", "__call__", _mask_nothing),
     "emit-twice": Break("queue", "tidegate_queue.relay:Relay", "_store", _twice),
     "forget-state": Break("runner", "tidegate.store.states:States", "get", _find_nothing),

@@ -12,6 +12,10 @@ from chaos.evidence import STEPS_DONE_ONCE, grouped
 RESUME_SECONDS = 15
 # The promise says about 100 ms. The rest allows for a dozen processes that share a few cores.
 UNRECORDED_SECONDS = 0.5
+# All but one cycle in a thousand must keep to this, which leaves time for a step to reach its note.
+LEAD_SECONDS = 0.15
+# A busy scheduler may merge so many instants of one second.
+_MERGED_TICKS = 3
 
 
 def _lost(evidence):
@@ -61,6 +65,26 @@ def _repeated(evidence):
             yield f"{first} ran again at {second.began}, and none of these explains it: {between}"
 
 
+def _ran_ahead(evidence):
+    """A crash at that moment would have repeated more than about 100 ms, had one come."""
+    leads = evidence.leads
+    late = [(lead, cycle) for lead, cycle in leads if lead > LEAD_SECONDS]
+    for lead, cycle in late if len(late) > len(leads) / 1000 else ():
+        yield f"{cycle.id} began while an outcome of its key had waited {lead:.3f} s to be stored"
+
+
+def _never_fired(evidence):
+    for before, tick in pairwise(evidence.ticks):
+        near = (f.began < tick.stored and before.instant < f.resumed for f in evidence.faults)
+        if (lost := round(tick.instant - before.instant) - tick.count) > 0:
+            yield f"{lost} instants before {tick} neither fired nor were counted"
+        elif tick.count > _MERGED_TICKS and not any(near):
+            yield f"{tick} stands for instants that were missed without a fault"
+    for tick in evidence.ticks:
+        if tick.stored < tick.instant - 1:
+            yield f"{tick} fired early"
+
+
 def _left_out(evidence):
     """A step would be left out if it were taken from the journal of another trigger."""
     done = {(effect.id, effect.step) for effect in evidence.effects if effect.ended}
@@ -100,8 +124,8 @@ def _leaked(evidence):
 _PROMISES = {
     1: [_lost],
     2: [_disordered],
-    3: [_repeated, _left_out, *pause_checks.ALL],
-    4: [_fired_twice],
+    3: [_repeated, _ran_ahead, _left_out, *pause_checks.ALL],
+    4: [_fired_twice, _never_fired],
     5: [_stuck],
     6: [_disagreeing],
     7: [_leaked],

@@ -13,6 +13,8 @@ STEPS_DONE_ONCE = {
 }
 # Each pause of the flow `carts`, with the step that comes before it.
 PAUSES = {"paid": "reserve", "nap": "decide"}
+# In these flows the noted step is the first too, so its start is the cycle's.
+SINGLE_STEP = ("orders", "invoices", "ledger")
 TIMED_OUT = "timed out"
 # Each cycle of these flows adds one to its key's state and emits the sum, before its last step.
 COUNTING = ("counters", "tallies")
@@ -81,6 +83,14 @@ class Count(NamedTuple):
     cause: str
 
 
+class Tick(NamedTuple):
+    """One event of the schedule, which stands for `count` instants up to this one."""
+
+    instant: float
+    count: int
+    stored: float
+
+
 class Fault(NamedTuple):
     label: str
     # Only a fault of a runner or of the broker can cut cycles off.
@@ -118,6 +128,24 @@ class Evidence:
     published: list[Count] = field(default_factory=list)
     # By flow and key, the state that the API gives at the end.
     states: dict[tuple[str, int], dict] = field(default_factory=dict)
+    ticks: list[Tick] = field(default_factory=list)
+
+    @property
+    def leads(self):
+        """For each cycle, how long its key's oldest unstored outcome had waited when it began."""
+        found = []
+        single = (cycle for cycle in self.cycles if cycle.flow in SINGLE_STEP)
+        last_began = {cycle.id: cycle.began for cycle in sorted(self.cycles, key=lambda c: c.began)}
+        for cycles in grouped(single, lambda cycle: (cycle.flow, cycle.key)):
+            unstored = []
+            for cycle in cycles:
+                unstored = [(ended, stored) for ended, stored in unstored if stored > cycle.began]
+                found.append((cycle.began - unstored[0][0] if unstored else 0, cycle))
+                if cycle.succeeded and cycle.began == last_began[cycle.id]:
+                    unstored += [
+                        (cycle.ended, when) for when in self.outcomes.get(cycle.id, [])[:1]
+                    ]
+        return found
 
     @property
     def repeats(self):

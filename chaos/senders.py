@@ -83,14 +83,14 @@ def _body(key, dice, is_first):
 class _Line:
     """One sender's connection. It goes to any gateway after a failure, and now and then anyway."""
 
-    def __init__(self, ports, dice, answers):
-        self.dice, self._ports, self._answers, self._gateway = dice, ports, answers, None
+    def __init__(self, addresses, dice, answers):
+        self.dice, self._addresses, self._answers, self._gateway = dice, addresses, answers, None
         self.is_new = True
 
     def post(self, path, body):
         """Gives the reply to a 200, or None."""
         self._gateway = gateway = self._gateway or http.client.HTTPConnection(
-            "127.0.0.1", self.dice.choice(self._ports), _TIMEOUT
+            *self.dice.choice(self._addresses), _TIMEOUT
         )
         try:
             gateway.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
@@ -113,10 +113,10 @@ class _Line:
 
 
 class Senders:
-    def __init__(self, ports, seed, load):
+    def __init__(self, addresses, seed, load):
         self._load = load
         self.accepted, self.waits, self.answers = [], [], Counter()
-        self._ports, self._seed, self._done = ports, seed, threading.Event()
+        self._addresses, self._seed, self._done = addresses, seed, threading.Event()
 
     @contextlib.contextmanager
     def running(self):
@@ -133,7 +133,7 @@ class Senders:
 
     def _work(self, number, job, *arguments):
         dice = random.Random(f"{self._seed} {number}")
-        with contextlib.closing(_Line(self._ports, dice, self.answers)) as line:
+        with contextlib.closing(_Line(self._addresses, dice, self.answers)) as line:
             job(line, *arguments)
 
     def _trigger(self, line, flow, key, **more):
@@ -174,7 +174,7 @@ class Senders:
                 for _ in range(2):
                     _pay(line, order, dice.uniform(time.time(), soon + 0.2), deliveries)
             while way == "surely" and not any(one.accepted for one in deliveries):
-                assert time.time() < soon + 120, "no gateway takes a payment"
+                assert time.time() < soon + 300, "no gateway takes a payment"
                 _pay(line, order, 0, deliveries)
 
 

@@ -13,6 +13,11 @@ _NOTES = os.open(Path(__file__).with_name("notes"), os.O_APPEND | os.O_CREAT | o
 _RELEASED = Path(__file__).with_name("released")
 
 
+def _now():
+    """The trial steps this process's clock, and the notes must not follow that."""
+    return float(os.environ["CHAOS_STEADY_BEGAN"]) + time.monotonic()
+
+
 def _note(kind, *fields):
     """`kind` names a class of `evidence.py`."""
     os.write(_NOTES, json.dumps([kind, *fields]).encode() + b"\n")
@@ -27,7 +32,7 @@ def _cycle(ctx):
     tick = ctx.flow == "ticks"
     asked = {} if tick else ctx.trigger.json()
     instant = str(ctx.trigger.due_at) if tick else None
-    start = (ctx.flow, ctx.trigger.id, asked.get("key"), instant, ctx.attempt, time.time())
+    start = (ctx.flow, ctx.trigger.id, asked.get("key"), instant, ctx.attempt, _now())
     _note("Cycle", *start)
     succeeded = False
     try:
@@ -40,7 +45,7 @@ def _cycle(ctx):
             raise RuntimeError(f"failing as asked, with {ctx.variables['secret']}")
         succeeded = True
     finally:
-        _note("Cycle", *start, time.time(), succeeded)
+        _note("Cycle", *start, _now(), succeeded)
 
 
 def block(ctx):
@@ -56,10 +61,10 @@ async def wait(ctx):
 @contextlib.contextmanager
 def _effect(ctx, step):
     """Gives a result with the secret in it, which the journal must not keep."""
-    start = (ctx.trigger.id, step, time.time())
+    start = (ctx.trigger.id, step, _now())
     _note("Effect", *start)
     yield f"done with {ctx.variables['secret']}"
-    _note("Effect", *start, time.time())
+    _note("Effect", *start, _now())
 
 
 def act(ctx, step):
@@ -93,4 +98,4 @@ async def hear(ctx):
 
 async def read_result(ctx):
     paid = ctx.results["paid"]
-    _note("Result", ctx.trigger.id, paid.json()["name"] if paid else "timed out", time.time())
+    _note("Result", ctx.trigger.id, paid.json()["name"] if paid else "timed out", _now())

@@ -1,70 +1,27 @@
 """One trial: load and faults on a cluster, then the evidence."""
 
 import contextlib
-import json
 import random
 import shutil
 import time
-from collections import defaultdict
-from functools import partial
+from collections import defaultdict, deque
+from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 from chaos import breaks, faults, project
-from chaos.checker import UNRECORDED_SECONDS
-from chaos.evidence import COUNTING, Count, Cycle, Effect, Evidence, Fault, Result
+from chaos.evidence import Count, Effect, Evidence, Tick
+from chaos.ground import Ground
+from chaos.notes import GIVE_UP_SECONDS, Notes
+from chaos.rounds import Rounds
 from chaos.senders import FULL, Senders
 from tests.harness.brokers import Cluster, stored_events
 from tests.harness.receiver import receiver
 from tests.harness.site import Site
-from tests.harness.stack import Stack
+from tests.harness.stack import TIDEGATE, Stack
 from tests.harness.waiting import until
 
 SECRET = "value-of-the-chaos-secret"
-# Longer than a runner's lease, so that another one takes over.
-_LONG_SECONDS = 14
-_GIVE_UP_SECONDS = 60
-
-
-class _Notes:
-    """What the steps have written down."""
-
-    def __init__(self, path, load):
-        path.touch()
-        self.cycles, self.effects, self.results, self.heard = {}, {}, [], []
-        self._path, self._read, self._load = path, 0, load
-
-    def catch_up(self):
-        with self._path.open("rb") as file:
-            file.seek(self._read)
-            whole = file.read().rpartition(b"\n")[0]
-        self._read += len(whole) + bool(whole)
-        fresh = {Cycle: [], Effect: [], Result: [], Count: []}
-        kinds = {kind.__name__: kind for kind in fresh}
-        for name, *fields in map(json.loads, whole.splitlines()):
-            fresh[kinds[name]].append(kinds[name](*fields))
-        # The note of an end replaces that of the start.
-        self.cycles |= {(cycle.id, cycle.began): cycle for cycle in fresh[Cycle]}
-        self.effects |= {effect[:3]: effect for effect in fresh[Effect]}
-        self.results += fresh[Result]
-        self.heard += fresh[Count]
-        return fresh[Cycle]
-
-    @property
-    def counted(self):
-        return [cycle for cycle in self.cycles.values() if cycle.flow in COUNTING]
-
-    def unheard(self):
-        """Counts the events that are on their way, which no flow's backlog shows."""
-        self.catch_up()
-        return len({cycle.id for cycle in self.counted} - {count.cause for count in self.heard})
-
-    def until_all_work(self):
-        """Waits until every key but the held one has run again, and gives those that have not."""
-        began, idle = time.time(), self._load.moving_keys | {("ticks", None)}
-        while idle and time.time() - began < _GIVE_UP_SECONDS:
-            time.sleep(0.05)
-            idle -= {(cycle.flow, cycle.key) for cycle in self.catch_up() if cycle.began > began}
-        return idle
 
 
 def _statuses(gateway):
@@ -82,7 +39,7 @@ def _statuses(gateway):
 def _let_drain(site, notes):
     """Waits while the backlog shrinks. What is left after that is for the checker to find."""
     least, since = None, time.monotonic()
-    while least != 0 and time.monotonic() - since < _GIVE_UP_SECONDS:
+    while least != 0 and time.monotonic() - since < GIVE_UP_SECONDS:
         time.sleep(1)
         left, flows = notes.unheard(), site.stack.get("flows")["items"]
         left += sum(flow["waiting"] + flow["paused"] + flow["counts"]["RUNNING"] for flow in flows)
@@ -90,30 +47,43 @@ def _let_drain(site, notes):
             least, since = left, time.monotonic()
 
 
-def _events(cluster, stream):
+def _events(cluster, stream, keep):
     """A node may not know yet of a consumer that another has just made, so this tries again."""
-    return faults.patiently(lambda: stored_events(cluster.url, stream))
+    return faults.patiently(lambda: stored_events(cluster.url, stream, keep=keep))
+
+
+def _outcomes_in(event):
+    # RunFinished repeats for subscribers what the run has reported already.
+    outcomes = event["data"].get("triggers", [])[event["data"].get("reported", 0) :]
+    when = _time(event)
+    return [(o["id"], o["status"], o.get("pause", {}).get("step"), when) for o in outcomes]
+
+
+def _unless_a_delivery(event):
+    event["data"].pop("body", None)
+    return None if event["type"] == "TriggerReceived" else event
 
 
 def _stored(site):
-    """When the log stored each outcome and each pause's start and end, and the topic's events."""
+    """When the log stored each outcome, pause and tick, and the topic's events."""
     outcomes, paused, woken = defaultdict(list), defaultdict(list), defaultdict(list)
-    for event in _events(site.cluster, faults.RUNS):
-        # RunFinished repeats for subscribers what the run has reported already.
-        for outcome in event["data"].get("triggers", [])[event["data"].get("reported", 0) :]:
-            if outcome["status"] == "SCHEDULED":
-                paused[outcome["id"], outcome["pause"]["step"]].append(_time(event))
-            elif outcome["status"] != "QUEUED":
-                outcomes[outcome["id"]].append(_time(event))
-    published = []
-    for event in _events(site.cluster, faults.TRIGGERS):
+    for trigger_id, status, pause, when in chain(*_events(site.cluster, faults.RUNS, _outcomes_in)):
+        if status == "SCHEDULED":
+            paused[trigger_id, pause].append(when)
+        elif status != "QUEUED":
+            outcomes[trigger_id].append(when)
+    published, ticks = [], []
+    for event in _events(site.cluster, faults.TRIGGERS, _unless_a_delivery):
         data = event["data"]
         if event["type"] == "TriggerWoken":
             woken[data["triggerId"], data["past"]["pause"]].append(_time(event))
+        elif event["type"] in ("RunDue", "TickSkipped"):
+            instant = datetime.fromisoformat(data["dueAt"]).timestamp()
+            ticks.append(Tick(instant, data.get("ticks", 1), _time(event)))
         elif event["natsSubject"] == "tidegate.topics.counted":
             published.append(Count(event["id"], **data))
     times = {"outcomes": dict(outcomes), "paused": dict(paused), "woken": dict(woken)}
-    return times | {"published": published}
+    return times | {"published": published, "ticks": ticks}
 
 
 def _time(event):
@@ -163,47 +133,42 @@ def _content(path):
     return b""
 
 
-def _suffer(fault, site, notes, dice):
-    # With no calm between faults, one of them would explain any repeat.
-    time.sleep(2 * UNRECORDED_SECONDS)
-    seconds = _LONG_SECONDS if dice.random() < 0.04 else dice.uniform(0.1, 2)
-    began = time.time()
-    with fault(site, dice) as target:
-        time.sleep(seconds)
-    cured = time.time()
-    notes.until_all_work()
-    label = f"{fault.__name__} ({target}) for {seconds:.1f} s"
-    return Fault(label, faults.cuts_cycles(fault, target), began, cured, time.time())
-
-
-def run(folder, seed, fault_count, triggers, say=print, broken_by=None, load=FULL):
-    """Every kind of fault comes once before the dice choose."""
-    dice, suffered = random.Random(seed), []
-    plan = [*faults.ALL, *dice.choices(faults.ALL, faults.WEIGHTS, k=fault_count)][:fault_count]
-    posts, env = [], {"CHAOS_SECRET": SECRET}
+def run(folder, seed, fault_count, triggers, say=print, broken_by=None, load=FULL, isolated=False):
+    """With None as the count, each kind of fault comes once."""
+    posts, steady_began = [], time.time() - time.monotonic()
+    env = {"CHAOS_SECRET": SECRET, "CHAOS_STEADY_BEGAN": str(steady_began)}
 
     def note_post(request):
         posts.append(Effect(request.body.decode(), "post", now := time.time(), now))
         return 200, {}, b""
 
-    with (
-        receiver(note_post) as partner,
-        contextlib.closing(Cluster(folder / "cluster")) as cluster,
-        contextlib.closing(Stack(folder / "project", project.toml(partner.url), env)) as stack,
-    ):
+    with contextlib.ExitStack() as ending:
+
+        def closing(thing):
+            return ending.enter_context(contextlib.closing(thing))
+
+        ground = closing(Ground(folder, isolated=isolated))
+        for disk in ("project/data0", "project/data1", *(f"cluster/n{n}/store" for n in range(3))):
+            ground.add_disk(folder / disk)
+        partner = ending.enter_context(receiver(note_post, address=ground.address))
+        # The posts are noted above, and half a million whole requests would fill the memory.
+        partner.requests = deque(maxlen=1)
+        cluster = closing(Cluster(folder / "cluster", hosts=ground.nodes))
+        toml = project.toml(partner.url)
+        stack = closing(Stack(folder / "project", toml, env, ground.machines[0].address))
         shutil.copy(Path(__file__).with_name("steps.py"), stack.folder)
-        if broken_by:
-            stack.start = partial(stack.start, command=breaks.command(broken_by))
-        notes, site = _Notes(stack.folder / "notes", load), Site(stack, cluster)
+        notes = Notes(stack.folder / "notes", load)
+        site = Site(
+            stack, cluster, ground.clocked, breaks.command(broken_by) if broken_by else TIDEGATE
+        )
         window = project.DEDUPE_SECONDS
         until(lambda: cluster.stream(faults.TRIGGERS).config.duplicate_window == window)
-        senders = Senders([gateway.port for gateway in site.gateways], seed, load)
+        senders = Senders([(one.address, one.port) for one in site.gateways], seed, load)
+        rounds = Rounds(site, ground, notes, random.Random(seed), say)
         with senders.running():
             assert not notes.until_all_work(), stack.output()
-            for number, fault in enumerate(plan, 1):
-                suffered.append(last := _suffer(fault, site, notes, dice))
-                site.restart_the_dead()
-                say(f"{number}. {last.label}; all at work after {last.recovery:.1f} s")
-            until(lambda: len(senders.accepted) >= triggers, 3600)
+            rounds.run(fault_count)
+            say(f"Accepted so far: {len(senders.accepted)}")
+            until(lambda: len(senders.accepted) >= triggers, 7200)
         say(f"Answers: {dict(senders.answers)}")
-        return _evidence(site, folder, senders, notes, posts, suffered)
+        return _evidence(site, folder, senders, notes, posts, rounds.suffered)

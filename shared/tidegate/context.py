@@ -6,7 +6,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
 
+from tidegate.basics import wall_clock
 from tidegate.basics.errors import suggest
 from tidegate.bodies import charsets, flow_responses, forms, json_documents
 from tidegate.model.events import Level, TriggerEvent
@@ -193,7 +194,7 @@ class Context:
     def props(self) -> dict[str, datetime | None]:
         actual, last = self.runtimes
         return {
-            "prop_current_timestamp": datetime.now(UTC),
+            "prop_current_timestamp": wall_clock.now(),
             "prop_actualruntime": actual,
             "prop_actual_runtime": actual,
             "prop_lastruntime": last,

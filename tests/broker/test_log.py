@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.harness.contexts import STARTED
 from tidegate.basics.errors import CannotStart
 from tidegate.model import subjects
-from tidegate.service import broker as brokers
+from tidegate.service import broker_version
 from tidegate.store import streams
 from tidegate.store.errors import Conflict, NotDone, Unavailable
 from tidegate.store.group_commit import GroupCommit
@@ -189,9 +189,9 @@ async def test_writes_that_arrive_while_a_batch_opens_join_it(log):
 
 
 def test_an_old_broker_is_refused():
-    brokers.check_version(brokers.parse_version("nats-server: v2.15.1"))
+    broker_version.check_version(broker_version.parse_version("nats-server: v2.15.1"))
     with pytest.raises(CannotStart, match=r"2\.15\.0 is too old"):
-        brokers.check_version(brokers.parse_version("nats-server: v2.15.0"))
+        broker_version.check_version(broker_version.parse_version("nats-server: v2.15.0"))
 
 
 async def test_a_body_that_stalls_is_refused():

@@ -12,6 +12,7 @@ import nats
 from nats.js.api import AckPolicy, ConsumerConfig
 
 from tests.harness import ROOT
+from tests.harness.hosts import LOCAL
 from tests.harness.links import Link
 from tests.harness.waiting import free_port, listening, until
 from tidegate_cli.up import nats_binary
@@ -39,19 +40,20 @@ def _config(folder, listen, monitor, store, synced, more=PASSWORD):
 
 
 class LocalBroker:
-    def __init__(self, folder, synced=True, monitored=True, more=PASSWORD):
-        self.port, monitor = free_port(), f"127.0.0.1:{free_port()}"
-        self.url = f"nats://test:broker-password@127.0.0.1:{self.port}"
+    def __init__(self, folder, synced=True, monitored=True, more=PASSWORD, host=LOCAL):
+        self.host, self.port, monitor = host, free_port(), f"{host.address}:{free_port()}"
+        self.url = f"nats://test:broker-password@{host.address}:{self.port}"
         self.monitor = f"http://{monitor}"
         self.store = folder / "store"
-        listen = f"127.0.0.1:{self.port}"
+        listen = f"{host.address}:{self.port}"
         self.config = _config(folder, listen, monitored and monitor, self.store, synced, more)
         self.start()
 
     def start(self):
-        command = [nats_binary.find(), "--config", self.config]
+        log = self.config.with_name("nats.log")
+        command = [*self.host.prefix, nats_binary.find(), "--config", self.config, "--log", log]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        until(lambda: listening(self.port))
+        until(lambda: listening(self.port, self.host.address), 120)
 
     def kill(self):
         self._process.kill()
@@ -81,21 +83,20 @@ class BrokerWithReader(LocalBroker):
 class Cluster:
     """Three local nodes. With `linked`, they reach each other through links that can be cut."""
 
-    def __init__(self, folder, linked=False):
+    def __init__(self, folder, linked=False, hosts=3 * (LOCAL,)):
         ports = [free_port() for _ in range(3)]
         pairs = itertools.permutations(range(3), 2)
         self._links = {pair: Link(ports[pair[1]]) for pair in pairs if linked}
+        addresses = [f"{host.address}:{port}" for host, port in zip(hosts, ports, strict=True)]
         self.nodes = []
-        for n, port in enumerate(ports):
-            peers = [link.port for pair, link in self._links.items() if pair[0] == n] or ports
-            routes = ", ".join(f'"nats://127.0.0.1:{peer}"' for peer in peers)
+        for n, address in enumerate(addresses):
+            peers = [f"127.0.0.1:{link.port}" for pair, link in self._links.items() if pair[0] == n]
+            routes = ", ".join(f'"nats://{peer}"' for peer in peers or addresses)
             # Nodes tell each other their addresses, which would lead around the links.
             hidden = f'advertise: "127.0.0.1:{free_port()}", ' if linked else ""
-            block = (
-                f'cluster {{ name: test, {hidden}listen: "127.0.0.1:{port}", routes: [{routes}] }}'
-            )
+            block = f'cluster {{ name: test, {hidden}listen: "{address}", routes: [{routes}] }}'
             more = f"server_name: n{n}\n{block}\n{ACCOUNTS}"
-            self.nodes.append(LocalBroker(folder / f"n{n}", more=more))
+            self.nodes.append(LocalBroker(folder / f"n{n}", more=more, host=hosts[n]))
         self.url = ",".join(node.url for node in self.nodes)
         self.monitor = ",".join(node.monitor for node in self.nodes)
 
@@ -175,20 +176,24 @@ def new_broker(folder, **options):
     return (DockerBroker if docker else LocalBroker)(folder, **options)
 
 
-def stored_events(url, stream, kind=None):
-    """CloudEvents as any NATS client reads them, with their subject and time of storing."""
+def stored_events(url, stream, kind=None, keep=lambda event: event):
+    """CloudEvents as any NATS client reads them, with their subject and time of storing.
+
+    Of a long log, `keep` gives only what is needed of an event, or None.
+    """
 
     async def read(js):
-        total, events = (await js.stream_info(stream)).state.messages, []
+        left, events = (await js.stream_info(stream)).state.messages, []
         config = ConsumerConfig(ack_policy=AckPolicy.NONE)
         consumer = await js.pull_subscribe("", stream=stream, config=config)
-        while len(events) < total:
-            for one in await consumer.fetch(min(total - len(events), 200), timeout=10):
+        while left:
+            for one in await consumer.fetch(min(left, 200), timeout=10):
                 where = {"natsSubject": one.subject, "storedAt": one.metadata.timestamp}
-                events.append(json.loads(one.data) | where)
+                event, left = json.loads(one.data) | where, left - 1
+                events += filter(None, [keep(event)] if kind in (None, event["type"]) else [])
         return events
 
-    return [event for event in on_broker(url, read) if kind in (None, event["type"])]
+    return on_broker(url, read)
 
 
 def on_broker(url, act):

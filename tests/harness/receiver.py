@@ -64,11 +64,11 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def receiver(answer=_scripted, tls=None, handler=Handler):
+def receiver(answer=_scripted, tls=None, handler=Handler, address="127.0.0.1"):
     """`answer(request)` gives a status, headers and a body. `tls` is a server's SSL context."""
-    with _Server(("127.0.0.1", 0), handler) as server:
+    with _Server((address, 0), handler) as server:
         server.requests, server.status, server.answer = [], 200, answer
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if tls else 'http'}://{address}:{server.server_port}"
         if tls:
             server.socket = tls.wrap_socket(
                 server.socket, server_side=True, do_handshake_on_connect=False

@@ -46,9 +46,9 @@ def alive(pid):
 class Api:
     """One gateway, as senders and operators call it."""
 
-    def __init__(self, port):
-        self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, port, address="127.0.0.1"):
+        self.port, self.address = port, address
+        self.url = f"http://{address}:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=40, trust_env=False)
         weakref.finalize(self, self.http.close)
 
@@ -107,8 +107,8 @@ class Api:
 
 
 class Stack(Api):
-    def __init__(self, folder, toml, env=None):
-        super().__init__(free_port())
+    def __init__(self, folder, toml, env=None, address="127.0.0.1"):
+        super().__init__(free_port(), address)
         self.folder = Path(folder)
         self.data = self.folder / ".tidegate"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -146,9 +146,9 @@ class Stack(Api):
         until(announced, 60)
         return self
 
-    def serve(self, service, broker, *arguments):
+    def serve(self, service, broker, *arguments, **how):
         outside = ("--nats", broker.url, "--nats-monitor", broker.monitor)
-        return self.start("serve", service, "--port", self.port, *outside, *arguments)
+        return self.start("serve", service, "--port", self.port, *outside, *arguments, **how)
 
     def serve_all(self, broker, *arguments, services=("gateway", "scheduler", "runner", "queue")):
         """Separate services with no supervisor, by name."""

@@ -26,6 +26,7 @@ def free_port():
     raise AssertionError("no free port")
 
 
-def listening(port):
+def listening(port, address="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        probe.settimeout(2)
+        return probe.connect_ex((address, port)) == 0

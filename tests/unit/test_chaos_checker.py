@@ -3,7 +3,7 @@
 import pytest
 
 from chaos.checker import broken
-from chaos.evidence import Accepted, Cycle, Effect, Evidence, Fault
+from chaos.evidence import Accepted, Cycle, Effect, Evidence, Fault, Tick
 
 KEYS = {"a1": "a", "a2": "a", "b1": "b"}
 CRASH = Fault("a runner died", True, began=10, cured=11, resumed=12)
@@ -21,16 +21,19 @@ def killed(name, began):
     return failed(name, began, None)
 
 
-def promises_broken(*cycles, fault=CRASH, stored=99, effects=()):
+def promises_broken(*cycles, fault=CRASH, stored=None, effects=(), ticks=()):
     names = sorted({cycle.id for cycle in cycles})
     evidence = Evidence(
         accepted=[Accepted(cycles[0].flow, name, KEYS[name]) for name in names],
         cycles=list(cycles),
         statuses=[dict.fromkeys(names, "SUCCESS")],
-        outcomes={name: [stored] for name in names},
+        outcomes={
+            c.id: [stored or (c.ended or 0) + 0.01] for c in sorted(cycles, key=lambda c: c.began)
+        },
         faults=[fault],
         leaks=[],
         effects=effects,
+        ticks=ticks,
     )
     return set(broken(evidence))
 
@@ -111,3 +114,22 @@ def test_a_retry_may_repeat_no_journalled_step():
 @pytest.mark.parametrize("weighed", [[], [(0, None)]])
 def test_a_journalled_step_may_not_be_left_out(weighed):
     assert journal_broken(ran("a1", 2, 3), weighed=weighed) == {3}
+
+
+@pytest.mark.parametrize(("next_began", "promises"), [(2.1, set()), (2.3, {3})])
+def test_a_key_runs_only_about_100_ms_ahead_of_what_is_stored(next_began, promises):
+    assert promises_broken(ran("a1", 1, 2), ran("a2", next_began, 3), stored=5) == promises
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "promises"),
+    [
+        (1, Tick(2, 1, 2), set()),
+        (1, Tick(3, 1, 3), {4}),
+        (1, Tick(7, 6, 7), {4}),
+        (9, Tick(15, 6, 15), set()),
+        (1, Tick(91, 90, 11), {4}),
+    ],
+)
+def test_an_instant_fires_on_time_or_is_counted_after_a_fault(first, second, promises):
+    assert promises_broken(ran("a1", 1, 2), ticks=[Tick(first, 1, first), second]) == promises

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from tidegate.basics import lean_imports
 from tidegate.basics.errors import CannotStart
 from tidegate.service.settings import Settings
 from tidegate_cli.commands import options
@@ -51,14 +52,22 @@ def up(
     log_format: options.LogFormat = "text",
     force: options.Force = False,
     discard_waiting: options.DiscardWaiting = False,
+    gateways: Annotated[
+        int, options.flag("gateways", "How many gateways share the port.", min=1, max=64)
+    ] = 1,
+    runners: Annotated[
+        int, options.flag("runners", "How many runners to keep.", min=1, max=64)
+    ] = 1,
     watch: Annotated[
         bool, options.flag("watch", "Apply each saved change, and print each finished trigger.")
     ] = False,
 ) -> None:
     """Run a project: start a broker, apply the file, and keep every service running."""
-    from tidegate_cli.up.main import up
+    lean_imports.load(nats)
+    from tidegate_cli.up.main import Wishes, up
 
-    up(_settings(context), force=force, discard_waiting=discard_waiting, watch=watch)
+    copies = {"gateway": gateways, "runner": runners}
+    up(_settings(context), Wishes(force, discard_waiting, watch, copies))
 
 
 @commands.command()
@@ -84,10 +93,14 @@ def serve(
     max_store: options.MaxStore = None,
     log_format: options.LogFormat = "text",
     health_port: options.HealthPort = None,
+    shares_port: Annotated[
+        bool, options.flag("shares-port", "`up` sets this.", hidden=True)
+    ] = False,
 ) -> None:
     """Run one service against a broker."""
     if not nats:
         raise CannotStart("name the broker with --nats or TIDEGATE_NATS")
+    lean_imports.load(nats)
     # The imports are late, so that each process holds only its own service in memory.
     from tidegate.service.life_cycle import serve
 

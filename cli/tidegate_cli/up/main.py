@@ -5,9 +5,9 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tidegate.basics.errors import CannotStart
 from tidegate.service import ports, process_log, process_starts, write_errors
@@ -28,14 +28,32 @@ if TYPE_CHECKING:
 _RESTART_PAUSE = 5.0
 
 
-def up(settings: Settings, *, force: bool, discard_waiting: bool, watch: bool) -> None:
-    watcher = None
-    if watch:
+class Wishes(NamedTuple):
+    """Holds the flags that are for `up` itself, and not for its services."""
+
+    force: bool
+    discard_waiting: bool
+    watch: bool
+    # A service that is not named here runs once.
+    copies: Mapping[str, int]
+
+    def processes(self, *services: str) -> dict[str, str]:
+        """Returns the name of each process of these services, with its service."""
+        return {
+            f"{service} {number}" if number > 1 else service: service
+            for service in services
+            for number in range(1, self.copies.get(service, 1) + 1)
+        }
+
+
+def up(settings: Settings, wishes: Wishes) -> None:
+    settings, watcher = replace(settings, shares_port=wishes.copies["gateway"] > 1), None
+    if wishes.watch:
         # Only a developer's `up` needs the libraries behind this.
         from tidegate_cli.up.watcher import Watcher
 
         watcher = Watcher(settings.project)
-    file = StartFile(settings, force=force, discard_waiting=discard_waiting)
+    file = StartFile(settings, force=wishes.force, discard_waiting=wishes.discard_waiting)
     if settings.project.is_symlink() and settings.data.name == ".tidegate":
         print(
             f"Warning: the project is a link, and its log is in {settings.data}. Deleting that "
@@ -58,7 +76,7 @@ def up(settings: Settings, *, force: bool, discard_waiting: bool, watch: bool) -
         _local_url(settings), settings.admin_token(), *paths, data=str(settings.data)
     )
     with discovery.announce(settings.data, running):
-        asyncio.run(_Up(settings, file, embedded, watcher).run(lock))
+        asyncio.run(_Up(settings, wishes, file, embedded, watcher).run(lock))
 
 
 def _local_host(settings: Settings) -> str:
@@ -84,12 +102,14 @@ class _Up:
     def __init__(
         self,
         settings: Settings,
+        wishes: Wishes,
         file: StartFile,
         embedded: EmbeddedBroker | None,
         watcher: "Watcher | None",
     ) -> None:
         self._watcher = watcher
         self._settings = settings
+        self._processes = wishes.processes
         self._file = file
         self._embedded = embedded
         default_store = embedded and embedded_broker.default_max_store(embedded.folder)
@@ -123,8 +143,8 @@ class _Up:
         finally:
             working.cancel()
             # The runner goes first, so that deliveries are accepted while its steps end.
-            await supervisor.stop("runner", patience=self._settings.stop_timeout)
-            await supervisor.stop(*SERVICES)
+            await supervisor.stop(*self._processes("runner"), patience=self._settings.stop_timeout)
+            await supervisor.stop(*self._processes(*SERVICES))
             await self._connection.close()
             await supervisor.stop("broker")
             supervisor.close()
@@ -180,8 +200,8 @@ class _Up:
         await _together(jobs)
 
     def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
-        for name in names:
-            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", name]
+        for name, service in self._processes(*names).items():
+            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", service]
             supervisor.start(name, command, self._environment())
 
     async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:

@@ -14,9 +14,9 @@ import urllib.request
 from pathlib import Path
 
 from tidegate.basics.errors import CannotStart
-from tidegate.service import broker
+from tidegate.service import broker_version
 
-RELEASE = f"v{broker.OLDEST_VERSION}"
+RELEASE = f"v{broker_version.OLDEST_VERSION}"
 RELEASES = "https://github.com/nats-io/nats-server/releases/download"
 _ARCHITECTURES = {"x86_64": "amd64", "amd64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -36,7 +36,7 @@ def find() -> Path:
         path = Path(shutil.which(chosen) or chosen).absolute()
         if not (version := _version(path)):
             raise CannotStart(f"TIDEGATE_NATS_SERVER is {chosen}, which is not a nats-server")
-        broker.check_version(version)
+        broker_version.check_version(version)
         return path
     if (on_path := shutil.which("nats-server")) and _new_enough(Path(on_path)):
         return Path(on_path)
@@ -49,7 +49,7 @@ def find() -> Path:
                 _fetch(cached)
     except (OSError, FetchFailed) as error:
         raise CannotStart(
-            f"cannot get a nats-server ({error}). Put version {broker.OLDEST_VERSION} or later on "
+            f"cannot get a nats-server ({error}). Put {RELEASE} or later on "
             "PATH, or set TIDEGATE_NATS_SERVER to its path"
         ) from None
     return cached
@@ -60,11 +60,11 @@ def _version(path: Path) -> tuple[int, ...]:
         said = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
     except OSError:
         return ()
-    return broker.parse_version(said.stdout) if "nats-server" in said.stdout else ()
+    return broker_version.parse_version(said.stdout) if "nats-server" in said.stdout else ()
 
 
 def _new_enough(path: Path) -> bool:
-    return broker.is_new_enough(_version(path))
+    return broker_version.is_new_enough(_version(path))
 
 
 def _fetch(target: Path) -> None:

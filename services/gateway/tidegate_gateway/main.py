@@ -82,10 +82,18 @@ def set_up(service: Service) -> None:
     if settings.health_port == settings.port:
         raise CannotStart("--health-port must differ from --port, which has the health routes too")
     server = http_server.create(
-        _front(service), settings.host, settings.port, "--port", _max_connections()
+        _front(service),
+        settings.host,
+        settings.port,
+        "--port",
+        _max_connections(),
+        shared=settings.shares_port,
     )
 
     async def serve() -> None:
+        if settings.shares_port:
+            # Until this one can take deliveries, the others are to get them all.
+            await service.catalog.loaded.wait()
         await server.serve()
         if not service.stopping.is_set():
             raise RuntimeError("the HTTP server stopped")

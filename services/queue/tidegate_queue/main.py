@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 
 from prometheus_client import Gauge
 
-from tidegate.basics import units
+from tidegate.basics import units, wall_clock
 from tidegate.model import subjects
 from tidegate.service.life_cycle import Service
 from tidegate.service.metrics import registry
@@ -89,7 +89,7 @@ async def _keep_applying(log: Log, live: LiveCatalog, policy: Policy, *periods: 
         shortest = min(units.seconds(getattr(policies, name)) for name in periods)
         if policies != applied or time.monotonic() - last >= min(shortest / 20, _LONGEST_PAUSE):
             last, applied = time.monotonic(), policies
-            await persist(doing, lambda: policy(log, live, datetime.now(UTC)))
+            await persist(doing, lambda: policy(log, live, wall_clock.now()))
             _last_pass.labels(periods[0]).set_to_current_time()
         await asyncio.sleep(_SHORTEST_PAUSE)
 

@@ -7,11 +7,10 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from tidegate.basics import ranges
+from tidegate.basics import ranges, wall_clock
 from tidegate.basics.ranges import END, Range
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog, Dropper
@@ -103,7 +102,7 @@ async def _out_of_reach(log: Log, catalog: Catalog, queue: str, who: Dropper) ->
     purged = oldest.seq - 1 if oldest else await log.end(streams.TRIGGERS)
     if purged > min(places, default=unclaimed):
         # What has been erased is gone too, but a flow's count still goes by its discard.
-        cutoff = catalog.general.policies.cutoff(datetime.now(UTC))
+        cutoff = catalog.general.policies.cutoff(wall_clock.now())
         purged = min(purged, await log.last_before(streams.TRIGGERS, cutoff))
     return max(min(places, default=unclaimed), purged)
 

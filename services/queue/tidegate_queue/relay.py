@@ -1,16 +1,15 @@
 """Moves what cycles have emitted from each flow's outbox into the topics, exactly once."""
 
 import asyncio
-import time
 import zlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
 import structlog
 
+from tidegate.basics import wall_clock
 from tidegate.basics.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
@@ -128,7 +127,7 @@ class Relay:
 
     def _is_repeat(self, known_as: tuple[str, str], catalog: Catalog) -> bool:
         added = self._added.get(known_as)
-        return added is not None and time.time() - added < catalog.dedupe_window
+        return added is not None and wall_clock.seconds() - added < catalog.dedupe_window
 
     async def _events(
         self, entry: Entry, emitted: EventsEmitted
@@ -147,12 +146,12 @@ class Relay:
         """The broker does not say which event is a repeat, so a refused group is halved."""
         log, (_, entry, number, is_last, _) = self._log, group[-1]
         relayed = OutboxRelayed(
-            entry.seq, number, is_last, zlib.crc32(entry.data), datetime.now(UTC)
+            entry.seq, number, is_last, zlib.crc32(entry.data), wall_clock.now()
         )
         mark = Message(
             subjects.relayed(flow_id), log.encode(relayed), guard(self._positions[flow_id].guard)
         )
-        began = time.time()
+        began = wall_clock.seconds()
         messages = [message for ready in group for message in ready.messages]
         try:
             async with self._room:

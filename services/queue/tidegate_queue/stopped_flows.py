@@ -6,10 +6,11 @@ The runner holds a stopped lane back by itself, so nothing runs while this servi
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 import structlog
 
+from tidegate.basics import wall_clock
 from tidegate.model import keys, subjects
 from tidegate.model.catalog import TOO_MANY_HELD, Catalog, stop_reason
 from tidegate.model.events import FlowDeactivated, LaneState
@@ -93,7 +94,7 @@ class StoppedFlows:
                 states.append((await lanes.head(self._log, lane)).state)
 
         async def deactivate(catalog: Catalog) -> FlowDeactivated | None:
-            if event := decide(catalog, flow_id, states, datetime.now(UTC)):
+            if event := decide(catalog, flow_id, states, wall_clock.now()):
                 logger.warning("flow_deactivated", flow=event.flow, reason=event.reason)
             return event
 

@@ -58,6 +58,7 @@ class Job(Message):
     # These are the flow's secrets, by the name of each one's variable.
     secrets: dict[str, str]
     state_by: StateBy
+    clock_origin: float | None
 
     @property
     def outline(self) -> Outline:

@@ -2,7 +2,8 @@
 
 import asyncio
 import heapq
-import time
+
+from tidegate.basics import wall_clock
 
 # Sleeps are short, because the wall clock can be set and a machine can be suspended.
 _LONGEST_SLEEP = 1.0
@@ -36,9 +37,9 @@ class Agenda:
 
     async def next_due(self) -> str:
         """Waits for the next due key. It is never early, since it reads the clock on waking."""
-        while (key := self.take_due(time.time())) is None:
+        while (key := self.take_due(wall_clock.seconds())) is None:
             self._changed.clear()
-            left = self._heap[0][0] - time.time() if self._heap else _LONGEST_SLEEP
+            left = self._heap[0][0] - wall_clock.seconds() if self._heap else _LONGEST_SLEEP
             pause = min(max(left, 0.001), _LONGEST_SLEEP)
             timer = asyncio.get_running_loop().call_later(pause, self._changed.set)
             await self._changed.wait()

@@ -1,10 +1,10 @@
 """Moves each delayed trigger into its flow's queue when it is due."""
 
-import time
 from functools import partial
 
 from msgspec.structs import asdict
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import DelayEnded, RunDue, TriggerReceived
@@ -43,7 +43,7 @@ class Delays:
             try:
                 await persist("release a delayed trigger", partial(self._release, subject))
             except Conflict:
-                self._agenda.put(subject, time.time() + _RETRY_SECONDS)
+                self._agenda.put(subject, wall_clock.seconds() + _RETRY_SECONDS)
 
     async def _release(self, subject: str) -> None:
         entry = await self._log.last(streams.TRIGGERS, subject)

@@ -1,14 +1,13 @@
 """Stores each instant of each schedule once. Schedulers need no leader: the append is guarded."""
 
 import asyncio
-import time
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import structlog
 from prometheus_client import Histogram
 
-from tidegate.basics import ranges, times
+from tidegate.basics import ranges, times, wall_clock
 from tidegate.basics.errors import Invalid
 from tidegate.basics.ids import new_id
 from tidegate.model import subjects
@@ -16,14 +15,12 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.model.subjects import Lane
 from tidegate.project.schedules.timetable import Timetable
-from tidegate.service.clock_check import skew
 from tidegate.service.metrics import SECONDS, registry
 from tidegate.store import lanes, signals, streams
 from tidegate.store.errors import Conflict, Unavailable
 from tidegate.store.group_commit import GroupCommit
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log, guard
-from tidegate.store.shared_read import SharedRead
 from tidegate.store.troubles import persist
 from tidegate_scheduler import decisions
 from tidegate_scheduler.agenda import Agenda
@@ -43,7 +40,6 @@ _WAKE_AT_ONCE = 10_000
 # A replica that starts just after an instant must not call it missed while another is storing it.
 _START_GRACE = timedelta(seconds=1)
 _LONGEST_LOOK_BACK = 20.0
-_CLOCK_PAUSE = 5.0
 
 
 @dataclass(slots=True)
@@ -62,10 +58,9 @@ class Ticks:
         self._catalog = catalog
         self._commit = GroupCommit(log)
         self._agenda = Agenda()
-        self._skew = SharedRead(lambda: skew(log))
         self._last_ticks: dict[str, _LastTick] = {}
         self._tables: dict[str, Timetable] = {}
-        self._working_since = datetime.now(UTC) - _START_GRACE
+        self._working_since = wall_clock.now() - _START_GRACE
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._in_progress: set[str] = set()
         self._due_again: set[str] = set()
@@ -87,11 +82,11 @@ class Ticks:
             # This machine may lack a time zone that the gateway knew.
             logger.error("schedule_unusable", flow=flow.name, error=str(error))
             return
-        if table and since and (first := table.next(min(since, datetime.now(UTC)))):
+        if table and since and (first := table.next(min(since, wall_clock.now()))):
             self._tables[flow.id] = table
             self._agenda.put(flow.id, first.timestamp())
             # Guessing that no tick is stored saves a read. A wrong guess only causes a Conflict.
-            if first > datetime.now(UTC):
+            if first > wall_clock.now():
                 self._last_ticks.setdefault(flow.id, _LastTick())
 
     async def run_forever(self) -> None:
@@ -110,13 +105,13 @@ class Ticks:
             wake_at = await persist("store a tick", lambda: self._try_once(flow_id))
         except Conflict:
             self._last_ticks.pop(flow_id, None)
-            wake_at = time.time()
+            wake_at = wall_clock.seconds()
         finally:
             self._slots.release()
             self._in_progress.discard(flow_id)
         if flow_id in self._due_again:
             self._due_again.discard(flow_id)
-            wake_at = time.time()
+            wake_at = wall_clock.seconds()
         # If it is on the agenda already, its definition has changed meanwhile.
         if wake_at is not None and not self._agenda.has(flow_id):
             self._agenda.put(flow_id, wake_at)
@@ -128,7 +123,7 @@ class Ticks:
         except Unavailable:
             # The tick may have been stored, and those that pass meanwhile count as missed.
             self._last_ticks.pop(flow_id, None)
-            self._working_since = datetime.now(UTC) - _START_GRACE
+            self._working_since = wall_clock.now() - _START_GRACE
             raise
 
     async def run_once(self, flow_id: str) -> float | None:
@@ -139,17 +134,14 @@ class Ticks:
         if not (flow and table and since and flow.definition.schedule):
             return None
         last = self._last_ticks.get(flow_id) or await self._load(flow)
-        cursor = await self._cursor(last, since)
+        cursor = self._cursor(last, since)
         if last.unstarted and not await self._waits(flow, last.unstarted):
             last.unstarted = 0
-        now, missed = datetime.now(UTC), flow.definition.schedule.missed
+        now, missed = wall_clock.now(), flow.definition.schedule.missed
         one_waits = last.unstarted > 0
         ticks = decisions.decide(table, missed, cursor, now, self._working_since, one_waits)
-        if ticks and await self._skew() > timedelta():
-            # This clock is ahead: it would fire instants early, and a right one would repeat them.
-            return time.time() + _CLOCK_PAUSE
         if self._catalog.current is not catalog:
-            return time.time()
+            return wall_clock.seconds()
         for tick in ticks:
             await self._store(catalog, flow, last, tick)
         following = table.next(max(last.cursor or cursor, cursor))
@@ -159,11 +151,11 @@ class Ticks:
         look_back = min((following - now).total_seconds() / 2, _LONGEST_LOOK_BACK)
         return now.timestamp() + look_back if ticks and last.unstarted else following.timestamp()
 
-    async def _cursor(self, last: _LastTick, since: datetime) -> datetime:
+    def _cursor(self, last: _LastTick, since: datetime) -> datetime:
         """Returns the last instant dealt with. One from a wrong clock must not silence the flow."""
-        cursor, now = max(last.cursor or since, since), datetime.now(UTC)
+        cursor, now = max(last.cursor or since, since), wall_clock.now()
         # A scheduler that is itself behind would fire instants a second time.
-        if not times.is_from_wrong_clock(cursor, now) or await self._skew():
+        if not times.is_from_wrong_clock(cursor, now) or wall_clock.is_in_doubt():
             return cursor
         if last.cursor is None or times.is_from_wrong_clock(last.cursor, now):
             logger.warning("clock_was_ahead", schedule_stood_at=cursor.isoformat())
@@ -173,12 +165,12 @@ class Ticks:
     async def heed_clock_forever(self) -> None:
         """Looks at every schedule again when the clock is set back, as the agenda is then stale."""
         while True:
-            before = datetime.now(UTC)
+            before = wall_clock.now()
             await asyncio.sleep(1)
-            if times.is_from_wrong_clock(before, datetime.now(UTC)):
-                self._working_since = datetime.now(UTC)
+            if times.is_from_wrong_clock(before, wall_clock.now()):
+                self._working_since = wall_clock.now()
                 for flow_id in self._tables:
-                    self._agenda.put(flow_id, time.time())
+                    self._agenda.put(flow_id, wall_clock.seconds())
 
     async def _load(self, flow: AppliedFlow) -> _LastTick:
         entry = await self._log.last(streams.TRIGGERS, subjects.tick_queue(flow.id))
@@ -210,7 +202,7 @@ class Ticks:
             event = RunDue(
                 trigger_id=new_id(),
                 kind="schedule",
-                received_at=datetime.now(UTC),
+                received_at=wall_clock.now(),
                 revision=catalog.revision,
                 webhook=flow.definition.source,
                 flow=flow.name,
@@ -222,7 +214,7 @@ class Ticks:
         last.seq = await self._commit.store(queue, self._log.encode(event), guard(last.seq))
         last.cursor = tick.through or tick.due_at
         if not reason:
-            _lateness.observe(time.time() - tick.due_at.timestamp())
+            _lateness.observe(wall_clock.seconds() - tick.due_at.timestamp())
             last.unstarted = last.seq
             self._to_wake.add(queue)
 

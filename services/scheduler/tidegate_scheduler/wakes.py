@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import asdict, replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.batches import MOST_BYTES
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import subjects
@@ -88,13 +87,13 @@ class Wakes:
         """Returns the seconds until the next pause ends by itself."""
         self._follow_webhooks()
         due = self._open.next_due
-        if (left := _LONGEST_SLEEP if due is None else due - time.time()) <= 0:
+        if (left := _LONGEST_SLEEP if due is None else due - wall_clock.seconds()) <= 0:
             await self._wake()
         return left
 
     @again_on_conflict
     async def _wake(self) -> None:
-        log, now = self._log, time.time()
+        log, now = self._log, wall_clock.seconds()
         guard = await pauses.up_to_date(log, self._open)
         # A timeout wins only if no delivery had been stored by then.
         read = set[str | None]([None])
@@ -159,4 +158,4 @@ class Wakes:
             if size > _LARGEST_EVENT:
                 delivery = replace(delivery, body=b"", headers=[], query="")
             trigger = replace(trigger, past=replace(record.trigger.past, delivery=delivery))
-        return replace(trigger, woken_at=datetime.now(UTC)), size
+        return replace(trigger, woken_at=wall_clock.now()), size

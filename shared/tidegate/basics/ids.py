@@ -1,7 +1,8 @@
 """Generates the ids of triggers, runs, flows and webhooks."""
 
 import os
-import time
+
+from tidegate.basics import wall_clock
 
 # Randomness is drawn in bulk, because each system call hands the GIL to the HTTP server's thread.
 _random: list[str] = []
@@ -12,7 +13,7 @@ def new_id() -> str:
     """Joins 48 bits of time, which keep the projection's indexes compact, to 80 random bits."""
     while True:
         try:
-            return f"{time.time_ns() // 1_000_000:012x}{_random.pop()}"
+            return f"{int(1000 * wall_clock.seconds()):012x}{_random.pop()}"
         except IndexError:
             _random.extend(os.urandom(2560).hex(" ", 10).split())
 

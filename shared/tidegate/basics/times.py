@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
+from tidegate.basics import wall_clock
 from tidegate.basics.errors import suggest
 
-# Clocks that differ by more than this do not merely drift: one of them is wrong.
-CLOCK_SLACK = timedelta(seconds=60)
+CLOCK_SLACK = timedelta(seconds=wall_clock.SLACK_SECONDS)
 
 
 def is_from_wrong_clock(stamp: datetime, now: datetime) -> bool:

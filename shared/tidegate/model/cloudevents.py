@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ids import new_id
 from tidegate.model.events import Event, TriggerEvent
 
@@ -50,7 +51,7 @@ _decoder: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder(reduce(or_, _envelo
 
 def encode(event: Event, service: str) -> bytes:
     source, kind = f"/tidegate/{service}", type(event).__name__
-    wrapped = _Outgoing("1.0", new_id(), source, kind, datetime.now(UTC), "application/json", event)
+    wrapped = _Outgoing("1.0", new_id(), source, kind, wall_clock.now(), "application/json", event)
     return _encoder.encode(wrapped)
 
 

@@ -16,12 +16,12 @@ from nats.js.errors import APIError
 
 from tidegate.basics.errors import CannotStart
 from tidegate.basics.units import MIB
+from tidegate.service.broker_version import check_version, parse_version
 from tidegate.service.settings import Settings
 from tidegate.store import streams
 from tidegate.store.log import TIMEOUT
 from tidegate.store.troubles import RETRY_PAUSE
 
-OLDEST_VERSION = "2.15.1"
 SERVER_SETTINGS = "$SYS.REQ.SERVER.PING.VARZ"
 _NAME_IN_USE = 10058
 _NO_ROOM = 10047
@@ -86,24 +86,6 @@ def without_credentials(url: str) -> str:
 def passwords(url: str) -> set[str]:
     parts = map(urlsplit, servers(url))
     return {secret for part in parts if (secret := part.password or part.username)}
-
-
-def parse_version(text: str) -> tuple[int, ...]:
-    match = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
-    return tuple(map(int, match.groups())) if match else ()
-
-
-def is_new_enough(version: tuple[int, ...]) -> bool:
-    return version >= parse_version(OLDEST_VERSION)
-
-
-def check_version(version: tuple[int, ...]) -> None:
-    if not is_new_enough(version):
-        raise CannotStart(
-            f"nats-server {'.'.join(map(str, version))} is too old: Tidegate needs "
-            f"{OLDEST_VERSION} or later, because older ones can acknowledge a write that their "
-            "disk has refused, and so lose an accepted trigger"
-        )
 
 
 def check_server(client: Client) -> None:

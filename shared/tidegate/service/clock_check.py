@@ -1,10 +1,10 @@
-"""Notices a wrong clock, by comparing this process's with the broker's."""
+"""Compares this process's clock with the broker's, and reports a difference."""
 
 import asyncio
 import contextlib
-from datetime import UTC, datetime, timedelta
+import itertools
 
-from tidegate.basics.times import CLOCK_SLACK
+from tidegate.basics import wall_clock
 from tidegate.store import streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
@@ -13,26 +13,24 @@ from tidegate.store.troubles import Holdup, Trouble
 _EVERY_SECONDS = 10
 
 
-async def skew(log: Log) -> timedelta:
-    """Returns how far this clock is ahead of the broker's, or zero if the two roughly agree."""
-    theirs = (await log.info(streams.DEFINITIONS)).ts
-    ahead = datetime.now(UTC) - theirs
-    return ahead if abs(ahead) > CLOCK_SLACK else timedelta()
+async def compare(log: Log) -> float:
+    return wall_clock.compare((await log.info(streams.DEFINITIONS)).ts)
 
 
 async def watch(log: Log, service: str) -> None:
     with Holdup() as holdup:
-        while True:
+        for second in itertools.count():
             # An outage is not reported here, because the jobs that it holds up report it.
             with contextlib.suppress(Unavailable):
-                holdup.set(_trouble(service, ahead) if (ahead := await skew(log)) else None)
-            await asyncio.sleep(_EVERY_SECONDS)
+                if second % _EVERY_SECONDS == 0 or wall_clock.is_in_doubt():
+                    holdup.set(_trouble(service, ahead) if (ahead := await compare(log)) else None)
+            await asyncio.sleep(1)
 
 
-def _trouble(service: str, ahead: timedelta) -> Trouble:
-    minutes, side = abs(ahead.total_seconds()) / 60, "ahead of" if ahead.days >= 0 else "behind"
+def _trouble(service: str, ahead: float) -> Trouble:
+    side = "ahead of" if ahead > 0 else "behind"
     return Trouble(
         "a clock is wrong",
-        f"that of the {service} is {minutes:.0f} min {side} the broker's",
-        "set the clocks with NTP; schedules and throttles then resume by themselves",
+        f"that of the {service} is {abs(ahead) / 60:.0f} min {side} the broker's",
+        "set the clocks with NTP",
     )

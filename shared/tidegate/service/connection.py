@@ -125,6 +125,7 @@ class Connection:
         if self.log_id not in ("", log_id):
             raise OtherLog("the broker came back without the log that it had")
         self.log_id = log_id
+        await clock_check.compare(log)
         await damage.against_memory(log, self.log.seen)
         # Files are damaged while a server is down, so one look for each of its starts is enough.
         checked = subjects.shared_value("checked", server)

@@ -13,13 +13,21 @@ from tidegate.service import ports
 IDLE_SECONDS = 20
 
 
-def create(application: Any, host: str, port: int, flag: str, connections: int = 64) -> Server:
+def create(
+    application: Any,
+    host: str,
+    port: int,
+    flag: str,
+    connections: int = 64,
+    *,
+    shared: bool = False,
+) -> Server:
     logging.getLogger("_granian").setLevel(logging.ERROR)
     # The server is embedded, so that killing this one process leaves no worker on the port.
     return Server(
         application,
         # granian shares its port, so it would split the traffic with whoever has it already.
-        address=ports.check_free(host, port, flag),
+        address=ports.check_free(host, port, flag, shared=shared),
         port=port,
         interface=Interfaces.ASGINL,
         # granian has no time limit while it waits to tell HTTP/1 from HTTP/2, nor for HTTP/2.

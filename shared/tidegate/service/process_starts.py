@@ -3,8 +3,7 @@
 Each process notes its own start, so it makes no difference what restarts it.
 """
 
-import time
-
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.store import shared_values, streams
 from tidegate.store.log import Log
@@ -16,7 +15,9 @@ _ALL = subjects.shared_value("starts", "*")
 
 async def note(log: Log, process: str) -> None:
     subject = subjects.shared_value("starts", process)
-    await shared_values.change(log, subject, lambda before: (*before[-_KEPT:], time.time()))
+    await shared_values.change(
+        log, subject, lambda before: (*before[-_KEPT:], wall_clock.seconds())
+    )
 
 
 async def recent(log: Log) -> dict[str, int]:
@@ -24,7 +25,7 @@ async def recent(log: Log) -> dict[str, int]:
     for subject in await log.counts(streams.SHARED_VALUES, _ALL):
         _, times = await shared_values.read(log, subject)
         process = subject.rpartition(".")[2]
-        counts[process] = sum(abs(time.time() - start) < WINDOW_SECONDS for start in times)
+        counts[process] = sum(abs(wall_clock.seconds() - start) < WINDOW_SECONDS for start in times)
     return counts
 
 

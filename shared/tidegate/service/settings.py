@@ -21,6 +21,8 @@ class Settings:
     env_file: Path | None = None
     host: str = "127.0.0.1"
     port: int = 8080
+    # Other gateways of the same `up` listen on that port too.
+    shares_port: bool = False
     public_url: str | None = None
     health_port: int | None = None
     workers: int = 32

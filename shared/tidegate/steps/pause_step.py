@@ -1,10 +1,10 @@
 """Works out until when a `sleep` or `wait_for` step pauses its trigger, and for which delivery."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from tidegate.basics import units
+from tidegate.basics import units, wall_clock
 from tidegate.context import Context
 from tidegate.model import keys
 from tidegate.model.events import Journal, Pause
@@ -27,7 +27,7 @@ def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWant
     wait_for = known.step.wait_for
     time = scope.fill(wait_for.timeout if wait_for else known.step.sleep or "")
     try:
-        until = wake_times.parse(time, datetime.now(UTC), zone)
+        until = wake_times.parse(time, wall_clock.now(), zone)
     except ValueError as error:
         raise BadInput(str(error)) from None
     if wait_for is None:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from datetime import datetime
 
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.errors import Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
@@ -101,7 +102,7 @@ class Applier:
                 catalog,
                 wanted,
                 state,
-                datetime.now(UTC),
+                wall_clock.now(),
                 force=force,
                 discard_waiting=discard_waiting,
                 objections=changes.foreign(catalog, file, wanted) if file else (),

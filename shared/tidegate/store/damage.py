@@ -6,10 +6,10 @@ A flow whose place lies past them would then never run the new triggers, so they
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 
 import structlog
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import LogDamaged, LostTrigger, RunEvent, SequenceFilled, TriggerEvent
@@ -30,7 +30,7 @@ _IDS_LOGGED = 100
 
 
 async def record(log: Log, stream: str, count: int, named: Sequence[LostTrigger] = ()) -> None:
-    now = datetime.now(UTC)
+    now = wall_clock.now()
     for start in range(0, len(named) or 1, _NAMED_PER_EVENT):
         event = LogDamaged(stream, count, now, list(named[start : start + _NAMED_PER_EVENT]))
         await log.append(subjects.RETENTION, event)

@@ -1,10 +1,10 @@
 """Finds and ends parked triggers. One is parked until another event follows it on its subject."""
 
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
@@ -38,7 +38,7 @@ async def parked_copy(log: Log, flow_id: str, trigger_id: str) -> tuple[int, Tri
 async def end_parking(log: Log, flow_id: str, trigger_id: str, status: Status, reason: str) -> None:
     if found := await parked_copy(log, flow_id, trigger_id):
         seq, parked = found
-        changed = {"status": status, "reason": reason, "finished_at": datetime.now(UTC)}
+        changed = {"status": status, "reason": reason, "finished_at": wall_clock.now()}
         outcome = replace(parked.outcome, parked=False, **changed)
         webhook, kind = parked.trigger.webhook, parked.trigger.kind
         ended = ParkingEnded(parked.flow, flow_id, parked.queue, webhook, outcome, kind)

@@ -6,12 +6,12 @@ Whoever wants to settle more first repeats what a crash has left out.
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.events import Event, PausesEnded, PausesSettled, TriggerPaused
 from tidegate.store import streams
@@ -79,7 +79,7 @@ async def settle(
     Raises Conflict if other pauses have been settled since `up_to_date` gave the guard.
     """
     _check(pauses, guard.edition)
-    settled, woken = PausesSettled({}, datetime.now(UTC), reason), []
+    settled, woken = PausesSettled({}, wall_clock.now(), reason), []
     # The triggers follow in the order in which the event names them.
     for pause in sorted(ending, key=attrgetter("flow_id")):
         settled.pauses.setdefault(pause.flow_id, []).append(pause.seq)

@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import io
-from datetime import UTC, datetime
 
+from tidegate.basics import wall_clock
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import cloudevents, keys, subjects
 from tidegate.model.catalog import Catalog
@@ -33,7 +33,7 @@ async def messages(
         value = request.key(definition.key_selectors)
     key, tail = keys.hashed(value) if value else (0, "")
     trigger = TriggerReceived(
-        *(event.trigger_id, "topic", datetime.now(UTC), catalog.revision, topic.name),
+        *(event.trigger_id, "topic", wall_clock.now(), catalog.revision, topic.name),
         headers=_HEADERS,
         key=key,
         key_tail=tail,

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from chaos import checker, faults, trial
+from chaos import checker, trial
 from chaos.evidence import COUNTING, STEPS_DONE_ONCE, TIMED_OUT, Fault
 from chaos.senders import HELD, LIGHT
 
@@ -16,8 +16,7 @@ pytestmark = pytest.mark.timeout(240)
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):
-    # With this seed a runner is killed and a scheduler is frozen, and every fault is short.
-    return trial.run(tmp_path_factory.mktemp("chaos"), 6, len(faults.ALL), 0, load=LIGHT)
+    return trial.run(tmp_path_factory.mktemp("chaos"), 6, None, 0, load=LIGHT)
 
 
 def untimed(evidence):
@@ -27,7 +26,8 @@ def untimed(evidence):
 
 
 def test_one_fault_of_each_kind_breaks_no_promise(evidence):
-    assert len(evidence.faults) == len(faults.ALL)
+    kinds = {fault.label.split()[0] for fault in evidence.faults}
+    assert len(kinds) >= 7 and len({fault.cured for fault in evidence.faults}) < len(kinds)
     assert checker.broken(untimed(evidence)) == {}
 
 

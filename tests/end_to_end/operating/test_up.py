@@ -10,7 +10,7 @@ import httpx
 import psutil
 
 from tests.harness.brokers import stored_events
-from tests.harness.stack import alive, flow
+from tests.harness.stack import ADMIN_TOKEN, alive, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.basics import units
 from tidegate_cli.up import nats_binary
@@ -184,3 +184,39 @@ def test_a_folder_without_the_code_stores_deliveries_and_fails_none(project):
     code.rename(stack.folder / "scripted.py")
     stack.apply(flow("orders"))
     assert stack.settled(trigger)["status"] == "SUCCESS"
+
+
+def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
+    stack = project(flow("orders", webhook='key = "json:key"\nlanes = 8'))
+    stack.up("--gateways", 2, "--runners", 2)
+
+    admin = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
+
+    def processes(service):
+        commands = ((one, one.as_dict(["cmdline"])["cmdline"] or []) for one in stack.tree())
+        return [one for one, command in commands if command[-2:] == ["serve", service]]
+
+    def listening():
+        ports = ((one, c) for one in processes("gateway") for c in one.net_connections())
+        return {one for one, c in ports if c.status == "LISTEN" and c.laddr.port == stack.port}
+
+    def send(key):
+        return stack.send("orders", {"key": key}, headers={"Connection": "close"})
+
+    until(lambda: len(listening()) == 2)
+    until(lambda: 'processes{service="runner"} 2' in stack.http.get("/metrics", headers=admin).text)
+    assert {stack.settled(send(key))["status"] for key in range(40)} == {"SUCCESS"}
+    scraped = stack.http.get("/metrics", headers=admin).text
+    for counter in ("accepted", "runs"):
+        assert len(set(re.findall(rf'{counter}_total{{.*process="([^"]+)"', scraped))) == 2
+    assert "already in use" in project(flow("other")).cli(
+        "up", "--port", stack.port, "--gateways", 2, ok=False
+    )
+    (victim, _) = processes("gateway")
+    victim.kill()
+    until(lambda: not psutil.pid_exists(victim.pid))
+    assert httpx.post(f"{stack.url}/hooks/orders", trust_env=False).status_code == 200
+    until(lambda: len(listening()) == 2)
+    pids = [one.pid for one in stack.tree()]
+    assert stack.stop() == 0
+    until(lambda: not any(map(alive, pids)))

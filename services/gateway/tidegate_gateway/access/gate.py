@@ -6,8 +6,8 @@ import hmac
 import os
 import re
 import secrets
-import time
 
+from tidegate.basics import wall_clock
 from tidegate.model.catalog import Catalog
 from tidegate.project.definitions import ADMIN, User
 from tidegate_gateway.access.roles import Access, Role
@@ -49,7 +49,7 @@ class Gate:
         return next((_as_user(name, user) for name, user in users if fits(user.token)), None)
 
     def new_session(self, catalog: Catalog, name: str) -> str:
-        claim = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(12)}.{name}"
+        claim = f"{int(wall_clock.seconds()) + SESSION_SECONDS}.{secrets.token_hex(12)}.{name}"
         return f"{claim}.{self._seal(catalog, claim, name)}"
 
     def _seal(self, catalog: Catalog, claim: str, name: str) -> str | None:
@@ -74,7 +74,7 @@ class Gate:
         claim, ends, session, name, signature = match.groups()
         if (
             not hmac.compare_digest(signature, self._seal(catalog, claim, name) or "")
-            or int(ends) < time.time()
+            or int(ends) < wall_clock.seconds()
             or await self.sign_outs.has(session)
         ):
             return None

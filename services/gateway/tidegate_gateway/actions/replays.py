@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
 from tidegate.model import keys
@@ -114,7 +114,7 @@ async def replay(
         fresh = replace(
             old,
             trigger_id=new_id(),
-            received_at=datetime.now(UTC),
+            received_at=wall_clock.now(),
             revision=catalog.revision,
             replay_of=chosen.id,
             only_for=only_for,

@@ -1,7 +1,6 @@
 """Holds each request to its route's rule, records the acts of people, and lists them."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
 
 import structlog
@@ -9,6 +8,7 @@ from litestar import Router, get
 from litestar.params import FromQuery
 from litestar.types import Message, Scope
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.events import Acted
 from tidegate.replies import Act, Page
@@ -76,7 +76,7 @@ async def record(log: Log, message: Message, given: Scope) -> None:
     try:
         for start in range(0, len(ids) or 1, _IDS_PER_EVENT):
             some = list(ids[start : start + _IDS_PER_EVENT])
-            act = Acted(scope["access"].name, rule.action, datetime.now(UTC), flow, target, some)
+            act = Acted(scope["access"].name, rule.action, wall_clock.now(), flow, target, some)
             await log.append(subjects.ACTS, act)
     except Unavailable as error:
         # The act itself is stored, so an error now would have it done twice.

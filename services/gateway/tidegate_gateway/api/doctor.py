@@ -3,7 +3,7 @@
 import shutil
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from typing import Literal
 from litestar import Router, get
 from msgspec.structs import replace
 
-from tidegate.basics import times
+from tidegate.basics import times, wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.basics.units import GIB
 from tidegate.model.catalog import is_failure
@@ -100,7 +100,7 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
     if (lag := await gateway.projection.lag()) > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
     if (plan := catalog.general.plan_for()) and plan.monthly_runs is not None and not plan.metered:
-        counter = await run_counts.load(log, times.month(datetime.now(UTC), catalog.timezone)[0])
+        counter = await run_counts.load(log, times.month(wall_clock.now(), catalog.timezone)[0])
         if counter.runs >= plan.monthly_runs:
             advice = "raise monthly_runs, or set metered = true"
             yield Finding("problem", "the plan's monthly runs are used up", advice)
@@ -147,7 +147,7 @@ def _troubles(gateway: Gateway) -> Iterator[Finding]:
 
 
 def _losses(view: Snapshot) -> Iterator[Finding]:
-    now = datetime.now(UTC)
+    now = wall_clock.now()
     for loss in losses.since(view, now - timedelta(days=30)):
         when = loss.noticed_at.isoformat(timespec="seconds")
         what = f"a damaged store lost {loss.events} events of {loss.stream}, noticed at {when}"
@@ -229,7 +229,7 @@ def _projected(view: Snapshot) -> list[Finding]:
 
 async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
     catalog = gateway.service.catalog.current
-    refusals, lately = await gateway.refusals.of(), datetime.now(UTC) - timedelta(hours=1)
+    refusals, lately = await gateway.refusals.of(), wall_clock.now() - timedelta(hours=1)
     for name, webhook in catalog.addressed.items():
         about = partial(Concern, kind="webhook", name=name)
         if closed := catalog.closed.get(webhook.id):

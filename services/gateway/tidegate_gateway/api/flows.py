@@ -1,7 +1,6 @@
 """Serves the routes that read, edit, activate and deactivate flows and their schedules."""
 
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from litestar import Response, Router, delete, get, post, put
 from litestar.params import FromPath, QueryParameter
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow, FlowActivated, FlowDeactivated
 from tidegate.project import conversion
@@ -200,7 +200,7 @@ async def delete_schedule(
 @post("/{name:str}/activate", status_code=200, summary="Reload Python code and resume a flow")
 async def activate(gateway: Backend, request: AnyRequest, name: FromPath[str]) -> FlowStatus:
     async def decide(catalog: Catalog) -> FlowActivated:
-        return FlowActivated(name, named(catalog.flows, "flow", name).id, datetime.now(UTC))
+        return FlowActivated(name, named(catalog.flows, "flow", name).id, wall_clock.now())
 
     await gateway.service.catalog.change(decide)
     return await status_of(gateway, request, name)
@@ -212,7 +212,7 @@ async def deactivate(gateway: Backend, request: AnyRequest, name: FromPath[str])
         flow = named(catalog.flows, "flow", name)
         if catalog.switch(flow).off_because:
             return None
-        return FlowDeactivated(name, flow.id, "deactivated by an operator", datetime.now(UTC))
+        return FlowDeactivated(name, flow.id, "deactivated by an operator", wall_clock.now())
 
     await gateway.service.catalog.change(decide)
     return await status_of(gateway, request, name)

@@ -2,14 +2,14 @@
 
 import asyncio
 import hashlib
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
 
 from litestar import Router, get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import field
 
-from tidegate.basics import times
+from tidegate.basics import times, wall_clock
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow, TriggerReceived
@@ -52,7 +52,7 @@ async def preview_schedule(
         # Saving the same interval again keeps its rhythm.
         if saved and (saved.every, saved.next_run) == (wanted.every, wanted.next_run):
             anchor = applied.anchor
-    now = datetime.now(UTC)
+    now = wall_clock.now()
     return Preview(*await asyncio.to_thread(preview, wanted, catalog.timezone, now, anchor))
 
 
@@ -65,7 +65,7 @@ def _tick_id(claim: Claim, instant: datetime) -> str:
 def _past_ticks(
     catalog: Catalog, flow: AppliedFlow, wanted: BackfillRequest, claim: Claim
 ) -> list[TriggerReceived]:
-    table, now = catalog.timetable(flow), datetime.now(UTC)
+    table, now = catalog.timetable(flow), wall_clock.now()
     if table is None or flow.definition.source:
         raise HttpError(
             409, "only a flow with a schedule and no webhook or topic can be backfilled"
@@ -129,7 +129,7 @@ async def backfill(
 @get("/usage", summary="This month's runs and run time")
 async def get_usage(gateway: Backend) -> Usage:
     catalog = await gateway.service.catalog.catch_up()
-    month, start = times.month(datetime.now(UTC), catalog.timezone)
+    month, start = times.month(wall_clock.now(), catalog.timezone)
     counter = await run_counts.load(gateway.service.log, month)
     return await gateway.projection.search(lambda view: report(view, month, start, counter.runs))
 

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from itertools import groupby
 from operator import itemgetter
 
 from litestar import Router, post
 
+from tidegate.basics import wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.model.outcomes import DISCARDED
 from tidegate.project import conversion
@@ -142,7 +142,7 @@ async def _discard(gateway: Gateway, matched: Matched, *, all_flows: bool = Fals
         for flow_id, some in groupby(paused, itemgetter(0)):
             seqs = [seq for _, seq in some]
             await pauses.discard(service.log, gateway.paused, flow_id, seqs, DISCARDED)
-        if any(one.due_at and one.due_at <= datetime.now(UTC) for one in chosen):
+        if any(one.due_at and one.due_at <= wall_clock.now() for one in chosen):
             # A scheduler may be releasing a due trigger right now, so wait until that is over.
             await asyncio.sleep(TIMEOUT)
         if not await gateway.projection.catch_up(_CATCH_UP_SECONDS):

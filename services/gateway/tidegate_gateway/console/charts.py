@@ -1,10 +1,10 @@
 """Computes the bar charts of the Overview and of a flow's page."""
 
-import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate_gateway.console.rendering import duration
 from tidegate_gateway.monitoring.backlog_history import MINUTES
 from tidegate_gateway.projection import activity
@@ -66,7 +66,7 @@ def _around(middle: Chart, span: Span, periods: list[Period]) -> list[Chart]:
 
 def overview(view: Snapshot, backlog: int, peaks: Mapping[int, int]) -> list[Chart]:
     span = SPANS["hour"]
-    periods = activity.periods(view, None, span.step, span.bars, time.time())
+    periods = activity.periods(view, None, span.step, span.bars, wall_clock.seconds())
     counts = {one.start: peaks.get(one.start // MINUTE, 0) for one in periods}
     bars = [Bar(moment(start), count, f"{count:,} waiting") for start, count in counts.items()]
     peak = f"peak {max(counts.values()):,}"
@@ -75,7 +75,7 @@ def overview(view: Snapshot, backlog: int, peaks: Mapping[int, int]) -> list[Cha
 
 
 def of_flow(view: Snapshot, flow_id: str, span: Span) -> list[Chart]:
-    periods = activity.periods(view, flow_id, span.step, span.bars, time.time())
+    periods = activity.periods(view, flow_id, span.step, span.bars, wall_clock.seconds())
     waits, waited = sum(one.waits for one in periods), sum(one.waited for one in periods)
     mean = duration(1000 * waited / waits) if waits else "none"
     caption = "on average, until a cycle starts" if waits else f"in the last {span.name}"

@@ -10,12 +10,12 @@ import heapq
 import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
-from datetime import UTC, datetime
 from functools import partial
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ranges import END
 from tidegate.basics.units import KIB, MIB
 from tidegate.model import subjects
@@ -119,7 +119,7 @@ class EventFeed:
         """Past this sequence, what is missing has been erased or repeated, and is no loss."""
         now, (seq, asked) = time.monotonic(), self._young.get(name, (0, -inf))
         if now - asked > _YOUNG_SECONDS:
-            before = self._service.catalog.current.general.policies.cutoff(datetime.now(UTC))
+            before = self._service.catalog.current.general.policies.cutoff(wall_clock.now())
             first = await self._log.next(name, ">", await self._log.last_before(name, before))
             seq = first.seq if first else END
             self._young[name] = (seq, now)

@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tidegate.basics import units
+from tidegate.basics import units, wall_clock
 from tidegate.bodies import flow_responses
 from tidegate.bodies.forms import BadForm
 from tidegate.model import subjects
@@ -152,7 +152,7 @@ class Hooks:
         if verify := webhook.definition.verify:
             keys = self._intake.credentials.keys(catalog, verify.secrets)
             url = self._public_url(webhook, verify, request) if verify.scheme == "twilio" else ""
-        delivery = Delivery(request.headers, b"", url, time.time())
+        delivery = Delivery(request.headers, b"", url, wall_clock.seconds())
         # Dedupe and order keys are stored as hashes, so they may come from a secret value.
         headers, query = request.as_sent() if request.dropped else (event.headers, event.query)
         event = replace(event, webhook=webhook.name, headers=headers, query=query)

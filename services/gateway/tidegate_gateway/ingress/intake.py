@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from datetime import UTC, datetime
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tidegate.basics import units
+from tidegate.basics import units, wall_clock
 from tidegate.basics.ids import new_id
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
@@ -74,7 +73,7 @@ class Intake:
         event = TriggerReceived(
             trigger_id=new_id(),
             kind=kind,
-            received_at=datetime.now(UTC),
+            received_at=wall_clock.now(),
             revision=self._catalog.current.revision,
             method=request.method,
             headers=headers,
@@ -109,7 +108,7 @@ class Intake:
         span = parent.child(event.trigger_id) if parent else traces.root()
         await self._store(queue, replace(event, traceparent=span.traceparent), body, after, key)
         name, state = f"receive {event.webhook or event.flow}", traces.state(event.headers)
-        times = (event.received_at, datetime.now(UTC))
+        times = (event.received_at, wall_clock.now())
         facts = {"tidegate.trigger_id": event.trigger_id}
         traces.emit(name, span, parent, times, facts, state=state)
 

@@ -1,10 +1,10 @@
 """Enforces `rate_limit` across gateways, each of which claims blocks of a second's allowance."""
 
 import asyncio
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.store import shared_values
 from tidegate.store.log import Log
@@ -29,7 +29,7 @@ class Rates:
     async def admit(self, webhook_id: str, limit: int) -> bool:
         own = self._allowances[webhook_id]
         async with own.claiming:
-            now = int(time.time())
+            now = int(wall_clock.seconds())
             if own.second != now or not (own.left or own.used_up):
                 own.left = await self._claim(webhook_id, limit, now)
                 own.second, own.used_up = now, own.left == 0

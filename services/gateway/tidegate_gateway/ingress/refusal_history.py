@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections import defaultdict, deque
-from datetime import UTC, datetime
 from functools import partial
 from operator import attrgetter
 
 import msgspec
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ids import short_id
 from tidegate.model import subjects
 from tidegate.replies import Refusal
@@ -33,7 +33,7 @@ class RefusalHistory:
         if same := next((r for r in recent if (r.status, r.reason) == (status, reason)), None):
             recent.remove(same)
             count += same.count
-        recent.appendleft(Refusal(datetime.now(UTC), status, reason, count))
+        recent.appendleft(Refusal(wall_clock.now(), status, reason, count))
         self._unshared.add(webhook_id)
 
     async def share_forever(self) -> None:

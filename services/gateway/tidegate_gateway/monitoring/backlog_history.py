@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 import time
 
+from tidegate.basics import wall_clock
 from tidegate_gateway.projection import backlogs
 from tidegate_gateway.projection.reader import Behind, Projection
 
@@ -39,6 +40,6 @@ class BacklogHistory:
                 found = await asyncio.to_thread(self._projection.read, backlogs.of_all)
                 self.now = sum(backlog.waiting for backlog in found.values())
                 self._seen, self._took = positions, time.monotonic() - began
-        minute = int(time.time()) // 60
+        minute = int(wall_clock.seconds()) // 60
         self.peaks = {m: peak for m, peak in self.peaks.items() if m > minute - MINUTES}
         self.peaks[minute] = max(self.peaks.get(minute, 0), self.now)

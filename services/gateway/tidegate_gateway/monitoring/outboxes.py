@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from typing import NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate.basics.units import MIB
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
@@ -39,7 +39,7 @@ async def _of(log: Log, flow_id: str) -> Waiting:
     first = await log.next(streams.RUNS, subjects.outbox(flow_id), at.after)
     if not (first and (stored := await log.with_headers(streams.RUNS, first.seq))):
         return Waiting()
-    age = max((datetime.now(UTC) - stored.time).total_seconds(), 0)
+    age = max((wall_clock.now() - stored.time).total_seconds(), 0)
     events, read = -at.skip, 0
     async for count, size in _parts(log, flow_id, at.after):
         if read >= _MOST_BYTES:

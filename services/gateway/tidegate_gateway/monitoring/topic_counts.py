@@ -1,9 +1,9 @@
 """Counts the events that each topic has got since this gateway started, whoever added them."""
 
 import threading
-import time
 from collections import Counter
 
+from tidegate.basics import wall_clock
 from tidegate_gateway.projection.schema import BLOCK
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -17,7 +17,7 @@ _START = f"SELECT coalesce(min(block) * {BLOCK} - 1, ?) FROM blocks WHERE latest
 
 class TopicCounts:
     def __init__(self) -> None:
-        self._began = time.time()
+        self._began = wall_clock.seconds()
         self._counted_to = 0
         self._counts = Counter[str]()
         self._counting = threading.Lock()

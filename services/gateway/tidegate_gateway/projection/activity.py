@@ -2,9 +2,9 @@
 
 import json
 import sqlite3
-import time
 from typing import NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate.model.events import Outcome
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -49,7 +49,7 @@ class Tally:
             sums = (len(cycles), failed, len(waits), sum(waits), max(waits, default=0))
             db.executemany(_ADD, [(w, minute // w * w, flow_id, *sums) for w in _KEPT])
             # A runner whose clock is ahead must not empty the charts.
-            if (now := min(minute, int(time.time()) // MINUTE * MINUTE)) > self._pruned:
+            if (now := min(minute, int(wall_clock.seconds()) // MINUTE * MINUTE)) > self._pruned:
                 self._pruned = now
                 limits = [(width, now - kept) for width, kept in _KEPT.items()]
                 db.executemany("DELETE FROM activity WHERE width = ? AND start < ?", limits)

@@ -5,10 +5,10 @@ Once damage is recorded in the log, the projection must be rebuilt.
 
 import asyncio
 import sqlite3
-import time
 import zlib
 from functools import partial
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.events import (
     LogDamaged,
@@ -105,7 +105,7 @@ async def _holes(log: Log, db: sqlite3.Connection) -> bool:
         kind = subjects.queue_kind(subject)
         if kind == "delayed":
             not_due = f"{_ROWS} AND subject = ? AND seq <= ? AND due_at > ?"
-            rows = db.execute(not_due, (subject, end, time.time()))
+            rows = db.execute(not_due, (subject, end, wall_clock.seconds()))
             lost += [row for row in rows if f"{subject}.{row[1]}" not in counts]
         elif kind in ("webhook", "manual", "calls") and counts.get(subject, 0) < expected:
             lost += await _missing(log, db, subject, end)

@@ -1,11 +1,10 @@
 """Counts waiting, paused and parked triggers for the metrics, the doctor and the console."""
 
-import time
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from tidegate.basics import ranges
+from tidegate.basics import ranges, wall_clock
 from tidegate.model.events import AppliedFlow, AppliedWebhook
 from tidegate_gateway.projection import unfinished, waits
 from tidegate_gateway.projection.snapshot import Snapshot
@@ -25,14 +24,18 @@ class Backlog(NamedTuple):
 
 
 def of(view: Snapshot, flow: AppliedFlow) -> Backlog:
-    waiting, held, oldest = unfinished.count(view, flow), unfinished.held(view, flow), time.time()
+    waiting, held, oldest = (
+        unfinished.count(view, flow),
+        unfinished.held(view, flow),
+        wall_clock.seconds(),
+    )
     running = {seq for _, seq in view.running(flow.id)}
     left_out = running | {key.first for key in held}
     for lane, queue in view.queues(flow) if waiting else ():
         for seq in _first_waiting(view, flow, lane, queue, left_out):
             query = "SELECT max(received_at, coalesce(due_at, 0)) FROM triggers WHERE seq = ?"
             oldest = min([oldest, *(row[0] for row in view.db.execute(query, (seq,)))])
-    age, retrying = time.time() - oldest if waiting else 0, unfinished.retrying(view, flow)
+    age, retrying = wall_clock.seconds() - oldest if waiting else 0, unfinished.retrying(view, flow)
     saturated = retrying > 0 and any(waits.is_saturated(view, flow, *q) for q in view.queues(flow))
     inactive_because = view.why_inactive(flow)
     return Backlog(waiting, age, inactive_because, len(running), len(held), retrying, saturated)

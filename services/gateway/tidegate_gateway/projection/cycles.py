@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.model.events import Pause
 from tidegate_gateway.projection import courses, logs, runs
@@ -136,7 +137,7 @@ def running(view: Snapshot, run_id: str, members: list[sqlite3.Row], excerpts: E
     output = excerpts.get((run_id, members[0]["seq"]), {})
     times = _times(output)
     began = min([moment(max(started_at, ready_at, latest_end or 0)), *times])
-    silence = (datetime.now(UTC) - max([began, *times])).total_seconds()
+    silence = (wall_clock.now() - max([began, *times])).total_seconds()
     current, steps = max(filter(None, output), default=1), []
     for number, name in enumerate(json.loads(labels), 1):
         step = Step(name, "", None, output.get(number))

@@ -1,10 +1,10 @@
 """Computes the status of flows and webhooks from the projection."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import chain
 
-from tidegate.basics import ranges
+from tidegate.basics import ranges, wall_clock
 from tidegate.basics.ranges import END, Range
 from tidegate.basics.statuses import Status
 from tidegate.model import subjects
@@ -59,7 +59,7 @@ def last_run(view: Snapshot, flow: AppliedFlow) -> RunStatus | None:
 
 def _next_run(view: Snapshot, flow: AppliedFlow) -> datetime | None:
     table = view.catalog.timetable(flow)
-    instant = table.next(datetime.now(UTC)) if table else None
+    instant = table.next(wall_clock.now()) if table else None
     return instant.astimezone(table.zone) if table and instant else None
 
 

@@ -127,7 +127,7 @@ async def _main() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def main() -> None:
     process_log.configure("projector")
     threading.Thread(target=_end_with_gateway, daemon=True).start()
     uvloop.run(_main())

@@ -53,7 +53,7 @@ class Projection:
         holdup = Holdup()
         while True:
             projector = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", f"{__package__}.projector"),
+                *(sys.executable, "-P", "-m", f"{__package__}.projector_main"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 # Linux shares the CPU by session, so a new one leaves the gateway its full share.

@@ -2,7 +2,6 @@
 
 import re
 import sqlite3
-import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidegate.basics import ids, ranges, units
+from tidegate.basics import ids, ranges, units, wall_clock
 from tidegate.basics.ranges import END, Range
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.events import AppliedFlow, LaneState
@@ -98,7 +97,7 @@ class Snapshot:
             "SELECT value, triggers.seq, hidden_errors.seq FROM json_each(?)"
             " LEFT JOIN triggers ON triggers.id = value LEFT JOIN hidden_errors USING (seq)"
         )
-        old = time.time() - units.seconds(self.catalog.general.policies.history_retention)
+        old = wall_clock.seconds() - units.seconds(self.catalog.general.policies.history_retention)
         rows = self.db.execute(query, (msgspec.json.encode(list(trigger_ids)).decode(),))
         return any(hidden or (not seq and ids.made_at(one) < old) for one, seq, hidden in rows)
 

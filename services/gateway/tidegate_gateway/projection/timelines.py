@@ -3,11 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import takewhile
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ranges import END
 from tidegate.basics.statuses import Status
 from tidegate.model.outcomes import DISCARDED
@@ -133,7 +134,7 @@ def _caused(view: Snapshot, trigger_id: str) -> Iterator[Entry]:
 
 def _switches(view: Snapshot, found: Found) -> list[Act]:
     """Returns who switched its flows off or on while it waited for them."""
-    trigger, last, until = found.status, END, datetime.now(UTC)
+    trigger, last, until = found.status, END, wall_clock.now()
     if trigger.status.final:
         if not found.cycles:
             return []

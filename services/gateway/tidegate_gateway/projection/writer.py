@@ -5,7 +5,7 @@ import sqlite3
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +13,7 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes, subjects
 from tidegate.model.cloudevents import Unreadable
@@ -75,7 +76,7 @@ def _stand_in(entry: Entry) -> TriggerReceived | None:
         return None
     named = re.search(rb'"triggerId": ?"(\w{1,64})"', entry.data)
     trigger_id = named[1].decode() if named else f"unreadable-{entry.seq}"
-    return TriggerReceived(trigger_id, "webhook", datetime.now(UTC), 0)
+    return TriggerReceived(trigger_id, "webhook", wall_clock.now(), 0)
 
 
 class Writer:

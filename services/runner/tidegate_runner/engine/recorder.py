@@ -88,11 +88,15 @@ class Recorder:
     ) -> None:
         run.outcomes.append(outcome)
         self._outcomes += 1
-        self._since = min(self._since, now.clock)
+        # An outcome may have waited to be noted, as while the broker was away, and that counts too.
+        ended = now.clock - max((now.time - outcome.finished_at).total_seconds(), 0)
+        self._since = min(self._since, ended)
         self._runs[run] = None
         self._quiet.pop(run, None)
         # While a run waits for further triggers, its outcomes wait for its RunFinished.
-        self.soon(max(now.clock + SHARING_SECONDS, run.lingers_until))
+        self.soon(
+            min(max(now.clock + SHARING_SECONDS, run.lingers_until), ended + MAX_UNRECORDED_SECONDS)
+        )
         if trigger.reply_to or trigger.traceparent:
             self._judged.append(Judged(run, trigger, outcome, step))
         if outcome.parked:

@@ -2,12 +2,11 @@
 
 import asyncio
 import io
-from datetime import UTC, datetime
 from itertools import chain
 
 from msgspec.structs import replace
 
-from tidegate.basics import ranges
+from tidegate.basics import ranges, wall_clock
 from tidegate.basics.errors import Invalid
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
@@ -165,7 +164,7 @@ def _give_up(awaited: _Awaited, catalog: Catalog, lane: Lane) -> None:
 
 
 def new_trigger(kind: Kind, flow: AppliedFlow, content_type: str, revision: int) -> TriggerReceived:
-    now, headers = datetime.now(UTC), [("content-type", content_type)]
+    now, headers = wall_clock.now(), [("content-type", content_type)]
     return TriggerReceived(new_id(), kind, now, revision, flow=flow.name, headers=headers)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tidegate.basics import wall_clock
 from tidegate.model.events import LaneState, RunStarted
 from tidegate.steps import values
 from tidegate.store import topics
@@ -265,4 +266,5 @@ def _job(run: Run, state: LaneState, around: Surroundings) -> Job:
         largest_event=topics.largest(around.log),
         secrets=values.secrets_in(picked),
         state_by=run.state_by,
+        clock_origin=wall_clock.origin(),
     )

@@ -4,10 +4,10 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from tidegate.basics import wall_clock
 from tidegate.basics.ids import new_id
 from tidegate.model import subjects
 from tidegate.model.ledger import Head
@@ -29,7 +29,7 @@ _LONGEST_REST = 60.0
 
 
 def now() -> Moment:
-    return Moment(datetime.now(UTC), time.monotonic())
+    return Moment(wall_clock.now(), time.monotonic())
 
 
 class LaneLoop:
@@ -258,7 +258,7 @@ class LaneLoop:
             return await throttle.take_permit(log, flow) if needed else None
 
         later = await persist("start a run", ask, holds_triggers=True)
-        engine.admission.permitted(seq, later and later - time.time(), now())
+        engine.admission.permitted(seq, later and later - wall_clock.seconds(), now())
 
     async def _raise(self, engine: Engine, order: orders.Raise) -> None:
         start = partial(self._around.alarms.start, self.lane, order.alarms)

@@ -3,9 +3,8 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 
-from tidegate.basics import times
+from tidegate.basics import times, wall_clock
 from tidegate.model import subjects
 from tidegate.model.events import Event, RunCounted, RunStarted
 from tidegate.project.definitions import Plan
@@ -21,7 +20,7 @@ class Quota:
         self._seen: dict[str, int] = {}
 
     async def used_up(self, plan: Plan, zone: str) -> bool:
-        month, _ = times.month(datetime.now(UTC), zone)
+        month, _ = times.month(wall_clock.now(), zone)
         if self._seen.get(month, 0) < _limit(plan) < math.inf:
             self._seen = {month: (await run_counts.load(self._log, month)).runs}
         return self._seen.get(month, 0) >= _limit(plan)

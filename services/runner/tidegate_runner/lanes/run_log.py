@@ -1,10 +1,10 @@
 """Masks a run's output and results, and appends them in pieces that fit one event."""
 
-from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
 
+from tidegate.basics import wall_clock
 from tidegate.basics.units import KIB
 from tidegate.model.events import Line, OutputLogged, ResultsStored
 from tidegate.model.subjects import Lane
@@ -37,10 +37,10 @@ class RunLog:
     def add_last_words(self, text: str, seq: int) -> None:
         if text:
             cut = len(text) > MAX_LINE
-            self.add(Printed(0, datetime.now(UTC), "ERROR", text[:MAX_LINE], None, cut), seq)
+            self.add(Printed(0, wall_clock.now(), "ERROR", text[:MAX_LINE], None, cut), seq)
 
     def add_own(self, text: str, seq: int) -> None:
-        self.unwritten.append(Line(datetime.now(UTC), "WARNING", text, seq))
+        self.unwritten.append(Line(wall_clock.now(), "WARNING", text, seq))
 
     def add_result(self, result: str, seq: int) -> None:
         if (hidden := self._mask(result)) != result:

@@ -4,13 +4,14 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.model import subjects
 from tidegate.model.events import Emitted, EventsStaged, Journal
 from tidegate.model.subjects import Lane
@@ -171,9 +172,9 @@ class StrandListener:
         if death.alone and death.output:
             loan.output.add_last_words(death.output, self._current.seq)
             self._callbacks.printed(loan.output)
-        began = last.finished_at if last else datetime.now(UTC) - self._age()
+        began = last.finished_at if last else wall_clock.now() - self._age()
         error = f"the step's process {describe_exit(death.code)}"
-        ended = Ended(self._number, began, datetime.now(UTC), error=error)
+        ended = Ended(self._number, began, wall_clock.now(), error=error)
         trouble, crashed = self._around.trouble_since(loan.since), False
         # Among others, a cycle is at fault only if it would not stop. Else it runs again.
         had_it = not loan.job.shared or (death.alone and (strand.cause or not loan.claim.shared))

@@ -1,9 +1,8 @@
 """Spaces a flow's cycles, across its lanes and all runners."""
 
 import asyncio
-import time
 
-from tidegate.basics import units
+from tidegate.basics import units, wall_clock
 from tidegate.basics.times import CLOCK_SLACK
 from tidegate.model import subjects
 from tidegate.model.events import AppliedFlow, TriggerEvent
@@ -29,7 +28,7 @@ async def take_permit(log: Log, flow: AppliedFlow) -> float | None:
     spacing = units.spacing(flow.definition.throttle)
 
     def book(last: shared_values.Reading) -> shared_values.Reading | None:
-        now = time.time()
+        now = wall_clock.seconds()
         # No permit is ever booked this far ahead, so the last one came from a wrong clock.
         if last and last[0] > now + CLOCK_SLACK.total_seconds():
             return (now,)
@@ -39,5 +38,5 @@ async def take_permit(log: Log, flow: AppliedFlow) -> float | None:
     last, booked = await shared_values.change(log, subjects.shared_value("throttle", flow.id), book)
     if booked is None:
         return last[0] + spacing - _LONGEST_WAIT / 2
-    await asyncio.sleep(booked[0] - time.time())
+    await asyncio.sleep(booked[0] - wall_clock.seconds())
     return None

@@ -5,12 +5,12 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import NamedTuple, Protocol, cast
 
 import msgspec
 import psutil
 
+from tidegate.basics import wall_clock
 from tidegate.basics.processes import descendants, kill_group, kill_tree
 from tidegate.basics.units import MIB
 from tidegate.project.secrets import step_environment
@@ -249,7 +249,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         listeners, self.strands = list(self.strands.values()), {}
         stubborn = frozenset(self._overdue & self._heard if self._killed else ())
         if len(listeners) > 1 and output:
-            self.on_untied(Printed(0, datetime.now(UTC), "ERROR", output, None, False))
+            self.on_untied(Printed(0, wall_clock.now(), "ERROR", output, None, False))
         unexplained = not (stubborn or self._dismissed)
         for listener in listeners:
             listener.died(Died(code, output, len(listeners) == 1, stubborn, unexplained))

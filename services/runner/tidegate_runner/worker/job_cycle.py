@@ -3,7 +3,6 @@
 import io
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from tidegate.basics import wall_clock
 from tidegate.basics.units import KIB
 from tidegate.bodies.flow_responses import Response
 from tidegate.context import Context, Permanent, Trigger
@@ -70,7 +70,7 @@ def body_of(event: TriggerEvent, outside: Outside) -> Calls[bytes | None]:
 
 
 def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[Ended]:
-    started_at, outline, members = datetime.now(UTC), job.outline, attempt.members
+    started_at, outline, members = wall_clock.now(), job.outline, attempt.members
     flow, first = outline.flow, members[0][0]
     ended = Ended(log.strand, started_at, started_at)
     if flow.when:
@@ -163,7 +163,7 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     log.flush()
     for trigger in triggers:
         trigger.close()
-    ended.finished_at, ended.warned = datetime.now(UTC), context.warned
+    ended.finished_at, ended.warned = wall_clock.now(), context.warned
     return ended
 
 

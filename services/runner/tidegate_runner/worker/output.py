@@ -7,9 +7,9 @@ import sys
 import threading
 import time
 from contextvars import ContextVar
-from datetime import UTC, datetime
 from typing import Any
 
+from tidegate.basics import wall_clock
 from tidegate.basics.units import MIB
 from tidegate.model.events import Level
 from tidegate.steps import learned_secrets, root_logger
@@ -73,7 +73,7 @@ class CycleLog:
             self._lines, self._partial = MAX_LINES + 1, b""
             level, text = "WARNING", "The rest of this cycle's output is left out: it is too long."
         cut, text = len(text) > MAX_LINE, clean(text[:MAX_LINE])
-        printed = Printed(self.strand, datetime.now(UTC), level, text, self.step, cut)
+        printed = Printed(self.strand, wall_clock.now(), level, text, self.step, cut)
         self._output.channel.send(printed)
 
 

@@ -5,12 +5,12 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from inspect import iscoroutinefunction
 
 import msgspec
 
+from tidegate.basics import wall_clock
 from tidegate.context import Context
 from tidegate.model.events import Emitted, Journal, TriggerEvent
 from tidegate.steps import project_imports, python_step
@@ -90,6 +90,7 @@ class Strands:
         for message in messages:
             self._halts_read += isinstance(message, Halt)
             if isinstance(message, Work):
+                wall_clock.adopt(message.job.clock_origin)
                 for assignment in message.strands:
                     self.present[assignment.strand] = fresh = Strand(message.job, assignment)
                     self.new.append(fresh)
@@ -129,7 +130,7 @@ class Strands:
             members = []
             for member in (trigger, *work.others):
                 if (body := (yield from job_cycle.body_of(member, outside))) is None:
-                    now, error = datetime.now(UTC), "Failed to read file from storage"
+                    now, error = wall_clock.now(), "Failed to read file from storage"
                     strand.unsent.append(Ended(strand.id, now, now, error=error, permanent=True))
                     return
                 members.append((member, body))

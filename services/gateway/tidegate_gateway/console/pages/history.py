@@ -1,7 +1,7 @@
 """Serves the lists of runs and of triggers. Their whole state is in the address."""
 
 from collections.abc import Awaitable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
@@ -9,6 +9,7 @@ import msgspec
 from litestar import get
 from litestar.params import FromQuery
 
+from tidegate.basics import wall_clock
 from tidegate.basics.errors import Invalid
 from tidegate.basics.statuses import Status
 from tidegate.replies import Page as Listed
@@ -119,7 +120,7 @@ async def trigger_list(
     found, refusal = await _or_refusal(
         triggers.page_of(gateway, access(request), asked, ROWS, cursor)
     )
-    zone, reached, now = catalog.timezone, None, datetime.now(UTC).replace(second=0, microsecond=0)
+    zone, reached, now = catalog.timezone, None, wall_clock.now().replace(second=0, microsecond=0)
     wanted = Filter() if refusal else asked.parsed(zone)
     if asked.q and found.next:
         reached = gateway.projection.read(lambda view: search.received_at(view, before(found.next)))
