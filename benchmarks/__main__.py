@@ -28,6 +28,7 @@ from benchmarks import (
 
 BENCHMARKS = {
     "spine": throughput.spine,
+    "variations": throughput.variations,
     "async-step": concurrency.async_step,
     "http-step": concurrency.http_step,
     "three-steps": concurrency.three_steps,
@@ -55,7 +56,8 @@ BENCHMARKS = {
     "keys": senders.dedupe_memory,
     "lanes": senders.lanes,
     "replies": senders.replies,
-    "retention": senders.retention,
+    "soak": endurance.soak,
+    "log-size": endurance.log_size,
     "history": finding.history,
     "label-cost": finding.label_cost,
     "feed": readers.feed,

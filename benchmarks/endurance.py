@@ -1,18 +1,23 @@
 """A minute of steady load, and more load than the broker can store."""
 
 import contextlib
+import statistics
+import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
-from benchmarks import contenders
+from benchmarks import contenders, usage
 from benchmarks.footprint import pss_mib
 from benchmarks.load import json_body
 from benchmarks.paced import paced
 from benchmarks.requests import percentile
 from benchmarks.throughput import PATH, end_to_end
+from tests.harness.brokers import on_broker
+from tests.harness.stack import flow
 from tests.harness.waiting import until
+from tidegate.store import streams
 
 
 def _watched(sample, *load):
@@ -82,3 +87,63 @@ def overload(seconds):
         f"most in third {number}: the gateway's memory (MiB PSS)": max(samples)
         for number, samples in enumerate(thirds, 1)
     }
+
+
+_SOAKED = (
+    '[policies]\npayload_retention = "30s"\nhistory_retention = "1m"\ndedupe_window = "30s"\n'
+    + flow(
+        "bench",
+        "concurrency = 50\nauto_commit = true",
+        steps='[{ python = "bench:count_and_emit" }, { sleep = "2s" }, { python = "bench:nothing" }]',
+        webhook='key = "json:key"\nlabels = { key = "json:key" }',
+    )
+    + f'[topics.counted]\n[flows.listener]\ntopic = "counted"\nsteps = {contenders.NOTHING}\n'
+)
+
+
+def _disk_mib(folder):
+    said = subprocess.run(["du", "-sk", folder], capture_output=True, text=True).stdout
+    return int(said.split()[0]) / 1024
+
+
+def soak(seconds):
+    """An hour by default, of triggers with keys, state, events, journals and pauses."""
+    requests = [(PATH, json_body(key=key)) for key in range(500)]
+    with contenders.up(_SOAKED) as contender:
+        stack = contender.stack
+
+        def sample():
+            time.sleep(seconds / 2)
+            memory = usage.memory_mib(stack.tree())
+            return {
+                "the broker's memory (MiB PSS)": memory.pop("broker"),
+                "all other memory (MiB PSS)": sum(memory.values()),
+                "the data folder (MiB)": _disk_mib(stack.data),
+            }
+
+        answers, thirds = _watched(sample, stack.port, requests, 30, 360 * seconds, 16)
+        waiting = sum(one["waiting"] for one in stack.get("flows")["items"])
+    return {
+        "answered 200": sum(status == 200 for status, _ in answers),
+        "answered otherwise": sum(status != 200 for status, _ in answers),
+        "waiting at the end": waiting,
+    } | {
+        f"median of third {number}: {name}": statistics.median(one[name] for one in samples)
+        for name in thirds[0][0]
+        for number, samples in enumerate(thirds, 1)
+    }
+
+
+def log_size(seconds):
+    with contenders.tidegate() as (port, finished, stack, *_):
+
+        def stored():
+            async def total(js):
+                return sum([(await js.stream_info(name)).state.bytes for name in streams.ALL])
+
+            return on_broker(stack.nats, total)
+
+        before = stored()
+        count = len(paced(port, [(PATH, json_body())], 100, seconds, 16))
+        until(lambda: finished() > count)
+        return {"the log for a delivery of 1 KB at 100/s (bytes)": (stored() - before) / count}

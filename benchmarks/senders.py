@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import statistics
-import subprocess
 import time
 
 import nats
@@ -118,23 +117,4 @@ def replies(_seconds):
         "idle: POST to the step's start, p50 (ms)": statistics.median(start for start, _ in idle),
         "idle: a flow's reply, p50 (ms)": statistics.median(reply for _, reply in idle),
         "a quiet flow's start beside a 100,000 backlog, p99 (ms)": percentile(busy, 99),
-    }
-
-
-def retention(seconds):
-    policies = '[policies]\npayload_retention = "3s"\nhistory_retention = "6s"\n'
-    with contenders.project(policies + flow("bench", steps=contenders.NOTHING)) as stack:
-        stack.up()
-        sizes, sent = [], 0
-        for _ in range(4 * seconds):
-            sent += wrk(
-                stack.port, throughput.PATH, 2, posting(json_body()), connections=8
-            ).requests
-            used = subprocess.run(["du", "-sk", stack.data], capture_output=True, text=True).stdout
-            sizes.append(int(used.split()[0]) / 1024)
-    quarter = len(sizes) // 4
-    return {
-        "steady load with short retention: triggers sent": sent,
-        "most disk in the second quarter of the time (MiB)": max(sizes[quarter : 2 * quarter]),
-        "most disk in the last quarter (MiB)": max(sizes[-quarter:]),
     }

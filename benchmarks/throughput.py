@@ -13,10 +13,10 @@ PATH = "/hooks/bench"
 LARGE = 9 * 1024
 
 
-def accepting(start, seconds):
+def accepting(start, seconds, connections=64):
     with start as contender:
         wrk(contender.port, PATH, 2, posting(json_body()))
-        return wrk(contender.port, PATH, seconds, posting(json_body())).rate
+        return wrk(contender.port, PATH, seconds, posting(json_body()), connections).rate
 
 
 def worked_off(contender, seconds, script):
@@ -50,11 +50,30 @@ def idle_start(start):
 
 
 def spine(seconds):
-    ceiling = accepting(contenders.no_store(), seconds)
-    accepted = accepting(contenders.tidegate(active=False), seconds)
-    slowly, slower = (
+    ours, peer = (
+        end_to_end(start(), seconds) for start in (contenders.tidegate, contenders.taskiq)
+    )
+    figures = {
+        "end to end, Tidegate (triggers/s)": ours,
+        "end to end, Litestar + taskiq (triggers/s)": peer,
+        "end to end, ratio to taskiq": ours / peer,
+    }
+    for connections in (64, 256):
+        ceiling = accepting(contenders.no_store(), seconds, connections)
+        accepted = accepting(contenders.tidegate(active=False), seconds, connections)
+        figures |= {
+            f"accepting, {connections} connections, Tidegate (requests/s)": accepted,
+            f"accepting, {connections} connections, no-store handler (requests/s)": ceiling,
+            f"accepting, {connections} connections, ratio": accepted / ceiling,
+        }
+    return figures
+
+
+def variations(seconds):
+    """The same comparison under other conditions."""
+    accepted, slowly, slower = (
         accepting(contenders.tidegate(active=False, slow=slow), seconds)
-        for slow in (contenders.SLOW_FSYNC, contenders.SLOW_O_SYNC_TOO)
+        for slow in (None, contenders.SLOW_FSYNC, contenders.SLOW_O_SYNC_TOO)
     )
     wait, peer_wait = idle_start(contenders.tidegate()), idle_start(contenders.taskiq())
     ours = end_to_end(contenders.tidegate(), seconds)
@@ -64,9 +83,6 @@ def spine(seconds):
     large = end_to_end(contenders.tidegate(), seconds, LARGE)
     peer_large = end_to_end(contenders.taskiq(), seconds, LARGE)
     return {
-        "end to end, Tidegate (triggers/s)": ours,
-        "end to end, Litestar + taskiq (triggers/s)": peer,
-        "end to end, ratio to taskiq": ours / peer,
         "end to end, Litestar + Celery (triggers/s)": celery,
         "end to end, ratio to Celery": ours / celery,
         "over 1,000 flows, Tidegate (triggers/s)": many,
@@ -74,9 +90,6 @@ def spine(seconds):
         "9 KB bodies, Tidegate (triggers/s)": large,
         "9 KB bodies, Litestar + taskiq (triggers/s)": peer_large,
         "9 KB bodies, ratio": large / peer_large,
-        "accepting, Tidegate (requests/s)": accepted,
-        "accepting, no-store handler (requests/s)": ceiling,
-        "accepting, ratio": accepted / ceiling,
         "accepting with 2 ms more for each fsync (requests/s)": slowly,
         "the same, ratio to accepting without": slowly / accepted,
         "and 4 ms in renames for the O_SYNC writes (requests/s)": slower,

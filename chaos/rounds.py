@@ -34,14 +34,18 @@ class Rounds:
         """With None, each kind comes once."""
         while self._due if count is None else len(self.suffered) < count:
             left = len(self._due) if count is None else count - len(self.suffered)
-            self._round(self._plan(min(self._dice.randint(1, 5), left)))
+            self._round(self._plan(min(self._dice.randint(2, 5), left)))
 
     def _plan(self, size):
         planned, dice = [], self._dice
-        chosen = self._due[:size] or dice.choices([*self._weights], self._weights.values(), k=size)
+        chosen = self._due[:size] or dice.choices(
+            [*self._weights], self._weights.values(), k=2 * size
+        )
         for kind in chosen:
             fault = kind(self._site, self._ground, dice)
-            if not any(fault.needs & other.needs for _, other, *_ in planned):
+            if len(planned) < size and not any(
+                fault.needs & other.needs for _, other, *_ in planned
+            ):
                 is_long = not self._due and dice.random() < 0.015
                 seconds = _LONG_SECONDS if is_long else dice.uniform(_LATEST_START, 2)
                 planned.append((kind, fault, dice.uniform(0, _LATEST_START), seconds))

@@ -97,6 +97,9 @@ class Api:
         until(lambda: self.get(f"triggers/{trigger_id}")["status"] == "RUNNING")
         return self.get(f"triggers/{trigger_id}")["runs"][0]["runId"]
 
+    def metrics(self):
+        return self.http.get("/metrics", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}).text
+
     def findings(self):
         """What the doctor has against the installation, as one text."""
         items = self.get("doctor")["items"]

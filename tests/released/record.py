@@ -34,6 +34,13 @@ _WORKS, _FAILS, _HANGS = (
         f"if grep -q hang && test ! -e mended; then sleep 600; fi; {_NOTE}",
     )
 )
+_FIRST = '{ command = ["sh", "-c", "echo first $TIDEGATE_TRIGGER_ID >> ran"], once = true }'
+_WAIT = '{ wait_for = { webhook = "payments", key = "1", timeout = "365d" } }'
+_HALF_DONE, _PAUSES = f"[{_FIRST}, {_FAILS[1:]}", f"[{_FIRST}, {_WAIT}, {_WORKS[1:]}"
+_COUNTING = """def count(ctx):
+    ctx.state["n"] = ctx.state.get("n", 0) + 1
+    ctx.emit("counted", ctx.state["n"])
+"""
 _FLOWS = (
     flow("orders", steps=_WORKS, webhook='key = "json:key"\nlanes = 4\ndedupe = "json:id"')
     + flow("rests", steps=_WORKS)
@@ -43,6 +50,12 @@ _FLOWS = (
     + flow("parks", 'on_error = "park"', steps=_FAILS)
     + flow("alarms", 'on_failure = "alarmed"', steps=_FAILS)
     + url_flow("calls", steps=_WORKS, trigger='when_busy = "queue"')
+    + flow("holds", steps=_HALF_DONE, webhook='key = "json:key"\nlabels = { key = "json:key" }')
+    + flow("pauses", steps=_PAUSES)
+    + '[webhooks.payments]\npath = "payments"\npublic = true\nkey = "json:key"\n'
+    + flow("batches", "batch = { size = 2 }", steps=_FAILS)
+    + flow("counts", steps='[{ python = "counting:count" }]')
+    + f'[topics.counted]\n[flows.hears]\ntopic = "counted"\nsteps = {_WORKS}\n'
     + f"[flows.alarmed]\nsteps = {_WORKS}\n"
     + f'[flows.ticks]\nschedule = {{ every = "1s" }}\nsteps = {_WORKS}\n'
     + '[webhooks.generated]\ntoken = "from-the-file"\n'
@@ -88,7 +101,24 @@ def _expire_some(stack):
     return parked
 
 
+def _leave_steps_unfinished(stack):
+    """Leaves a held key and a pause with journals, a failed batch, a state and an erasure."""
+    held = [stack.send("holds", {"key": 1}) for _ in range(2)]
+    stack.post("flows/batches/deactivate")
+    batch = [stack.send("batches", {"n": n}) for n in range(2)]
+    stack.post("flows/batches/activate")
+    paused = stack.send("pauses", content=LARGE)
+    until(lambda: stack.get(f"triggers/{paused}")["status"] == "SCHEDULED")
+    until(lambda: all(stack.get(f"triggers/{one[0]}")["lastError"] for one in (held, batch)))
+    stack.settled(stack.send("counts"))
+    until(lambda: stack.get("flows/hears")["counts"]["SUCCESS"] == 1)
+    erased = stack.settled(stack.send("rests", {"private": 1}))["id"]
+    stack.post("triggers/erase", json={"ids": [erased]})
+    return {"held": held, "batch": batch, "paused": paused, "erased": erased}
+
+
 def record(stack, target):
+    (stack.folder / "counting.py").write_text(_COUNTING)
     stack.up()
     parked = _expire_some(stack)
     done = [stack.settled(stack.send("orders", {"key": n, "id": n}))["id"] for n in range(4)]
@@ -119,17 +149,26 @@ def record(stack, target):
     stack.post("flows/hangs/activate")
     del waiting["hangs"][:2]
     stack.running(waiting["hangs"][0][0])
+    steps = _leave_steps_unfinished(stack)
+    # With a full store, the queue service cannot relay this one's event.
+    stack.post("flows/counts/deactivate")
+    counted = stack.send("counts")
     cap = _cap_triggers(stack)
+    stack.post("flows/counts/activate")
+    until(lambda: stack.get(f"triggers/{counted}")["status"] == "SUCCESS")
     stack.post("flows/alarms/activate")
     until(lambda: stack.get(f"triggers/{waiting['alarms'][0][0]}")["lastError"])
     until(lambda: not stack.get("flows/alarms")["active"])
     # The runner would raise the pending alarm as soon as there is room.
-    os.kill(stack.pid("serve runner"), signal.SIGSTOP)
+    for service in ("runner", "queue"):
+        os.kill(stack.pid(f"serve {service}"), signal.SIGSTOP)
     _cap_triggers(stack, cap)
     assert {"RunProgressed", "LaneRestated", "HistoryExpired", "PayloadsExpired"} <= _types(stack)
     triggers = stack.get("triggers", limit=1000)["items"]
+    timed = (delayed, steps["paused"])
     expected = {
-        "statuses": {one["id"]: one["status"] for one in triggers if one["id"] != delayed},
+        "statuses": {one["id"]: one["status"] for one in triggers if one["id"] not in timed},
+        "steps": steps,
         "waiting": waiting,
         "parked": parked,
         "delayed": delayed,
@@ -145,7 +184,11 @@ def record(stack, target):
     until(lambda: not any(map(alive, pids)))
     with tarfile.open(target / "project.tar.gz", "w:gz") as tar:
         # The rest of the data folder holds only this machine's paths and passwords.
-        for name in ("tidegate.toml", *(f".tidegate/{n}" for n in ("broker/store", "projection"))):
+        for name in (
+            "tidegate.toml",
+            "counting.py",
+            *(f".tidegate/{n}" for n in ("broker/store", "projection")),
+        ):
             tar.add(stack.folder / name, name)
 
 

@@ -63,7 +63,7 @@ def ran(stack, flow):
 def test_a_released_store_opens_with_every_kind_of_unfinished_work(project, folder, source):
     stack, expected = project(), json.loads((folder / "expected.json").read_text())
     with tarfile.open(folder / "project.tar.gz") as tar:
-        members = [tar.getmember("tidegate.toml")] if source == "backup" else None
+        members = [one for one in tar if "/" not in one.name] if source == "backup" else None
         tar.extractall(stack.folder, members, filter="data")
     if source == "backup":
         stack.cli("restore", folder / "backup.zip")
@@ -101,6 +101,28 @@ def test_a_released_store_opens_with_every_kind_of_unfinished_work(project, fold
     hook = expected["webhook"]
     assert stack.http.post(hook, params={"t": expected["token"]}).status_code == 200
     assert stack.http.post(hook, params={"t": "from-the-file"}).status_code == 401
+    if steps := expected.get("steps"):
+        go_on_where_the_steps_were(stack, **steps)
+
+
+def go_on_where_the_steps_were(stack, held, batch, paused, erased):
+    assert stack.admin("GET", f"triggers/{paused}/payload").content == LARGE
+    assert stack.admin("GET", f"triggers/{erased}/payload").status_code == 410
+    assert [one["id"] for one in stack.get("triggers", label="key:1")["items"]] == held[::-1]
+    stack.send("payments", {"key": 1})
+    for flow in ("holds", "batches"):
+        stack.post(f"flows/{flow}/activate")
+    stack.send("counts")
+    for one in (*held, *batch, paused):
+        until(lambda one=one: stack.settled(one)["status"] == "SUCCESS")
+    assert [ran(stack, name) for name in ("first", "holds", "batches")] == [
+        held[1:],
+        held,
+        batch[1:],
+    ]
+    until(lambda: len(ran(stack, "hears")) == 2)
+    bodies = [stack.admin("GET", f"triggers/{one}/payload").json() for one in ran(stack, "hears")]
+    assert bodies == [2, 3]
 
 
 def test_triggers_under_32_bit_keys_stay_ahead_of_new_ones_with_the_same_key(project):

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
 from tidegate.bodies import encoding, forms
 from tidegate.model.events import Emitted
 from tidegate.project.definitions import Project
-from tidegate.rehearsal.rehearsal import variables_of
+from tidegate.rehearsal.rehearsal import pretended, variables_of
 from tidegate.rehearsal.stand_ins import Request
 from tidegate.replies import ApiError
 from tidegate.steps.errors import StepFailed
@@ -68,7 +67,7 @@ class Effects:
         if self._client is None:
             shown = {n: v.filename if isinstance(v, forms.Upload) else v for n, v in given.items()}
             show.say(f'Would start "{wanted.flow}"{self._why_not}: {encoding.as_json(shown)}')
-            return ChildResult(new_id(), Status.SUCCESS if wanted.wait else Status.QUEUED)
+            return pretended(wanted)
         table = self._project.variables | self._project.flows[wanted.flow].variables
         texts = {
             name: value

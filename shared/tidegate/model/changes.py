@@ -1,7 +1,7 @@
 """Decides what an apply or an edit changes. `store.apply` reads the queues' state for it."""
 
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -57,6 +57,10 @@ class QueueState(NamedTuple):
     woken: Sequence[Discard] = ()
     # The change removes these flows, which have saved a `ctx.state`.
     with_state: Sequence[str] = ()
+    # These flows leave failed triggers with a journal, which no other flow can use.
+    with_journals: Collection[str] = ()
+    # The change removes these topics, for which committed events are still on their way.
+    awaiting_events: Collection[str] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -110,6 +114,35 @@ def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     return [w for w in kept if w.definition.order != wanted.sources[w.name].order]
 
 
+def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
+    """Returns the webhooks that wait for a flow, and that the change leaves to pauses alone."""
+    fed = {flow.source for flow in wanted.flows.values()}
+    kept = (w for name, w in catalog.webhooks.items() if name in wanted.retained - fed)
+    return [webhook for webhook in kept if catalog.is_unattached(webhook)]
+
+
+def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
+    """Says what else the change would lose or repeat."""
+    for name in state.with_state:
+        yield (
+            f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
+            f"new name; note what you need with `tidegate state {name}`, then pass --force"
+        )
+    for name in sorted(state.with_journals):
+        yield (
+            f'flow "{name}" has failed triggers that are partly done, and the next flow would do '
+            "those steps again; retry or discard them first, or pass --force"
+        )
+    for name in sorted(state.awaiting_events):
+        yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'
+    for webhook in only_awaited(catalog, wanted):
+        if any((None, queue) in state.waiting for queue in catalog.webhook_queues(webhook)):
+            yield (
+                f'deliveries to "{webhook.name}" wait for a flow, and none would ever run them '
+                "once a `wait_for` names it; attach a flow as well, or pass --force"
+            )
+
+
 def decide(
     catalog: Catalog,
     wanted: Project,
@@ -144,12 +177,7 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    reasons += (
-        f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
-        f"new name; note what you need with `tidegate state {name}`, then pass --force"
-        for name in state.with_state
-        if not (force or discard_waiting)
-    )
+    reasons += () if force or discard_waiting else _losses(catalog, wanted, state)
     reasons += (_pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))

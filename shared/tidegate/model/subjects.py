@@ -93,7 +93,7 @@ def parked(flow_id: str) -> str:
     return f"tidegate.parked.trigger.{flow_id}"
 
 
-def kept_journal(flow_id: str, seq: int) -> str:
+def kept_journal(flow_id: str, seq: int | str) -> str:
     """A trigger whose cycle did not succeed keeps its journal here."""
     return f"tidegate.journals.trigger.{flow_id}.{seq}"
 

@@ -242,7 +242,7 @@ class Rehearsal:
         self._outcome.started.append(Started(wanted.flow, variables_of(wanted)))
         if self.start_child:
             return await self.start_child(wanted)
-        return ChildResult(new_id(), Status.SUCCESS if wanted.wait else Status.QUEUED)
+        return pretended(wanted)
 
 
 def _as_django_awaits(step: Awaitable[object]) -> object:
@@ -252,6 +252,10 @@ def _as_django_awaits(step: Awaitable[object]) -> object:
         return await step
 
     return sys.modules["asgiref.sync"].async_to_sync(awaited)()
+
+
+def pretended(wanted: ChildWanted) -> ChildResult:
+    return ChildResult(new_id(), Status.SUCCESS if wanted.wait else Status.QUEUED, is_real=False)
 
 
 def variables_of(wanted: ChildWanted) -> dict[str, Any]:

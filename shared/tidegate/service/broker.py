@@ -19,6 +19,7 @@ from tidegate.basics.units import MIB
 from tidegate.service.broker_version import check_version, parse_version
 from tidegate.service.settings import Settings
 from tidegate.store import streams
+from tidegate.store.errors import Unavailable
 from tidegate.store.log import TIMEOUT
 from tidegate.store.troubles import RETRY_PAUSE
 
@@ -122,6 +123,11 @@ async def check_nodes(client: Client, settings: Settings) -> set[str]:
             "`sync_interval: always` and `http_port: 8222` (or name each node's monitoring address "
             f"with --nats-monitor), {way_out}"
         )
+    if is_cluster(client):
+        # A node has no JetStream while it starts, or once its disk has filled up.
+        nodes = [node for node in nodes if node.get("jetstream", {}).get("config")]
+        if not nodes:
+            raise Unavailable("no node that answers has JetStream running")
     for node in nodes:
         if not (config := node.get("jetstream", {}).get("config")):
             raise CannotStart("the broker runs without JetStream; add a `jetstream` block to it")

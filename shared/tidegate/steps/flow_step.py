@@ -29,6 +29,8 @@ class ChildResult(Struct, array_like=True):
     trigger_id: str
     status: Status
     error: str | None = None
+    # A rehearsal only pretends to start the flow.
+    is_real: bool = True
 
 
 StartChild = Callable[[ChildWanted], Awaitable[ChildResult]]
@@ -49,5 +51,6 @@ async def run(step: Step, context: Context, scope: Scope, start: StartChild) -> 
     if child.error:
         raise StepFailed(child.error)
     say = context.warn if child.status is Status.WARNING else context.log
-    say(f"Flow {step.flow}: trigger {child.trigger_id} is {child.status}")
+    if child.is_real:
+        say(f"Flow {step.flow}: trigger {child.trigger_id} is {child.status}")
     return {"triggerId": child.trigger_id, "status": child.status.value}

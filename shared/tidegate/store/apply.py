@@ -17,7 +17,7 @@ from tidegate.model.subjects import Lane
 from tidegate.project import checks, local_values, tokens
 from tidegate.project.definitions import DELIVERIES, Project
 from tidegate.project.secrets import Secrets
-from tidegate.store import lanes, parking, pauses, streams
+from tidegate.store import lanes, outbox, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
@@ -136,7 +136,7 @@ class Applier:
         waiting: set[tuple[str | None, str]] = set()
         places: dict[str, Places] = {name: {} for name in flows}
         ahead: dict[str, Places] = {}
-        running: set[str] = set()
+        running, with_journals = set[str](), set[str]()
         woken: list[Discard] = []
         has_woken = bool(flows) and bool(
             await self._log.last(streams.TRIGGERS, subjects.SETTLED)
@@ -151,6 +151,14 @@ class Applier:
                     if started.kind in DELIVERIES:
                         running.add(flow.name)
                         break
+                fed = (
+                    keys for q, keys in ledger.keys.items() if subjects.queue_kind(q) == "webhook"
+                )
+                has_failed = any(key.failure for keys in fed for key in keys.values())
+                if has_failed and await self._log.last(
+                    streams.RUNS, subjects.kept_journal(flow.id, "*")
+                ):
+                    with_journals.add(flow.name)
                 if head.state.last_runtime:
                     last_runtimes[flow.name] = head.state.last_runtime
                 for queue in catalog.queues(flow, lane):
@@ -168,7 +176,7 @@ class Applier:
                             woken.extend(await woken_for(self._log, flow, queue, left, read, table))
 
         await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
-        for webhook in whole:
+        for webhook in (*whole, *changes.only_awaited(catalog, wanted)):
             for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
                 if await first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
                     waiting.add((None, queue))
@@ -186,5 +194,7 @@ class Applier:
         saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if removes else {}
         savers = set(map(subjects.queue_owner, saved))
         with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
-        facts = (running, last_runtimes, ahead, paused, woken, with_state)
-        return QueueState(end, waiting, places, *facts)
+        facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
+        gone_topics = catalog.topics.keys() - wanted.topics.keys()
+        awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()
+        return QueueState(end, waiting, places, *facts, awaiting)

@@ -4,7 +4,7 @@ import zlib
 from typing import NamedTuple
 
 from tidegate.model import subjects
-from tidegate.model.events import OutboxRelayed
+from tidegate.model.events import EventsEmitted, EventsStaged, OutboxRelayed
 from tidegate.store import streams
 from tidegate.store.log import Log
 
@@ -33,3 +33,17 @@ async def position(log: Log, flow_id: str) -> Position:
     # The entry is purged, or a restored run stream ends before it and gives its sequence out again.
     before = await log.last_before(streams.RUNS, relayed.relayed_at)
     return Position(last.seq, min(relayed.seq, before))
+
+
+async def topics_awaited(log: Log) -> set[str]:
+    """Names the topics of the events that have been committed, and have yet to be relayed."""
+    found = set[str]()
+    for subject in await log.counts(streams.RUNS, subjects.outbox("*")):
+        at = await position(log, subjects.queue_owner(subject))
+        async for entry in log.read_all(streams.RUNS, subject, at.after):
+            for emission in entry.expect(EventsEmitted).emissions:
+                found.update(event.topic for event in emission.events)
+                for seq in emission.staged:
+                    if part := await log.at(streams.RUNS, seq):
+                        found.update(event.topic for event in part.expect(EventsStaged).events)
+    return found

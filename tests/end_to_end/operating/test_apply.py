@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 
 import pytest
 
@@ -154,3 +156,27 @@ def test_a_flow_is_not_renamed_in_the_middle_of_a_cycle(stack):
     assert "is in a cycle" in stack.apply(HOOK + attached("after"), ok=False)
     stack.post(f"runs/{run}/cancel")
     stack.cli("apply")
+
+
+def test_a_change_that_would_lose_or_repeat_work_needs_consent(project):
+    steps = '[{ command = ["true"], once = true }, { command = ["false"] }]'
+    half_done = flow("half", steps=steps, webhook='key = "json:key"')
+    unattached = '[webhooks.pay]\npath = "pay"\npublic = true\nkey = "json:key"\n'
+    emits = flow("emits", steps='[{ python = "emitting:step" }]')
+    toml = f"{half_done}{unattached}{emits}[topics.told]\n"
+    stack = project(toml)
+    (stack.folder / "emitting.py").write_text("def step(ctx): ctx.emit('told', {})")
+    stack.up().send("pay", {"key": 1})
+    assert stack.settled(stack.send("half", {"key": 1}))["runs"][0]["held"]
+
+    renamed = toml.replace("[flows.half]", "[flows.other]")
+    assert "would do those steps again" in stack.apply(renamed, ok=False)
+    wait = '[{ wait_for = { webhook = "pay", key = "1", timeout = "1h" } }]'
+    assert "none would ever run them" in stack.apply(toml + flow("waits", steps=wait), ok=False)
+    os.kill(relay := stack.pid("serve queue"), signal.SIGSTOP)
+    stack.settled(stack.send("emits"))
+    without_topic = toml.removesuffix("[topics.told]\n")
+    assert 'on their way to topic "told"' in stack.apply(without_topic, ok=False)
+    os.kill(relay, signal.SIGCONT)
+    until(lambda: stack.get("triggers", topic="told")["items"])
+    stack.apply(without_topic)

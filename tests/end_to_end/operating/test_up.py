@@ -10,7 +10,7 @@ import httpx
 import psutil
 
 from tests.harness.brokers import stored_events
-from tests.harness.stack import ADMIN_TOKEN, alive, flow
+from tests.harness.stack import alive, flow
 from tests.harness.waiting import free_port, listening, until
 from tidegate.basics import units
 from tidegate_cli.up import nats_binary
@@ -190,8 +190,6 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     stack = project(flow("orders", webhook='key = "json:key"\nlanes = 8'))
     stack.up("--gateways", 2, "--runners", 2)
 
-    admin = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
-
     def processes(service):
         commands = ((one, one.as_dict(["cmdline"])["cmdline"] or []) for one in stack.tree())
         return [one for one, command in commands if command[-2:] == ["serve", service]]
@@ -204,9 +202,9 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
         return stack.send("orders", {"key": key}, headers={"Connection": "close"})
 
     until(lambda: len(listening()) == 2)
-    until(lambda: 'processes{service="runner"} 2' in stack.http.get("/metrics", headers=admin).text)
+    until(lambda: 'processes{service="runner"} 2' in stack.metrics())
     assert {stack.settled(send(key))["status"] for key in range(40)} == {"SUCCESS"}
-    scraped = stack.http.get("/metrics", headers=admin).text
+    scraped = stack.metrics()
     for counter in ("accepted", "runs"):
         assert len(set(re.findall(rf'{counter}_total{{.*process="([^"]+)"', scraped))) == 2
     assert "already in use" in project(flow("other")).cli(

@@ -75,6 +75,17 @@ def test_no_cycle_starts_while_an_old_outcome_is_unrecorded():
     assert len(world.starts) == before < 30
 
 
+def test_nor_does_one_that_was_admitted_earlier_and_has_waited_for_its_runs_start():
+    world = World(concurrency=2)
+    slow = world.send("a", seconds=0.5)
+    world.run(0.3)
+    world.append_seconds = 5
+    late = world.send("b")
+    while late not in world.started():
+        world.run(0.05)
+    assert slow in world.final
+
+
 @pytest.mark.parametrize("concurrency", [None, 5])
 def test_max_runtime_counts_from_each_cycles_own_start(concurrency):
     world = World(concurrency=concurrency, max_runtime="2s", on_error="park")

@@ -7,6 +7,7 @@ from tidegate.basics import times
 from tidegate.basics.errors import Fault, Invalid, suggest
 from tidegate.basics.statuses import Status
 from tidegate.project.definitions import Record
+from tidegate.project.labels import MAX_LENGTH
 from tidegate.replies import TriggerRun, TriggerStatus
 from tidegate_gateway.projection import causes
 
@@ -137,4 +138,5 @@ def _label(text: str) -> tuple[str, str]:
     name, _, value = text.partition(":")
     if not (name and value):
         raise Invalid([Fault("label", "must be a name and a value, such as order:1042")])
-    return name, value
+    # Only this much of a label is stored.
+    return name, value[:MAX_LENGTH]

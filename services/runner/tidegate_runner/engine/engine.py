@@ -158,7 +158,8 @@ class Engine:
             if outlook.contended:
                 admission.queue_unread(now)
         admission.close_if_idle(now, contended=outlook.contended or not outlook.may_start)
-        if admission.unsent:
+        # A strand may have waited long for its run's start since it was admitted.
+        if admission.unsent and not recorder.is_behind(now):
             self._send(now)
         if not recorder.in_flight and (append := self._next_append(now)):
             self._orders.append(append)
