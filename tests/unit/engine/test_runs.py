@@ -13,9 +13,9 @@ from tidegate.model import events
 from tidegate.project.definitions import Retry, Schedule, Step
 from tidegate_queue import stopped_flows
 from tidegate_runner.engine import verdicts
+from tidegate_runner.engine.key import Key, Taken
 from tidegate_runner.engine.runs import Cause
 from tidegate_runner.engine.takeover import KILLS_THE_RUNNER
-from tidegate_runner.engine.window import Key, Taken
 from tidegate_runner.protocol import Ended
 
 

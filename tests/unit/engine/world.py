@@ -22,9 +22,9 @@ from tidegate.project.definitions import Flow, General, Plan, Webhook
 from tidegate_runner.engine import orders, takeover
 from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine, Outlook
+from tidegate_runner.engine.key import Found, Waiting
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.runs import Cause
-from tidegate_runner.engine.window import Found, Waiting
 from tidegate_runner.protocol import Ended
 
 LANE = Lane("orders", "f1")

@@ -7,6 +7,7 @@ from tidegate.basics.units import MIB
 from tidegate.model import outcomes, subjects
 from tidegate.model.events import TriggerEvent
 from tidegate_runner.engine import verdicts
+from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.moments import NEVER, Moment
 from tidegate_runner.engine.orders import AskPermit, Borrow, GiveBack, Order
 from tidegate_runner.engine.queues import Pick, Queues
@@ -21,7 +22,7 @@ from tidegate_runner.engine.runs import (
     Strand,
 )
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Taken, Waiting, Window
+from tidegate_runner.engine.window import Window
 
 # A lane starts no further cycle while those in progress have this many bytes of bodies.
 _MOST_BYTES = 256 * MIB
@@ -93,7 +94,7 @@ class Admission:
     def _has_read(self, run: Run, now: Moment) -> bool:
         """A lane reads little until it has a worker, and one strand is cheaper than two."""
         window = self._queues.windows[run.manner.queue]
-        if max(window.ready, len(window.bodies)) >= run.room:
+        if max(len(window.ready), len(window.bodies)) >= run.room:
             return True
         done = self._queues.reads > self._reads_when_lent or not self._queues.is_undecided(window)
         return done or now.clock >= self._idle_since + OPEN_SECONDS
@@ -222,7 +223,7 @@ class Admission:
     def _add_strand(self, run: Run, key: Key, now: Moment) -> None:
         window, shared = key.window, run.manner.shared
         # A key gets several cycles at once only while that keeps no other key from a slot.
-        crowded = shared and window.ready > self.terms.limit - self.in_progress
+        crowded = shared and len(window.ready) > self.terms.limit - self.in_progress
         single = crowded or self.careful or key.crashes or self.terms.definition.throttle
         if window.gathering:
             members = window.take_members(key)

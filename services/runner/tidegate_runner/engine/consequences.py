@@ -9,12 +9,12 @@ from tidegate.model.events import Alarm, Failure, Outcome, Stop
 from tidegate.project.definitions import DELIVERIES
 from tidegate_runner.engine import pauses, verdicts
 from tidegate_runner.engine.admission import Admission
+from tidegate_runner.engine.key import Key, Taken
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import Cause, Run, Strand
 from tidegate_runner.engine.verdicts import SUCCEEDED
-from tidegate_runner.engine.window import Key, Taken
 from tidegate_runner.protocol import Ended, state_key
 
 OVER_LIMIT = "the plan's monthly runs are used up"

@@ -149,7 +149,7 @@ class Engine:
         for window in self.queues.windows.values():
             if window.blocked:
                 window.wake(now)
-            if window.moved:
+            if window.progress.moved:
                 recorder.soon(now.clock + _MOVED_SECONDS)
         if outlook.may_start:
             admission.admit(now)

@@ -15,8 +15,8 @@ from tidegate.model.events import (
     TriggerPaused,
 )
 from tidegate.project.definitions import Plan
+from tidegate_runner.engine.key import Waiting
 from tidegate_runner.engine.runs import Cause, Run, Strand
-from tidegate_runner.engine.window import Waiting
 
 
 class Read(NamedTuple):

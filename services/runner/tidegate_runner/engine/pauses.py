@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from tidegate.model.events import Awaited, Outcome, Past, TriggerPaused
 from tidegate.steps.pause_step import PauseWanted
+from tidegate_runner.engine.key import Taken
 from tidegate_runner.engine.runs import Run
-from tidegate_runner.engine.window import Taken
 from tidegate_runner.protocol import paused_object
 
 

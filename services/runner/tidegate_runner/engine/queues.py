@@ -8,11 +8,14 @@ from tidegate.model import keys
 from tidegate.model.catalog import ignores_switch
 from tidegate.model.events import TriggerEvent
 from tidegate.model.ledger import Ledger
+from tidegate_runner.engine import reading
+from tidegate_runner.engine.bodies import CACHE_BYTES, Bodies
+from tidegate_runner.engine.key import Found, Key
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
 from tidegate_runner.engine.runs import MAX_CYCLES
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import CACHE_BYTES, KNOWN_PER_KEY, Found, Key, Window
+from tidegate_runner.engine.window import KNOWN_PER_KEY, Window
 
 # A lane without a worker reads only this many triggers, since thousands of lanes may wait for one.
 _FIRST_READ = 1
@@ -45,7 +48,7 @@ class Queues:
     def follow(self, terms: Terms, now: Moment) -> None:
         self._terms, fed = terms, self.fed
         if fed and terms.definition.gathering and not (fed.gathering or self.is_reading):
-            fed.unread_singles()
+            reading.unread_singles(fed)
         for window in self.windows.values():
             window.follow(terms, now)
         for queue in self._ledger.keys:
@@ -131,9 +134,9 @@ class Queues:
 
     def is_undecided(self, window: Window) -> bool:
         """Tells whether a read may yet bring a trigger that can start."""
-        reading = (window.queue, False) in self._reading or self._may_read(window)
+        under_way = (window.queue, False) in self._reading or self._may_read(window)
         fetching = self._fetching and window.keys
-        return self._is_open(window) and bool(reading or window.needy or fetching)
+        return self._is_open(window) and bool(under_way or window.needy or fetching)
 
     def is_unread(self, window: Window) -> bool:
         return self._may_read(window) and (window.queue, False) not in self._reading
@@ -189,7 +192,7 @@ class Queues:
             yield from self._read(fed, limit)
         if fed.needy and (fed.queue, True) not in self._reading:
             self._reading.add((fed.queue, True))
-            yield Read(fed.queue, fed.reread_from, KNOWN_PER_KEY, again=fed.read)
+            yield Read(fed.queue, reading.reread_from(fed), KNOWN_PER_KEY, again=fed.read)
 
     def _to_read(self, fed: Window, wanted: int, *, free: bool) -> int:
         if fed.gathering:
@@ -198,17 +201,17 @@ class Queues:
             )
             return KNOWN_PER_KEY if wants else 0
         # A busy key's triggers are at hand for the slot that it has, and for no other.
-        at_hand = fed.ready if free else max(fed.ready, len(fed.bodies))
-        if at_hand >= max(wanted, 1) or (fed.bytes >= 4 * CACHE_BYTES and fed.ready):
+        at_hand = len(fed.ready) if free else max(len(fed.ready), len(fed.bodies))
+        if at_hand >= max(wanted, 1) or (fed.bodies.bytes >= 4 * CACHE_BYTES and fed.ready):
             return 0
         # Passing over triggers is cheaper in large reads.
-        return KNOWN_PER_KEY if fed.moved else min(max(wanted, _FIRST_READ), KNOWN_PER_KEY)
+        return KNOWN_PER_KEY if fed.progress.moved else min(max(wanted, _FIRST_READ), KNOWN_PER_KEY)
 
     def _read(self, window: Window, limit: int) -> Iterator[Read]:
         if (window.queue, False) not in self._reading:
             self._reading.add((window.queue, False))
             self._unread.discard(window.queue)
-            yield Read(window.queue, window.read_from, limit)
+            yield Read(window.queue, reading.read_from(window), limit)
 
     def found(self, read: Read, found: Found, until: int, more: bool, now: Moment) -> None:
         """`until` is the last sequence that was read, and `more` says that others may follow."""
@@ -217,9 +220,11 @@ class Queues:
         self._reading.discard((read.queue, bool(read.again)))
         if read.again:
             # If the queue ends early, it has lost triggers that had been read before.
-            window.add_again(found, read.after, until if more else max(until, read.again), now)
+            reading.add_again(
+                window, found, read.after, until if more else max(until, read.again), now
+            )
             return
-        window.add(found, until, now)
+        reading.add(window, found, until, now)
         if more:
             self._unread.add(read.queue)
         if window.gathering:
@@ -232,12 +237,12 @@ class Queues:
 
     def fetched(self, fetch: Fetch, found: Mapping[int, TriggerEvent | None], now: Moment) -> None:
         self._fetching = False
-        self.windows[fetch.queue].fill(found, now)
+        reading.fill(self.windows[fetch.queue], found, now)
 
     def unload(self) -> None:
         """A lane at rest holds no bodies."""
         for window in self.windows.values():
-            window.unload()
+            window.bodies = Bodies()
 
     @property
     def is_reading(self) -> bool:

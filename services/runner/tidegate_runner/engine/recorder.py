@@ -249,11 +249,11 @@ class Recorder:
         places, keys = dict(self.state.places), {}
         read, finished = dict[str, int](), dict[str, int]()
         for queue, window in self._queues.windows.items():
-            place, settled = window.positions()
+            place, settled = window.progress.positions(window.read)
             places |= {queue: place} if place else {}
             read |= {queue: settled} if settled > place else {}
             finished |= {queue: window.finished} if window.finished > place else {}
-            if changed := window.changes(self.ledger.keys.get(queue, {})):
+            if changed := window.progress.changes(self.ledger.keys.get(queue, {})):
                 keys[queue] = changed
         held = len(self._queues.fed.held) if self._queues.fed else 0
         revision = max(self.state.revision, self.ledger.head.state.revision)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tidegate.basics.statuses import Status, worst
 from tidegate.model.events import Outcome, RunStarted, TriggerEvent
+from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Taken, Waiting
 from tidegate_runner.protocol import StateBy
 
 MAX_CYCLES = 100

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tidegate.model.events import RunEvent, RunProgressed, RunStarted, TriggerEvent
-from tidegate_runner.engine import verdicts
+from tidegate_runner.engine import reading, verdicts
 from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Read
 from tidegate_runner.engine.runs import MAX_CYCLES, Cause, Manner, Phase, Run, Strand
-from tidegate_runner.engine.window import KNOWN_PER_KEY, Key, Taken, Waiting
+from tidegate_runner.engine.window import KNOWN_PER_KEY
 from tidegate_runner.protocol import Ended
 
 KILLS_THE_RUNNER = "the runner died during this cycle again, while nothing else ran"
@@ -43,10 +44,10 @@ def reads(
         engine.queues.wake(queue, now)
         window, before = engine.queues.windows[queue], -1
         while window.gathering and window.needy:
-            yield Read(queue, window.reread_from, KNOWN_PER_KEY, again=window.read)
+            yield Read(queue, reading.reread_from(window), KNOWN_PER_KEY, again=window.read)
         while before < window.read < reach[queue]:
             before = window.read
-            yield Read(queue, window.read_from, KNOWN_PER_KEY)
+            yield Read(queue, reading.read_from(window), KNOWN_PER_KEY)
 
 
 def adopt(

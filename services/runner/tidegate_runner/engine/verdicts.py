@@ -9,9 +9,9 @@ from tidegate.basics.statuses import Status
 from tidegate.model import outcomes
 from tidegate.model.events import Failure, Outcome
 from tidegate_runner.engine import retries
+from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.runs import Cause, Manner, Strand
 from tidegate_runner.engine.terms import Terms
-from tidegate_runner.engine.window import Key, Taken, Waiting
 from tidegate_runner.protocol import Ended
 
 SUCCEEDED = (Status.SUCCESS, Status.WARNING)

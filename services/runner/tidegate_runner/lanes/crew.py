@@ -18,9 +18,9 @@ from tidegate_runner import protocol
 from tidegate_runner.engine import orders
 from tidegate_runner.engine.consequences import Report
 from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.key import Taken
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.runs import Cause, Run, Strand
-from tidegate_runner.engine.window import Taken
 from tidegate_runner.lanes.responder import Responder
 from tidegate_runner.lanes.run_log import RunLog
 from tidegate_runner.lanes.strand_listener import Callbacks, Loan, StrandListener

@@ -9,9 +9,9 @@ from tidegate.model.events import TriggerEvent
 from tidegate.store import streams
 from tidegate.store.log import spacing_of
 from tidegate_runner.engine.engine import Engine
+from tidegate_runner.engine.key import Found, Waiting
 from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.orders import Fetch, Read
-from tidegate_runner.engine.window import Found, Waiting
 from tidegate_runner.lanes import filtering
 from tidegate_runner.lanes.surroundings import Surroundings
 

@@ -21,8 +21,8 @@ from tidegate.store.troubles import persist
 from tidegate_runner import protocol
 from tidegate_runner.engine import orders
 from tidegate_runner.engine.consequences import Report
+from tidegate_runner.engine.key import Taken
 from tidegate_runner.engine.runs import Cause, Strand
-from tidegate_runner.engine.window import Taken
 from tidegate_runner.lanes.responder import Responder
 from tidegate_runner.lanes.run_log import RunLog
 from tidegate_runner.lanes.surroundings import Surroundings
