@@ -11,8 +11,8 @@ from datetime import datetime
 import structlog
 
 from tidegate.basics import wall_clock
-from tidegate.model import keys, subjects
-from tidegate.model.catalog import TOO_MANY_HELD, Catalog, stop_reason
+from tidegate.model import keys, stop_reasons, subjects
+from tidegate.model.catalog import Catalog
 from tidegate.model.events import FlowDeactivated, LaneState
 from tidegate.model.subjects import Lane
 from tidegate.store import lanes, streams
@@ -35,13 +35,13 @@ def decide(
     if flow is None or (switch := catalog.switch(flow)).off_because:
         return None
     for stop in filter(None, (catalog.stop(flow, state) for state in states)):
-        reason = stop_reason(stop)
+        reason = stop_reasons.of(stop)
         return FlowDeactivated(flow.name, flow.id, reason, now, stop.run_id, stop.trigger_id)
     # An activation frees every key, so a count from before it is outdated.
     held = sum(state.held for state in states if state.revision >= switch.activation)
-    return (
-        FlowDeactivated(flow.name, flow.id, TOO_MANY_HELD, now) if held >= keys.MAX_HELD else None
-    )
+    if held < keys.MAX_HELD:
+        return None
+    return FlowDeactivated(flow.name, flow.id, stop_reasons.TOO_MANY_HELD, now)
 
 
 class StoppedFlows:

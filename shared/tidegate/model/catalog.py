@@ -12,14 +12,13 @@ from msgspec.structs import asdict
 
 from tidegate.basics import ranges, times
 from tidegate.basics.ranges import Range
-from tidegate.model import events, keys, subjects
+from tidegate.model import events, stop_reasons, subjects
 from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, Failure, LaneState, Stop
 from tidegate.model.rotations import Rotations
+from tidegate.model.stop_reasons import is_failure as is_failure
 from tidegate.model.subjects import Lane
 from tidegate.project.definitions import General, OnError, Project, Topic, Variable
 from tidegate.project.schedules.timetable import Timetable
-
-TOO_MANY_HELD = f"{keys.MAX_HELD:,} keys are held"
 
 
 class Switch(NamedTuple):
@@ -281,7 +280,7 @@ class Catalog:
     def why_inactive(self, flow: AppliedFlow, *states: LaneState) -> str | None:
         """A lane's failure counts at once, before the queue service has recorded it."""
         stops = filter(None, (self.stop(flow, state) for state in states))
-        return self.switch(flow).off_because or next(map(stop_reason, stops), None)
+        return self.switch(flow).off_because or next(map(stop_reasons.of, stops), None)
 
 
 def own_queues(flow: AppliedFlow) -> list[str]:
@@ -295,13 +294,3 @@ def starts_run(flow: AppliedFlow, queue: str) -> bool:
 
 def ignores_switch(queue: str) -> bool:
     return subjects.queue_kind(queue) == "manual"
-
-
-def is_failure(reason: str | None) -> bool:
-    """Tells whether a flow that is inactive for this reason has stopped by itself."""
-    return reason is not None and (reason.startswith("trigger ") or reason == TOO_MANY_HELD)
-
-
-def stop_reason(stop: Stop) -> str:
-    also = f", and {TOO_MANY_HELD}" if stop.held else ""
-    return f"trigger {stop.trigger_id} failed: {stop.error}{also}"

@@ -1,6 +1,5 @@
 """Says who a caller is, and hides from each what they may not see."""
 
-import re
 from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
@@ -8,7 +7,9 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from tidegate.basics.statuses import worst
+from tidegate.model.stop_reasons import without_cause as without_cause
 from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerDetail, TriggerStatus
+from tidegate_gateway.projection import waits
 
 T = TypeVar("T", bound=TriggerStatus)
 R = TypeVar("R", bound=RunStatus)
@@ -24,11 +25,6 @@ class Role(IntEnum):
     VIEWER = 1
     OPERATOR = 2
     ADMIN = 3
-
-
-def without_cause(text: str) -> str:
-    """Cuts the quoted error off the end of a log line or of the reason why a flow stopped."""
-    return re.sub(r"(?<= failed): .*", "", text, flags=re.DOTALL)
 
 
 class Access(NamedTuple):
@@ -84,8 +80,7 @@ class Access(NamedTuple):
             replace(
                 run,
                 last_error=run.last_error and WITHHELD,
-                # The brackets hold the reason why its flow stopped.
-                waiting_for=run.waiting_for and run.waiting_for.partition(" (")[0],
+                waiting_for=run.waiting_for and waits.without_reason(run.waiting_for),
             )
             for run in status.runs
             if self.sees(run.flow)

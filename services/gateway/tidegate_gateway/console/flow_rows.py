@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from tidegate.basics.statuses import Status
-from tidegate.model.catalog import Catalog, is_failure
+from tidegate.model.catalog import Catalog
 from tidegate.model.events import AppliedFlow
+from tidegate.model.stop_reasons import is_failure
 from tidegate.project.definitions import Flow
 from tidegate.project.schedules import sentences
 from tidegate.replies import FlowStatus, RunStatus

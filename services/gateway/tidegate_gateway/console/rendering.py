@@ -12,10 +12,11 @@ import msgspec
 from litestar import Response
 
 from tidegate.basics import times
-from tidegate.model.catalog import is_failure
+from tidegate.model.stop_reasons import failed_trigger, is_failure, quoted_error
 from tidegate.project.definitions import awaits
 from tidegate_gateway.access.roles import Access
 from tidegate_gateway.api.backend import AnyRequest
+from tidegate_gateway.projection.waits import without_reason
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -105,7 +106,14 @@ def _templates() -> "Environment":
         duration=duration, pretty=pretty, local=local, with_times=with_times, number="{:,}".format
     )
     templates.globals.update(
-        took=took, awaits=awaits, query=query, is_failure=is_failure, who=lambda: _visit.get().asker
+        took=took,
+        awaits=awaits,
+        query=query,
+        is_failure=is_failure,
+        failed_trigger=failed_trigger,
+        quoted_error=quoted_error,
+        without_reason=without_reason,
+        who=lambda: _visit.get().asker,
     )
     return templates
 

@@ -8,9 +8,10 @@ import msgspec
 
 from tidegate.model import json_schemas, subjects
 from tidegate.model.catalog import Catalog
+from tidegate.model.stop_reasons import without_cause
 from tidegate.store import streams
 from tidegate.store.log import Entry
-from tidegate_gateway.access.roles import WITHHELD, without_cause
+from tidegate_gateway.access.roles import WITHHELD
 
 STREAMS = (streams.DEFINITIONS, streams.TRIGGERS, streams.RUNS)
 DEFINITIONS = "DefinitionsChanged"

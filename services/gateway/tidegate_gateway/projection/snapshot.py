@@ -1,6 +1,5 @@
 """Gives queries one consistent view of the tables and the catalog, with look-ups they share."""
 
-import re
 import sqlite3
 from collections.abc import Callable, Collection, Hashable, Iterator
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ import msgspec
 
 from tidegate.basics import ids, ranges, units, wall_clock
 from tidegate.basics.ranges import END, Range
+from tidegate.model import stop_reasons
 from tidegate.model.catalog import Catalog, Dropper
 from tidegate.model.events import AppliedFlow, LaneState
 from tidegate.model.subjects import Lane
@@ -88,8 +88,9 @@ class Snapshot:
 
     def why_inactive(self, flow: AppliedFlow) -> str | None:
         reason = self.catalog.why_inactive(flow, *self.states(flow.id).values())
-        stopped = reason and re.match(r"trigger ([0-9a-f]{32}) failed", reason)
-        return stopped[0] if stopped and self.hides_errors_of([stopped[1]]) else reason
+        failed = stop_reasons.failed_trigger(reason)
+        is_hidden = failed and self.hides_errors_of([failed])
+        return stop_reasons.without_cause(reason) if reason and is_hidden else reason
 
     def hides_errors_of(self, trigger_ids: Collection[str]) -> bool:
         """One whose history has expired may have been erased, since nothing says so any more."""

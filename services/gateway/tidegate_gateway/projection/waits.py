@@ -61,6 +61,11 @@ def of(
     return Wait(_for_its_turn(view, flow, queue, ahead))
 
 
+def without_reason(what: str) -> str:
+    """Cuts off the brackets, which say why a flow has stopped or what trouble Tidegate has."""
+    return what.partition(" (")[0]
+
+
 def _behind(view: Snapshot, flow: AppliedFlow, queue: str, key: Key) -> Wait:
     row = view.db.execute("SELECT id FROM triggers WHERE seq = ?", (key.first,)).fetchone()
     if row is None or not ranges.cover(view.catalog.kept(queue, flow.id), key.first):
