@@ -60,12 +60,17 @@ def filter_of(gateway: Gateway, asker: Access, asked: Asked) -> Filter:
 
 
 async def page_of(
-    gateway: Gateway, asker: Access, asked: Asked, limit: int, cursor: str | None
+    gateway: Gateway,
+    asker: Access,
+    wanted: Filter,
+    text: str | None,
+    limit: int,
+    cursor: str | None,
 ) -> Page[TriggerStatus]:
-    wanted, flows = filter_of(gateway, asker, asked), asker.among(asked.flow)
-    if asked.q:
+    if text:
         finder = Finder(gateway.service.log, gateway.projection)
-        return await finder.page(wanted, asked.q, before(cursor), limit)
+        return await finder.page(wanted, text, before(cursor), limit)
+    flows = asker.among(wanted.flow)
     any_of = [wanted] if flows is None else [wanted._replace(flow=name) for name in flows]
     page = await gateway.projection.search(
         lambda view: search.search(view, any_of, before(cursor), limit)
@@ -77,7 +82,8 @@ async def page_of(
 async def list_triggers(
     gateway: Backend, request: AnyRequest, asked: InQuery, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[TriggerStatus]:
-    return await page_of(gateway, access(request), asked, limit, cursor)
+    asker = access(request)
+    return await page_of(gateway, asker, filter_of(gateway, asker, asked), asked.q, limit, cursor)
 
 
 @get("/failures", summary="Parked, held and retrying triggers, grouped by cause")

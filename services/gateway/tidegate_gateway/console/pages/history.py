@@ -1,8 +1,7 @@
 """Serves the lists of runs and of triggers. Their whole state is in the address."""
 
-from collections.abc import Awaitable
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -23,7 +22,6 @@ from tidegate_gateway.projection import runs, search
 from tidegate_gateway.projection.filters import Asked, Filter, status_named
 from tidegate_gateway.projection.snapshot import Snapshot
 
-T = TypeVar("T")
 Trail = FromQuery[str]
 
 _LONGEST_TRAIL = 100
@@ -55,14 +53,9 @@ def _paging(
     return links
 
 
-async def _or_refusal(listing: Awaitable[Listed[T]]) -> tuple[Listed[T], HttpError | None]:
+def _as_refusal(error: Invalid | HttpError) -> HttpError:
     """A bad filter is shown in its form, where it can be mended."""
-    try:
-        return await listing, None
-    except Invalid as error:
-        return Listed([], None), HttpError.invalid(error)
-    except HttpError as refusal:
-        return Listed([], None), refusal
+    return HttpError.invalid(error) if isinstance(error, Invalid) else error
 
 
 @get("/runs")
@@ -80,7 +73,10 @@ async def run_list(
         found = runs.search(view, asker.among(flow), status_named(status), before(cursor), ROWS)
         return Listed(list(map(asker.run, found.items)), found.next)
 
-    found, refusal = await _or_refusal(gateway.projection.search(read))
+    try:
+        found, refusal = await gateway.projection.search(read), None
+    except (Invalid, HttpError) as error:
+        found, refusal = Listed([], None), _as_refusal(error)
     return page(
         request,
         "history",
@@ -117,11 +113,13 @@ async def trigger_list(
     gateway: Backend, request: AnyRequest, asked: InQuery, cursor: Cursor = None, trail: Trail = ""
 ) -> Page:
     catalog, given = gateway.service.catalog.current, _given(asked)
-    found, refusal = await _or_refusal(
-        triggers.page_of(gateway, access(request), asked, ROWS, cursor)
-    )
+    asker, refusal = access(request), None
+    try:
+        wanted = triggers.filter_of(gateway, asker, asked)
+        found = await triggers.page_of(gateway, asker, wanted, asked.q, ROWS, cursor)
+    except (Invalid, HttpError) as error:
+        wanted, found, refusal = Filter(), Listed([], None), _as_refusal(error)
     zone, reached, now = catalog.timezone, None, wall_clock.now().replace(second=0, microsecond=0)
-    wanted = Filter() if refusal else asked.parsed(zone)
     if asked.q and found.next:
         reached = gateway.projection.read(lambda view: search.received_at(view, before(found.next)))
     # A range is given by its start, so that a shared link still shows the same triggers later.

@@ -93,7 +93,8 @@ async def search_page(gateway: Backend, request: AnyRequest, q: FromQuery[str] =
     places = hits.places
     # Reading the bodies can take seconds, so it is left to a link if there is an exact hit.
     if not places and asker.private:
-        in_text = await triggers.page_of(gateway, asker, Asked(q=text), _SHOWN, None)
+        wanted = triggers.filter_of(gateway, asker, Asked(q=text))
+        in_text = await triggers.page_of(gateway, asker, wanted, text, _SHOWN, None)
         if cursor := in_text.next:
             reached = gateway.projection.read(lambda view: search.received_at(view, int(cursor)))
         elif not hits.similar:

@@ -1,6 +1,8 @@
 """Serves a trigger's page, and what it loads and offers for download."""
 
+import contextlib
 import re
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -19,16 +21,17 @@ from tidegate_gateway.console.rendering import Page, page
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import timelines
 from tidegate_gateway.projection import triggers as trigger_queries
+from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.snapshot import Snapshot
 
 # The download is made in memory, and a trigger that is retried for days can write without end.
 _MOST_LINES = 200_000
 
 
-def _story(view: Snapshot, asker: Access, trigger_id: str) -> dict[str, Any]:
+def _story(view: Snapshot, asker: Access, trigger_id: str) -> dict[str, Any] | None:
     found = trigger_queries.detail(view, trigger_id, output=0)
     if (trigger := found and asker.trigger(found)) is None:
-        raise HttpError(404, "there is no such trigger")
+        return None
     unfinished = (run for run in trigger.runs if run.status not in (Status.SUCCESS, Status.WARNING))
     flows = filter(None, (view.catalog.flows.get(run.flow) for run in unfinished))
     related = (trigger.replay_of, trigger.caused_by, trigger.superseded_by)
@@ -47,9 +50,14 @@ async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPa
     if onward := await to_whole_id(gateway, "triggers", trigger_id):
         return onward
     asker = access(request)
+    search = partial(gateway.projection.search, lambda view: _story(view, asker, trigger_id))
+    with contextlib.suppress(Behind):
+        if story := await search():
+            return page(request, "trigger", **story)
     # This tells a trigger that was lost, or is not projected yet, from one that never was.
     await triggers.detail_of(gateway, asker, trigger_id, lines=0)
-    story = await gateway.projection.search(lambda view: _story(view, asker, trigger_id))
+    if (story := await search()) is None:
+        raise HttpError(404, "there is no such trigger")
     return page(request, "trigger", **story)
 
 
