@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 from collections.abc import Iterator
 from xml.parsers import expat
 
@@ -9,11 +10,24 @@ from tidegate.basics.units import MIB
 from tidegate.bodies import forms
 
 _PROLOG_BYTES = 512
+# UTF-32's mark begins with that of UTF-16. Without a mark, the zeros show the order of the bytes.
+_WIDE_CHARSETS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xff\xfe|\xfe\xff": "utf-16",
+    rb"([\t-~]\0){4}": "utf-16-le",
+    rb"(\0[\t-~]){4}": "utf-16-be",
+}
 
 
 def charset(content_type: str, body: bytes) -> str:
     """Returns the charset of the Content-Type, else that of an XML prolog, else UTF-8."""
     return forms.known_charset(declared(content_type, body))
+
+
+def apparent(content_type: str, body: bytes) -> str:
+    """Prefers a wide charset that the bytes show. This guess is for people, and never for steps."""
+    wide = (name for sign, name in _WIDE_CHARSETS.items() if re.match(sign, body))
+    return next(wide, None) or charset(content_type, body)
 
 
 def decode(content_type: str, body: bytes) -> str:

@@ -28,13 +28,6 @@ _SIGNATURES = {
     b"PK\x03\x04": "a ZIP archive",
     b"\x1f\x8b": "gzip data",
 }
-# UTF-32's mark begins with that of UTF-16. Without a mark, the zeros show the order of the bytes.
-_WIDE_CHARSETS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"([\t-~]\0){4}": "utf-16-le",
-    rb"(\0[\t-~]){4}": "utf-16-be",
-}
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
 
@@ -135,8 +128,7 @@ def _show(content_type: str, start: bytes, size: int) -> Shown:
 
 
 def _decode(content_type: str, start: bytes, cut: bool) -> tuple[str, str | None]:
-    wide = (name for sign, name in _WIDE_CHARSETS.items() if re.match(sign, start))
-    charset = next(wide, None) or charsets.charset(content_type, start)
+    charset = charsets.apparent(content_type, start)
     try:
         # The cut may go through a character.
         text = codecs.getincrementaldecoder(charset)().decode(start, final=not cut)
