@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.harness.brokers import new_broker
+from tests.harness.receiver import receiver
 from tests.harness.stack import Stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,6 +43,13 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="module")
 def module_project(tmp_path_factory):
     yield from _projects(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def partner():
+    """Serves a file's `http` steps, and keeps their requests."""
+    with receiver() as server:
+        yield server
 
 
 @pytest.fixture

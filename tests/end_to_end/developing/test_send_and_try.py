@@ -5,7 +5,6 @@ from typing import get_args
 
 import pytest
 
-from tests.harness.receiver import receiver
 from tests.harness.stack import DESCRIBE, flow
 from tests.harness.waiting import until
 from tidegate.project.definitions import Scheme
@@ -59,16 +58,10 @@ TOML = (
 
 
 @pytest.fixture(scope="module")
-def erp():
-    with receiver() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def stack(module_project, erp):
+def stack(module_project, partner):
     made = module_project(TOML, {"IN_ENVIRONMENT": "hidden-from-steps"})
     (made.folder / "own.py").write_text(CODE)
-    (made.folder / "staging.env").write_text(f"SIGNING={SECRET}\nERP={erp.url}\n")
+    (made.folder / "staging.env").write_text(f"SIGNING={SECRET}\nERP={partner.url}\n")
     return made.up("--env-file", "staging.env")
 
 
@@ -142,12 +135,12 @@ def test_try_takes_a_stored_trigger_and_its_state_and_stores_nothing(stack):
     assert stack.get("flows/counted/state", key='["t", "5"]') == {"n": 1}
 
 
-def test_try_touches_other_systems_only_with_send(stack, erp):
+def test_try_touches_other_systems_only_with_send(stack, partner):
     def touched():
         listed = [
             stack.get("triggers", **one)["items"] for one in ({"flow": "child"}, {"topic": "t"})
         ]
-        return [len(erp.requests), *map(len, listed)]
+        return [len(partner.requests), *map(len, listed)]
 
     command = ("try", "effects", "--body", "-", "--env-file", "staging.env")
     said = stack.cli(*command, typed='{"a": 1}')
@@ -158,7 +151,7 @@ def test_try_touches_other_systems_only_with_send(stack, erp):
     assert touched() == [0, 0, 0]
     stack.cli(*command, "--send", typed='{"a": 1}')
     until(lambda: touched() == [1, 1, 1])
-    assert erp.requests[0].headers["X-Key"] == SECRET
+    assert partner.requests[0].headers["X-Key"] == SECRET
 
 
 def test_try_imports_as_a_worker_does_and_stops_at_a_breakpoint(project):

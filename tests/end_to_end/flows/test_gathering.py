@@ -8,7 +8,6 @@ import signal
 import pytest
 
 from tests.harness.brokers import stored_events
-from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow, with_shop_steps
 from tests.harness.waiting import until
 
@@ -44,12 +43,6 @@ def toml(partner):
             gathers("hangs", "batch.size = 3", post("$NAME", "hangs"), MEMBERS, hang),
         ]
     )
-
-
-@pytest.fixture(scope="module")
-def partner():
-    with receiver() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.harness.brokers import stored_events
-from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow
 from tests.harness.waiting import until
 
@@ -23,13 +22,7 @@ def leak(ctx):
 
 
 @pytest.fixture(scope="module")
-def erp():
-    with receiver() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def stack(module_project, erp):
+def stack(module_project, partner):
     toml = f"""
         [variables]
         hook = {{ type = "secret", env = "HOOK" }}
@@ -57,7 +50,7 @@ def stack(module_project, erp):
         nothing = {{}}
     """
     echo = """[{ command = ["sh", "-c", 'cat; echo; echo "$0"; env; exit 7', "${erp} $${x}"] }]"""
-    http = f'{{ url = "{erp.url}/?key=${{erp}}", headers = {{ X-Key = "${{other}}" }} }}'
+    http = f'{{ url = "{partner.url}/?key=${{erp}}", headers = {{ X-Key = "${{other}}" }} }}'
     toml += flow("leaks", 'secrets = ["erp"]', steps='[{ python = "leaky:leak" }]')
     toml += flow("command", steps=echo) + flow("http", steps=f"[{{ http = {http} }}]")
     toml += flow("unset", steps='[{ command = ["echo", "${unset}"] }]')
@@ -94,14 +87,14 @@ def test_a_command_gets_the_body_its_arguments_and_its_variables(stack):
     assert stack.settled(trigger)["lastError"] == "step 1 (sh): exited with code 7"
 
 
-def test_an_http_step_forwards_the_body_with_a_key_that_survives_a_retry(stack, erp):
-    erp.status = 500
+def test_an_http_step_forwards_the_body_with_a_key_that_survives_a_retry(stack, partner):
+    partner.status = 500
     trigger = stack.send("http", content=b"\xff\x00", headers={"Content-Type": "a/b"})
     assert stack.settled(trigger)["lastError"].endswith("/?key=*** answered 500")
-    erp.status = 200
+    partner.status = 200
     stack.post("flows/http/activate")
     assert stack.settled(trigger)["status"] == "SUCCESS"
-    first, second = erp.requests
+    first, second = partner.requests
     assert (second.body, second.headers["Content-Type"]) == (b"\xff\x00", "a/b")
     assert second.headers["X-Key"] == SECRETS["OTHER"]
     assert trigger in first.headers["Idempotency-Key"] == second.headers["Idempotency-Key"]

@@ -12,7 +12,6 @@ import nats
 import pytest
 from standardwebhooks import Webhook
 
-from tests.harness.receiver import receiver
 from tests.harness.stack import ADMIN_TOKEN, flow, with_shop_steps
 from tests.harness.waiting import until
 from tidegate.client import ApiError, Client
@@ -57,12 +56,6 @@ steps = [{{ http = {{ url = "{partner}/hook", sign = ["${{new}}", "${{old}}"] }}
             flow("imports", steps='[{ emit = { topic = "imported", body = "${trigger.json}" } }]'),
         ]
     )
-
-
-@pytest.fixture(scope="module")
-def partner():
-    with receiver() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
