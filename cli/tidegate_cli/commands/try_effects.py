@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.bodies import encoding, forms
 from tidegate.model.events import Emitted
 from tidegate.project.definitions import Project
@@ -83,6 +83,6 @@ class Effects:
             raise StepFailed(str(error)) from None
         if not wanted.wait:
             return ChildResult(trigger.id, Status.QUEUED)
-        has_failed = trigger.status not in (Status.SUCCESS, Status.WARNING)
+        has_failed = trigger.status not in SUCCEEDED
         error_text = trigger.last_error or f"it is {trigger.status}"
         return ChildResult(trigger.id, trigger.status, error_text if has_failed else None)

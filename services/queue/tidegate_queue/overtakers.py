@@ -55,7 +55,7 @@ async def purge(log: Log, live: LiveCatalog, catalog: Catalog, queue: str, old: 
 async def _delete(
     log: Log, catalog: Catalog, queue: str, found: dict[int, TriggerEvent], parked: set[str]
 ) -> None:
-    discarded = ranges.merge(chain(*catalog.dropped.get(queue, {}).values()))
+    discarded = catalog.discarded(queue)
     unrecorded = (write_offs.of(*one) for one in found.items() if ranges.cover(discarded, one[0]))
     await write_offs.record(log, queue, chain(*unrecorded), Dropper())
     await log.append(subjects.RETENTION, PayloadsExpired({}, seqs := list(found)))

@@ -5,7 +5,6 @@ a pass that was killed halfway, only repeats itself.
 """
 
 from datetime import datetime
-from itertools import chain
 
 from tidegate.basics import ranges
 from tidegate.model import events, outcomes, subjects
@@ -115,7 +114,7 @@ async def _write_off(
     """Records the triggers that never had an outcome, and returns the objects to drop with them."""
     kind = subjects.queue_kind(subject)
     queue = subject.rpartition(".")[0] if kind == "delayed" else subject
-    discarded = ranges.merge(chain(*catalog.dropped.get(queue, {}).values()))
+    discarded = catalog.discarded(queue)
     if not (old_objects or discarded or kind == "ticks"):
         return []
     objects = []

@@ -20,6 +20,7 @@ class Status(StrEnum):
         return self not in _OPEN
 
 
+SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 _OPEN = (Status.SCHEDULED, Status.QUEUED, Status.RUNNING)
 _FAILED = (Status.ERROR, Status.ERROR_SKIP, Status.CANCELLED)
 _WORST_FIRST = (*_OPEN, *_FAILED, Status.WARNING, Status.SUCCESS, Status.SKIPPED)

@@ -201,6 +201,10 @@ class Catalog:
             found.setdefault(d.queue, {}).setdefault(Dropper(d.flow, d.flow_id), []).append(d.range)
         return {q: {who: ranges.merge(s) for who, s in by.items()} for q, by in found.items()}
 
+    def discarded(self, queue: str) -> list[Range]:
+        """Returns the ranges of a queue that were discarded for at least one flow."""
+        return ranges.merge(chain(*self.dropped.get(queue, {}).values()))
+
     @cached_property
     def _kept(self) -> dict[tuple[str, str | None], list[Range]]:
         return {}

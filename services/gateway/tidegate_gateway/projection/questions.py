@@ -1,9 +1,7 @@
 """Words the question to ask when a replay or a discard could do more than the operator means."""
 
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.replies import TriggerRun, TriggerStatus
-
-SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 
 
 def before_discard(trigger_id: str, taken: list[TriggerRun]) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.basics.ranges import END
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.model import subjects
 from tidegate.model.events import Discard
 from tidegate.replies import Affected, Passed, TriggerRun, TriggerStatus
@@ -131,7 +131,7 @@ def for_replay(view: Snapshot, matched: Matched) -> tuple[list[Chosen], list[Pas
         earlier = None if parked else _latest_replay(view, trigger.id, [run.flow for run in runs])
         if earlier and earlier.runs and not wanted.names_flows:
             repeated = {run.flow for run in earlier.runs}
-            runs = [r for r in runs if r.flow in repeated or r.status not in questions.SUCCEEDED]
+            runs = [r for r in runs if r.flow in repeated or r.status not in SUCCEEDED]
         # Where one flow has parked it, the others have done their work.
         flows = parked or _flow_ids(view, [run.flow for run in runs])
         names = [present[flow_id].name for flow_id in flows]

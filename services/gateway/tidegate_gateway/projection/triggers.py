@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import asdict
 
-from tidegate.basics.statuses import Status, worst
+from tidegate.basics.statuses import SUCCEEDED, Status, worst
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
 from tidegate.model.outcomes import DISCARDED, SUPERSEDED
@@ -147,7 +147,7 @@ def detail(
             of_batch = [_seq_of(view, first), cycle["run_id"]]
             lines += logs.output(view, "lines.seq = ? AND run_id = ?", of_batch, output)
     for run in status.runs:
-        if run.status in (Status.SUCCESS, Status.WARNING):
+        if run.status in SUCCEEDED:
             seq = _seq_of(view, run.batch) if run.batch else found.row(run.flow)["seq"]
             run.result = _result(view, run.run_id, seq)
     return TriggerDetail(

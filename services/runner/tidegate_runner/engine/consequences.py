@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.model import keys, outcomes
 from tidegate.model.events import Alarm, Failure, Outcome, Stop
 from tidegate.project.definitions import DELIVERIES
@@ -14,7 +14,6 @@ from tidegate_runner.engine.moments import Moment
 from tidegate_runner.engine.queues import Queues
 from tidegate_runner.engine.recorder import Recorder
 from tidegate_runner.engine.runs import Cause, Run, Strand
-from tidegate_runner.engine.verdicts import SUCCEEDED
 from tidegate_runner.protocol import Ended, state_key
 
 OVER_LIMIT = "the plan's monthly runs are used up"

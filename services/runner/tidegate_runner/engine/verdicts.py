@@ -14,7 +14,6 @@ from tidegate_runner.engine.runs import Cause, Manner, Strand
 from tidegate_runner.engine.terms import Terms
 from tidegate_runner.protocol import Ended
 
-SUCCEEDED = (Status.SUCCESS, Status.WARNING)
 # After this many deaths of a runner during its cycle, a trigger runs alone.
 ALONE_AFTER = 4
 # Only the first member of a batch has the whole error, since there can be thousands.

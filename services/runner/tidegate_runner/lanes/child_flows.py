@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tidegate.basics import ranges, wall_clock
 from tidegate.basics.errors import Invalid
 from tidegate.basics.ids import new_id
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import (
@@ -33,7 +33,6 @@ from tidegate.store.errors import Duplicate
 from tidegate.store.log import Log, unique
 from tidegate.store.objects import Objects
 from tidegate.store.troubles import persist
-from tidegate_runner.engine.verdicts import SUCCEEDED
 
 
 class _Awaited:

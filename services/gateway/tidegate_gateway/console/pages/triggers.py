@@ -9,7 +9,7 @@ from urllib.parse import quote
 from litestar import Response, get
 from litestar.params import FromPath
 
-from tidegate.basics.statuses import Status
+from tidegate.basics.statuses import SUCCEEDED
 from tidegate.replies import LogLine
 from tidegate.store.objects import Gone
 from tidegate_gateway.access.roles import Access
@@ -32,7 +32,7 @@ def _story(view: Snapshot, asker: Access, trigger_id: str) -> dict[str, Any] | N
     found = trigger_queries.detail(view, trigger_id, output=0)
     if (trigger := found and asker.trigger(found)) is None:
         return None
-    unfinished = (run for run in trigger.runs if run.status not in (Status.SUCCESS, Status.WARNING))
+    unfinished = (run for run in trigger.runs if run.status not in SUCCEEDED)
     flows = filter(None, (view.catalog.flows.get(run.flow) for run in unfinished))
     related = (trigger.replay_of, trigger.caused_by, trigger.superseded_by)
     return {
