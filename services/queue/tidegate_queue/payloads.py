@@ -26,9 +26,9 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
     before = live.current.general.policies.cutoff(now)
     old = await log.last_before(streams.TRIGGERS, before)
     catalog = await live.catch_up()
-    floors, prefix, stuck = await _purge_limits(log, catalog, old)
+    limits, prefix, stuck = await _purge_limits(log, catalog, old)
     # These are read after the places, since one append parks a trigger and moves past it.
-    held = await parking.objects(log, catalog)
+    parked = await parking.objects(log, catalog)
     if await live.catch_up() is not catalog:
         return
     old_objects = False
@@ -36,20 +36,20 @@ async def run_once(log: Log, live: LiveCatalog, now: datetime) -> None:
         first_object = max((await log.info(bucket)).state.first_seq, 1)
         old_objects |= await log.last_before(bucket, before) >= first_object
     objects: list[str] = []
-    for subject, floor in floors.items():
-        objects += await _write_off(log, catalog, subject, floor, old_objects)
-    queues = [item for item in floors.items() if subjects.queue_kind(item[0]) != "delayed"]
+    for subject, limit in limits.items():
+        objects += await _write_off(log, catalog, subject, limit, old_objects)
+    queues = [item for item in limits.items() if subjects.queue_kind(item[0]) != "delayed"]
     for start in range(0, len(queues), _PER_EVENT):
         expired = events.PayloadsExpired(dict(queues[start : start + _PER_EVENT]))
         await log.append(subjects.RETENTION, expired)
-    for name in set(objects) - held:
+    for name in set(objects) - parked:
         await Objects(log).drop(name)
     # A purge of the whole prefix frees disk at once. One by subject is slower, and frees it later.
-    if floors:
+    if limits:
         await log.purge(streams.TRIGGERS, prefix)
-    for subject, floor in floors.items():
-        if floor > prefix:
-            await log.purge(streams.TRIGGERS, floor, subject)
+    for subject, limit in limits.items():
+        if limit > prefix:
+            await log.purge(streams.TRIGGERS, limit, subject)
     for queue in stuck:
         await overtakers.purge(log, live, catalog, queue, old)
     await _purge_unparked(log)
@@ -62,18 +62,18 @@ async def _purge_limits(
 
     The list names the webhooks' queues in which an old trigger still waits.
     """
-    floors, prefix, stuck = {}, old, []
+    limits, prefix, stuck = {}, old, []
     anything_old = (first := await log.next(streams.TRIGGERS, ">", 0)) and first.seq <= old
     for subject in await log.counts(streams.TRIGGERS, subjects.ALL_QUEUES) if anything_old else ():
         oldest = await log.next(streams.TRIGGERS, subject, 0)
         if oldest and oldest.seq <= old:
-            floor = min([old, *(entry.seq - 1 for entry in await _needed(log, catalog, subject))])
-            prefix = min(prefix, floor)
-            if floor >= oldest.seq:
-                floors[subject] = floor
-            if floor < old and subjects.queue_kind(subject) == "webhook":
+            limit = min([old, *(entry.seq - 1 for entry in await _needed(log, catalog, subject))])
+            prefix = min(prefix, limit)
+            if limit >= oldest.seq:
+                limits[subject] = limit
+            if limit < old and subjects.queue_kind(subject) == "webhook":
                 stuck.append(subject)
-    return floors, prefix, stuck
+    return limits, prefix, stuck
 
 
 async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
@@ -109,7 +109,7 @@ async def _needed(log: Log, catalog: Catalog, subject: str) -> list[Entry]:
 
 
 async def _write_off(
-    log: Log, catalog: Catalog, subject: str, floor: int, old_objects: bool
+    log: Log, catalog: Catalog, subject: str, limit: int, old_objects: bool
 ) -> list[str]:
     """Records the triggers that never had an outcome, and returns the objects to drop with them."""
     kind = subjects.queue_kind(subject)
@@ -120,7 +120,7 @@ async def _write_off(
     objects = []
     unrecorded: list[WriteOff] = []
     async for entry in log.read_all(streams.TRIGGERS, subject):
-        if entry.seq > floor:
+        if entry.seq > limit:
             break
         # A delayed trigger that became due has moved to another queue, and its object with it.
         moved = kind == "delayed" and await log.next(streams.TRIGGERS, subject, entry.seq)

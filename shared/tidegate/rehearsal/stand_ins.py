@@ -19,7 +19,7 @@ from tidegate.steps.errors import BadInput
 from tidegate.steps.http import address_guard, http_reply, http_request
 from tidegate.steps.http.http_reply import Reply
 from tidegate.steps.kinds import Kinds
-from tidegate.steps.outline import Known
+from tidegate.steps.outline import OutlinedStep
 from tidegate.steps.scope import Scope
 from tidegate.steps.values import Value
 
@@ -93,7 +93,7 @@ class StandIns(Kinds):
     on_request: Callable[[Request], None] = lambda _request: None
     client: "Client | None" = None
 
-    def run(self, known: Known, first_id: str, scope: Scope, context: Context) -> object:
+    def run(self, known: OutlinedStep, first_id: str, scope: Scope, context: Context) -> object:
         assert isinstance(scope, RehearsalScope)
         if http := known.step.http:
             key = known.idempotency_key(first_id, context.flow)

@@ -20,7 +20,7 @@ from tidegate.steps.errors import BadInput, NotKept
 from tidegate.steps.journal import AT_PAUSE, MAX_RESULT, Journal
 from tidegate.steps.journal_entries import Entry
 from tidegate.steps.kinds import Kinds
-from tidegate.steps.outline import Known, Outline
+from tidegate.steps.outline import Outline, OutlinedStep
 from tidegate.steps.pause_step import PauseWanted
 from tidegate.steps.scope import Scope
 from tidegate.steps.state import State
@@ -134,7 +134,7 @@ class Cycle:
             self.result, self._place = self._flow_result(), ""
         return None
 
-    def _recall(self, known: Known, resumed: Resumed) -> bool:
+    def _recall(self, known: OutlinedStep, resumed: Resumed) -> bool:
         """Takes the step's result from the journal, if it need not run."""
         context, found = self._context, self._journal.get(known.identity)
         if found and found[0].is_outdated(self._state.fingerprint):
@@ -172,7 +172,7 @@ class Cycle:
             self._emits.add(replace(event, trigger_id=new_id()))
         context.runtimes = entry.runtimes or context.runtimes
 
-    def _is_passed_over(self, known: Known) -> bool:
+    def _is_passed_over(self, known: OutlinedStep) -> bool:
         step, holds = known.step, self._scope.holds
         return bool((step.if_ and not holds(step.if_)) or (step.unless and holds(step.unless)))
 
@@ -180,7 +180,7 @@ class Cycle:
         self._context.results.append(None)
         self.passed_over.append(self._number)
 
-    def _do(self, known: Known, first_id: str) -> Calls[None]:
+    def _do(self, known: OutlinedStep, first_id: str) -> Calls[None]:
         context, journal, kinds = self._context, self._journal, self._host.kinds
         python, flow = known.step.python, self._outline.flow
         if known.journalled and journal.storage.is_behind():
@@ -200,7 +200,12 @@ class Cycle:
             self._note(known, result, before, calls, emitted)
 
     def _note(
-        self, known: Known, result: object, before: VariablesBefore | None, calls: int, emitted: int
+        self,
+        known: OutlinedStep,
+        result: object,
+        before: VariablesBefore | None,
+        calls: int,
+        emitted: int,
     ) -> None:
         context = self._context
         try:
@@ -226,7 +231,7 @@ class Cycle:
                 raise BadInput(error.about("its result")) from None
             context.log(f"A later attempt would run this step again: {error.about('its result')}")
 
-    def _pause(self, known: Known) -> Calls[None]:
+    def _pause(self, known: OutlinedStep) -> Calls[None]:
         context, journal, what = self._context, self._journal, ""
         wanted = pause_step.wanted(known, context, self._scope, self._host.zone)
         assert self._initial
@@ -267,7 +272,7 @@ class Cycle:
             self._host.respond(response)
 
 
-def _how(known: Known, delivery: object) -> str:
+def _how(known: OutlinedStep, delivery: object) -> str:
     if known.step.wait_for is None:
         return ""
     return f", with delivery {getattr(delivery, 'id', '')}" if delivery else ", which timed out"

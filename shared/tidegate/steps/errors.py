@@ -1,4 +1,4 @@
-"""The failures that Tidegate's own kinds of step raise."""
+"""Defines the failures that Tidegate's own kinds of step raise."""
 
 from tidegate.context import Permanent
 

@@ -10,7 +10,7 @@ from tidegate.steps import command_step, flow_step, respond_step
 from tidegate.steps.errors import BadInput
 from tidegate.steps.flow_step import StartChild
 from tidegate.steps.json_values import MAX_DEPTH
-from tidegate.steps.outline import Known
+from tidegate.steps.outline import OutlinedStep
 from tidegate.steps.scope import Scope
 
 
@@ -26,7 +26,7 @@ class Kinds:
     # These Python steps are known to be async functions.
     async_steps: Container[str] = ()
 
-    def run(self, known: Known, first_id: str, scope: Scope, context: Context) -> object:
+    def run(self, known: OutlinedStep, first_id: str, scope: Scope, context: Context) -> object:
         """Returns the step's result, or an awaitable for it. Only a Python step can block."""
         step = known.step
         if step.python:

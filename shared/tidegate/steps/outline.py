@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tidegate.project.definitions import Flow, Step
 
 
-class Known(NamedTuple):
+class OutlinedStep(NamedTuple):
     step: Step
     identity: str
     # This stands for the identity in an Idempotency-Key, which must be short and give no URL away.
@@ -22,7 +22,7 @@ class Outline:
         self.flow = flow
         self.identities = flow.identities
         self.steps = [
-            Known(step, identity, _digest(identity), flow.journals(step))
+            OutlinedStep(step, identity, _digest(identity), flow.journals(step))
             for step, identity in zip(flow.steps, self.identities, strict=True)
         ]
         # Each pause has its number here, by its identity.

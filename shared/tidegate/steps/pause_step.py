@@ -11,7 +11,7 @@ from tidegate.model.events import Journal, Pause
 from tidegate.project import selectors, wake_times
 from tidegate.project.definitions import listed
 from tidegate.steps.errors import BadInput
-from tidegate.steps.outline import Known
+from tidegate.steps.outline import OutlinedStep
 from tidegate.steps.scope import Scope
 
 
@@ -23,7 +23,7 @@ class PauseWanted(Struct, array_like=True):
     journal: Journal = {}
 
 
-def wanted(known: Known, context: Context, scope: Scope, zone: str) -> PauseWanted:
+def wanted(known: OutlinedStep, context: Context, scope: Scope, zone: str) -> PauseWanted:
     wait_for = known.step.wait_for
     time = scope.fill(wait_for.timeout if wait_for else known.step.sleep or "")
     try:

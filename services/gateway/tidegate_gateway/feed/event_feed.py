@@ -1,6 +1,6 @@
 """Merges the log's streams into one feed for many readers.
 
-Readers share a window of the latest events. One that falls behind it reads the log for itself, so
+Readers share a buffer of the latest events. One that falls behind it reads the log for itself, so
 a slow reader costs one batch of memory and holds no one up.
 """
 
@@ -28,7 +28,7 @@ from tidegate_gateway.feed.feed_items import STREAMS, Item
 
 # granian cannot close a stalled connection, so only this limit bounds the memory in its buffers.
 MAX_READERS = 200
-_WINDOW_BYTES = 4 * MIB
+_BUFFER_BYTES = 4 * MIB
 _BATCH = 200
 _FIRST_BATCH = 4
 _BATCH_BYTES = 32 * KIB
@@ -63,7 +63,7 @@ def _in_order(batches: Collection[_Batch]) -> list[Item]:
     return items
 
 
-class _Window:
+class _Buffer:
     def __init__(self, after: int) -> None:
         self.after = after
         self.items: list[Item] = []
@@ -72,7 +72,7 @@ class _Window:
     def add(self, items: list[Item]) -> None:
         self.items += items
         self._bytes += sum(len(item.document) for item in items)
-        if self._bytes > _WINDOW_BYTES and (half := len(self.items) // 2):
+        if self._bytes > _BUFFER_BYTES and (half := len(self.items) // 2):
             self.keep_from(half)
 
     def keep_from(self, place: int) -> None:
@@ -85,7 +85,7 @@ class EventFeed:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._log = service.log
-        self._windows: dict[int, _Window] = {}
+        self._buffers: dict[int, _Buffer] = {}
         self._followers: dict[int, asyncio.Task[None]] = {}
         self._readers = [0] * len(STREAMS)
         self._news: set[asyncio.Event] = set()
@@ -98,8 +98,8 @@ class EventFeed:
 
     def _forget(self, _erasure: Message) -> None:
         """What has been erased from the log must not be served from memory."""
-        for window in self._windows.values():
-            window.keep_from(len(window.items))
+        for buffer in self._buffers.values():
+            buffer.keep_from(len(buffer.items))
 
     @property
     def is_full(self) -> bool:
@@ -156,10 +156,10 @@ class EventFeed:
                     yield []
 
     async def _after(self, stream: int, after: int, limit: int) -> _Batch:
-        window = self._windows.get(stream)
-        if window and after >= window.after:
-            start = bisect_right(window.items, after, key=attrgetter("seq"))
-            return _batch(window.items[start : start + _BATCH], _BATCH)
+        buffer = self._buffers.get(stream)
+        if buffer and after >= buffer.after:
+            start = bisect_right(buffer.items, after, key=attrgetter("seq"))
+            return _batch(buffer.items[start : start + _BATCH], _BATCH)
         async with self._own_reads:
             entries = await self._log.read(STREAMS[stream], ">", after, limit)
         catalog = self._service.catalog.current
@@ -181,17 +181,17 @@ class EventFeed:
                 self._readers[stream] -= 1
                 if not self._readers[stream]:
                     self._followers.pop(stream).cancel()
-                    self._windows.pop(stream, None)
+                    self._buffers.pop(stream, None)
 
     async def _follow(self, stream: int) -> None:
         end = await persist("follow the log", partial(self._log.end, STREAMS[stream]))
-        window = self._windows[stream] = _Window(end)
+        buffer = self._buffers[stream] = _Buffer(end)
         self._tell_readers()
-        async for entries, _ in self._log.follow(STREAMS[stream], window.after, _BATCH):
-            if self._windows.get(stream) is not window:
+        async for entries, _ in self._log.follow(STREAMS[stream], buffer.after, _BATCH):
+            if self._buffers.get(stream) is not buffer:
                 return
             catalog = self._service.catalog.current
-            window.add([feed_items.of(catalog, stream, entry) for entry in entries])
+            buffer.add([feed_items.of(catalog, stream, entry) for entry in entries])
             self._tell_readers()
 
     async def _end_readers(self) -> None:

@@ -26,9 +26,9 @@ from tidegate_gateway.http.bodies import Body
 from tidegate_gateway.http.incoming import Incoming
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.ingress import intake_metrics
-from tidegate_gateway.ingress.admission import Admission
 from tidegate_gateway.ingress.credentials import Credentials
 from tidegate_gateway.ingress.parsing_slots import ParsingSlots
+from tidegate_gateway.ingress.waiting_room import WaitingRoom
 from tidegate_gateway.ingress.wakes import Wakes
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Intake:
         self._parsing = ParsingSlots()
         self._objects = Objects(service.log)
         self._commit = GroupCommit(service.log, Wakes(service).written)
-        self._admission = Admission(self._commit.has_room)
+        self._waiting_room = WaitingRoom(self._commit.has_room)
         self._spool = service.settings.folder("spool")
         self.credentials = credentials
         self._uploads: Counter[str] = Counter()
@@ -59,8 +59,8 @@ class Intake:
         keep_packed: bool = False,
     ) -> tuple[TriggerReceived, Body]:
         """Reads the request into a trigger. The caller closes the body."""
-        if not self._admission.enter():
-            await self._admission.wait()
+        if not self._waiting_room.enter():
+            await self._waiting_room.wait()
         headers, query = self.credentials.storable(catalog, request)
         body = Body(self._spool, units.size(max_body), keep_packed)
         try:

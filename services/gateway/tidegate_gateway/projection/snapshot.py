@@ -20,7 +20,7 @@ _state = msgspec.json.Decoder(LaneState)
 
 
 class Part(NamedTuple):
-    """The triggers of a queue with `after < seq <= until`."""
+    """Stands for the triggers of a queue with `after < seq <= until`."""
 
     queue: str
     after: int
@@ -32,7 +32,7 @@ def moment(timestamp: float) -> datetime:
 
 
 class WaitingTriggers:
-    """The triggers past what a flow has read of a queue. Discards split them into ranges."""
+    """Stands for the triggers that a flow has yet to read. Discards split them into ranges."""
 
     def __init__(self, left: list[Part], count: Callable[[Part], int]) -> None:
         self._left = left

@@ -176,7 +176,7 @@ class StrandListener:
         error = f"the step's process {describe_exit(death.code)}"
         ended = Ended(self._number, began, wall_clock.now(), error=error)
         trouble, crashed = self._around.trouble_since(loan.since), False
-        # Among others, a cycle is at fault only if it would not stop. Else it runs again.
+        # Among others, a cycle is at fault only if it would not stop, and else runs again.
         had_it = not loan.job.shared or (death.alone and (strand.cause or not loan.claim.shared))
         if not (trouble or had_it or self._number in death.stubborn):
             trouble, crashed = Cause.WORKER_DIED, death.unexplained

@@ -76,7 +76,8 @@ class Pool:
         self._on_untied = on_untied
         self._idle: list[tuple[WorkerProcess, float]] = []
         self._loans: dict[WorkerProcess, _Loan] = {}
-        self._held: Counter[str] = Counter()
+        # This counts the workers that each flow has, by its id.
+        self._lent: Counter[str] = Counter()
         self._shared: dict[str, WorkerProcess] = {}
         self._waiting: dict[int, deque[Request]] = {}
         # This request could have a worker, but none of the idle ones suits it.
@@ -99,7 +100,7 @@ class Pool:
             return
         now, flow_id = time.monotonic(), loan.claim.flow_id
         del self._loans[worker]
-        self._held[flow_id] -= 1
+        self._lent[flow_id] -= 1
         if self._shared.get(flow_id) is worker:
             del self._shared[flow_id]
         # Only short runs keep the pool from growing, as slow steps gain from more workers.
@@ -131,7 +132,7 @@ class Pool:
     def _is_stale(self, worker: WorkerProcess, flow_id: str) -> bool:
         if loan := self._loans.get(worker):
             # Long cycles can keep it busy, and the flow's other keys must not wait for those.
-            few = self._held[flow_id] < min(self._share, _MOST_RENEWING)
+            few = self._lent[flow_id] < min(self._share, _MOST_RENEWING)
             if loan.claim.shared and not (few and len(self._loans) < self._size):
                 return False
         since = self.renewals.fresh_since(flow_id, time.monotonic())
@@ -226,7 +227,7 @@ class Pool:
             if claim.alone and slots < self._size and time.monotonic() - since < _SOLITUDE_SECONDS:
                 passed.append(request)
                 break
-            if self._held[claim.flow_id] >= self._share:
+            if self._lent[claim.flow_id] >= self._share:
                 passed.append(request)
                 continue
             if not self._lend(request):
@@ -247,7 +248,7 @@ class Pool:
         worker.worked = 0
         worker.flows.setdefault(claim.flow_id, time.monotonic())
         self._loans[worker] = _Loan(claim, runs=1)
-        self._held[claim.flow_id] += 1
+        self._lent[claim.flow_id] += 1
         request.lent.set_result(worker)
         if claim.shared:
             self._shared[claim.flow_id] = worker

@@ -68,7 +68,7 @@ class SharedLoop:
         # Once the worker is idle, its next work may be another flow's, which must be prepared.
         while new and not self._idle.done():
             strand = new.popleft()
-            task = asyncio.Task(_Runner(strand, self._strands).run(), loop=loop)
+            task = asyncio.Task(_StrandCalls(strand, self._strands).run(), loop=loop)
             self._tasks[task] = strand
             task.add_done_callback(self._finish)
 
@@ -84,7 +84,7 @@ class SharedLoop:
             self._idle.set_result(None)
 
 
-class _Runner:
+class _StrandCalls:
     """Makes the calls of one strand: sync ones on its thread, and all others on the loop."""
 
     def __init__(self, strand: Strand, strands: Strands) -> None:

@@ -18,7 +18,7 @@ _AT_ONCE = 64
 _FLOOD = 256
 
 
-class Admission:
+class WaitingRoom:
     def __init__(self, has_room: Callable[[], bool]) -> None:
         self._has_room = has_room
         self._entered = 0

@@ -7,13 +7,13 @@ import pytest
 
 from tidegate.store.errors import NotDone
 from tidegate_gateway.http.stalls import STALL_SECONDS, Stalls
-from tidegate_gateway.ingress import admission
+from tidegate_gateway.ingress import waiting_room
 from tidegate_gateway.ingress.parsing_slots import ParsingSlots
 
 
 async def test_requests_wait_for_room_in_order_and_are_refused_if_none_comes(monkeypatch):
     room, entered = [False], []
-    door = admission.Admission(lambda: room[0])
+    door = waiting_room.WaitingRoom(lambda: room[0])
 
     async def request(number):
         if not door.enter():
@@ -30,7 +30,7 @@ async def test_requests_wait_for_room_in_order_and_are_refused_if_none_comes(mon
     assert Counter(door.enter() for _ in range(1000))[True] <= 256
 
     room[0] = False
-    monkeypatch.setattr(admission, "_PATIENCE", 0.01)
+    monkeypatch.setattr(waiting_room, "_PATIENCE", 0.01)
     with pytest.raises(NotDone, match="more triggers arrive"):
         await request(101)
 
