@@ -67,10 +67,8 @@ def apply(
 ) -> None:
     """Put the project file into force, all or nothing, and reload Python code."""
     folder = options.project_folder(folder)
-    project, code = (
-        step_code.checked_project(folder),
-        python_files.digest(python_files.read(folder)),
-    )
+    project = step_code.checked_project(folder)
+    code = python_files.digest(python_files.read(folder))
     applied = connect.client(folder).apply(
         project, force=force, discard_waiting=discard_waiting, dry_run=dry_run, code=code
     )

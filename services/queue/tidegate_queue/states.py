@@ -39,17 +39,13 @@ async def _restate(log: Log, states: States, flow_id: str, *, always: bool) -> N
     """Each part is guarded by the one before, so an outdated one cannot follow a newer purge."""
     subject = subjects.states(flow_id, "restated")
     last = await log.last(streams.RUNS, subject)
-    guard, as_of, after = (
-        last.seq if last else 0,
-        await states.catch_up(flow_id, into_file=True),
-        "",
-    )
+    guard = last.seq if last else 0
+    as_of = await states.catch_up(flow_id, into_file=True)
+    after = ""
     if not (always or states.is_wasteful(flow_id)):
         return
     while part := states.part(flow_id, after):
-        guard, after = (
-            await log.append(subject, StatesRestated(as_of, part), after=guard),
-            max(part),
-        )
+        guard = await log.append(subject, StatesRestated(as_of, part), after=guard)
+        after = max(part)
     await log.append(subject, StatesRestated(as_of, {}, is_last=True), after=guard)
     await log.purge(streams.RUNS, as_of, subjects.states(flow_id))

@@ -71,11 +71,9 @@ async def _unreferenced(
 
 async def _drop_unfinished(log: Log, bucket: str, old: int) -> None:
     """Purges uploads that broke off, which have left chunks but no description."""
-    stream, descriptions, chunks = (
-        streams.bucket_stream(bucket),
-        f"$O.{bucket}.M.>",
-        f"$O.{bucket}.C",
-    )
+    stream = streams.bucket_stream(bucket)
+    descriptions = f"$O.{bucket}.M.>"
+    chunks = f"$O.{bucket}.C"
     uploads = set(await log.counts(stream, f"{chunks}.>"))
     if len(uploads) <= len(await log.counts(stream, descriptions)):
         return

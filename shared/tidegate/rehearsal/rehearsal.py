@@ -156,10 +156,8 @@ class Rehearsal:
     ) -> tuple[str, events.Journal] | None:
         """Returns the pause that the cycle has ended in, with its journal."""
         outcome, (event, body) = self._outcome, members[-1]
-        zone, initial = (
-            self.project.timezone if self.project else "UTC",
-            self.flow.initial_last_runtime,
-        )
+        zone = self.project.timezone if self.project else "UTC"
+        initial = self.flow.initial_last_runtime
         batch = [Trigger.for_steps(*member) for member in members]
         context = Context(
             trigger=batch[-1],

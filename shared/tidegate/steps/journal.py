@@ -85,14 +85,8 @@ class Journal:
             entry = replace(entry, bodiless=True)
             data = journal_entries.pack(entry, b"", self._hidden)
             self._log(f"A body of {len(body):,} bytes is too large for the journal to keep")
-        if (
-            size := max(
-                len(entry.value),
-                len(entry.variables),
-                weight(entry.emitted),
-                len(entry.state or b""),
-            )
-        ) > MAX_RESULT:
+        lengths = map(len, (entry.value, entry.variables, entry.state or b""))
+        if (size := max(*lengths, weight(entry.emitted))) > MAX_RESULT:
             raise NotKept(f"is too large: {size:,} bytes of JSON, and the limit is 256 KiB")
         if others + _weight((name, data)) > MAX_JOURNAL:
             raise NotKept("is too large for what is left of the journal's 512 KiB")

@@ -227,10 +227,8 @@ class Admission:
         single = crowded or self.careful or key.crashes or self.terms.definition.throttle
         if window.gathering:
             members = window.take_members(key)
-            taken, batch = (
-                [Taken(key, *members[0])],
-                members if window.gathering.makes_batches else [],
-            )
+            taken = [Taken(key, *members[0])]
+            batch = members if window.gathering.makes_batches else []
         else:
             most, batch = 1 if single else run.room, []
             taken = window.take(key, most, run.fits, any_key=not shared)

@@ -239,10 +239,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         with contextlib.suppress(BlockingIOError):
             unsent = os.read(self._output, MIB)
         os.close(self._output)
-        code, output = (
-            self._transport.get_returncode() or 0,
-            unsent.decode(errors="replace").strip(),
-        )
+        code = self._transport.get_returncode() or 0
+        output = unsent.decode(errors="replace").strip()
         self._transport.close()
         if not self._ready.done():
             self._ready.set_result(output)
