@@ -10,7 +10,7 @@ from tidegate.model.events import AppliedFlow, Failure, RetryRequested
 from tidegate.replies import TriggerRun
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate_gateway.http.problems import HttpError
-from tidegate_gateway.projection import selection, triggers, unfinished
+from tidegate_gateway.projection import triggers, unfinished
 from tidegate_gateway.projection.reader import Behind, Projection
 from tidegate_gateway.projection.snapshot import Snapshot
 
@@ -44,7 +44,7 @@ def _failures(
 ) -> list[tuple[AppliedFlow, Failure]]:
     """Returns each flow that can try the trigger now, with the failure that it waits after."""
     if (known := triggers.by_id(view, trigger_id)) is None:
-        raise HttpError(404, selection.UNKNOWN)
+        raise HttpError(404, triggers.UNKNOWN)
     trigger, found, refusals = known.status, [], []
     for run in (run for run in trigger.runs if name in (None, run.flow)):
         row = known.row(run.flow)

@@ -25,6 +25,7 @@ from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import selection, to_erase
 from tidegate_gateway.projection.reader import Behind
 from tidegate_gateway.projection.selection import Chosen, Matched, Selection
+from tidegate_gateway.projection.triggers import UNKNOWN
 
 _CATCH_UP_SECONDS = 10
 _QUESTIONS_SHOWN = 5
@@ -77,7 +78,7 @@ def _handled(
     ):
         raise HttpError(410, gone.reason)
     if wanted.ids and not (items or wanted.filtered):
-        status = 404 if passed[0].reason == selection.UNKNOWN else 409
+        status = 404 if passed[0].reason == UNKNOWN else 409
         raise HttpError(status, f"{passed[0].id[:64]}: {passed[0].reason}")
     return Handled(len(items), items, passed, question)
 

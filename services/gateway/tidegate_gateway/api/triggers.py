@@ -27,7 +27,6 @@ from tidegate_gateway.projection.reader import Behind
 
 MAX_WAIT = 60
 _BYTES = "application/octet-stream"
-_UNKNOWN = "there is no such trigger"
 Time = Annotated[
     str | None, QueryParameter(description="ISO 8601; in the project's zone if it has no offset")
 ]
@@ -101,7 +100,7 @@ async def detail_of(
     if found is None and gateway.projection.read(lambda view: losses.is_lost(view, trigger_id)):
         raise HttpError(410, "this trigger was lost when the broker's store was damaged")
     if (trigger := found and asker.trigger(found)) is None:
-        raise HttpError(404, _UNKNOWN)
+        raise HttpError(404, triggers.UNKNOWN)
     if asker.flows is not None:
         trigger.log = [line for line in trigger.log if line.flow is None or asker.sees(line.flow)]
     return trigger
@@ -162,7 +161,7 @@ async def retry(
 async def payload_of(gateway: Gateway, trigger_id: str) -> TriggerReceived:
     where = await gateway.projection.find(lambda view: triggers.whereabouts(view, trigger_id))
     if where is None:
-        raise HttpError(404, _UNKNOWN)
+        raise HttpError(404, triggers.UNKNOWN)
     return await stored_trigger(gateway.service.log, where)
 
 

@@ -6,12 +6,11 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Literal
 
+from tidegate.model.outcomes import MEMBERS_ERROR
 from tidegate.replies import Cause
 from tidegate_gateway.projection import unfinished
 from tidegate_gateway.projection.snapshot import Snapshot, moment
 
-# Most members of a batch keep only this much of its error.
-_COMPARED = 200
 # An HTTP status tells causes apart, and so does a step's number. Other numbers and values do not.
 _KEPT = r"(?P<kept>\bstep \d+|\banswered \d{3}\b|\bcode \d+)"
 _PARTICULAR = re.compile(rf"""{_KEPT}|"[^"]*"?|'[^']*'?|[^\s/]*[\d@][^\s/]*""")
@@ -28,7 +27,8 @@ _LATEST_OF_EACH = (
 
 def of(error: str) -> str:
     """Returns a digest, since it stands in URLs and the error may quote a body."""
-    general = _PARTICULAR.sub(lambda found: found["kept"] or "#", error[:_COMPARED])
+    # Most members of a batch keep only this much of its error.
+    general = _PARTICULAR.sub(lambda found: found["kept"] or "#", error[:MEMBERS_ERROR])
     return hashlib.sha256(general.encode()).hexdigest()[:12]
 
 

@@ -17,7 +17,6 @@ from tidegate_gateway.projection.snapshot import Snapshot
 from tidegate_gateway.projection.triggers import Found
 
 MAX_SELECTED = 100_000
-UNKNOWN = "there is no such trigger"
 
 
 class Selection(Asked, frozen=True):
@@ -86,7 +85,7 @@ def matches(view: Snapshot, matched: Matched, passed: list[Passed]) -> list[Foun
         found, hits = [], set(with_text or ())
         for trigger_id in dict.fromkeys(triggers.whole_id(view, one) for one in wanted.ids):
             if (one := triggers.by_id(view, trigger_id, count_ahead=False)) is None:
-                passed.append(Passed(trigger_id, UNKNOWN))
+                passed.append(Passed(trigger_id, triggers.UNKNOWN))
             elif wanted.filtered and not (
                 by_filter.fits(one.status) and (with_text is None or hits.intersection(one.seqs))
             ):

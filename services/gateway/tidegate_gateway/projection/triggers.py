@@ -27,6 +27,7 @@ _MOST_EMITTED = 1000
 _MOST_REPLAYS = 100
 SHORT_ID = 16
 MOST_IDS = 20
+UNKNOWN = "there is no such trigger"
 _TRIGGER = (
     "SELECT triggers.*, subject, seq IN (SELECT seq FROM erased) AS erased,"
     " (SELECT json_group_object(name, value) FROM labels WHERE labels.seq = triggers.seq) AS labels"

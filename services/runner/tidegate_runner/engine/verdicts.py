@@ -16,8 +16,6 @@ from tidegate_runner.protocol import Ended
 
 # After this many deaths of a runner during its cycle, a trigger runs alone.
 ALONE_AFTER = 4
-# Only the first member of a batch has the whole error, since there can be thousands.
-_MEMBERS_ERROR = 200
 
 
 def outcome(
@@ -68,7 +66,7 @@ def of_member(member: Waiting, first: Outcome, *, left_out: bool) -> Outcome:
     return outcomes.of(
         *(seq, trigger, first.status, *times),
         attempt=first.attempt,
-        error=first.error and first.error[:_MEMBERS_ERROR],
+        error=first.error and first.error[: outcomes.MEMBERS_ERROR],
         reason=first.reason,
         retry_at=first.retry_at,
         parked=first.parked,

@@ -61,7 +61,7 @@ class RunLog:
             while self._results and characters < _CHARACTERS_PER_EVENT:
                 seq, result = self._results.popitem()
                 results[seq] = result
-                characters = characters + len(result.encode()) + _LINE_OVERHEAD
+                characters += len(result.encode()) + _LINE_OVERHEAD
             await self._append(ResultsStored(self._run_id, self._lane.flow, results))
         # Lines that come meanwhile are left, or an endless writer would hold up every outcome.
         until = self._written + len(self.unwritten)

@@ -57,7 +57,7 @@ async def trigger_page(gateway: Backend, request: AnyRequest, trigger_id: FromPa
     # This tells a trigger that was lost, or is not projected yet, from one that never was.
     await triggers.detail_of(gateway, asker, trigger_id, lines=0)
     if (story := await search()) is None:
-        raise HttpError(404, "there is no such trigger")
+        raise HttpError(404, trigger_queries.UNKNOWN)
     return page(request, "trigger", **story)
 
 
