@@ -94,7 +94,8 @@ _SOAKED = (
     + flow(
         "bench",
         "concurrency = 50\nauto_commit = true",
-        steps='[{ python = "bench:count_and_emit" }, { sleep = "2s" }, { python = "bench:nothing" }]',
+        steps='[{ python = "bench:count_and_emit" }, { sleep = "2s" }, '
+        '{ python = "bench:nothing" }]',
         webhook='key = "json:key"\nlabels = { key = "json:key" }',
     )
     + f'[topics.counted]\n[flows.listener]\ntopic = "counted"\nsteps = {contenders.NOTHING}\n'

@@ -10,7 +10,7 @@ from watchfiles import awatch
 
 from tidegate.basics.errors import Invalid
 from tidegate.client import ApiError, AsyncClient
-from tidegate.model.catalog import is_failure
+from tidegate.model.stop_reasons import is_failure
 from tidegate.project import environment, project_file, python_files
 from tidegate.project.python_files import Sources
 from tidegate_cli import show, step_code

@@ -15,7 +15,6 @@ from tidegate.basics.ranges import Range
 from tidegate.model import events, stop_reasons, subjects
 from tidegate.model.events import AppliedFlow, AppliedWebhook, Discard, Failure, LaneState, Stop
 from tidegate.model.rotations import Rotations
-from tidegate.model.stop_reasons import is_failure as is_failure
 from tidegate.model.subjects import Lane
 from tidegate.project.definitions import General, OnError, Project, Topic, Variable
 from tidegate.project.schedules.timetable import Timetable

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from tidegate.basics.statuses import worst
-from tidegate.model.stop_reasons import without_cause as without_cause
+from tidegate.model.stop_reasons import without_cause
 from tidegate.replies import FlowStatus, RunDetail, RunStatus, TriggerDetail, TriggerStatus
 from tidegate_gateway.projection import waits
 

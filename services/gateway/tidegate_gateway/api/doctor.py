@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tidegate.basics import times, wall_clock
 from tidegate.basics.statuses import Status
 from tidegate.basics.units import GIB
-from tidegate.model.catalog import is_failure
+from tidegate.model.stop_reasons import is_failure, without_cause
 from tidegate.project import local_values
 from tidegate.project.definitions import longest_wait
 from tidegate.replies import Finding, Page
@@ -22,7 +22,7 @@ from tidegate.service import process_starts
 from tidegate.store import run_counts, streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
-from tidegate_gateway.access.roles import Access, without_cause
+from tidegate_gateway.access.roles import Access
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access
 from tidegate_gateway.api.metrics import store_use
 from tidegate_gateway.monitoring import outboxes, process_reports
