@@ -3,13 +3,22 @@
 import contextlib
 import io
 import os
+from datetime import UTC, datetime, timedelta
 
 import pytest
+import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from multidict import CIMultiDict, CIMultiDictProxy
 
+from tidegate import testing
 from tidegate.basics import times, units
-from tidegate.project import selectors, templates
+from tidegate.basics.errors import Invalid
+from tidegate.model import keys
+from tidegate.project import selectors, templates, wake_times
+from tidegate.steps.errors import StepFailed
+from tidegate.steps.http.http_reply import Reply, least_wait
+from tidegate_gateway.projection.filters import Asked
 
 thorough = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "8")) * 25)
 
@@ -94,3 +103,67 @@ def test_an_amount_is_never_negative(parse, text):
 def test_a_time_is_always_in_utc(text):
     with contextlib.suppress(ValueError):
         assert not times.parse(text, "Europe/Berlin").utcoffset()
+
+
+NOW = datetime(2027, 1, 1, tzinfo=UTC)
+TIMES = made_of(
+    *("2027-03-28T02:30", "0001-01-01", "9999-12-31T23:59", "+23:59", "-23:59", "Z", " "),
+    *("0", "1", "9" * 400, ".", "e9", "-", "ms", "d", "٣"),
+)
+ZONES = st.sampled_from(["UTC", "Europe/Berlin", "Pacific/Kiritimati"])
+
+
+@thorough
+@given(TIMES, ZONES)
+def test_a_pause_ends_within_its_limit_or_is_refused(text, zone):
+    with contextlib.suppress(ValueError):
+        assert wake_times.parse(text, NOW, zone) <= NOW + wake_times.LONGEST
+
+
+@thorough
+@given(TIMES, made_of("a", ":", "\0", "%", "x" * 300), ZONES)
+def test_a_filter_is_read_or_refused_by_name(time, label, zone):
+    try:
+        wanted = Asked(since=time, label=label).parsed(zone)
+    except Invalid as error:
+        assert {fault.path for fault in error.faults} <= {"since", "label"}
+    else:
+        assert all(name and 0 < len(value) <= 255 for name, value in wanted.labels)
+
+
+@thorough
+@given(
+    made_of("trigger", "triggers", "steps", ".", ".a", ".json", ".headers", "[0]", "[", "\\", "٣"),
+    st.sampled_from([b'{"a": [{"a": null}]}', b"[", b"", b"\xff", b"[" * 3000, b"1e999999"]),
+)
+def test_a_value_is_filled_in_or_the_cycle_fails_by_name(tmp_path_factory, name, body):
+    (folder := tmp_path_factory.getbasetemp() / "values").mkdir(exist_ok=True)
+    steps = [{"name": "a", "http": {"url": "http://127.0.0.1:1/"}}]
+    document = {"flows": {"f": {"steps": steps, "result": f"${{{name}}}"}}}
+    (folder / "tidegate.toml").write_text(tomli_w.dumps(document))
+    with contextlib.suppress(Invalid):
+        error = testing.run_flow("f", folder, body=body, results={"a": body}).error
+        assert error is None or isinstance(error, StepFailed)
+
+
+DATES = made_of(
+    "Fri, 01 Jan 2027 00:00:30", " GMT", " +9999", " -0000", "1 Jan 0001 0:0", "9" * 400, "."
+)
+
+
+@thorough
+@given(DATES, DATES)
+def test_retry_after_gives_a_wait_that_a_date_can_hold(asked, date):
+    headers = CIMultiDictProxy(CIMultiDict({"Retry-After": asked, "Date": date}))
+    assert NOW + timedelta(seconds=least_wait(Reply(429, headers, b""), NOW)) >= NOW
+
+
+@thorough
+@given(made_of("[", "]", ",", '"a"', "1.10", "null", "{}", '"\\ud83d"', "[" * 3000, "NaN"))
+def test_a_typed_key_is_refused_or_can_be_hashed(text):
+    try:
+        key = selectors.typed_key(text, 2)
+    except ValueError as error:
+        assert "JSON array" in str(error)
+    else:
+        assert key is None or len(keys.of_value(key)) == 32

@@ -1,6 +1,5 @@
 """Commands that run Tidegate."""
 
-import importlib
 import os
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +11,7 @@ from tidegate.basics import lean_imports
 from tidegate.basics.errors import CannotStart
 from tidegate.service.settings import Settings
 from tidegate_cli.commands import options
+from tidegate_cli.serve import run
 
 commands = typer.Typer()
 
@@ -93,15 +93,8 @@ def serve(
     max_store: options.MaxStore = None,
     log_format: options.LogFormat = "text",
     health_port: options.HealthPort = None,
-    shares_port: Annotated[
-        bool, options.flag("shares-port", "`up` sets this.", hidden=True)
-    ] = False,
 ) -> None:
     """Run one service against a broker."""
     if not nats:
         raise CannotStart("name the broker with --nats or TIDEGATE_NATS")
-    lean_imports.load(nats)
-    # The imports are late, so that each process holds only its own service in memory.
-    from tidegate.service.life_cycle import serve
-
-    serve(service, _settings(context), importlib.import_module(f"tidegate_{service}.main").set_up)
+    run(service, _settings(context))

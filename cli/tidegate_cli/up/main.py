@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tidegate.basics.errors import CannotStart
@@ -201,8 +201,8 @@ class _Up:
 
     def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
         for name, service in self._processes(*names).items():
-            command = [sys.executable, "-P", "-m", "tidegate_cli", "serve", service]
-            supervisor.start(name, command, self._environment())
+            command = [sys.executable, "-P", "-m", "tidegate_cli.serve", service]
+            supervisor.start(name, command, self._settings.for_a_child())
 
     async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:
         """After a failed write, only a restart makes nats-server write to that stream again."""
@@ -213,14 +213,6 @@ class _Up:
             if failed and not await asyncio.to_thread(embedded.disk_error):
                 supervisor.terminate("broker")
                 await asyncio.sleep(_RESTART_PAUSE)
-
-    def _environment(self) -> dict[str, str]:
-        """Passes settings in the environment, because other users can see a process's arguments."""
-        values = asdict(replace(self._settings, health_port=None))
-        values["stop_timeout"] = f"{self._settings.stop_timeout:.9f}s"
-        given = {f"TIDEGATE_{name.upper()}": value for name, value in values.items()}
-        inherited = {name: value for name, value in os.environ.items() if name not in given}
-        return inherited | {name: str(value) for name, value in given.items() if value is not None}
 
     async def _gateway_ready(self) -> None:
         host = _local_host(self._settings)

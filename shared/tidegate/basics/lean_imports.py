@@ -8,11 +8,14 @@ import re
 import sys
 
 
-def load(settings: str) -> None:
-    """Call it before anything else imports them. `settings` is a text with the broker's URL."""
+def load(broker_url: str) -> None:
+    """Call it before anything else imports them."""
     # structlog needs rich only for tracebacks that are switched off, and nats-py aiohttp only for
     # WebSockets.
-    hidden = {"rich", *(() if re.search("wss?://", settings) else ["aiohttp"])} - sys.modules.keys()
+    hidden = {
+        "rich",
+        *(() if re.search("wss?://", broker_url) else ["aiohttp"]),
+    } - sys.modules.keys()
     # An import of a name that stands for None fails, as if the package were not installed.
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from tidegate.basics.errors import CannotStart
 from tidegate.basics.private_files import kept_secret
 from tidegate.basics.units import MIB
@@ -11,6 +13,7 @@ from tidegate.basics.units import MIB
 SERVICES = ("gateway", "scheduler", "runner", "queue")
 # This is EX_CONFIG of sysexits.h, and tells a supervisor that starting again will not help.
 EXIT_CANNOT_START = 78
+_PASSED = "TIDEGATE_SETTINGS"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class Settings:
         except OSError as error:
             raise CannotStart(f"cannot use the data folder {folder}: {error.strerror}") from None
         return folder
+
+    def for_a_child(self) -> dict[str, str]:
+        """Passes the settings in the environment, because other users can see arguments."""
+        return os.environ | {_PASSED: msgspec.json.encode(self, enc_hook=str).decode()}
+
+    @classmethod
+    def from_the_parent(cls) -> "Settings":
+        return msgspec.json.decode(os.environ[_PASSED], type=cls, dec_hook=lambda _, to: Path(to))
 
     def admin_token(self) -> str:
         return os.environ.get("TIDEGATE_ADMIN_TOKEN") or kept_secret(self.folder() / "admin-token")

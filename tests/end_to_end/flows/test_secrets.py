@@ -83,7 +83,7 @@ def test_a_command_gets_the_body_its_arguments_and_its_variables(stack):
     assert messages[2:4] == ["the body", "*** ${x}"]
     expected = {f"TIDEGATE_TRIGGER_ID={trigger}", "TIDEGATE_VAR_REGION=eu", "TIDEGATE_VAR_ERP=***"}
     assert expected <= set(messages)
-    assert not [m for m in messages if m.startswith(("TIDEGATE_NATS", "TIDEGATE_VAR_OTHER"))]
+    assert not [m for m in messages if m.startswith(("TIDEGATE_SETTINGS", "TIDEGATE_VAR_OTHER"))]
     assert stack.settled(trigger)["lastError"] == "step 1 (sh): exited with code 7"
 
 

@@ -192,7 +192,7 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
 
     def processes(service):
         commands = ((one, one.as_dict(["cmdline"])["cmdline"] or []) for one in stack.tree())
-        return [one for one, command in commands if command[-2:] == ["serve", service]]
+        return [one for one, command in commands if command[-2:] == ["tidegate_cli.serve", service]]
 
     def listening():
         ports = ((one, c) for one in processes("gateway") for c in one.net_connections())

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import structlog
 import uvloop
 
@@ -117,8 +116,7 @@ def _end_with_gateway() -> None:
 
 async def _main() -> None:
     try:
-        given = os.environ["TIDEGATE_SETTINGS"]
-        settings = msgspec.json.decode(given, type=Settings, dec_hook=lambda _, path: Path(path))
+        settings = Settings.from_the_parent()
         # The gateway has checked the broker already.
         await _project(replace(settings, accept_unsynced=True, max_store=None))
     except Exception as error:

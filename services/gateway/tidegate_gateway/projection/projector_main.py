@@ -1,11 +1,10 @@
 """Starts the projector's process."""
 
-import os
-
 from tidegate.basics import lean_imports
+from tidegate.service.settings import Settings
 
 if __name__ == "__main__":
-    lean_imports.load(os.environ["TIDEGATE_SETTINGS"])
+    lean_imports.load(Settings.from_the_parent().nats)
     from tidegate_gateway.projection import projector
 
     projector.main()

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 import sqlite3
 import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-import msgspec
 import structlog
 
 from tidegate.service.life_cycle import Service
@@ -49,7 +47,6 @@ class Projection:
         self._tick = SharedRead(self._poll)
 
     async def keep_writing(self) -> None:
-        settings = msgspec.json.encode(self._service.settings, enc_hook=str).decode()
         holdup = Holdup()
         while True:
             projector = await asyncio.create_subprocess_exec(
@@ -58,7 +55,7 @@ class Projection:
                 stdout=asyncio.subprocess.PIPE,
                 # Linux shares the CPU by session, so a new one leaves the gateway its full share.
                 start_new_session=True,
-                env=os.environ | {"TIDEGATE_SETTINGS": settings},
+                env=self._service.settings.for_a_child(),
             )
             assert projector.stdout
             timer = asyncio.get_running_loop().call_later(_HEALTHY_AFTER, holdup.set, None)
