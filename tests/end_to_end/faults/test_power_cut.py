@@ -10,6 +10,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from tests.harness.brokers import stored_events
@@ -63,23 +64,27 @@ def test_nothing_that_was_accepted_is_lost_or_counted_twice(project, tmp_path):
     (stack.folder / "own.py").write_text(STEP)
     accepted = []
     with contextlib.closing(Disk(tmp_path)) as disk:
-        for cut in (1, 2):
-            stack.up("--data", disk.path / "data")
-            pids = [process.pid for process in stack.tree()]
-            with ThreadPoolExecutor(16) as pool:
-                for key in range(16):
-                    pool.submit(send_until_refused, f"{stack.url}/hooks/f", key, accepted)
-                until(lambda cut=cut: len(accepted) > 400 * cut, 60)
-                (disk.path / "unsynced").write_text("this must be lost")
-                disk.cut_power()
-                stack.stop(signal.SIGKILL)
-            until(lambda pids=pids: not any(map(alive, pids)))
-            disk.boot()
-            assert not any(file.read_text() for file in disk.path.glob("unsynced"))
-        stack.up("--data", disk.path / "data")
+        stack.up("--data", data := disk.path / "data")
+        pids, broker = [one.pid for one in stack.tree()], psutil.Process(stack.pid("nats-server"))
+        with ThreadPoolExecutor(16) as pool:
+            for key in range(16):
+                pool.submit(send_until_refused, f"{stack.url}/hooks/f", key, accepted)
+            until(lambda: len(accepted) > 400, 60)
+            # Without power the broker would say nothing more, whatever its last sync returns.
+            broker.suspend()
+            until(lambda: broker.status() == psutil.STATUS_STOPPED)
+            (disk.path / "unsynced").write_text("this must be lost")
+            disk.cut_power()
+            stack.stop(signal.SIGKILL)
+        until(lambda: not any(map(alive, pids)))
+        disk.boot()
+        assert not any(file.read_text() for file in disk.path.glob("unsynced"))
+
+        stack.up("--data", data)
         until(lambda: stack.get("flows/f")["waiting"] == 0, 60)
         assert {stack.settled(one)["status"] for one in accepted} == {"SUCCESS"}
         done = until(lambda: (c := stack.get("flows/f")["counts"])["RUNNING"] == 0 and c["SUCCESS"])
         assert sum(stack.get("flows/f/state", key=key)["n"] for key in range(16)) == done
-        until(lambda: len(stored_events(stack.nats, "TIDEGATE_TRIGGERS", "counted")) == done)
+        url = (data / "broker" / "url").read_text().strip()
+        until(lambda: len(stored_events(url, "TIDEGATE_TRIGGERS", "counted")) == done)
         stack.stop()

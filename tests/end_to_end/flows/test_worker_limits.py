@@ -120,6 +120,7 @@ def test_a_flow_that_always_fails_starts_only_a_few_workers(stack):
 
 def test_djangos_old_connections_are_closed_around_each_cycle(project, tmp_path):
     (tmp_path / "django").mkdir()
+    (tmp_path / "django" / "__init__.py").touch()
     (tmp_path / "django" / "db.py").write_text(DJANGO)
     steps = python("django.db:step")
     toml = flow("plain", steps=steps) + flow("shared", "concurrency = 5", steps=steps)

@@ -96,7 +96,7 @@ def test_every_route_is_documented_and_needs_the_admin_token(stack):
     references = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
     assert references <= set(document["components"]["schemas"])
     routes = [(m, path) for path, methods in document["paths"].items() for m in methods]
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     assert len(routes) > 15
     for method, path in routes:
         assert re.sub(r"\{\w+_id\}", "{id}", path) in reference

@@ -256,7 +256,7 @@ def test_alert_rules_and_the_manual_name_the_metrics_that_are_exported(stack):
     named = {name for rule in group["rules"] for name in re.findall(r"tidegate_\w+", rule["expr"])}
     assert len(named) > 8
     assert named <= exported
-    manual = (ROOT / "docs" / "observability.md").read_text()
+    manual = (ROOT / "docs/operations/observability.md").read_text()
     families = {re.sub("_(bucket|count|sum)$", "", name) for name in exported}
     assert set(re.findall(r"`(tidegate_\w+)`", manual)) == families
 

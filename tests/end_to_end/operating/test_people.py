@@ -91,7 +91,8 @@ def test_each_route_is_open_to_exactly_its_roles(stack, who):
         method, template = route.split()
         # Nothing has this name, and no event this type, so no request has an effect.
         path = re.sub(r"\{\w+\}", "nothing", template.replace("{number}", "0")) + "?type=Nothing"
-        status = call(stack, who, method, path, content=b"[]").status_code
+        # Without a body, since the gateway may reset a connection whose body it has not read.
+        status = call(stack, who, method, path).status_code
         may = least == "anyone" or (who in ORDER and ORDER.index(who) >= ORDER.index(least))
         refusals = (403,) if who in ORDER else (401, 303)
         if least != "anyone" and ((status in refusals) == may or status >= 500):
