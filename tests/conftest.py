@@ -15,6 +15,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+_LONGEST = ("test_api_fuzz", "test_guides", "test_chaos", "test_stored_formats", "test_two_runners")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first and the quick ones last, so that all workers end together."""
+    items.sort(key=lambda one: (one.path.stem not in _LONGEST, "end_to_end" not in one.path.parts))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _collect_garbage():
     """An unclosed socket then fails the file that left it, and not whichever test runs later."""

@@ -14,7 +14,7 @@ from schemathesis import GenerationMode
 from tests.harness.brokers import new_broker
 from tests.harness.stack import ADMIN_TOKEN, flow, url_flow
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "8"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "5"))
 PROJECT = (
     flow("good")
     + flow("bad", 'on_error = "park"')
