@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from math import inf
 from pathlib import Path
 
 from chaos import breaks, checker, network, trial
@@ -31,6 +32,9 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--triggers", type=int, default=500_000, help="to accept, at least")
     parser.add_argument(
+        "--minutes", type=float, default=inf, help="after which the load ends anyway"
+    )
+    parser.add_argument(
         "--break", dest="broken_by", choices=breaks.ALL, help="patch a service to break a promise"
     )
     options = parser.parse_args()
@@ -50,6 +54,7 @@ def main():
         say,
         options.broken_by,
         isolated=not why_not,
+        minutes=options.minutes,
     )
     slowest = max((fault.recovery for fault in evidence.faults), default=0)
     say(f"Faults: {len(evidence.faults)}. Slowest recovery: {slowest:.1f} s.")

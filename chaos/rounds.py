@@ -3,11 +3,13 @@
 import itertools
 import threading
 import time
+from asyncio import wait_for
 from concurrent.futures import ThreadPoolExecutor
 
 from chaos import faults
 from chaos.checker import UNRECORDED_SECONDS
 from chaos.evidence import Fault
+from tests.harness.brokers import on_broker
 from tests.harness.waiting import until
 
 # Longer than a runner's lease, so that another one takes over.
@@ -30,9 +32,11 @@ class Rounds:
         self._in_use, self._restarting = set(), threading.Lock()
         self.suffered = []
 
-    def run(self, count):
-        """With None, each kind comes once."""
-        while self._due if count is None else len(self.suffered) < count:
+    def run(self, count, until_time):
+        """With None as the count, each kind comes once."""
+        while time.time() < until_time and (
+            self._due if count is None else len(self.suffered) < count
+        ):
             left = len(self._due) if count is None else count - len(self.suffered)
             self._round(self._plan(min(self._dice.randint(2, 5), left)))
 
@@ -73,17 +77,35 @@ class Rounds:
         until(all_healthy, 600)
         return resumed
 
+    def _until_the_broker_answers(self):
+        """Promise 5 does not count the time that the nodes take to elect their leaders."""
+
+        async def ask(js):
+            for stream in await js.streams_info():
+                if not (await js.stream_info(stream.config.name)).cluster.leader:
+                    return False
+            return True
+
+        # A short time limit keeps a lost request from being counted as time without a broker.
+        faults.patiently(
+            lambda: on_broker(self._site.cluster.url, lambda js: wait_for(ask(js), 0.5))
+        )
+        return time.time()
+
     def _round(self, planned):
         # With no calm between rounds, a fault would explain any repeat.
         time.sleep(2 * UNRECORDED_SECONDS)
-        with ThreadPoolExecutor(len(planned)) as pool:
+        with ThreadPoolExecutor(len(planned) + 1) as pool:
             suffered = self._managing([pool.submit(self._suffer, *one) for one in planned])
-            cured = time.time()
-            (resumed,) = self._managing([pool.submit(self._recover)])
+            ended = time.time()
+            jobs = [pool.submit(self._recover), pool.submit(self._until_the_broker_answers)]
+            resumed, answered = self._managing(jobs)
+        cured = min(answered, resumed)
         numbers = itertools.count(len(self.suffered) + 1)
         self.suffered += [Fault(*one, cured, resumed) for one in suffered]
         self._say(*(f"{next(numbers)}. {one[0]}" for one in suffered), sep="\n")
-        self._say(f"   {time.strftime('%X')} all at work after {resumed - cured:.1f} s")
+        self._say(f"   {time.strftime('%X')} all at work after {resumed - ended:.1f} s", end="")
+        self._say(f", of which {cured - ended:.1f} s were without a broker")
 
     def _managing(self, jobs):
         """Waits for the jobs, and meanwhile restarts services as a process manager would."""

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from datetime import datetime
 from itertools import chain
+from math import inf
 from pathlib import Path
 
 from chaos import breaks, faults, project
@@ -133,7 +134,17 @@ def _content(path):
     return b""
 
 
-def run(folder, seed, fault_count, triggers, say=print, broken_by=None, load=FULL, isolated=False):
+def run(
+    folder,
+    seed,
+    fault_count,
+    triggers,
+    say=print,
+    broken_by=None,
+    load=FULL,
+    isolated=False,
+    minutes=inf,
+):
     """With None as the count, each kind of fault comes once."""
     posts, steady_began = [], time.time() - time.monotonic()
     env = {"CHAOS_SECRET": SECRET, "CHAOS_STEADY_BEGAN": str(steady_began)}
@@ -167,8 +178,8 @@ def run(folder, seed, fault_count, triggers, say=print, broken_by=None, load=FUL
         rounds = Rounds(site, ground, notes, random.Random(seed), say)
         with senders.running():
             assert not notes.until_all_work(), stack.output()
-            rounds.run(fault_count)
+            rounds.run(fault_count, end := time.time() + 60 * minutes)
             say(f"Accepted so far: {len(senders.accepted)}")
-            until(lambda: len(senders.accepted) >= triggers, 7200)
+            until(lambda: len(senders.accepted) >= triggers or time.time() > end, 7200)
         say(f"Answers: {dict(senders.answers)}")
         return _evidence(site, folder, senders, notes, posts, rounds.suffered)

@@ -215,3 +215,13 @@ async def test_single_messages_are_read_together_and_a_deleted_one_is_none(log):
         None if n == 7 else b"%d" % n for n in range(300)
     ]
     assert from_the_leader.call_count == 1
+
+
+async def test_a_socket_that_has_closed_unnoticed_is_an_outage_and_no_crash(log):
+    client, closed = log.client, RuntimeError("the handler is closed")
+    with mock.patch.object(client._transport, "writelines", side_effect=closed):
+        # The first write ends nats-py's flusher, and the second is then made by its caller.
+        for _ in range(2):
+            with pytest.raises(Unavailable):
+                await log.store(A, b"", timeout=0.05)
+        assert client._flusher_task.done()

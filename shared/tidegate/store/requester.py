@@ -48,7 +48,15 @@ class Requester:
             elif take := self._answer_handlers.get(subject):
                 take(Answer(head or b"", data))
 
-        vars(self._client)["_process_msg"] = route
+        flush = self._client._flush_pending
+
+        async def flush_if_open(force_flush: bool = False) -> None:
+            # uvloop raises this for a socket that has closed, before nats-py has noticed. The
+            # request then goes unanswered, like any other that the broken connection has lost.
+            with contextlib.suppress(RuntimeError, OSError):
+                await flush(force_flush)
+
+        vars(self._client).update(_process_msg=route, _flush_pending=flush_if_open)
 
     async def ask(self, message: Message, timeout: float, *, empty: bool = False) -> bytes:
         """Waits past empty answers, which a plain subscriber to the subject may send by default."""
