@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from asyncio import wait_for
+from asyncio import gather, wait_for
 from concurrent.futures import ThreadPoolExecutor
 
 from chaos import faults
@@ -11,6 +11,7 @@ from chaos.checker import UNRECORDED_SECONDS
 from chaos.evidence import Fault
 from tests.harness.brokers import on_broker
 from tests.harness.waiting import until
+from tidegate.store import streams
 
 # Longer than a runner's lease, so that another one takes over.
 _LONG_SECONDS = 14
@@ -81,16 +82,14 @@ class Rounds:
         """Promise 5 does not count the time that the nodes take to elect their leaders."""
 
         async def ask(js):
-            for stream in await js.streams_info():
-                if not (await js.stream_info(stream.config.name)).cluster.leader:
-                    return False
-            return True
+            found = await wait_for(gather(*map(js.stream_info, streams.ALL)), 1)
+            return all(stream.cluster.leader for stream in found)
 
-        # A short time limit keeps a lost request from being counted as time without a broker.
-        faults.patiently(
-            lambda: on_broker(self._site.cluster.url, lambda js: wait_for(ask(js), 0.5))
-        )
-        return time.time()
+        def attempt():
+            began = time.time()
+            return on_broker(self._site.cluster.url, ask) and began
+
+        return faults.patiently(attempt)
 
     def _round(self, planned):
         # With no calm between rounds, a fault would explain any repeat.
@@ -100,7 +99,8 @@ class Rounds:
             ended = time.time()
             jobs = [pool.submit(self._recover), pool.submit(self._until_the_broker_answers)]
             resumed, answered = self._managing(jobs)
-        cured = min(answered, resumed)
+        hit_a_node = any(fault.needs & set(self._site.cluster.nodes) for _, fault, *_ in planned)
+        cured = min(answered, resumed) if hit_a_node else ended
         numbers = itertools.count(len(self.suffered) + 1)
         self.suffered += [Fault(*one, cured, resumed) for one in suffered]
         self._say(*(f"{next(numbers)}. {one[0]}" for one in suffered), sep="\n")
