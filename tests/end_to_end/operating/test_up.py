@@ -61,7 +61,7 @@ def test_a_stop_waits_for_steps_and_accepts_deliveries_meanwhile(project):
     slow = stack.send("orders", {"do": "hang", "while": "hold"})
     until(lambda: stack.journal("start"))
     passed_on = psutil.Process(stack.pid("serve runner")).environ()
-    assert units.seconds(passed_on["TIDEGATE_STOP_TIMEOUT"]) == 90
+    assert json.loads(passed_on["TIDEGATE_SETTINGS"])["stop_timeout"] == 90
     assert units.size(passed_on["TIDEGATE_WORKER_MEMORY"]) == units.GIB
 
     stack.process.terminate()
