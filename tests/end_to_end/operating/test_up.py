@@ -60,9 +60,9 @@ def test_a_stop_waits_for_steps_and_accepts_deliveries_meanwhile(project):
     (stack.folder / "hold").touch()
     slow = stack.send("orders", {"do": "hang", "while": "hold"})
     until(lambda: stack.journal("start"))
-    passed_on = psutil.Process(stack.pid("serve runner")).environ()
-    assert json.loads(passed_on["TIDEGATE_SETTINGS"])["stop_timeout"] == 90
-    assert units.size(passed_on["TIDEGATE_WORKER_MEMORY"]) == units.GIB
+    passed_on = json.loads(psutil.Process(stack.pid("serve runner")).environ()["TIDEGATE_SETTINGS"])
+    assert passed_on["stop_timeout"] == 90
+    assert passed_on["worker_memory"] == units.GIB
 
     stack.process.terminate()
     until(lambda: "up to 90 s to end; a second Ctrl-C" in stack.output())
