@@ -301,6 +301,11 @@ def run(item: RunDetail) -> None:
     log(item.log)
 
 
+def is_news(line: LogLine) -> bool:
+    """Leaves out the lines that only open and close a cycle."""
+    return bool(line.step) or line.level != "INFO"
+
+
 def log(lines: Sequence[LogLine], indent: str = "") -> None:
     several = len({line.flow for line in lines if line.flow}) > 1
     for line in lines:

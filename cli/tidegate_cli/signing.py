@@ -11,7 +11,7 @@ from tidegate.project import variables
 from tidegate.project.definitions import Verify
 from tidegate.steps.errors import StepFailed
 from tidegate.steps.http import signing
-from tidegate_gateway.ingress.signatures import sign
+from tidegate_gateway.ingress.signatures import sign, twilio_fields
 
 
 class Outgoing(NamedTuple):
@@ -65,8 +65,7 @@ def _headers(verify: Verify, secret: str, delivery: Outgoing) -> dict[str, str]:
 def _twilio(key: bytes, url: str, delivery: Outgoing) -> tuple[Outgoing, dict[str, str]]:
     fields, query = "", delivery.query
     if forms.media_type(delivery.headers["content-type"]) == forms.URLENCODED:
-        pairs = set(forms.pairs(forms.decode(delivery.body, "utf-8")))
-        fields = "".join(name + value for name, value in sorted(pairs))
+        fields = twilio_fields(delivery.body)
     else:
         digest = f"bodySHA256={hashlib.sha256(delivery.body).hexdigest()}"
         query = f"{query}&{digest}" if query else digest

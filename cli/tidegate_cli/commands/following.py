@@ -51,7 +51,7 @@ def _follow(client: "Client", trigger_id: str, *, quiet: bool) -> TriggerDetail:
         for line in () if quiet else trigger.log:
             seen[key := repr(line)] += 1
             # A cycle's opening line exists only once it has ended, so it is left out as too late.
-            if seen[key] > shown[key] and (line.step or line.level != "INFO"):
+            if seen[key] > shown[key] and show.is_news(line):
                 show.log([line])
         shown |= seen
         for run in trigger.runs:

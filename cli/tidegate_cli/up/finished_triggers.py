@@ -31,7 +31,7 @@ async def _print(client: AsyncClient, flow: str, outcome: Outcome) -> None:
             for line in trigger.log
             if line.flow in (None, flow) and outcome.started_at <= line.time <= outcome.finished_at
         ]
-        show.log([line for line in lines if line.step or line.level != "INFO"], indent="  ")
+        show.log(list(filter(show.is_news, lines)), indent="  ")
     if own and own.waiting_for and not outcome.status.final:
         show.say(f"  It waits for {show.awaited(own)}")
     if own and own.result is not None and outcome.status.final:

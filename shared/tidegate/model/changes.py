@@ -116,9 +116,8 @@ def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
 
 def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     """Returns the webhooks that wait for a flow, and that the change leaves to pauses alone."""
-    fed = {flow.source for flow in wanted.flows.values()}
-    kept = (w for name, w in catalog.webhooks.items() if name in wanted.retained - fed)
-    return [webhook for webhook in kept if catalog.is_unattached(webhook)]
+    unfed = wanted.retained - {flow.source for flow in wanted.flows.values()}
+    return [w for name, w in catalog.webhooks.items() if name in unfed and catalog.is_unattached(w)]
 
 
 def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:

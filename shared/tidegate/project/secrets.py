@@ -32,7 +32,7 @@ class Secrets:
 
     def value(self, variable: Variable) -> str | None:
         """Returns None if the value is missing or empty. A changed file shows within 1 s."""
-        if variable.type == "secret" and variable in self.given:
+        if self.given and variable.type == "secret" and variable in self.given:
             return self.given[variable]
         if variable.file is None:
             try:

@@ -111,6 +111,12 @@ def _gitlab(_verify: Verify, key: bytes, delivery: Delivery) -> bool:
     return hmac.compare_digest(key, delivery.header("x-gitlab-token").encode("latin-1"))
 
 
+def twilio_fields(form: bytes) -> str:
+    """Returns the text of a form that Twilio signs after the address."""
+    pairs = set(forms.pairs(forms.decode(form, "utf-8")))
+    return "".join(name + value for name, value in sorted(pairs))
+
+
 def _twilio(_verify: Verify, key: bytes, delivery: Delivery) -> bool:
     given, url, fields = delivery.header("x-twilio-signature"), urlsplit(delivery.url), ""
     try:
@@ -118,8 +124,7 @@ def _twilio(_verify: Verify, key: bytes, delivery: Delivery) -> bool:
             if not _among(hashlib.sha256(delivery.body).hexdigest(), [digest]):
                 return False
         elif forms.media_type(delivery.headers.get("content-type", "")) == forms.URLENCODED:
-            pairs = set(forms.pairs(forms.decode(delivery.body, "utf-8")))
-            fields = "".join(name + value for name, value in sorted(pairs))
+            fields = twilio_fields(delivery.body)
         elif delivery.body:
             # Twilio's signature would not cover this body, so it cannot be trusted.
             return False
