@@ -65,7 +65,7 @@ def _repeated(evidence):
             yield f"{first} ran again at {second.began}, and none of these explains it: {between}"
 
 
-def _ran_ahead(evidence):
+def ran_ahead(evidence):
     """A crash at that moment would have repeated more than about 100 ms, had one come."""
     leads = evidence.leads
     late = [(lead, cycle) for lead, cycle in leads if lead > LEAD_SECONDS]
@@ -124,7 +124,7 @@ def _leaked(evidence):
 _PROMISES = {
     1: [_lost],
     2: [_disordered],
-    3: [_repeated, _ran_ahead, _left_out, *pause_checks.ALL],
+    3: [_repeated, ran_ahead, _left_out, *pause_checks.ALL],
     4: [_fired_twice, _never_fired],
     5: [_stuck],
     6: [_disagreeing],
@@ -133,10 +133,10 @@ _PROMISES = {
 }
 
 
-def broken(evidence):
-    """What is wrong, by the number of the promise in the README."""
+def broken(evidence, without=()):
+    """What is wrong, by the number of the promise in the README. `without` names checks to skip."""
     found = {
-        number: [fault for check in checks for fault in check(evidence)]
+        number: [fault for check in checks if check not in without for fault in check(evidence)]
         for number, checks in _PROMISES.items()
     }
     return {number: faults for number, faults in found.items() if faults}

@@ -19,16 +19,17 @@ def evidence(tmp_path_factory):
     return trial.run(tmp_path_factory.mktemp("chaos"), 6, None, 0, load=LIGHT)
 
 
-def untimed(evidence):
-    """Only `just chaos` judges when cycles repeat and work resumes, as load changes both."""
+def broken(evidence, **spoiled):
+    """Only `just chaos` judges how soon things happen, as other load changes that."""
     now = time.time()
-    return replace(evidence, faults=[Fault("the whole trial", True, 0, now, now)])
+    untimed = {"faults": [Fault("the whole trial", True, 0, now, now)]}
+    return checker.broken(replace(evidence, **untimed | spoiled), without=[checker.ran_ahead])
 
 
 def test_one_fault_of_each_kind_breaks_no_promise(evidence):
     kinds = {fault.label.split()[0] for fault in evidence.faults}
     assert len(kinds) >= 7 and len({fault.cured for fault in evidence.faults}) < len(kinds)
-    assert checker.broken(untimed(evidence)) == {}
+    assert broken(evidence) == {}
 
 
 def test_the_trial_has_retries_a_held_key_and_keys_that_run_at_once(evidence):
@@ -113,10 +114,9 @@ def skip_a_count(evidence, *_):
 )
 def test_the_checker_finds_a_broken_promise_in_spoiled_evidence(evidence, spoil, promise):
     first, second, *_ = (t.id for t in evidence.accepted if (t.flow, t.key) == ("orders", 0))
-    spoiled = replace(untimed(evidence), **spoil(evidence, first, second))
-    assert promise in checker.broken(spoiled)
+    assert promise in broken(evidence, **spoil(evidence, first, second))
 
 
 def test_the_checker_finds_a_leaked_secret(evidence, tmp_path):
     (tmp_path / "1.blk").write_bytes(b"\0" + trial.SECRET.encode())
-    assert 7 in checker.broken(replace(evidence, leaks=trial.leaks(tmp_path)))
+    assert 7 in broken(evidence, leaks=trial.leaks(tmp_path))
