@@ -70,7 +70,8 @@ def test_nothing_that_was_accepted_is_lost_or_counted_twice(project, tmp_path):
             for key in range(16):
                 pool.submit(send_until_refused, f"{stack.url}/hooks/f", key, accepted)
             until(lambda: len(accepted) > 400, 60)
-            # Without power the broker would say nothing more, whatever its last sync returns.
+            # Without power the broker would say nothing more. It must not here either, since ext4
+            # can report success for a sync that its shutdown has cut off.
             broker.suspend()
             until(lambda: broker.status() == psutil.STATUS_STOPPED)
             (disk.path / "unsynced").write_text("this must be lost")
