@@ -24,6 +24,8 @@ _WAIT_FOR_RETURN = 0.02
 _OVERLAPPING_RUNS = 4
 _SHORT_SECONDS = 0.005
 _IDLE_SECONDS = 60
+# A run that ends this soon is back before a spare worker could be ready, so none is started for it.
+_SPARE_AFTER = 0.2
 # A run that must be alone waits this long for the others to end.
 _SOLITUDE_SECONDS = 10
 # While others wait, a shared worker takes no new run for a time, so that it can become free.
@@ -82,7 +84,7 @@ class Pool:
         self._waiting: dict[int, deque[Request]] = {}
         # This request could have a worker, but none of the idle ones suits it.
         self._unsuited: Claim | None = None
-        self._last_short_run = 0.0
+        self._last_short_run = self._last_lent = 0.0
         self._changed = asyncio.Event()
 
     def ask(self, claim: Claim) -> Request:
@@ -173,6 +175,8 @@ class Pool:
 
     def _keeps_up(self) -> bool:
         """Tells whether short runs return their workers so often that more would not help."""
+        if not self._unsuited and time.monotonic() - self._last_lent < _SPARE_AFTER:
+            return True
         if len(self._loans) < _OVERLAPPING_RUNS < sum(map(len, self._waiting.values())):
             return False
         patience = _WAIT_FOR_RETURN * min(len(self._loans), _OVERLAPPING_RUNS)
@@ -245,7 +249,7 @@ class Pool:
             return False
         self._idle.remove(idle)
         worker = idle[0]
-        worker.worked = 0
+        worker.worked, self._last_lent = 0, time.monotonic()
         worker.flows.setdefault(claim.flow_id, time.monotonic())
         self._loans[worker] = _Loan(claim, runs=1)
         self._lent[claim.flow_id] += 1
