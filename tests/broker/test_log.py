@@ -147,6 +147,20 @@ async def test_a_lower_cap_deletes_nothing(log):
         await log.store(A, b"x" * 1000)
 
 
+async def test_a_trigger_that_arrives_while_the_cap_is_lowered_pushes_none_out(log, monkeypatch):
+    await log.store_batch([Message(A, b"x" * 50_000)] * 40, 5)
+    update = (js := log.client.jetstream()).update_stream
+
+    async def just_after_a_trigger(config):
+        if config.name == streams.TRIGGERS:
+            await log.store(A, b"late")
+        return await update(config)
+
+    monkeypatch.setattr(js, "update_stream", just_after_a_trigger)
+    await streams.declare(js, 2**20, 1)
+    assert len(await stored(log)) == 41
+
+
 async def test_answers_pass_the_client_by_and_other_messages_do_not(log):
     others = await log.client.subscribe("other")
     before = log.client.stats["in_msgs"]
