@@ -1,17 +1,23 @@
 """What a service makes of its broker and of its signals."""
 
+import asyncio
 import contextlib
 import re
 
 import nats
 import pytest
+from structlog.testing import capture_logs
 
 from tests.harness.brokers import LocalBroker
 from tests.harness.waiting import free_port
 from tidegate.basics.errors import CannotStart
+from tidegate.model import subjects
 from tidegate.service import broker as brokers
+from tidegate.service.life_cycle import Service
 from tidegate.service.settings import Settings
+from tidegate.store import signals
 from tidegate.store.errors import Unavailable
+from tidegate.store.signals import Wake
 
 
 class WithoutJetStream(LocalBroker):
@@ -57,3 +63,23 @@ async def test_a_single_server_without_jetstream_is_refused(tmp_path):
         pytest.raises(CannotStart, match="without JetStream"),
     ):
         await check(tmp_path, alone)
+
+
+async def test_a_signal_whose_handler_fails_is_logged_and_the_next_is_heard(tmp_path, broker):
+    service = Service("test", Settings(broker.url, tmp_path, tmp_path, nats_monitor=broker.monitor))
+    heard = asyncio.Queue()
+
+    def handle(wake):
+        heard.put_nowait(1 / len(wake.queues))
+
+    service.on_signal(subjects.WAKE, Wake, handle)
+    await service.app.start()
+    try:
+        with capture_logs() as lines:
+            for queues in ([], ["a"]):
+                await signals.send(service.log, subjects.WAKE, Wake(queues))
+            assert await asyncio.wait_for(heard.get(), 30) == 1
+    finally:
+        await service.cancel_jobs()
+        await service.app.stop()
+    assert [line["signal"] for line in lines if line["event"] == "signal_failed"] == ["Wake"]

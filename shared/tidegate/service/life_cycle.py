@@ -96,7 +96,11 @@ class Service:
 
         @self._broker.subscriber(subject, queue=queue, decoder=decode, no_reply=True)
         async def receive(decoded: tuple[object, str]) -> None:
-            handle(*decoded)
+            try:
+                handle(*decoded)
+            except Exception:
+                # faststream has no logger here, and would drop the error without a word.
+                logger.exception("signal_failed", signal=type(decoded[0]).__name__)
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs a job in the background. If it fails, the process ends and is started afresh."""
