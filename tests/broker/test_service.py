@@ -83,3 +83,10 @@ async def test_a_signal_whose_handler_fails_is_logged_and_the_next_is_heard(tmp_
         await service.cancel_jobs()
         await service.app.stop()
     assert [line["signal"] for line in lines if line["event"] == "signal_failed"] == ["Wake"]
+
+
+@pytest.mark.parametrize("scheme", ["nats://", ""])
+async def test_the_password_to_hide_is_found_in_each_address_that_connects(broker, scheme):
+    url = scheme + broker.url.removeprefix("nats://")
+    async with await nats.connect(brokers.servers(url)):
+        assert brokers.passwords(url) == {"broker-password"}

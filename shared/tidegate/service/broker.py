@@ -85,7 +85,8 @@ def without_credentials(url: str) -> str:
 
 
 def passwords(url: str) -> set[str]:
-    parts = map(urlsplit, servers(url))
+    # nats-py also takes an address without a scheme, in which urlsplit would find no password.
+    parts = (urlsplit(one if "://" in one else f"nats://{one}") for one in servers(url))
     return {secret for part in parts if (secret := part.password or part.username)}
 
 
