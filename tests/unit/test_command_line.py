@@ -138,3 +138,14 @@ with transaction.atomic():
     print(testing.run(step).results)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[True]\n"
+
+
+def test_try_hides_a_secret_that_a_step_hands_to_another_flow(tmp_path):
+    (tmp_path / "own.py").write_text("def read(ctx):\n    return ctx.variables['key']\n")
+    (tmp_path / "tidegate.toml").write_text(
+        '[flows.child]\nvariables.v = {}\nsteps = [{ command = ["true"] }]\n'
+        '[flows.f]\nvariables.key = { type = "secret", env = "KEY" }\nsteps = ['
+        '{ name = "a", python = "own:read" }, { flow = "child", variables.v = "${steps.a}" }]\n'
+    )
+    said = tidegate("try", "f", tmp_path, "--set", "key=hunter2-hunter2")
+    assert 'Would start "child": {"v":"***"}' in said

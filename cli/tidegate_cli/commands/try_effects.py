@@ -66,7 +66,8 @@ class Effects:
         given = variables_of(wanted)
         if self._client is None:
             shown = {n: v.filename if isinstance(v, forms.Upload) else v for n, v in given.items()}
-            show.say(f'Would start "{wanted.flow}"{self._why_not}: {encoding.as_json(shown)}')
+            told = self._mask(encoding.as_json(shown))
+            show.say(f'Would start "{wanted.flow}"{self._why_not}: {told}')
             return pretended(wanted)
         table = self._project.variables | self._project.flows[wanted.flow].variables
         texts = {
