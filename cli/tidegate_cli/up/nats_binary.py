@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import http.client
 import io
 import os
 import platform
@@ -154,5 +155,8 @@ def from_release(folder: Path, releases: str = RELEASES) -> Path:
 
 
 def _download(url: str) -> bytes:
-    with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as reply:
-        return bytes(reply.read())
+    try:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as reply:
+            return bytes(reply.read())
+    except http.client.HTTPException as error:
+        raise FetchFailed(f"the download broke off: {error!r}") from None
