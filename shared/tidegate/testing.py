@@ -20,7 +20,7 @@ from tidegate.bodies import forms
 from tidegate.context import Context
 from tidegate.project import project_file
 from tidegate.project.definitions import Batch, Flow, Kind, Step
-from tidegate.project.secrets import Secrets, names_in_environment, step_environment
+from tidegate.project.secrets import names_in_environment, step_environment
 from tidegate.rehearsal import triggers
 from tidegate.rehearsal.rehearsal import Rehearsal, Result
 from tidegate.rehearsal.stand_ins import Request
@@ -67,7 +67,7 @@ def run_flow(
         flow,
         partial(python_step.load, module_name=str),
         loaded,
-        triggers.values_of(loaded, flow, Secrets(folder), variables or {}),
+        triggers.values_of(loaded, flow, variables or {}, folder),
         environment=step_environment(names_in_environment(loaded.secrets)),
         results=results or {},
         attempt=attempt,

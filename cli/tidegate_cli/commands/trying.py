@@ -15,7 +15,7 @@ import typer
 from tidegate.basics.errors import CannotStart
 from tidegate.project import project_file, python_files, variables
 from tidegate.project.definitions import DELIVERIES, Flow, Project
-from tidegate.project.secrets import Secrets, names_in_environment, step_environment
+from tidegate.project.secrets import names_in_environment, step_environment
 from tidegate.project.selectors import Request
 from tidegate.replies import ApiError, LogLine
 from tidegate_cli import show
@@ -80,7 +80,7 @@ def try_flow(
 
     folder = options.project_folder(folder or discovery.project_around() or Path())
     project = project_file.load(folder)
-    flow, secrets = triggers.flow_named(project, name), Secrets(folder, env_file)
+    flow = triggers.flow_named(project, name)
     stand_ins = {step: _json("--result", text) for step, text in options.pairs("--result", results)}
     if not isinstance(known_state := _json("--state", state or "{}"), dict):
         raise typer.BadParameter("must be a JSON object", param_hint="--state")
@@ -91,7 +91,8 @@ def try_flow(
     else:
         members = [_stored(client := connect.client(folder), trigger_id)]
         known_state = known_state if state else _stored_state(client, name, project, members[0])
-    values = triggers.values_of(project, flow, secrets, dict(options.pairs("--set", overrides)))
+    given = dict(options.pairs("--set", overrides))
+    values = triggers.values_of(project, flow, given, folder, env_file)
     effects = Effects(project, folder, values.masked, sends=send)
     rehearsal = Rehearsal(
         name,

@@ -25,15 +25,11 @@ _SHORTEST_PART = 8
 class Secrets:
     def __init__(self, project: Path, env_file: Path | None = None) -> None:
         self.environment = Environment(project, env_file)
-        # A rehearsal may give secrets their values itself.
-        self.given: dict[Variable, str] = {}
         self._project = project
         self._files: dict[str, tuple[float, str | None]] = {}
 
     def value(self, variable: Variable) -> str | None:
         """Returns None if the value is missing or empty. A changed file shows within 1 s."""
-        if self.given and variable.type == "secret" and variable in self.given:
-            return self.given[variable]
         if variable.file is None:
             try:
                 return self.environment.get(variable.env or "")

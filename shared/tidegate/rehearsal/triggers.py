@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -50,8 +51,26 @@ class Values(NamedTuple):
         return learned_secrets.mask(self.mask(text))
 
 
-def values_of(project: Project, flow: Flow, secrets: Secrets, given: Mapping[str, Any]) -> Values:
+class _Secrets(Secrets):
+    """Prefers the values that a rehearsal was given to those of the environment and files."""
+
+    def __init__(self, folder: Path, env_file: Path | None) -> None:
+        super().__init__(folder, env_file)
+        self.given: dict[Variable, str] = {}
+
+    def value(self, variable: Variable) -> str | None:
+        return self.given[variable] if variable in self.given else super().value(variable)
+
+
+def values_of(
+    project: Project,
+    flow: Flow,
+    given: Mapping[str, Any],
+    folder: Path,
+    env_file: Path | None = None,
+) -> Values:
     """`given` replaces stored values, secrets too. A text is read as the variable's type."""
+    secrets = _Secrets(folder, env_file)
     shared, own = dict(project.variables), dict(flow.variables)
     for name, value in given.items():
         if (variable := (table := own if name in own else shared).get(name)) is None:
