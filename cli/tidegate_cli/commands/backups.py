@@ -91,9 +91,7 @@ def backup(
     if not (nats or data):
         # A running `up` may have been given another data folder than the project's own.
         with contextlib.suppress(discovery.NotFound):
-            settings = replace(
-                settings, data=Path(discovery.find(settings.project).data or settings.data)
-            )
+            settings = replace(settings, data=Path(discovery.find(settings.project).data))
     if not (nats or json):
         show.complain(f"Saving the log in {settings.data}")
     if not nats and not (settings.data / "broker").is_dir():

@@ -23,8 +23,8 @@ class Running(Struct):
     url: str
     token: str
     project: str
-    env_file: str | None = None
-    data: str = ""
+    data: str
+    env_file: str | None
 
 
 def _pointers() -> Path:

@@ -71,9 +71,12 @@ def up(settings: Settings, wishes: Wishes) -> None:
             raise CannotStart(f"cannot write to the data folder {settings.data}: {cause}")
         settings = replace(settings, nats=embedded.url)
     process_log.configure("up")
-    paths = (str(settings.project), str(settings.env_file) if settings.env_file else None)
     running = discovery.Running(
-        _local_url(settings), settings.admin_token(), *paths, data=str(settings.data)
+        url=_local_url(settings),
+        token=settings.admin_token(),
+        project=str(settings.project),
+        data=str(settings.data),
+        env_file=str(settings.env_file) if settings.env_file else None,
     )
     with discovery.announce(settings.data, running):
         asyncio.run(_Up(settings, wishes, file, embedded, watcher).run(lock))
