@@ -25,7 +25,7 @@ async def _print(client: AsyncClient, flow: str, outcome: Outcome) -> None:
     own = next((run for run in trigger.runs if run.flow == flow), None)
     failed = "failed" if outcome.error and not outcome.status.final else outcome.status
     show.say(f"{flow} {outcome.id} {failed}{f': {outcome.reason}' if outcome.reason else ''}")
-    if outcome.batch in (None, outcome.id):
+    if outcome.is_cycle:
         lines = [
             line
             for line in trigger.log

@@ -13,7 +13,6 @@ from tidegate.basics.errors import CannotStart
 from tidegate.service import ports, process_log, process_starts, write_errors
 from tidegate.service.connection import Connection
 from tidegate.service.settings import SERVICES, Settings
-from tidegate.store import streams
 from tidegate.store.errors import OtherLog
 from tidegate.store.troubles import persist
 from tidegate_cli.up import banner, data_lock, discovery, embedded_broker, nats_binary
@@ -184,7 +183,8 @@ class _Up:
         await persist("note a start", lambda: process_starts.forget(log))
         # The file is applied before any service starts, so none acts on outdated definitions.
         catalog, outcome = await self._file.apply(log)
-        seen = await persist("read the log", lambda: log.end(streams.RUNS))
+        if self._watcher:
+            await self._watcher.pass_earlier_runs(log)
         held_back = ["runner"] if self._file.lacks_the_code else []
         self._serve(supervisor, [name for name in SERVICES if name not in held_back])
         await self._gateway_ready()
@@ -199,7 +199,7 @@ class _Up:
         jobs = [serve_the_rest()]
         if self._watcher:
             reached = (_local_url(self._settings), self._settings.admin_token())
-            jobs.append(self._watcher.run(*reached, log, seen))
+            jobs.append(self._watcher.run(*reached, log))
         await _together(jobs)
 
     def _serve(self, supervisor: Supervisor, names: list[str]) -> None:

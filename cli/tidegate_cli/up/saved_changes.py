@@ -103,21 +103,15 @@ class SavedChanges:
 
     async def _apply(self, client: AsyncClient) -> None:
         began, files = time.monotonic(), self._seen
-        code = python_files.digest(
-            {name: one for name, one in files.items() if name not in (_FILE, _ENV)}
-        )
         try:
             project = await asyncio.to_thread(step_code.checked_project, self._folder)
             # If a further save has begun, the project may have been read from half of it.
             if await asyncio.to_thread(read, self._folder) != files:
                 return
-            applied = await client.apply(project, code=code)
+            # The runners read this very folder, so the code's digest could only tell of a further
+            # save, which is applied in a moment.
+            applied = await client.apply(project)
             self._applied = files
-            if await asyncio.to_thread(read, self._folder) != files:
-                # The runners have seen the next save, which is applied in a moment.
-                applied.warnings = [
-                    one for one in applied.warnings if "other Python code" not in one
-                ]
             show.changes(applied)
             show.say(f"Applied in {time.monotonic() - began:.1f} s.")
             await _try_again(client)
