@@ -82,7 +82,7 @@ async def test_a_signal_whose_handler_fails_is_logged_and_the_next_is_heard(tmp_
     finally:
         await service.cancel_jobs()
         await service.app.stop()
-    assert [line["signal"] for line in lines if line["event"] == "signal_failed"] == ["Wake"]
+    assert ("signal_failed", subjects.WAKE) in [(one["event"], one.get("subject")) for one in lines]
 
 
 @pytest.mark.parametrize("scheme", ["nats://", ""])

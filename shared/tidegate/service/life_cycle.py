@@ -100,7 +100,7 @@ class Service:
                 handle(*decoded)
             except Exception:
                 # faststream has no logger here, and would drop the error without a word.
-                logger.exception("signal_failed", signal=type(decoded[0]).__name__)
+                logger.exception("signal_failed", subject=subject)
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs a job in the background. If it fails, the process ends and is started afresh."""
