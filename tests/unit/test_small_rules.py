@@ -2,6 +2,7 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import Raw
 from msgspec.structs import replace
 
 from tests.harness.contexts import STARTED, received
@@ -35,8 +36,14 @@ def test_unknown_types_and_fields_are_ignored():
     assert cloudevents.decode(document.replace(b"RunStarted", b"RunInvented")) is None
 
 
-@given(st.binary(), st.text() | st.just(',"body":"x"'))
+@given(st.binary(), st.text() | st.sampled_from([',"body":"x"', 'say "hi"']))
 def test_leaving_out_a_body_changes_nothing_else(body, text):
-    event = replace(received("t1"), body=body, query=text, headers=[("body", text)])
+    texts = {"query": text, "headers": [("body", text)], "labels": {"size": "1", "body": text}}
+    event = replace(received("t1"), size=len(body), body=body, **texts)
     document = cloudevents.without_body(cloudevents.encode(event, "gateway"))
     assert cloudevents.decode(document) == replace(event, body=b"")
+
+
+def test_a_topics_event_stays_readable_without_its_body():
+    document = cloudevents.for_subscribers(received("t1"), Raw(b'{"size":1,"body":"a\\"b"}'))
+    assert cloudevents.without_body(document) == document

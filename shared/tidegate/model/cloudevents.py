@@ -76,10 +76,14 @@ def for_subscribers(trigger: TriggerEvent, body: msgspec.Raw) -> bytes:
 
 def without_body(document: bytes) -> bytes:
     """Cuts the body out of a trigger's document, because decoding it takes most of the time."""
-    # A plain search is safe, because a quote within a string is escaped and base64 has none.
     key = document.find(_BODY)
-    end = document.find(b'"', key + len(_BODY)) if key >= 0 else -1
-    return document if end < 0 else document[:key] + document[end + 1 :]
+    # A body follows its size, unlike a label or a journal's entry of that name.
+    if key < 0 or not document[key - 1 : key].isdigit():
+        return document
+    end = document.find(b'"', key + len(_BODY))
+    # Base64 has no escaped quote, which an emitted event's own JSON can have.
+    is_whole = end > 0 and document[end - 1 : end] != b"\\"
+    return document[:key] + document[end + 1 :] if is_whole else document
 
 
 def decode(document: bytes) -> Event | Unreadable | None:
