@@ -154,6 +154,15 @@ def test_a_webhook_gets_its_path_and_token_back():
     assert (after.path, after.definition) == (before.path, before.definition)
 
 
+def test_a_deleted_webhook_comes_back_for_a_flow_that_waits_for_it():
+    toml = '[webhooks.paid]\nkey = "json:id"\n'
+    history = History(toml)
+    history.add(WebhookDeleted("paid", history.catalog.webhooks["paid"].id))
+    wait = '{ wait_for = { webhook = "paid", key = "1", timeout = "1h" } }'
+    history.apply(f"{toml}[flows.a]\nsteps = [{wait}]")
+    assert "paid" in history.catalog.webhooks
+
+
 def test_a_generated_path_that_another_webhook_has_taken_over_stays_with_it():
     history = History("[webhooks.old]")
     path = history.catalog.webhooks["old"].path

@@ -66,8 +66,9 @@ def _deleted(key: str, live: dict[str, Any]) -> bool:
 def _changed(before: dict[str, Any], now: dict[str, Any], live: dict[str, Any]) -> list[str]:
     keys = [key for key in before | now if not same(before.get(key), now.get(key))]
     # A webhook that a policy has deleted comes back once a flow needs it again.
-    needed = (f"webhooks.{now[k].webhook}" for k in keys if k.startswith("flows.") and k in now)
-    return keys + [key for key in needed if key in now and _deleted(key, live)]
+    flows = (now[key] for key in keys if key.startswith("flows.") and key in now)
+    needed = {f"webhooks.{name}" for flow in flows for name in (flow.webhook, *flow.awaited)}
+    return keys + [key for key in sorted(needed) if key in now and _deleted(key, live)]
 
 
 def _blend(key: str, before: Any, live: Any, file: Any, clashes: list[str]) -> Any:
