@@ -50,11 +50,14 @@ def _value(
         return variables.from_environment(one, secrets.environment) or variables.default_text(one)
 
     text, sources = text_of(variable), {name: variable}
+    # Each is read once, so that the secret in use is the one that is masked.
+    texts = {name: text}
     is_template = name in flow.variables and variable.type == "text"
     if text and is_template and not variables.from_environment(variable, secrets.environment):
         sources = {other: project[other] for other in variables.default_names(variable)}
-        text = templates.fill(text, lambda other, _: text_of(project[other]) or "")
-    hidden = {n: text_of(v) or "" for n, v in sources.items() if v.type == "secret"}
+        texts = {other: text_of(one) for other, one in sources.items()}
+        text = templates.fill(text, lambda other, _: texts[other] or "")
+    hidden = {n: texts[n] or "" for n, v in sources.items() if v.type == "secret"}
     missing = [sources[n] for n, secret in hidden.items() if not secret]
     missing += [variable] if variable.env and text is None else []
     return Value(
