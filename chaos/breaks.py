@@ -77,7 +77,12 @@ def _find_nothing(_get):
 
 
 def _wake_twice(settle):
-    return lambda log, pauses, guard, ending, woken: settle(log, pauses, guard, ending, 2 * woken)
+    async def patched(log, pauses, guard, ending):
+        await settle(log, pauses, guard, ending)
+        for queue, woken in filter(None, ending.values()):
+            await log.append(queue, woken)
+
+    return patched
 
 
 def _without_delivery(woken):
