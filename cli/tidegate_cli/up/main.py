@@ -205,7 +205,7 @@ class _Up:
     def _serve(self, supervisor: Supervisor, names: list[str]) -> None:
         for name, service in self._processes(*names).items():
             command = [sys.executable, "-P", "-m", "tidegate_cli.serve", service]
-            supervisor.start(name, command, self._settings.for_a_child())
+            supervisor.start(name, command, self._settings.for_a_child(), beats=True)
 
     async def _mend_broker(self, embedded: EmbeddedBroker, supervisor: Supervisor) -> None:
         """After a failed write, only a restart makes nats-server write to that stream again."""

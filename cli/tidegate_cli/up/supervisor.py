@@ -9,6 +9,7 @@ from pathlib import Path
 import structlog
 
 from tidegate.basics.processes import kill_group, kill_tree
+from tidegate.service import pulse
 from tidegate.service.settings import EXIT_CANNOT_START
 from tidegate.service.warden import Warden
 
@@ -18,6 +19,13 @@ STOP_SECONDS = 12.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _TRIES_AT_START = 3
 _HEALTHY_AFTER = 3.0
+
+
+async def _kill_if_silent(name: str, pid: int, watched: pulse.Pulse) -> None:
+    """A gateway that hangs would keep its share of the port's connections."""
+    await watched.until_silent()
+    logger.error("process_hangs", process=name)
+    kill_tree(pid)
 
 
 class Supervisor:
@@ -39,23 +47,34 @@ class Supervisor:
         folder: Path | None = None,
         *,
         holds_lock: bool = False,
+        beats: bool = False,
     ) -> None:
-        async def launch() -> asyncio.subprocess.Process:
+        """With `beats`, the process keeps a pulse, and is replaced when that stops."""
+
+        async def run(watched: pulse.Pulse) -> int:
             # In its own session a child misses Ctrl-C, so the supervisor can stop them in order.
-            return await asyncio.create_subprocess_exec(
+            process = await asyncio.create_subprocess_exec(
                 *command,
-                env=environment,
+                env={**environment, **watched.environment},
                 cwd=folder,
                 stdin=asyncio.subprocess.DEVNULL,
                 start_new_session=True,
-                pass_fds=[self._lock] if holds_lock else [],
+                pass_fds=[watched.writing, *([self._lock] if holds_lock else [])],
             )
+            if not beats:
+                return await self._until_exit(name, process)
+            watching = asyncio.create_task(_kill_if_silent(name, process.pid, watched))
+            try:
+                return await self._until_exit(name, process)
+            finally:
+                watching.cancel()
 
         async def keep() -> None:
             pause, failures = _FIRST_PAUSE, 0
             while name not in self._stopped:
                 began = time.monotonic()
-                code = await self._until_exit(name, await launch())
+                with pulse.opened() as watched:
+                    code = await run(watched)
                 if name in self._stopped:
                     return
                 failures += code > 0

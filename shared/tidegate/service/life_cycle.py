@@ -18,7 +18,7 @@ from faststream.nats.security import NatsCredentials, NatsSecurity
 
 from tidegate.basics.errors import CannotStart
 from tidegate.model import subjects
-from tidegate.service import health, metrics, process_log, traces
+from tidegate.service import health, metrics, process_log, pulse, traces
 from tidegate.service.connection import Connection
 from tidegate.service.settings import EXIT_CANNOT_START, Settings
 from tidegate.store import signals
@@ -155,6 +155,7 @@ class Service:
         # faststream's own run() is avoided: it needs uvicorn and cannot end while it is connecting.
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+        pulse.keep_beating()
         if port := self.settings.health_port:
             # It is imported late, so that only a service with a health port loads granian.
             from tidegate.service import http_server
