@@ -59,9 +59,15 @@ class Marks:
         before, self._children = self._children, _ended_children()
         if before != self._children or _has_children():
             # A process in the background ends with its worker, and that must not be left to chance.
+            self.spent |= self._has_left_a_process()
+
+    def _has_left_a_process(self) -> bool:
+        try:
             children = (child.pid for child in self._process.children())
-            left = {*children, *processes.in_session(os.getpid())}
-            self.spent |= any(map(processes.is_running, left))
+            return any(map(processes.is_running, {*children, *processes.in_session(os.getpid())}))
+        except OSError:
+            # Steps have used up the open files, so a new worker is the better one anyway.
+            return True
 
     def weigh(self, flow_id: str) -> None:
         """What a flow loads in its first cycle is no growth, or each new worker would be spent."""
@@ -69,10 +75,12 @@ class Marks:
         self._flows.add(flow_id)
         # The peak is far cheaper to get than the size, which need not be known while that stands.
         if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > self._peak:
-            self._peak = peak
-            before, self._size = self._size, self._process.memory_info().rss
-            self._limit += max(self._size - before, 0) if is_first else 0
-            self.spent |= self._size > self._limit
+            # While steps hold all the files that may be open, this is left to a later cycle.
+            with contextlib.suppress(OSError):
+                before, self._size = self._size, self._process.memory_info().rss
+                self._peak = peak
+                self._limit += max(self._size - before, 0) if is_first else 0
+                self.spent |= self._size > self._limit
 
     def news(self) -> list[Marked]:
         if self._by is self._told.by and self.spent == self._told.spent:

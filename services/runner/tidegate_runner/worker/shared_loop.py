@@ -79,7 +79,8 @@ class SharedLoop:
             self._strands.finish(strand)
         except BaseException as error:
             # This is Tidegate's own fault, or a step has cancelled tasks that were not its own.
-            self._idle.set_exception(RuntimeError(f"a strand was cut off: {error!r}"))
+            if not self._idle.done():
+                self._idle.set_exception(RuntimeError(f"a strand was cut off: {error!r}"))
         if not (self._tasks or self._idle.done()):
             self._idle.set_result(None)
 
