@@ -31,5 +31,9 @@ def text() -> bytes:
     return generate_latest(registry)
 
 
+def process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
 def report(service: str) -> Report:
-    return Report(service, f"{socket.gethostname()}:{os.getpid()}", zlib.compress(text(), 1))
+    return Report(service, process(), zlib.compress(text(), 1))

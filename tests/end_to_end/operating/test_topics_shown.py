@@ -74,7 +74,8 @@ def order(stack, number):
 def metrics(stack, label):
     reply = stack.http.get("/metrics", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"})
     samples = (s for family in text_string_to_metric_families(reply.text) for s in family.samples)
-    return {s.name.removeprefix("tidegate_"): s.value for s in samples if s.labels == label}
+    found = (s for s in samples if {k: v for k, v in s.labels.items() if k != "process"} == label)
+    return {s.name.removeprefix("tidegate_"): s.value for s in found}
 
 
 def new_consumer(broker):

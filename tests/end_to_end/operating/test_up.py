@@ -16,6 +16,8 @@ from tidegate.basics import units
 from tidegate_cli.up import nats_binary
 from tidegate_cli.up.supervisor import STOP_SECONDS
 
+GARBLED = {"Content-Encoding": "gzip", "Connection": "close"}
+
 
 def test_ctrl_c_stops_everything_and_a_cut_off_cycle_runs_again_without_an_error(project):
     stack = project(flow("orders") + flow("quick") + flow("paused")).up("--stop-timeout", "2s")
@@ -191,8 +193,9 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     stack.up("--gateways", 2, "--runners", 2)
 
     def processes(service):
-        commands = ((one, one.as_dict(["cmdline"])["cmdline"] or []) for one in stack.tree())
-        return [one for one, command in commands if command[-2:] == ["tidegate_cli.serve", service]]
+        # A gateway's own child looks like a gateway for a moment, so only those of `up` count.
+        children = psutil.Process(stack.process.pid).children()
+        return [one for one in children if one.cmdline()[-2:] == ["tidegate_cli.serve", service]]
 
     def listening():
         ports = ((one, c) for one in processes("gateway") for c in one.net_connections())
@@ -207,6 +210,9 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     scraped = stack.metrics()
     for counter in ("accepted", "runs"):
         assert len(set(re.findall(rf'{counter}_total{{.*process="([^"]+)"', scraped))) == 2
+    for _ in range(20):
+        stack.http.post("/hooks/orders", content=b"garbled", headers=GARBLED)
+    until(lambda: [one["count"] for one in stack.get("webhooks/orders")["refusals"]] == [20])
     assert "already in use" in project(flow("other")).cli(
         "up", "--port", stack.port, "--gateways", 2, ok=False
     )

@@ -61,9 +61,11 @@ def _of_flows(view: Snapshot) -> list[Metric]:
 
 
 def _of_topics(view: Snapshot) -> Metric:
-    family = CounterMetricFamily("tidegate_topic_events", "Added events.", labels=["topic"])
+    # Gateways that share a port began to count at different times, so each has its own series.
+    labels = ["topic", "process"]
+    family = CounterMetricFamily("tidegate_topic_events", "Added events.", labels=labels)
     for name, count in _topic_counts.of_all(view).items():
-        family.add_metric([name], count)
+        family.add_metric([name, metrics.process()], count)
     return family
 
 

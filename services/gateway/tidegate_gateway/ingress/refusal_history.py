@@ -7,6 +7,7 @@ from functools import partial
 from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate.basics import wall_clock
 from tidegate.basics.ids import short_id
@@ -56,5 +57,15 @@ class RefusalHistory:
                 *_, owner, gateway = entry.subject.split(".")
                 if gateway != self._gateway:
                     found[owner] += msgspec.json.decode(entry.data, type=list[Refusal])
-        newest = attrgetter("time")
-        return {key: sorted(items, key=newest, reverse=True)[:KEPT] for key, items in found.items()}
+        return {key: _by_reason(items) for key, items in found.items()}
+
+
+def _by_reason(refusals: list[Refusal]) -> list[Refusal]:
+    """Adds up what several gateways have counted for one reason, and puts the newest first."""
+    sums: dict[tuple[int, str], Refusal] = {}
+    for one in sorted(refusals, key=attrgetter("time"), reverse=True):
+        newest = sums.get((one.status, one.reason))
+        sums[one.status, one.reason] = (
+            replace(newest, count=newest.count + one.count) if newest else one
+        )
+    return list(sums.values())[:KEPT]
