@@ -117,6 +117,8 @@ def test_failures_come_before_switched_off_flows(stack):
         stack.settled(stack.send(name, {"do": "fail", "text": "the ERP is down " * 30}))
     assert set(alerts(stack)[:2]) == {"stops has stopped", f"{LONG} has stopped"}
     assert re.search("12 things need attention .* 6 more", text(stack, "/"))
+    table = source(stack, "/").partition('id="flows"')[2]
+    assert table.index("/flows/stops") < table.index("/flows/idle_")
     assert len(alerts(stack, "/?all=true")) == 12
     assert "refused with 409. Its schedule's ticks are dropped" in text(stack, "/flows/called")
     assert stack.call("called").status_code == 409
@@ -211,6 +213,10 @@ def test_a_live_update_keeps_the_selection_the_scroll_position_and_the_focus(pag
     row = page.locator("#flows tr", has_text=LONG)
     row.scroll_into_view_if_needed()
     expect(row.get_by_text("inactive")).to_be_in_viewport(ratio=1)
+
+    page.goto(f"/triggers/{stack.send(LONG)}")
+    expect(page.get_by_role("button", name=f"Activate {LONG}")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
     page.goto("/acts")
     latest = page.locator("tbody strong").first

@@ -44,6 +44,9 @@ async def overview(
         concerns = (one for one in shown if isinstance(one, doctor.Concern))
         names = [one.name for one in concerns if one.kind in ("stopped", "off")]
         off = [flows[name] for name in names if name in flows]
+        # Flows that need a person come first, the most urgent at the top.
+        urgent = (one.name for one in wrong if isinstance(one, doctor.Concern))
+        first = list(dict.fromkeys([*filter(flows.__contains__, urgent), *sorted(flows)]))[:_FLOWS]
         return {
             "charts": charts.overview(view, gateway.backlog.now, gateway.backlog.peaks),
             "inactive": {
@@ -53,7 +56,7 @@ async def overview(
                 )
                 for flow in off
             },
-            "rows": [flow_rows.row(view, asker, flows[name]) for name in sorted(flows)[:_FLOWS]],
+            "rows": [flow_rows.row(view, asker, flows[name]) for name in first],
             "flow_count": len(flows),
             "runs": list(map(asker.run, run_queries.search(view, None, None, END, _RUNS).items)),
         }
