@@ -23,7 +23,7 @@ def parse(text: str, now: datetime, zone: str) -> datetime:
     if until is None:
         raise ValueError(
             f'"{text[:50]}" is neither a duration such as "90m", with one of ms, s, m, h and d, '
-            "nor a time such as 2027-03-01T12:00:00+01:00"
+            f"nor a time such as 2027-03-01T12:00:00+01:00, within {LONGEST.days} days"
         )
     if until > now + LONGEST:
         raise ValueError(f'"{text[:50]}" is more than {LONGEST.days} days ahead')
