@@ -311,6 +311,8 @@ class Affected(Reply):
     trigger_ids: list[str] = []
     # The trigger was replayed or discarded for these flows.
     flows: list[str] = []
+    # Triggers with the same value go on from a batch's journal, if one request replays them all.
+    group: str | None = None
 
 
 class Passed(Reply):

@@ -1,12 +1,13 @@
 """Commands that retry, replay, discard or erase triggers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from typing import Annotated
 
 import typer
 
-from tidegate.replies import ApiError, Handled, Passed
+from tidegate.replies import Affected, ApiError, Handled, Passed
 from tidegate_cli import progress, show
 from tidegate_cli.commands import connect, options
 from tidegate_cli.commands.filters import Filters, takes_filter
@@ -128,18 +129,26 @@ def _report(done: str, result: Handled, json: bool) -> None:
     return show.say(f"{done}: {result.count}. Passed over: {len(result.passed_over)}.")
 
 
+def _requests(items: list[Affected]) -> Iterator[list[str]]:
+    """A parked batch keeps its journal only if one request replays all of it."""
+    ids: list[str] = []
+    for _, together in groupby(items, lambda item: item.group or item.id):
+        ids += (item.id for item in together)
+        if len(ids) >= _BATCH_SIZE:
+            yield ids
+            ids = []
+    if ids:
+        yield ids
+
+
 def _in_batches(call: Call, found: Handled, verb: str) -> Handled:
     result = Handled(0, [], found.passed_over)
     # Each batch is for the flows that were shown, or for none if its webhook has none.
     groups = [
-        ([item.id for item in found.items if item.flows], found.flows),
-        ([item.id for item in found.items if not item.flows], []),
+        ([item for item in found.items if item.flows], found.flows),
+        ([item for item in found.items if not item.flows], []),
     ]
-    batches = [
-        (ids[start : start + _BATCH_SIZE], flows)
-        for ids, flows in groups
-        for start in range(0, len(ids), _BATCH_SIZE)
-    ]
+    batches = [(ids, flows) for items, flows in groups for ids in _requests(items)]
     refusal = None
     with progress.shown(f"{verb} {found.count:,} triggers", found.count) as advance:
         for batch, flows in batches:

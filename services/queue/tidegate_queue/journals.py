@@ -4,7 +4,7 @@ What is still needed is stored again first, so that one purge takes all before.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import datetime
 from itertools import chain, repeat
 
@@ -13,8 +13,9 @@ from tidegate.basics.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.model import journal_events, subjects
 from tidegate.model.catalog import Catalog
 from tidegate.model.events import StepsJournalled, TriggerParked, TriggerPaused
+from tidegate.model.ledger import Ledger
 from tidegate.model.subjects import Lane
-from tidegate.store import journals, lanes, parking, pauses, streams
+from tidegate.store import journals, lanes, parking, pauses, streams, waiting
 from tidegate.store.errors import CannotRead, Conflict, NotDone
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
@@ -69,6 +70,7 @@ async def _restate_pauses(log: Log, paused: OpenPauses, old: int) -> None:
 
 async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
     tests, origins = dict[Lane, Callable[[str, int], bool]](), set[tuple[str, int]]()
+    ledgers: dict[Lane, Ledger] = {}
     # These have the queue of each old journal, by its flow's id and its trigger's sequence.
     needed, others = dict[tuple[str, int], str](), dict[tuple[str, int], str]()
     async for entry in log.read_all(streams.RUNS, subjects.ALL_KEPT_JOURNALS):
@@ -78,7 +80,7 @@ async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
             event = entry.expect(StepsJournalled)
             lane = Lane(flow.name, flow.id, subjects.queue_lane(event.queue))
             if lane not in tests:
-                ledger = await lanes.ledger(log, lane)
+                ledger = ledgers[lane] = await lanes.ledger(log, lane)
                 tests[lane] = ledger.next_test()
                 origins.update((flow.id, seq) for seq in ledger.origins)
             for seq in event.journals:
@@ -90,11 +92,29 @@ async def _restate_journals(log: Log, catalog: Catalog, old: int) -> None:
     # These are read after the ledgers, since one append parks a trigger and finishes it.
     async for entry in parking.parked(log, catalog):
         copy = entry.expect(TriggerParked)
-        if (copy.flow_id, copy.outcome.seq) in others:
-            needed[copy.flow_id, copy.outcome.seq] = copy.queue
+        origins.update((copy.flow_id, seq) for seq in copy.journals)
+    # These are read last, since a replay is stored before its parking ends.
+    for flow_id in {flow_id for flow_id, _ in others}:
+        origins |= {(flow_id, seq) async for seq in _of_replays(log, catalog, flow_id, ledgers)}
+    needed |= {whose: queue for whose, queue in others.items() if whose in origins}
     for (flow_id, seq), queue in needed.items():
         subject = subjects.kept_journal(flow_id, seq)
         if last := await log.last(streams.RUNS, subject):
             parts = journal_events.of(queue, {seq: await journals.load(log, flow_id, seq)})
             guards = chain([last.seq], repeat(None))
             await log.append_together(*zip(repeat(subject), parts, guards))
+
+
+async def _of_replays(
+    log: Log, catalog: Catalog, flow_id: str, ledgers: Mapping[Lane, Ledger]
+) -> AsyncIterator[int]:
+    """Yields the sequences of the journals from which the flow's replayed batches will go on."""
+    flow = catalog.flows_by_id[flow_id]
+    if flow.definition.batch is None:
+        return
+    for lane in catalog.lanes(flow):
+        ledger = ledgers.get(lane) or await lanes.ledger(log, lane)
+        queue = catalog.queues(flow, lane)[0]
+        async for _, trigger in waiting.with_a_past(log, catalog, flow, ledger, queue):
+            for seq in trigger.parked_batch.journals if trigger.parked_batch else ():
+                yield seq

@@ -97,7 +97,7 @@ class Ledger:
     def origins(self) -> set[int]:
         """Gives the triggers that have a failed batch's journal. They may have been discarded."""
         failures = (entry.failure for table in self.keys.values() for entry in table.values())
-        return {failure.origin for failure in failures if failure and failure.origin}
+        return {seq for one in failures if one and one.origin for seq in one.journals}
 
     @property
     def size(self) -> int:

@@ -21,7 +21,7 @@ from tidegate.store import lanes, outbox, parking, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
-from tidegate.store.waiting import delayed, first_within, woken_for
+from tidegate.store.waiting import delayed, first_within, with_a_past
 
 _READS_AT_ONCE = 64
 _PAUSE_REMOVED = "an apply removed what it was paused for"
@@ -171,9 +171,11 @@ class Applier:
                     if promised and await first_within(self._log, queue, left):
                         waiting.add((flow.name, queue))
                         if has_woken and subjects.queue_kind(queue) == "webhook":
-                            table = ledger.keys.get(queue, {})
-                            read = catalog.read(flow, head.state, queue)
-                            woken.extend(await woken_for(self._log, flow, queue, left, read, table))
+                            async for seq, one in with_a_past(
+                                self._log, catalog, flow, ledger, queue
+                            ):
+                                if one.woken_at:
+                                    woken.append(Discard(queue, seq - 1, seq, flow.name, flow.id))
 
         await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
         for webhook in (*whole, *changes.only_awaited(catalog, wanted)):

@@ -9,11 +9,12 @@ from tidegate.store import streams
 from tidegate.store.log import Log
 
 
-async def load(log: Log, flow_id: str, seq: int) -> Journal:
-    """Returns what the trigger's failed attempts have added to the journal that it came with."""
+async def load(log: Log, flow_id: str, *seqs: int) -> Journal:
+    """Returns what failed attempts have added to the journal that their trigger came with."""
     journal: Journal = {}
-    async for entry in log.read_all(streams.RUNS, subjects.kept_journal(flow_id, seq)):
-        journal |= entry.expect(StepsJournalled).journals[seq]
+    for seq in seqs:
+        async for entry in log.read_all(streams.RUNS, subjects.kept_journal(flow_id, seq)):
+            journal |= entry.expect(StepsJournalled).journals[seq]
     return journal
 
 

@@ -1,7 +1,7 @@
 """Finds the triggers that still wait: in a queue, or delayed on a subject of their own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 
 from tidegate.basics import ranges
 from tidegate.basics.ranges import Range
@@ -10,13 +10,11 @@ from tidegate.model.catalog import Catalog
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import (
     AppliedFlow,
-    Discard,
     LaneState,
     TriggerEvent,
     TriggerReceived,
-    TriggerWoken,
-    Unfinished,
 )
+from tidegate.model.ledger import Ledger
 from tidegate.store import streams
 from tidegate.store.log import Entry, Log
 
@@ -57,22 +55,21 @@ def _is_trigger(entry: Entry) -> bool:
     return isinstance(entry.decode_without_body(), TriggerEvent | Unreadable)
 
 
-async def woken_for(
-    log: Log,
-    flow: AppliedFlow,
-    queue: str,
-    left: list[Range],
-    read: int,
-    table: Mapping[str, Unfinished],
-) -> list[Discard]:
-    """Returns a discard for each trigger that waits for this flow after a pause."""
-    found = []
+async def with_a_past(
+    log: Log, catalog: Catalog, flow: AppliedFlow, ledger: Ledger, queue: str
+) -> AsyncIterator[tuple[int, TriggerEvent]]:
+    """Yields the triggers that wait for this flow after a pause, or after they were parked."""
+    state, table = ledger.head.state, ledger.keys.get(queue, {})
+    left, read = catalog.waiting(flow, state, queue), catalog.read(flow, state, queue)
+    if not left:
+        return
     async for entry in log.read_all(streams.TRIGGERS, queue, left[0][0]):
         event, seq = entry.decode_without_body(), entry.seq
-        if isinstance(event, TriggerWoken) and event.is_for(flow.id) and ranges.cover(left, seq):
-            waits = seq > read or keys.is_unfinished(table, seq, keys.of(event))
-            found += [Discard(queue, seq - 1, seq, flow.name, flow.id)] if waits else []
-    return found
+        if not (isinstance(event, TriggerEvent) and event.past and event.is_for(flow.id)):
+            continue
+        is_unfinished = seq > read or keys.is_unfinished(table, seq, keys.of(event))
+        if is_unfinished and ranges.cover(left, seq):
+            yield seq, event
 
 
 async def delayed(log: Log, catalog: Catalog) -> AsyncIterator[Entry]:

@@ -13,6 +13,7 @@ from tests.harness.waiting import until
 
 KEY = 'key = "json:key"'
 MEMBERS = '{ name = "n", python = "shop:members" }'
+PARK = 'on_error = "park"'
 WHEN = 'when = { "json:wanted" = true }'
 
 
@@ -25,6 +26,11 @@ def toml(partner):
     down = '{ python = "shop:fail_while", args.name = "down" }'
     hang = '{ python = "shop:hang_while", args.name = "hang" }'
     three, cat = 'batch = { size = 3, max_wait = "1h" }', '{ command = ["cat"] }'
+
+    def twice(name):
+        second = '{ python = "shop:fail_while", args.name = "again" }'
+        return MEMBERS, post("$NAME", name), down, post("$NAME", f"{name}-then"), second
+
     return "".join(
         [
             gathers("newest", 'debounce.quiet = "200ms"', MEMBERS, more=WHEN),
@@ -39,7 +45,10 @@ def toml(partner):
             gathers(
                 "holds", three, post("$NAME", "holds"), MEMBERS, down, post("$NAME", "then"), hang
             ),
-            gathers("parks", three, MEMBERS, down, more='on_error = "park"'),
+            gathers("parks", three, MEMBERS, down, more=PARK),
+            gathers("resumes", "batch.size = 5", *twice("resumes"), more=PARK),
+            gathers("many", 'batch = { size = 1010, max_wait = "1h" }', *twice("many"), more=PARK),
+            gathers("splits", "batch.size = 3", *twice("splits"), more=PARK),
             gathers("hangs", "batch.size = 3", post("$NAME", "hangs"), MEMBERS, hang),
         ]
     )
@@ -158,6 +167,102 @@ def test_a_parked_batch_is_replayed_as_a_batch(stack):
     again = {item["id"]: item["triggerIds"][0] for item in replayed}
     assert stack.settled(again[ids[-1]])["status"] == "SUCCESS"
     assert batches(stack, again[ids[0]]) == [[again[one] for one in ids]]
+
+
+def replay(stack, ids, **more):
+    items = stack.post("triggers/replay", json={"ids": ids, **more})["items"]
+    return [item["triggerIds"][0] for item in items]
+
+
+def parked(stack, name, bodies):
+    with while_there_is(stack, "down"):
+        ids = as_backlog(stack, name, bodies)
+        assert all(stack.settled(one)["runs"][0]["parked"] for one in ids[-2:])
+    return ids
+
+
+def posted(partner, path, key):
+    """Gives the number of members, and the idempotency key, of each request for this key."""
+    counts = ((r.body.count(key.encode()), r) for r in posts(partner, path))
+    return [(count, r.headers["Idempotency-Key"]) for count, r in counts if count]
+
+
+def test_a_batch_that_is_replayed_whole_goes_on_from_its_journal_among_other_deliveries(
+    stack, partner
+):
+    ids = parked(stack, "resumes", [{"key": "whole"}] * 3)
+    with while_there_is(stack, "again"):
+        second = replay(stack, ids)
+        assert all("again is down" in stack.settled(one)["lastError"] for one in second)
+    stack.post("flows/resumes/deactivate")
+    before, third = stack.send("resumes", {"key": "whole"}), replay(stack, second)
+    after = stack.send("resumes", {"key": "whole"})
+    stack.post("flows/resumes/activate")
+    assert {stack.settled(one)["status"] for one in (before, *third, after)} == {"SUCCESS"}
+    assert batches(stack, third[0]) == [third]
+    for path in ("/resumes", "/resumes-then"):
+        assert [count for count, _ in posted(partner, path, "whole")] == [3, 1, 1]
+
+
+def test_the_command_replays_a_large_batch_in_one_piece(stack, partner):
+    ids = parked(stack, "many", [{"key": "large"}] * 1010)
+    stack.cli("replay", "--flow", "many", "--parked", "--yes")
+    assert (
+        stack.settled(stack.get(f"triggers/{ids[-1]}")["replays"][0]["id"])["status"] == "SUCCESS"
+    )
+    for path in ("/many", "/many-then"):
+        assert [count for count, _ in posted(partner, path, "large")] == [1010]
+
+
+def test_a_part_of_a_batch_starts_from_the_first_step_once_the_operator_has_agreed(stack, partner):
+    ids = parked(stack, "splits", [{"key": "part"}] * 3)
+    refused = stack.admin("POST", "triggers/replay", json={"ids": ids[:2]})
+    assert (refused.status_code, "only 2 of them" in refused.text) == (409, True)
+    stack.post("flows/splits/deactivate")
+    part = replay(stack, ids[:2], again=True)
+    stack.post("flows/splits/activate")
+    assert stack.settled(part[-1])["status"] == "SUCCESS"
+    (_, old_key), (count, new_key) = posted(partner, "/splits", "part")
+    assert (count, new_key != old_key) == (2, True)
+
+
+def test_a_batch_that_is_replayed_from_the_start_gets_new_keys(stack, partner):
+    ids = parked(stack, "splits", [{"key": "afresh"}] * 3)
+    assert stack.settled(replay(stack, ids, fromStart=True)[-1])["status"] == "SUCCESS"
+    keys = [key for _, key in posted(partner, "/splits", "afresh")]
+    assert len(set(keys)) == len(keys) > 1
+
+
+def test_a_batch_s_journal_outlasts_retention_while_it_is_parked_and_while_its_replay_waits(
+    project,
+):
+    steps = ('{ python = "shop:charge" }', '{ python = "shop:fail_while", args.name = "down" }')
+    toml = '[policies]\npayload_retention = "1s"\nhistory_retention = "2s"\n' + flow("clock")
+    stack = with_shop_steps(
+        project(toml + gathers("kept", "batch.size = 2", *steps, more=PARK))
+    ).up()
+
+    def outlast_retention():
+        passing = stack.settled(stack.send("clock"))["id"]
+        until(lambda: stack.admin("GET", f"triggers/{passing}").status_code == 404)
+
+    ids = parked(stack, "kept", [{"key": 1}] * 2)
+    outlast_retention()
+    stack.post("flows/kept/deactivate")
+    last = replay(stack, ids)[-1]
+    outlast_retention()
+    stack.post("flows/kept/activate")
+    until(lambda: stack.journal("receipts", id=last))
+    assert len(stack.journal("paid")) == 2
+
+
+def test_a_trigger_that_was_parked_before_its_flow_made_batches_keeps_its_journal(project):
+    steps = ('{ python = "shop:charge" }', '{ python = "shop:fail_while", args.name = "down" }')
+    stack = with_shop_steps(project(gathers("late", "", *steps, more=PARK))).up()
+    ids = parked(stack, "late", [{"key": 1}] * 2)
+    stack.apply(gathers("late", "batch.size = 2", *steps, more=PARK))
+    assert [stack.settled(one)["status"] for one in replay(stack, ids)] == ["SUCCESS"] * 2
+    assert len(stack.journal("paid")) == 4
 
 
 def test_any_member_cancels_its_batch(stack):

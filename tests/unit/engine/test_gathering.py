@@ -277,3 +277,15 @@ def test_no_trigger_is_passed_over_when_room_changes_during_a_read():
         sent = [world.send("a") for _ in range(60)]
         world.run(60)
     assert [seq for cycle in world.cycles for seq in cycle] == sent
+
+
+def test_the_replay_of_a_parked_batch_waits_for_all_its_members_and_takes_no_others():
+    world = World(batch=Batch(5, "100ms"))
+    past = events.Past("t0", 1, batch=events.ParkedBatch("t0", 3, [1]))
+    before, first, _ = (world.send("a", past=one) for one in (None, past, past))
+    world.run(5)
+    assert world.started() == [before]
+    _, after = world.send("a", past=past), world.send("a")
+    world.run(1)
+    cycles = [outcome.batch for _, outcome in sorted(world.final.items())]
+    assert cycles == [f"t{seq}" for seq in (before, first, first, first, after)]

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,14 +13,20 @@ from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
 from tidegate.model import keys
 from tidegate.model.catalog import Catalog
-from tidegate.model.events import Past, TriggerEvent, TriggerPaused, TriggerReceived
+from tidegate.model.events import Past, TriggerEvent, TriggerParked, TriggerPaused, TriggerReceived
 from tidegate.project.selectors import Request
 from tidegate.store import journals, parking, signals, streams
-from tidegate.store.errors import Duplicate, NotDone, Unavailable
+from tidegate.store.errors import Duplicate, NotDone, RepeatInBatch, Unavailable
+from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log, unique
 from tidegate.store.objects import ERASED, Gone, Objects
+from tidegate.store.requester import Headers, Message
+from tidegate_gateway.actions.parked_batches import Unit
 from tidegate_gateway.projection.selection import Chosen
 from tidegate_gateway.projection.triggers import Whereabouts
+
+# This is the broker's limit for one atomic batch.
+_MOST_AT_ONCE = 1000
 
 
 async def trigger_at(log: Log, seq: int) -> TriggerReceived:
@@ -45,19 +52,20 @@ async def stored_trigger(log: Log, where: Whereabouts) -> TriggerReceived:
     raise Gone
 
 
-async def _past(log: Log, flow_id: str, trigger_id: str, from_start: bool) -> Past | None:
-    """Returns what a parked trigger goes on from."""
-    if (parked := await parking.parked_copy(log, flow_id, trigger_id)) is None:
-        return None
-    seq = parked[1].outcome.seq
-    past = parked[1].trigger.past or Past(trigger_id, seq)
+async def _past(log: Log, parked: TriggerParked, from_start: bool, whole: bool) -> Past:
+    """Returns what a parked trigger goes on from. `whole` is true if all its batch does so."""
+    trigger_id, seq = parked.outcome.id, parked.outcome.seq
+    past = parked.trigger.past or Past(trigger_id, seq)
     if from_start:
         # A `wait_for` still counts from the first trigger, or it would miss what has come since.
         return Past("", past.seq)
-    journal = past.journal | await journals.load(log, flow_id, seq)
+    # What a batch of several has done belongs to no one member.
+    is_shared = parked.outcome.batch and not past.is_its_own
+    added = {} if is_shared else await journals.load(log, parked.flow_id, *parked.journals)
+    journal = {name: data for name, data in (past.journal | added).items() if data}
     delivery = past.delivery and await Objects(log).with_own_body(past.delivery)
-    journal = {name: data for name, data in journal.items() if data}
-    return Past(past.trigger_id or trigger_id, past.seq, journal, past.pause, delivery)
+    batch = parked.batch if whole and is_shared else None
+    return Past(past.trigger_id or trigger_id, past.seq, journal, past.pause, delivery, batch)
 
 
 def _targets(
@@ -95,52 +103,107 @@ async def _with_whole_key(catalog: Catalog, old: TriggerReceived, body: bytes) -
     return replace(old, key_tail=keys.hashed(value)[1] if value else "0")
 
 
-async def replay(
-    log: Log, catalog: Catalog, chosen: Chosen, occasion: str, *, from_start: bool
-) -> list[str]:
-    """Returns the ids of the new triggers. Raises Gone if the payload has been purged.
+class _Copy(NamedTuple):
+    """Holds a trigger's replay for some of its flows, until that is stored."""
 
-    A trigger is replayed once for each `occasion`.
-    """
-    where = Whereabouts(chosen.id, chosen.seqs, chosen.parked_by)
-    old, objects = await stored_trigger(log, where), Objects(log)
-    # The body is copied, so that purging the old trigger does not take the new one's body.
-    body = await objects.get(old.object) if old.object else old.body
-    old, new_ids = await _with_whole_key(catalog, old, body), []
-    pasts = dict[str, Past | None].fromkeys(chosen.flows)
-    for flow_id in chosen.parked_by:
-        pasts[flow_id] = await _past(log, flow_id, chosen.id, from_start)
-    for queue, flows, only_for in _targets(catalog, pasts, old):
-        fresh = replace(
-            old,
-            trigger_id=new_id(),
-            received_at=wall_clock.now(),
-            revision=catalog.revision,
-            replay_of=chosen.id,
-            only_for=only_for,
-            reply_to=None,
-            due_at=None,
-            sets_last_runtime=False,
-            past=pasts[flows[0]],
-            woken_at=None,
-            caused_by=None,
-        )
-        fresh = await objects.attach(fresh, body)
-        # The broker refuses a second copy, be it from another operator or a retry after a crash.
-        once = unique(f"{chosen.id}.{flows[0]}.{occasion}")
+    of: Chosen
+    queue: str
+    flows: list[str]
+    trigger: TriggerReceived
+    # By this the broker refuses a second copy, from another operator or a retry after a crash.
+    once: Headers
+
+
+class Replay:
+    """Carries out one request. A trigger is replayed once for each of its `occasion`s."""
+
+    def __init__(
+        self, log: Log, live: LiveCatalog, occasion: Callable[[Chosen], str], *, from_start: bool
+    ) -> None:
+        self._log = log
+        self._objects = Objects(log)
+        self._live = live
+        self._occasion = occasion
+        self._from_start = from_start
+        # By the id of each old trigger, these have its replays' ids, or why it has none.
+        self.new_ids: dict[str, list[str]] = {}
+        self.gone: dict[str, str] = {}
+
+    async def of(self, unit: Unit) -> None:
+        for flow_id, members in unit.whole:
+            copies = [
+                copy for one in members for copy in await self._copies(one, [flow_id], whole=True)
+            ]
+            await self._store(copies)
+        done = {(one.id, flow_id) for flow_id, members in unit.whole for one in members}
+        for one in unit.members:
+            if flows := [flow_id for flow_id in one.flows if (one.id, flow_id) not in done]:
+                for copy in await self._copies(one, flows, whole=False):
+                    await self._store([copy])
+
+    async def _copies(self, one: Chosen, flows: list[str], *, whole: bool) -> list[_Copy]:
+        log, catalog, copies = self._log, self._live.current, []
+        pasts = dict[str, Past | None].fromkeys(flows)
         try:
-            await log.store(queue, log.encode(fresh), once)
+            old = await stored_trigger(log, Whereabouts(one.id, one.seqs, one.parked_by))
+            # The body is copied, so that purging the old trigger does not take the new one's body.
+            body = await self._objects.get(old.object) if old.object else old.body
+            for flow_id in pasts.keys() & one.parked_by:
+                if parked := await parking.parked_copy(log, flow_id, one.id):
+                    pasts[flow_id] = await _past(log, parked[1], self._from_start, whole)
+        except Gone as error:
+            self.gone[one.id] = str(error)
+            return []
+        old = await _with_whole_key(catalog, old, body)
+        for queue, fed, only_for in _targets(catalog, pasts, old):
+            fresh = replace(
+                old,
+                trigger_id=new_id(),
+                revision=catalog.revision,
+                replay_of=one.id,
+                only_for=only_for,
+                reply_to=None,
+                due_at=None,
+                sets_last_runtime=False,
+                past=pasts[fed[0]],
+                woken_at=None,
+                caused_by=None,
+            )
+            once = unique(f"{one.id}.{fed[0]}.{self._occasion(one)}")
+            copies.append(_Copy(one, queue, fed, await self._objects.attach(fresh, body), once))
+        return copies
+
+    async def _store(self, copies: list[_Copy]) -> None:
+        """A batch's members are stored together, so that no delivery comes between them."""
+        stored: list[TriggerReceived] = []
+        try:
+            for start in range(0, len(copies), _MOST_AT_ONCE):
+                stored += await self._append(copies[start : start + _MOST_AT_ONCE])
         except NotDone:
             with contextlib.suppress(Unavailable):
-                await objects.erase(fresh.trigger_id)
+                for copy in copies[len(stored) :]:
+                    await self._objects.erase(copy.trigger.trigger_id)
             raise
+        if copies:
+            await signals.wake(self._log, *{copy.queue for copy in copies})
+        for (one, _, flows, *_), fresh in zip(copies, stored, strict=True):
+            for flow_id in filter(fresh.is_for, set(flows) & set(one.parked_by)):
+                reason = f"replayed as {fresh.trigger_id}"
+                await parking.end_parking(self._log, flow_id, one.id, Status.ERROR, reason)
+            self.new_ids.setdefault(one.id, []).append(fresh.trigger_id)
+
+    async def _append(self, copies: list[_Copy]) -> list[TriggerReceived]:
+        log, now = self._log, wall_clock.now()
+        fresh = [replace(copy.trigger, received_at=now) for copy in copies]
+        messages = [
+            Message(copy.queue, log.encode(trigger), copy.once)
+            for copy, trigger in zip(copies, fresh, strict=True)
+        ]
+        try:
+            await (log.store_batch(messages) if len(messages) > 1 else log.store(*messages[0]))
+        except RepeatInBatch:
+            return [trigger for copy in copies for trigger in await self._append([copy])]
         except Duplicate as repeat:
-            await objects.erase(fresh.trigger_id)
-            fresh = await trigger_at(log, repeat.seq)
-        await signals.wake(log, queue)
-        for flow_id in filter(fresh.is_for, set(flows) & set(chosen.parked_by)):
-            await parking.end_parking(
-                log, flow_id, chosen.id, Status.ERROR, f"replayed as {fresh.trigger_id}"
-            )
-        new_ids.append(fresh.trigger_id)
-    return new_ids
+            await self._objects.erase(fresh[0].trigger_id)
+            return [await trigger_at(log, repeat.seq)]
+        return fresh

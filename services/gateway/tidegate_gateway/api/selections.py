@@ -1,7 +1,7 @@
 """Serves the routes that retry, replay, discard or erase many triggers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import groupby
 from operator import itemgetter
 
@@ -14,8 +14,8 @@ from tidegate.project import conversion
 from tidegate.replies import Affected, Handled, Passed
 from tidegate.store import parking, pauses
 from tidegate.store.log import TIMEOUT
-from tidegate.store.objects import ERASED, PURGED, Gone
-from tidegate_gateway.actions import discarding, erasing, replays, retries
+from tidegate.store.objects import ERASED, PURGED
+from tidegate_gateway.actions import discarding, erasing, parked_batches, replays, retries
 from tidegate_gateway.actions.finding import Finder
 from tidegate_gateway.api import acts
 from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, access, json_body, takes
@@ -58,9 +58,11 @@ async def _carry_out(
     return await once(gateway, request, key, await request.body(), Handled, work)
 
 
-def _question(wanted: Selection, chosen: list[Chosen], advice: str) -> str | None:
+def _question(
+    wanted: Selection, chosen: list[Chosen], advice: str, more: Iterable[str] = ()
+) -> str | None:
     """Returns the open questions for a dry run, and refuses a real request that has any."""
-    asked = [one.question for one in chosen if one.question]
+    asked = [*more, *(one.question for one in chosen if one.question)]
     if len(asked) > _QUESTIONS_SHOWN:
         asked[_QUESTIONS_SHOWN:] = [f"The same goes for {len(asked) - _QUESTIONS_SHOWN} more"]
     question = "\n".join(f"{line}." for line in asked)
@@ -98,20 +100,25 @@ async def replay(gateway: Backend, request: AnyRequest, key: Key = None) -> Hand
             lambda view: selection.for_replay(view, matched)
         )
         advice = 'Send "again": true to replay it all the same, or name another "flow".'
-        question, items = _question(wanted, chosen, advice), []
-        for one in chosen:
+        units, split = await parked_batches.sort_out(
+            service.log, service.catalog.current, chosen, from_start=wanted.from_start
+        )
+        question, items = _question(wanted, chosen, advice, [] if wanted.again else split), []
+
+        def occasion(one: Chosen) -> str:
             # A request that was cut off must not take its own replay for an earlier one.
-            occasion = claim.id if key and wanted.again and not one.parked_by else one.follows
-            try:
-                new_ids = []
-                if not wanted.dry_run:
-                    catalog = service.catalog.current
-                    new_ids = await replays.replay(
-                        service.log, catalog, one, occasion, from_start=wanted.from_start
-                    )
-                items.append(Affected(one.id, new_ids, one.names))
-            except Gone as error:
-                passed.append(Passed(one.id, str(error)))
+            return claim.id if key and wanted.again and not one.parked_by else one.follows
+
+        work = replays.Replay(service.log, service.catalog, occasion, from_start=wanted.from_start)
+        for unit in units:
+            if not wanted.dry_run:
+                await work.of(unit)
+            group = unit.members[0].id if unit.whole else None
+            for one in unit.members:
+                if one.id in work.gone:
+                    passed.append(Passed(one.id, work.gone[one.id]))
+                else:
+                    items.append(Affected(one.id, work.new_ids.get(one.id, []), one.names, group))
         return _handled(wanted, items, passed, question)
 
     return await _carry_out(gateway, request, key, act)

@@ -63,6 +63,8 @@ class Chosen(NamedTuple):
     due_at: datetime | None = None
     # These are its pauses, by each flow's id and the sequence at which it paused.
     paused: tuple[tuple[str, int], ...] = ()
+    # These have it parked in a batch, by each flow's id and the id of the batch's first trigger.
+    batches: tuple[tuple[str, str], ...] = ()
 
 
 class Matched(NamedTuple):
@@ -148,7 +150,10 @@ def for_replay(view: Snapshot, matched: Matched) -> tuple[list[Chosen], list[Pas
             question = questions.before_replay(trigger, names, earlier, wanted.names_flows)
             question = None if wanted.again else question
             follows = earlier.id if earlier else ""
-            chosen.append(Chosen(trigger.id, found.seqs, flows, parked, names, question, follows))
+            one = Chosen(trigger.id, found.seqs, flows, parked, names, question, follows)
+            firsts = {run.flow: run.batch for run in runs}
+            batches = ((flow_id, firsts.get(present[flow_id].name)) for flow_id in parked)
+            chosen.append(one._replace(batches=tuple((f, first) for f, first in batches if first)))
     return chosen, passed
 
 

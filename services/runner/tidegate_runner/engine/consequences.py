@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tidegate.basics.statuses import SUCCEEDED, Status
 from tidegate.model import keys, outcomes
-from tidegate.model.events import Alarm, Failure, Outcome, Stop
+from tidegate.model.events import Alarm, Failure, Outcome, Stop, TriggerParked
 from tidegate.project.definitions import DELIVERIES
 from tidegate_runner.engine import pauses, verdicts
 from tidegate_runner.engine.admission import Admission
@@ -70,7 +70,7 @@ class Consequences:
                 strand.failed, run.cause = True, run.cause or cause
             if outcome:
                 if not strand.batch:
-                    self._note(run, current, outcome, ended.step, now)
+                    self._note(strand, current, outcome, ended.step, now)
                 self._apply(strand, current, outcome, now)
                 if ended.state is not None:
                     self._recorder.save(state_key(run.state_by, current.trigger), ended.state)
@@ -94,8 +94,12 @@ class Consequences:
             self._admission.release(strand, now)
         return True
 
-    def _note(self, run: Run, taken: Taken, outcome: Outcome, step: str, now: Moment) -> None:
-        self._recorder.note(run, taken.trigger, outcome, step, now)
+    def _note(self, strand: Strand, taken: Taken, outcome: Outcome, step: str, now: Moment) -> None:
+        self._recorder.note(strand.run, taken.trigger, outcome, step, now)
+        if outcome.parked:
+            flow, queue = strand.run.terms.flow, strand.run.manner.queue
+            facts = (flow.name, flow.id, queue, outcome, taken.trigger.as_received())
+            self._recorder.cargo.keep(TriggerParked(*facts, batch=strand.parked))
         if outcome.status.final or outcome.pause:
             taken.key.window.finish(taken.key, taken.seq)
 
@@ -105,12 +109,13 @@ class Consequences:
         if strand.verdict is None:
             # The alarm goes with the first part, in case the runner dies before the last.
             self._sound(strand.run, strand.taken[0], outcome, now)
+            strand.parked = verdicts.parked_batch(strand, left_out) if outcome.parked else None
         strand.verdict = outcome
         for place, member in enumerate(strand.batch[strand.noted :], strand.noted):
             if outcome.parked and self._recorder.is_full:
                 return False
             own = verdicts.of_member(member, outcome, left_out=place in left_out)
-            self._note(strand.run, Taken(key, *member), own, ended.step, now)
+            self._note(strand, Taken(key, *member), own, ended.step, now)
             strand.noted += 1
         return True
 
@@ -185,7 +190,7 @@ class Consequences:
     def skip_over_limit(self, strand: Strand, now: Moment) -> None:
         (taken,), at = strand.taken, now.time
         outcome = outcomes.of(*taken[1:], Status.ERROR_SKIP, at, at, reason=OVER_LIMIT)
-        self._note(strand.run, taken, outcome, "", now)
+        self._note(strand, taken, outcome, "", now)
         self._apply(strand, taken, outcome, now)
         self._admission.release(strand, now)
 

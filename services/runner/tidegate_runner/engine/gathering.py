@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from tidegate.basics import units
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes
-from tidegate.model.events import Outcome, TriggerEvent
+from tidegate.model.events import Outcome, ParkedBatch, TriggerEvent
 from tidegate.project.definitions import MAX_BATCH, Batch, Debounce, longest_wait
 from tidegate_runner.engine.moments import NEVER
 
@@ -28,6 +28,8 @@ MOST_PER_KEY, MOST_AHEAD = 20_000, 50_000
 SLACK = 500
 # Each end of a wait costs a read, so those within this time share one.
 _GRAIN = 0.02
+# The replay of a parked batch waits this long for members that are still being stored.
+_REST_SECONDS = 10.0
 
 
 class Role(Enum):
@@ -52,6 +54,8 @@ class Arrival(Struct, gc=False):
     at: datetime
     # If it may be skipped, this is its outcome, as far as that is known.
     skipped: Outcome | None
+    # The replays of a parked batch share a cycle with each other, and with no other trigger.
+    parked: ParkedBatch | None
 
 
 class Pile(list[Arrival]):
@@ -78,6 +82,8 @@ class Gathering:
         self._piles: dict[str, Pile] = {}
         self._counts = dict.fromkeys(Use, 0)
         self._plentiful: set[str] = set()
+        # These keys have only a part of a parked batch's replay, so reading must go on for them.
+        self._partial: set[str] = set()
         self._waiting: list[tuple[float, str]] = []
         # Every trigger that had come by this time has been read.
         self._horizon = 0.0
@@ -109,10 +115,10 @@ class Gathering:
 
     @property
     def is_at_limit(self) -> bool:
-        return self._counts[Use.OPEN] >= self._most
+        return self._counts[Use.OPEN] >= self._most + (MAX_BATCH if self._partial else 0)
 
     def wants_more(self, slots: int) -> bool:
-        return len(self._plentiful) < slots and not self.is_at_limit
+        return (len(self._plentiful) < slots or bool(self._partial)) and not self.is_at_limit
 
     @property
     def is_costly(self) -> bool:
@@ -146,14 +152,15 @@ class Gathering:
         if (pile := self._piles.get(name)) is None:
             return
         # A replay is older news than it seems, so it must not stand in for another trigger.
-        apart = (
-            matches is None or trigger.woken_at or (trigger.replay_of and not self.makes_batches)
-        )
+        is_replay = trigger.replay_of and not self.makes_batches
+        goes_on = trigger.woken_at or (trigger.past and trigger.past.is_its_own)
+        apart = matches is None or is_replay or goes_on
         role = Role.ALONE if apart else Role.GATHERED if matches else Role.FILTERED
         may_skip = role is Role.FILTERED or not (self.makes_batches or apart)
         skipped = outcomes.of(seq, trigger, Status.SKIPPED, now, now) if may_skip else None
         # A time in the future is from a wrong clock.
-        pile.append(Arrival(seq, trigger.size, role, min(trigger.received_at, now), skipped))
+        at = min(trigger.received_at, now)
+        pile.append(Arrival(seq, trigger.size, role, at, skipped, trigger.parked_batch))
         self._counts[pile.use] += 1
         pile.bytes += trigger.size
         pile.gathered += role is Role.GATHERED
@@ -173,6 +180,7 @@ class Gathering:
         if (pile := self._piles.pop(name, None)) is not None:
             self._counts[pile.use] -= len(pile)
             self._plentiful.discard(name)
+            self._partial.discard(name)
 
     # Waiting
 
@@ -184,6 +192,9 @@ class Gathering:
         pile = self._piles[name]
         due = 0 if has_more or self._is_full(pile) else self._due(pile)
         pile.ripe |= due <= self._horizon
+        if self._partial or (pile and pile[0].parked):
+            is_partial = not pile.ripe and pile[0].parked
+            (self._partial.add if is_partial else self._partial.discard)(name)
         if pile.ripe:
             pile.looks_at = NEVER
         elif due < pile.looks_at:
@@ -203,6 +214,9 @@ class Gathering:
             return 0
         oldest, newest = pile[0].at.timestamp(), self._newest(pile).at.timestamp()
         due = min(oldest + self._max_wait, newest + self._quiet)
+        if parked := pile[0].parked:
+            is_decided = len(pile) >= parked.count or pile[-1].parked != parked
+            due = 0 if is_decided else newest + _REST_SECONDS
         return ceil(due / _GRAIN) * _GRAIN
 
     def _newest(self, pile: Pile) -> Arrival:
@@ -220,7 +234,7 @@ class Gathering:
         return None
 
     def is_from_wrong_clock(self, due: float, time: float) -> bool:
-        return due > time + self._max_wait + 1
+        return due > time + max(self._max_wait, _REST_SECONDS * self.makes_batches) + 1
 
     def ripened(self, horizon: float) -> Iterator[str]:
         """Names the keys to offer again, now that the queue has been read up to that time."""
@@ -256,10 +270,12 @@ class Gathering:
         if not self.makes_batches:
             return [(pile.chosen or self._newest(pile)).seq]
         seqs, room, total = list[int](), self.size, 0
-        alone, gathered = Role.ALONE, Role.GATHERED
+        alone, gathered, parked = Role.ALONE, Role.GATHERED, pile[0].parked
         for one in pile[:MAX_BATCH]:
             total += one.size
             if seqs and (not room or total > MAX_BATCH_BYTES or one.role is alone):
+                break
+            if seqs and one.parked != parked:
                 break
             if self._is_kept(one.seq):
                 seqs.append(one.seq)

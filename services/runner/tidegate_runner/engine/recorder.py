@@ -13,7 +13,6 @@ from tidegate.model.events import (
     Outcome,
     RunStarted,
     TriggerEvent,
-    TriggerParked,
     TriggersSkipped,
 )
 from tidegate.model.ledger import Ledger, in_parts, restated
@@ -99,10 +98,6 @@ class Recorder:
         )
         if trigger.reply_to or trigger.traceparent:
             self._judged.append(Judged(run, trigger, outcome, step))
-        if outcome.parked:
-            lane, queue = self.ledger.lane, run.manner.queue
-            copy = TriggerParked(lane.flow, lane.flow_id, queue, outcome, trigger.as_received())
-            self.cargo.keep(copy)
 
     def save(self, key: str, state: bytes, edit: Edit | None = None) -> None:
         """Has a key's state stored in the next batch, which has its cycle's outcome too."""

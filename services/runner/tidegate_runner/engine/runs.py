@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tidegate.basics.statuses import Status, worst
-from tidegate.model.events import Outcome, RunStarted, TriggerEvent
+from tidegate.model.events import Outcome, ParkedBatch, RunStarted, TriggerEvent
 from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.terms import Terms
 from tidegate_runner.protocol import StateBy
@@ -66,6 +66,7 @@ class Strand:
     # The batch has ended like this, and so many of its members have been given their outcome.
     verdict: Outcome | None = None
     noted: int = 0
+    parked: ParkedBatch | None = None
     # This many of `taken` have an outcome.
     ended: int = 0
     failed: bool = False
@@ -88,6 +89,18 @@ class Strand:
         if (current := self.current) is None:
             return ()
         return self.batch[self.noted :] if self.batch else [current]
+
+    @property
+    def inherited(self) -> list[int]:
+        """Gives the sequences of a parked batch's journal, if this batch is its whole replay."""
+        if not self.batch:
+            return []
+        if (failure := self.taken[0].key.failure) and failure.last:
+            return failure.inherited
+        parked = self.batch[0].trigger.parked_batch
+        if parked is None or parked.count != len(self.batch):
+            return []
+        return parked.journals if all(m.trigger.parked_batch == parked for m in self.batch) else []
 
     def is_meant_by(self, cancelled: Iterable[str | None]) -> bool:
         """A cancel names any trigger of the cycle in progress, or None for the whole run."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tidegate.basics.statuses import Status
 from tidegate.model import outcomes
-from tidegate.model.events import Failure, Outcome
+from tidegate.model.events import Failure, Outcome, ParkedBatch
 from tidegate_runner.engine import retries
 from tidegate_runner.engine.key import Key, Taken, Waiting
 from tidegate_runner.engine.runs import Cause, Manner, Strand
@@ -80,7 +80,15 @@ def of_batch(failure: Failure, before: Failure | None, strand: Strand) -> Failur
     if not ((batch := strand.batch) and (rule := strand.run.terms.definition.batch)):
         return replace(failure, last=0)
     origin = (before and before.origin) or batch[0].seq
-    return replace(failure, last=batch[-1].seq, origin=origin, size=rule.size)
+    last, inherited = batch[-1].seq, strand.inherited
+    return replace(failure, last=last, origin=origin, size=rule.size, inherited=inherited)
+
+
+def parked_batch(strand: Strand, left_out: set[int]) -> ParkedBatch:
+    """Call it before the first member is final, as the key then forgets its failure."""
+    key, seq, first = strand.taken[0]
+    count = len(strand.batch) - len(left_out - {0})
+    return ParkedBatch(first.trigger_id, count, [*strand.inherited, key.journal_of(seq)])
 
 
 def failure(before: Failure | None, failed: Outcome, revision: int) -> Failure:

@@ -243,6 +243,8 @@ def _assignment(
         if key.failure and key.failure.seq == seq:
             attempts[place] += key.failure.attempts
             again.append(place)
+    if strand.batch and strand.inherited:
+        again = [0]
     others = [one.trigger for one in strand.batch[1:]]
     return Assignment(number, [one.trigger for one in taken], attempts, again, states, others)
 

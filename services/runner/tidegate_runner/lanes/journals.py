@@ -57,9 +57,11 @@ class Journals:
         if lane in self._owed or lane in self._in_flight:
             await self._write()
 
-    async def load(self, lane: Lane, seq: int) -> Journal:
+    async def load(self, lane: Lane, seqs: list[int]) -> Journal:
         await self.all_kept(lane)
-        return await persist("read a journal", lambda: journals.load(self._log, lane.flow_id, seq))
+        return await persist(
+            "read a journal", partial(journals.load, self._log, lane.flow_id, *seqs)
+        )
 
     async def _write_soon(self) -> None:
         await asyncio.sleep(SHARING_SECONDS)

@@ -200,9 +200,8 @@ class StrandListener:
             depth = max([trigger.depth, *(one.trigger.depth for one in self._strand.batch)])
             return ChildAnswered(self._number, await around.children.start(question.wanted, depth))
         if isinstance(question, JournalWanted):
-            return Recalled(
-                self._number, await around.journals.load(self.loan.lane, key.journal_of(seq))
-            )
+            seqs = [*self._strand.inherited, key.journal_of(seq)]
+            return Recalled(self._number, await around.journals.load(self.loan.lane, seqs))
         if isinstance(question, StageWanted):
             part = EventsStaged(msgspec.json.decode(question.events, type=list[Emitted]))
             append = partial(around.log.append, subjects.staged(flow_id), part)

@@ -35,6 +35,7 @@ from tidegate_runner.worker.interruption import Interrupted
 from tidegate_runner.worker.output import CycleLog
 
 _MAX_ERROR = 64 * KIB
+_SPLIT = "This is only a part of the batch that was parked, so it starts from the first step"
 PROJECT = str(Path.cwd())
 
 
@@ -83,8 +84,7 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
         ended.left_out = [place for place, passes in enumerate(passing) if not passes]
     (event, body), triggers = members[-1], [Trigger.for_steps(*member) for member in members]
     request, past = Request(event.headers, event.query, io.BytesIO(body)), event.past
-    # A parked batch's journal is of no use to its replay, which may have other members.
-    is_afresh = flow.batch and event.kind in DELIVERIES and not (past and past.pause)
+    is_batch = flow.batch and event.kind in DELIVERIES and not (past and past.is_its_own)
     context = Context(
         trigger=triggers[-1],
         batch=triggers if flow.batch else None,
@@ -127,11 +127,13 @@ def run(job: Job, attempt: Attempt, log: CycleLog, outside: Outside) -> Calls[En
     except Exception as failure:
         failed(failure)
     else:
-        if is_afresh:
+        if (parked := first.parked_batch) and parked.count != len(members) and not attempt.kept:
+            context.warn(_SPLIT)
+        if is_batch:
             resumed = Resumed.of_batch(member for member, _ in members)
         else:
             resumed = yield from _resumed(event, outside)
-        entries = past.journal | attempt.kept if past and not is_afresh else attempt.kept
+        entries = past.journal | attempt.kept if past else attempt.kept
         depth = max(member.depth for member, _ in members) if flow.batch else event.depth
         # With `context.log` the two would hold each other, and only the collector could free them.
         journal = Journal(entries, job.secrets, attempt.storage, partial(log.write, "INFO"))

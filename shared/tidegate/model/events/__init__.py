@@ -71,6 +71,7 @@ from tidegate.model.events.runs import (
 )
 from tidegate.model.events.triggers import (
     DelayEnded,
+    ParkedBatch,
     Past,
     RunDue,
     TickSkipped,
@@ -114,6 +115,7 @@ __all__ = [
     "OutboxRelayed",
     "Outcome",
     "OutputLogged",
+    "ParkedBatch",
     "ParkingEnded",
     "Past",
     "Pause",

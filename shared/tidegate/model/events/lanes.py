@@ -38,6 +38,12 @@ class Failure(Record, frozen=True):
     origin: int = 0
     # The flow had this `size` then. A smaller one splits the batch.
     size: int = 0
+    # The batch is the replay of a parked one, and goes on from the journals at these sequences.
+    inherited: list[int] = []
+
+    @property
+    def journals(self) -> list[int]:
+        return [*self.inherited, self.origin or self.seq]
 
 
 class Unfinished(Record, frozen=True):

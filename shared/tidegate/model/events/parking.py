@@ -2,7 +2,7 @@
 
 from tidegate.model.events.event import Event
 from tidegate.model.events.runs import Outcome
-from tidegate.model.events.triggers import TriggerReceived
+from tidegate.model.events.triggers import ParkedBatch, TriggerReceived
 
 
 class TriggerParked(Event, frozen=True):
@@ -15,6 +15,12 @@ class TriggerParked(Event, frozen=True):
     trigger: TriggerReceived
     # This is true if the event was only stored again, so that older events can be purged.
     restated: bool = False
+    batch: ParkedBatch | None = None
+
+    @property
+    def journals(self) -> list[int]:
+        """Gives the sequences under which its flow keeps its journal, or its batch's."""
+        return self.batch.journals if self.batch else [self.outcome.seq]
 
 
 class ParkingEnded(Event, frozen=True):

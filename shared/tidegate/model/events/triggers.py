@@ -6,6 +6,16 @@ from tidegate.model.events.event import Event, Journal
 from tidegate.project.definitions import Kind, Record
 
 
+class ParkedBatch(Record, frozen=True):
+    """Says of a parked trigger, and of its replay, with which others it shares a journal."""
+
+    # The batch had `count` members, and the first of them had this id.
+    first: str
+    count: int
+    # Its journal is what the flow keeps under these sequences. An erasure finds it only there.
+    journals: list[int]
+
+
 class Past(Record, frozen=True):
     """Holds what a trigger brings along when it comes back from a pause, or from being parked."""
 
@@ -16,6 +26,13 @@ class Past(Record, frozen=True):
     # It goes on after the pause of this name, which this delivery may have ended.
     pause: str | None = None
     delivery: "TriggerReceived | None" = None
+    # This is set only if every member of that batch is being replayed.
+    batch: ParkedBatch | None = None
+
+    @property
+    def is_its_own(self) -> bool:
+        """Tells whether the trigger has got some way by itself, and so can join no batch."""
+        return bool(self.journal or self.pause)
 
 
 # Runners hold many thousands of triggers and outcomes, which the collector need not go through.
@@ -60,6 +77,10 @@ class TriggerEvent(Event, frozen=True, gc=False):
 
     def is_for(self, flow_id: str) -> bool:
         return not self.only_for or flow_id in self.only_for
+
+    @property
+    def parked_batch(self) -> ParkedBatch | None:
+        return self.past.batch if self.past else None
 
     @property
     def objects(self) -> list[str]:
