@@ -13,7 +13,15 @@ from tidegate.basics import wall_clock
 from tidegate.basics.batches import MOST_BYTES, MOST_MESSAGES
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog
-from tidegate.model.events import Emission, Emitted, EventsEmitted, EventsStaged, OutboxRelayed
+from tidegate.model.events import (
+    AppliedWebhook,
+    Emission,
+    Emitted,
+    EventsEmitted,
+    EventsStaged,
+    OutboxRelayed,
+)
+from tidegate.project.definitions import Webhook
 from tidegate.service.life_cycle import Service
 from tidegate.store import outbox, signals, streams, topics
 from tidegate.store.errors import CannotRead, Conflict, RepeatInBatch, Unavailable
@@ -112,14 +120,10 @@ class Relay:
             async for emission, event in self._events(entry, emitted):
                 if (number := number + 1) <= skip:
                     continue
-                topic, messages = catalog.topics.get(event.topic), []
-                known_as = (topic.id, event.id) if topic and event.id else None
-                if topic and not (known_as and self._is_repeat(known_as, catalog)):
+                topic = catalog.topics.get(event.topic) or _removed(catalog, event, emission)
+                known_as, messages = (topic.id, event.id) if event.id else None, []
+                if not (known_as and self._is_repeat(known_as, catalog)):
                     messages = await topics.messages(log, catalog, topic, event, emission)
-                elif topic is None:
-                    structlog.get_logger().warning(
-                        "topic_removed", topic=event.topic, caused_by=emission.caused_by
-                    )
                 yield _Ready(
                     messages, entry, number, event is emitted.emissions[-1].events[-1], known_as
                 )
@@ -168,3 +172,11 @@ class Relay:
             while len(self._added) > _IDS_KEPT:
                 self._added.popitem(last=False)
             await signals.wake(log, *{message.subject for message in messages[::2]})
+
+
+def _removed(catalog: Catalog, event: Emitted, emission: Emission) -> AppliedWebhook:
+    """The cycle has committed, so the event is stored all the same, with its topic's labels."""
+    structlog.get_logger().warning("topic_removed", topic=event.topic, caused_by=emission.caused_by)
+    # A log that was damaged may have lost the topic's definition.
+    unknown = AppliedWebhook(event.topic, event.topic, "", Webhook(), is_topic=True)
+    return catalog.removed_topics.get(event.topic, unknown)

@@ -56,6 +56,8 @@ class Catalog:
     generated: Mapping[str, str] = field(default_factory=dict)
     rotations: Rotations = field(default_factory=dict)
     last_runtimes: Mapping[str, datetime] = field(default_factory=dict)
+    # A cycle that began before a topic was removed may still emit to it.
+    removed_topics: Mapping[str, AppliedWebhook] = field(default_factory=dict)
     discards: tuple[Discard, ...] = ()
     # By flow id and trigger sequence, this has the revision of each recent request to retry.
     retries: Mapping[str, Mapping[int, int]] = field(default_factory=dict)

@@ -66,8 +66,11 @@ def _redefined(catalog: Catalog, event: DefinitionsChanged) -> Catalog:
     # A webhook that a pause has just begun to wait for is opened again, as if a flow took from it.
     awaited = {name for _, new in flows for name in new.definition.awaited} - catalog.awaited
     used = {webhook.id: None for webhook in filter(None, map(catalog.webhooks.get, awaited))}
+    gone = (name for name, new in event.webhooks.items() if not (new and new.is_topic))
+    removed_topics = {name: catalog.topics[name] for name in gone if name in catalog.topics}
     return replace(
         catalog,
+        removed_topics=_merged(catalog.removed_topics, removed_topics),
         general=event.general or catalog.general,
         variables=_merged(catalog.variables, event.variables),
         webhooks=_merged(catalog.webhooks, event.webhooks),

@@ -61,6 +61,8 @@ class QueueState(NamedTuple):
     with_journals: Collection[str] = ()
     # The change removes these topics, for which committed events are still on their way.
     awaiting_events: Collection[str] = ()
+    # Each pair names a topic that the change removes, and a flow in a cycle that may emit to it.
+    emitting: Collection[tuple[str, str]] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -120,6 +122,16 @@ def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     return [w for name, w in catalog.webhooks.items() if name in unfed and catalog.is_unattached(w)]
 
 
+def emitters(catalog: Catalog, wanted: Project) -> Iterator[tuple[str, AppliedFlow]]:
+    """Pairs each topic that is taken away from its flows with the flows that may emit to it."""
+    for name in sorted(catalog.topics.keys() - wanted.topics.keys()):
+        if catalog.attached(catalog.topics[name]) or name in catalog.awaited:
+            for flow in catalog.flows.values():
+                steps = flow.definition.steps
+                if any(step.python or (step.emit and step.emit.topic == name) for step in steps):
+                    yield name, flow
+
+
 def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
     """Says what else the change would lose or repeat."""
     for name in state.with_state:
@@ -134,6 +146,11 @@ def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[st
         )
     for name in sorted(state.awaiting_events):
         yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'
+    for name, flow in sorted(dict(sorted(state.emitting)).items()):
+        yield (
+            f'flow "{flow}" is in a cycle that may emit to topic "{name}", where no flow would '
+            "take the event any more; let the cycle end, or pass --force"
+        )
     for webhook in only_awaited(catalog, wanted):
         if any((None, queue) in state.waiting for queue in catalog.webhook_queues(webhook)):
             yield (

@@ -13,6 +13,7 @@ FILTERED = "it does not match `when`"
 # The id of the newer trigger follows.
 SUPERSEDED = "superseded by trigger "
 FLOW_REMOVED = "its flow was removed"
+TOPIC_REMOVED = "its topic was removed"
 # Only the first member of a batch has the whole error, since there can be thousands.
 MEMBERS_ERROR = 200
 _LONGEST_CONTENT_TYPE = 200

@@ -12,6 +12,8 @@ ALL_DELAYED = "tidegate.triggers.delayed.>"
 ALL_PARKED = "tidegate.parked.>"
 # Events that fill lost sequences go here. It looks like a queue so that retention purges it.
 LOST = "tidegate.triggers.lost.log.0"
+# An event goes here if its topic has been removed since its cycle began. No flow reads it.
+REMOVED_TOPICS = "tidegate.triggers.webhook.removed.0"
 # Pauses are settled in the trigger stream, under a subject that looks like a queue as well.
 SETTLED = "tidegate.triggers.settled.pauses.0"
 PAUSED = "tidegate.pauses.begun"

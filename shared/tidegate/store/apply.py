@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import datetime
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -198,5 +199,13 @@ class Applier:
         with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
         facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
         gone_topics = catalog.topics.keys() - wanted.topics.keys()
+        # A cycle that commits meanwhile is seen in the outbox, which is therefore read later.
+        emitters = list(changes.emitters(catalog, wanted))
+        busy = await asyncio.gather(*(self._is_in_a_cycle(catalog, flow) for _, flow in emitters))
+        emitting = [(topic, flow.name) for topic, flow in compress(emitters, busy)]
         awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()
-        return QueueState(end, waiting, places, *facts, awaiting)
+        return QueueState(end, waiting, places, *facts, awaiting, emitting)
+
+    async def _is_in_a_cycle(self, catalog: Catalog, flow: AppliedFlow) -> bool:
+        async with self._reads:
+            return any([(await lanes.ledger(self._log, lane)).runs for lane in catalog.lanes(flow)])

@@ -48,7 +48,8 @@ async def messages(
         if event.id
         else None
     )
+    queue = subjects.webhook_queue(topic.id, key % definition.lanes)
     return [
-        Message(subjects.webhook_queue(topic.id, key % definition.lanes), queued, once),
+        Message(queue if topic.name in catalog.topics else subjects.REMOVED_TOPICS, queued, once),
         Message(subjects.topic(topic.name), cloudevents.for_subscribers(trigger, event.body)),
     ]

@@ -278,3 +278,26 @@ def test_a_flow_with_state_is_not_renamed_by_accident(stack, partner):
     stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
     stack.write(toml(partner.url))
     assert stack.get("flows/tells/state")["cursor"] == 7
+
+
+def test_what_a_cycle_emits_while_its_topic_is_removed_is_asked_about_and_never_lost(project):
+    counts_only = flow("counts", webhook=KEY, steps=COUNT)
+    topic = '[topics.counted]\nlabels.key = "json:key"\n'
+    taker = '[flows.takes]\ntopic = "counted"\nsteps = [{ python = "shop:mark" }]\n'
+    stack = with_shop_steps(project(counts_only + topic + taker)).up()
+    (stack.folder / "slow").touch()
+    cause = stack.send("counts", {"key": "late", "hang": "slow"})
+    until(lambda: stack.journal("hanging", id=cause))
+    assert 'may emit to topic "counted"' in stack.apply(counts_only, ok=False)
+    stack.apply(counts_only, "--force")
+    (stack.folder / "slow").unlink()
+
+    (event,) = emitted(stack, cause)
+    status = stack.settled(event)
+    assert (status["status"], status["reason"]) == ("SKIPPED", "its topic was removed")
+    assert stack.admin("GET", f"triggers/{event}/payload").json() == {"key": "late", "n": 1}
+    assert counts(stack, "late") == [1]
+    for wanted in ({"status": "SKIPPED"}, {"label": "key:late"}):
+        assert [item["id"] for item in stack.get("triggers", **wanted)["items"]] == [event]
+    assert stack.post("triggers/erase", json={"ids": [event]})["count"] == 1
+    assert counts(stack, "late") == []

@@ -188,6 +188,7 @@ def _by_status(view: Snapshot, wanted: Filter, before: int) -> Iterator[Iterator
         yield select(paused, "flow_id = :flow_id", flow_id=flow.id)
     if wanted.flow is None and wanted.status is Status.SKIPPED:
         yield select("triggers INDEXED BY triggers_written_off", "written_off IS NOT NULL")
+        yield select("triggers", within, _OF_WEBHOOK, q=subjects.REMOVED_TOPICS)
     if wanted.flow is None and wanted.status is None:
         yield select(by_webhook, is_its) if wanted.webhook else select("triggers")
     elif wanted.status is None or wanted.status.final:

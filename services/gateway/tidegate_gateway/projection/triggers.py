@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from tidegate.basics.statuses import SUCCEEDED, Status, worst
 from tidegate.model import subjects
 from tidegate.model.catalog import Dropper
-from tidegate.model.outcomes import DISCARDED, SUPERSEDED
+from tidegate.model.outcomes import DISCARDED, SUPERSEDED, TOPIC_REMOVED
 from tidegate.replies import (
     EmittedEvent,
     LogLine,
@@ -240,11 +240,12 @@ def _status(
     elif webhook and webhook.name in catalog.retained:
         # Storing it was all there was to do: pauses and subscribers find it in the log.
         status, waiting_for = Status.SUCCESS, None
-    elif row["erased"]:
+    elif row["erased"] or queue == subjects.REMOVED_TOPICS:
         status, waiting_for = Status.SKIPPED, None
     else:
         return None
     reason = row["reason"] or (cycles[-1]["reason"] if cycles else None)
+    reason = TOPIC_REMOVED if queue == subjects.REMOVED_TOPICS else reason
     newer = ((cycle["reason"] or "").partition(SUPERSEDED)[2] for cycle in cycles)
     return TriggerStatus(
         id=row["id"],
