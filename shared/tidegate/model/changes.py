@@ -13,8 +13,9 @@ from tidegate.basics.ids import short_id
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog, own_queues
 from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
+from tidegate.model.step_changes import StepChanges
 from tidegate.project import checks, flat_table
-from tidegate.project.definitions import Flow, Project, Record
+from tidegate.project.definitions import Project, Record
 from tidegate.project.flat_table import same
 
 
@@ -34,6 +35,17 @@ class WaitedIn(NamedTuple):
     owner: str
     owner_id: str
     step: str | None = None
+
+
+class PartlyDone(NamedTuple):
+    """Says what a change to a flow's steps does to the triggers that have done some of them."""
+
+    flow: str
+    # They may repeat these steps, or leave them out.
+    steps: set[str]
+    # They would go on after these pauses, which are removed. Those in a queue can be dropped.
+    pauses: set[str]
+    woken: list[Discard]
 
 
 class QueueState(NamedTuple):
@@ -63,6 +75,7 @@ class QueueState(NamedTuple):
     awaiting_events: Collection[str] = ()
     # Each pair names a topic that the change removes, and a flow in a cycle that may emit to it.
     emitting: Collection[tuple[str, str]] = ()
+    partly_done: Sequence[PartlyDone] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -110,6 +123,16 @@ def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
     return removed
 
 
+def changed_steps(catalog: Catalog, wanted: Project) -> list[tuple[AppliedFlow, StepChanges]]:
+    """Returns the flows whose steps change in a way that can matter to a partly done trigger."""
+    changed = (
+        (flow, StepChanges(flow.definition, new))
+        for name, flow in catalog.flows.items()
+        if (new := wanted.flows.get(name)) and new.steps != flow.definition.steps
+    )
+    return [(flow, steps) for flow, steps in changed if steps.matter]
+
+
 def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     """Returns the webhooks whose triggers the change shares out among lanes in another way."""
     kept = (w for name, w in catalog.webhooks.items() if name in wanted.sources)
@@ -144,6 +167,19 @@ def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[st
             f'flow "{name}" has failed triggers that are partly done, and the next flow would do '
             "those steps again; retry or discard them first, or pass --force"
         )
+    for name, steps, pauses, _ in state.partly_done:
+        if pause := min(pauses, default=None):
+            yield (
+                f'flow "{name}" has triggers that are under way to or from the pause "{pause}", '
+                "which this change removes, and they would run every step that they have not done; "
+                "let them finish, drop those in its queue with --discard-waiting, or pass --force"
+            )
+        if step := min(steps, default=None):
+            yield (
+                f'flow "{name}" has partly done triggers that may repeat or leave out the step '
+                f'"{step}", which this change renames or moves; keep name = "{step}" on that step '
+                "and keep its place, let them finish, or pass --force"
+            )
     for name in sorted(state.awaiting_events):
         yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'
     for name, flow in sorted(dict(sorted(state.emitting)).items()):
@@ -179,6 +215,8 @@ def decide(
     kept = rekeyed if force and not discard_waiting else set()
     discards = [*_discards(catalog, wanted, state, gone, shuffled - kept), *state.woken]
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
+    if discard_waiting:
+        discards += (discard for one in state.partly_done for discard in one.woken)
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
         reasons.append(
@@ -222,15 +260,6 @@ def _pause_is_used(place: WaitedIn, count: int) -> str:
         f"triggers ({count:,}) are paused {where}, which this change removes; keep {keep}, or "
         "drop them with --discard-waiting"
     )
-
-
-def renamed_steps(old: Flow, new: Flow) -> list[str]:
-    """Returns the journalled steps that are gone, if others have come that may be the same."""
-    before, after = (
-        {n for n, step in zip(f.identities, f.steps, strict=True) if f.journals(step)}
-        for f in (old, new)
-    )
-    return sorted(before - set(new.identities)) if after - set(old.identities) else []
 
 
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:

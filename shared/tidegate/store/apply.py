@@ -18,7 +18,7 @@ from tidegate.model.subjects import Lane
 from tidegate.project import checks, local_values, tokens
 from tidegate.project.definitions import DELIVERIES, Project
 from tidegate.project.secrets import Secrets
-from tidegate.store import lanes, outbox, parking, pauses, streams
+from tidegate.store import lanes, outbox, parking, partly_done, pauses, streams
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
@@ -189,11 +189,15 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        if removed := changes.removed_pauses(catalog, wanted):
+        removed = changes.removed_pauses(catalog, wanted)
+        changed = await asyncio.to_thread(changes.changed_steps, catalog, wanted)
+        if removed or any(steps.kept_pauses for _, steps in changed):
             await pauses.up_to_date(self._log, self._paused)
             await self._paused.forget_purged()
         counts = ((one, sum(map(len, self._paused.within(one).values()))) for one in removed)
         paused = {one: count for one, count in counts if count}
+        # The queues are read after the pauses, so that a trigger that wakes meanwhile is seen.
+        begun = [await partly_done.look(self._log, catalog, self._paused, *one) for one in changed]
         saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if removes else {}
         savers = set(map(subjects.queue_owner, saved))
         with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
@@ -204,7 +208,7 @@ class Applier:
         busy = await asyncio.gather(*(self._is_in_a_cycle(catalog, flow) for _, flow in emitters))
         emitting = [(topic, flow.name) for topic, flow in compress(emitters, busy)]
         awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()
-        return QueueState(end, waiting, places, *facts, awaiting, emitting)
+        return QueueState(end, waiting, places, *facts, awaiting, emitting, begun)
 
     async def _is_in_a_cycle(self, catalog: Catalog, flow: AppliedFlow) -> bool:
         async with self._reads:

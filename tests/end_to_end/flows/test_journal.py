@@ -78,8 +78,8 @@ def sent(erp, trigger_id):
     return [r for r in erp.requests if r.headers["Idempotency-Key"].startswith(trigger_id)]
 
 
-def warnings_of(stack, text):
-    return stack.post("apply", params={"dryRun": True}, json=tomllib.loads(text))["warnings"][0]
+def dry_run(stack, text):
+    return stack.admin("POST", "apply", params={"dryRun": True}, json=tomllib.loads(text))
 
 
 def ways(attempt):
@@ -93,7 +93,7 @@ def test_a_retry_repeats_no_post_even_after_a_step_is_inserted(stack, erp):
     renamed = (
         toml(erp).replace('"order", http', '"sale", http').replace("steps.order", "steps.sale")
     )
-    assert 'flow "orders" no longer has the step "order"' in warnings_of(stack, renamed)
+    assert 'leave out the step "order"' in dry_run(stack, renamed).json()["detail"]
     stack.apply(toml(erp, '{ http.url = "${erp}/audit" },'))
     until(lambda: "/audit" in [request.path for request in sent(erp, order)])
     (stack.folder / "orders").unlink()

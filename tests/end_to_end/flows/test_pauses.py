@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import tomllib
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
@@ -185,14 +187,61 @@ def test_an_apply_keeps_the_pause_by_name_and_removes_it_only_with_consent(proje
     until(lambda: stack.get(f"triggers/{third}")["status"] == "QUEUED")
     without = toml('[{ python = "shop:mark" }]')
     assert 'paused in the step "paid" of flow "carts"' in stack.apply(without, ok=False)
-    stack.apply(without, "--discard-waiting")
-    assert stack.settled(second)["reason"] == "an apply removed what it was paused for"
+    stack.post("triggers/discard", json={"ids": [second]})
+    assert 'under way to or from the pause "paid"' in stack.apply(without, ok=False)
+    stack.apply(without, "--force")
 
     # The flow's successor gets the delivery that waits, but has no use for the woken trigger.
     fresh, renamed = stack.send("carts", {}), without.replace("[flows.carts]", "[flows.baskets]")
     assert "--discard-waiting" in stack.apply(renamed, ok=False)
     stack.apply(renamed, "--discard-waiting")
     assert [stack.settled(one)["status"] for one in (third, fresh)] == ["SKIPPED", "SUCCESS"]
+
+
+def test_removing_a_pause_drops_those_that_wait_in_it_and_those_that_have_woken(project):
+    stack = with_shop_steps(project(PAYMENTS + flow("carts", steps=cart()))).up()
+    asleep, woken = (paused(stack, "carts", order=n) for n in (1, 2))
+    stack.post("flows/carts/deactivate")
+    stack.send("payments", {"order": 2})
+    until(lambda: stack.get(f"triggers/{woken}")["status"] == "QUEUED")
+    fresh = stack.send("carts", {})
+    stack.apply(PAYMENTS + flow("carts", steps='[{ python = "shop:mark" }]'), "--discard-waiting")
+    stack.post("flows/carts/activate")
+    assert stack.settled(asleep)["reason"] == "an apply removed what it was paused for"
+    assert [stack.settled(one)["status"] for one in (woken, fresh)] == ["SKIPPED", "SUCCESS"]
+
+
+def test_apply_asks_before_a_partly_done_trigger_repeats_or_misses_a_step(project):
+    done = '{ name = "done", command = ["true"], once = true }'
+    down = '{ name = "last", python = "shop:fail_while", args.name = "down" }'
+    hang = '{ name = "last", python = "shop:hang_while", args.name = "down" }'
+    flows = {
+        "held": flow("held", webhook=KEY, steps=f"[{done}, {down}]"),
+        "parked": flow("parked", 'on_error = "park"', steps=f"[{done}, {down}]"),
+        "running": flow("running", steps=f"[{done}, {hang}]"),
+        "asleep": flow("asleep", steps=f'[{done}, {{ sleep = "1d" }}, {down}]'),
+    }
+    stack = with_shop_steps(project("".join(flows.values()))).up()
+    (stack.folder / "down").touch()
+    sent = {name: stack.send(name, {"order": 1}) for name in flows}
+    assert all(stack.settled(sent[name])["lastError"] for name in ("held", "parked"))
+    until(lambda: stack.get(f"triggers/{sent['asleep']}")["status"] == "SCHEDULED")
+
+    def objection(name, old, new):
+        changed = tomllib.loads("".join((flows | {name: flows[name].replace(old, new)}).values()))
+        return (
+            stack.admin("POST", "apply", params={"dryRun": True}, json=changed).json().get("detail")
+        )
+
+    for name in flows:
+        assert 'the step "done"' in until(partial(objection, name, '"done"', '"made"'))
+        assert objection(name, '"last"', '"final"') is None
+    moved = (f'{{ sleep = "1d" }}, {down}', f'{down}, {{ sleep = "1d" }}')
+    assert 'the step "last"' in objection("asleep", *moved)
+    stack.post("flows/parked/deactivate")
+    stack.post("triggers/replay", json={"ids": [sent["parked"]]})
+    assert 'the step "done"' in objection("parked", '"done"', '"made"')
+    stack.apply("".join(flows.values()).replace('"done"', '"made"'), "--force")
 
 
 def test_pauses_and_journals_outlast_retention_a_crash_and_a_restore(project, tmp_path):

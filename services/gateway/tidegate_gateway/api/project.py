@@ -1,16 +1,11 @@
 """Serves the routes that read and apply the project as a whole."""
 
 import asyncio
-import contextlib
-from functools import partial
 from typing import Annotated
 
 from litestar import Router, get, post
 from litestar.params import FromQuery, QueryParameter
 
-from tidegate.model.catalog import Catalog
-from tidegate.model.changes import renamed_steps
-from tidegate.model.events import AppliedFlow
 from tidegate.project import conversion, tokens
 from tidegate.project.definitions import Project
 from tidegate.replies import Applied
@@ -20,13 +15,9 @@ from tidegate_gateway.api.backend import (
     AnyRequest,
     Backend,
     DiscardWaiting,
-    Gateway,
     json_body,
     takes,
 )
-from tidegate_gateway.projection import backlogs, unfinished
-from tidegate_gateway.projection.reader import Behind
-from tidegate_gateway.projection.snapshot import Snapshot
 
 
 @get("/project", summary="Every definition, as it is in force")
@@ -52,7 +43,6 @@ async def apply(
 ) -> Applied:
     given = await json_body(request)
     file = await asyncio.to_thread(conversion.convert, given, Project, camel=True)
-    before = await gateway.service.catalog.catch_up()
     reload = CodeReload(gateway.service.log, code, force=force)
     changes = await gateway.applier.apply_file(
         tokens.seal_project(file),
@@ -70,35 +60,7 @@ async def apply(
     if not dry_run:
         acts.describe(request, target=", ".join(sorted(touched)))
         await reload.confirm(catalog.revision)
-    return Applied(changes, urls, [*reload.warnings, *_repeats(gateway, before, file, touched)])
-
-
-def _repeats(gateway: Gateway, before: Catalog, file: Project, touched: set[str]) -> list[str]:
-    """Warns of steps that triggers with a journal will do again, if they have only been renamed."""
-
-    def at_risk(view: Snapshot, flow: AppliedFlow) -> int:
-        unfinished_keys = len(unfinished.held(view, flow)) + unfinished.retrying(view, flow)
-        return (
-            unfinished_keys
-            + backlogs.parked(view).get(flow.name, 0)
-            + bool(view.why_inactive(flow))
-        )
-
-    warnings = []
-    for name, flow in before.flows.items():
-        if (
-            f"flows.{name}" in touched
-            and name in file.flows
-            and (gone := renamed_steps(flow.definition, file.flows[name]))
-        ):
-            with contextlib.suppress(Behind):
-                if gateway.projection.read(partial(at_risk, flow=flow)):
-                    warnings.append(
-                        f'flow "{name}" no longer has the step "{gone[0]}", which its failed '
-                        "triggers may have done; if a new step is the same one, give it "
-                        f'name = "{gone[0]}", or they will do it again'
-                    )
-    return warnings
+    return Applied(changes, urls, reload.warnings)
 
 
 router = Router("/", route_handlers=[get_project, apply], tags=["project"])
