@@ -2,13 +2,11 @@
 
 from collections import deque
 from datetime import datetime, timedelta
-from itertools import islice, takewhile
 from typing import NamedTuple
 
-from tidegate.project.schedules.timetable import Timetable
+from tidegate.project.schedules.timetable import MAX_COUNTED, Timetable
 
 MAX_CAUGHT_UP = 1000
-MAX_COUNTED = 100_000
 OVERLAP = "an earlier tick was still waiting for its run"
 MISSED = "missed while no scheduler could work"
 # A tick that this scheduler was there for is still on time this long after its instant.
@@ -31,8 +29,7 @@ def decide(
     one_waits: bool,
 ) -> list[Tick]:
     """Returns the ticks after `cursor`, which is the last instant that is already dealt with."""
-    passed = islice(takewhile(lambda instant: instant <= now, table.following(cursor)), MAX_COUNTED)
-    latest = deque(enumerate(passed, 1), MAX_CAUGHT_UP + 1)
+    latest = deque(enumerate(table.passed(cursor, now), 1), MAX_CAUGHT_UP + 1)
     if not latest:
         return []
     count, last = latest[-1]

@@ -1,7 +1,6 @@
 """Stores each instant of each schedule once. Schedulers need no leader: the append is guarded."""
 
 import asyncio
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import structlog
@@ -16,11 +15,12 @@ from tidegate.model.events import AppliedFlow, RunDue, TickSkipped
 from tidegate.model.subjects import Lane
 from tidegate.project.schedules.timetable import Timetable
 from tidegate.service.metrics import SECONDS, registry
-from tidegate.store import lanes, signals, streams
+from tidegate.store import lanes, signals
 from tidegate.store.errors import Conflict, Unavailable
 from tidegate.store.group_commit import GroupCommit
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log, guard
+from tidegate.store.ticks import LastTick, last_tick
 from tidegate.store.troubles import persist
 from tidegate_scheduler import decisions
 from tidegate_scheduler.agenda import Agenda
@@ -42,23 +42,13 @@ _START_GRACE = timedelta(seconds=1)
 _LONGEST_LOOK_BACK = 20.0
 
 
-@dataclass(slots=True)
-class _LastTick:
-    """Holds what the last event on a flow's tick subject says."""
-
-    seq: int = 0
-    cursor: datetime | None = None
-    # This is the sequence of the last RunDue, or 0 once its run is known to have started.
-    unstarted: int = 0
-
-
 class Ticks:
     def __init__(self, log: Log, catalog: LiveCatalog) -> None:
         self._log = log
         self._catalog = catalog
         self._commit = GroupCommit(log)
         self._agenda = Agenda()
-        self._last_ticks: dict[str, _LastTick] = {}
+        self._last_ticks: dict[str, LastTick] = {}
         self._tables: dict[str, Timetable] = {}
         self._working_since = wall_clock.now() - _START_GRACE
         self._slots = asyncio.Semaphore(_AT_ONCE)
@@ -87,7 +77,7 @@ class Ticks:
             self._agenda.put(flow.id, first.timestamp())
             # Guessing that no tick is stored saves a read. A wrong guess only causes a Conflict.
             if first > wall_clock.now():
-                self._last_ticks.setdefault(flow.id, _LastTick())
+                self._last_ticks.setdefault(flow.id, LastTick())
 
     async def run_forever(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -133,7 +123,8 @@ class Ticks:
         since = catalog.ticks_count_from(flow) if flow else None
         if not (flow and table and since and flow.definition.schedule):
             return None
-        last = self._last_ticks.get(flow_id) or await self._load(flow)
+        if (last := self._last_ticks.get(flow_id)) is None:
+            last = self._last_ticks[flow_id] = await last_tick(self._log, flow_id)
         cursor = self._cursor(last, since)
         if last.unstarted and not await self._waits(flow, last.unstarted):
             last.unstarted = 0
@@ -151,7 +142,7 @@ class Ticks:
         look_back = min((following - now).total_seconds() / 2, _LONGEST_LOOK_BACK)
         return now.timestamp() + look_back if ticks and last.unstarted else following.timestamp()
 
-    def _cursor(self, last: _LastTick, since: datetime) -> datetime:
+    def _cursor(self, last: LastTick, since: datetime) -> datetime:
         """Returns the last instant dealt with. One from a wrong clock must not silence the flow."""
         cursor, now = max(last.cursor or since, since), wall_clock.now()
         # A scheduler that is itself behind would fire instants a second time.
@@ -172,15 +163,6 @@ class Ticks:
                 for flow_id in self._tables:
                     self._agenda.put(flow_id, wall_clock.seconds())
 
-    async def _load(self, flow: AppliedFlow) -> _LastTick:
-        entry = await self._log.last(streams.TRIGGERS, subjects.tick_queue(flow.id))
-        event, last = entry and entry.decode(), _LastTick()
-        if entry and isinstance(event, RunDue | TickSkipped):
-            unstarted = entry.seq if isinstance(event, RunDue) else event.last_due
-            last = _LastTick(entry.seq, event.through or event.due_at, unstarted)
-        self._last_ticks[flow.id] = last
-        return last
-
     async def _waits(self, flow: AppliedFlow, seq: int) -> bool:
         ledger = await lanes.ledger(self._log, Lane(flow.name, flow.id))
         async for started, *_ in lanes.open_runs(self._log, ledger):
@@ -189,9 +171,7 @@ class Ticks:
         left = self._catalog.current.waiting(flow, ledger.head.state, subjects.tick_queue(flow.id))
         return ranges.cover(left, seq)
 
-    async def _store(
-        self, catalog: Catalog, flow: AppliedFlow, last: _LastTick, tick: Tick
-    ) -> None:
+    async def _store(self, catalog: Catalog, flow: AppliedFlow, last: LastTick, tick: Tick) -> None:
         queue = subjects.tick_queue(flow.id)
         event: RunDue | TickSkipped
         if reason := tick.skipped_because:

@@ -251,6 +251,12 @@ def decide(
     )
 
 
+def rescheduled(catalog: Catalog, event: DefinitionsChanged) -> list[AppliedFlow]:
+    """Returns the flows, as they were, whose schedule the event changes or takes away."""
+    pairs = ((catalog.flows.get(name), new) for name, new in event.flows.items() if new)
+    return [old for old, new in pairs if old and old.scheduled_at not in (None, new.scheduled_at)]
+
+
 def _pause_is_used(place: WaitedIn, count: int) -> str:
     where, keep = f'for a delivery to "{place.owner}"', "it until they have woken"
     if place.step:

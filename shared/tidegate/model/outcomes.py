@@ -13,6 +13,7 @@ FILTERED = "it does not match `when`"
 # The id of the newer trigger follows.
 SUPERSEDED = "superseded by trigger "
 FLOW_REMOVED = "its flow was removed"
+RESCHEDULED = "missed before the schedule was changed"
 TOPIC_REMOVED = "its topic was removed"
 # Only the first member of a batch has the whole error, since there can be thousands.
 MEMBERS_ERROR = 200

@@ -8,6 +8,7 @@ from itertools import compress
 from msgspec.structs import replace
 
 from tidegate.basics import wall_clock
+from tidegate.basics.batches import in_batches
 from tidegate.basics.errors import Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
@@ -18,7 +19,7 @@ from tidegate.model.subjects import Lane
 from tidegate.project import checks, local_values, tokens
 from tidegate.project.definitions import DELIVERIES, Project
 from tidegate.project.secrets import Secrets
-from tidegate.store import lanes, outbox, parking, partly_done, pauses, streams
+from tidegate.store import lanes, outbox, parking, partly_done, pauses, streams, ticks
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
@@ -93,17 +94,18 @@ class Applier:
     ) -> list[Change]:
         made: list[Change] = []
         removed: list[WaitedIn] = []
+        rescheduled: list[tuple[Catalog, AppliedFlow, datetime]] = []
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
             wanted, filed, unlike = await asyncio.to_thread(want, catalog)
-            state = await self._queue_state(catalog, wanted)
+            state, now = await self._queue_state(catalog, wanted), wall_clock.now()
             event = await asyncio.to_thread(
                 changes.decide,
                 catalog,
                 wanted,
                 state,
-                wall_clock.now(),
+                now,
                 force=force,
                 discard_waiting=discard_waiting,
                 objections=changes.foreign(catalog, file, wanted) if file else (),
@@ -115,10 +117,15 @@ class Applier:
             made[:] = changes.compare(catalog.project, wanted)
             if file:
                 event = replace(event, by="file", filed=filed, file=unlike)
-            return None if dry_run else event
+            if dry_run:
+                return None
+            rescheduled[:] = ((catalog, flow, now) for flow in changes.rescheduled(catalog, event))
+            return event
 
         await self._catalog.change(decide)
         await self._drop_paused(removed)
+        for some in in_batches(rescheduled, lambda _: 0, _READS_AT_ONCE):
+            await asyncio.gather(*(ticks.skip_missed(self._log, *one) for one in some))
         return made
 
     async def _drop_paused(self, removed: list[WaitedIn]) -> None:

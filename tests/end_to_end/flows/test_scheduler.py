@@ -73,6 +73,22 @@ def test_missed_ticks_follow_the_setting_and_an_inactive_flow_catches_up_nothing
     assert at(off["dueAt"]).timestamp() - off.get("ticks", 1) + 1 > activated
 
 
+def test_ticks_that_a_changed_schedule_had_missed_are_recorded_once(project, broker):
+    stack = project(scheduled("changed", EACH_SECOND) + scheduled("dropped", EACH_SECOND))
+    stack.serve_all(broker, services=("gateway", "runner"))
+    two_ticks_later = time.time() + 2
+    until(lambda: time.time() >= two_ticks_later)
+    stack.write(scheduled("changed", 'schedule.every = "1h"') + scheduled("dropped"))
+    stack.cli("apply", "--dry-run")
+    assert not ticks(broker.url, "changed")
+    stack.cli("apply")
+    stack.cli("apply")
+    for name in ("changed", "dropped"):
+        (missed,) = until(lambda name=name: stack.get("triggers", flow=name)["items"])
+        assert (missed["status"], missed["ticks"] >= 2) == ("SKIPPED", True)
+        assert missed["reason"] == "missed before the schedule was changed"
+
+
 WINDOW = """
 import pathlib
 from scripted import describe, step

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from tidegate.basics import times, units
@@ -16,6 +17,8 @@ _MICROSECOND = timedelta(microseconds=1)
 # An interval that has hit only skipped hours this often is taken to do so for ever.
 _MAX_SKIPS = 1000
 _LAST_YEAR = 9700
+
+MAX_COUNTED = 100_000
 
 
 class Timetable:
@@ -64,6 +67,10 @@ class Timetable:
         while instant:
             yield instant
             instant = self.next(instant)
+
+    def passed(self, after: datetime, now: datetime) -> Iterator[datetime]:
+        """Yields the instants that have come since then, as far as they are counted."""
+        return islice(takewhile(lambda instant: instant <= now, self.following(after)), MAX_COUNTED)
 
     def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
         """Yields the instants from start to end inclusive, even those before `next_run`."""
