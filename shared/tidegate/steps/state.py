@@ -2,9 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping
+from decimal import Decimal
+from itertools import chain, repeat
 from typing import Any
 
+import msgspec
+
 from tidegate.basics.units import KIB
+from tidegate.bodies import encoding
 from tidegate.steps import journal_entries
 from tidegate.steps.errors import BadInput, NotKept
 
@@ -29,6 +34,37 @@ def unpack(data: bytes, hidden: Mapping[str, str]) -> dict[str, Any]:
         return dict(journal_entries.result(*journal_entries.unpack(data, hidden))) if data else {}
     except ValueError:
         raise BadInput("the state has a number that was a secret; replace the state") from None
+
+
+def from_json(text: str, present: dict[str, Any]) -> object:
+    """Reads an operator's state without changing any number's value. Raises ValueError.
+
+    JSON cannot tell a float from a Decimal, so a number takes the type of the one that it replaces.
+    """
+    try:
+        return _typed(msgspec.json.Decoder(float_hook=encoding.Digits).decode(text), present)
+    except (ArithmeticError, RecursionError):
+        raise ValueError("it has a number out of range, or is nested too deep") from None
+
+
+def _typed(new: object, old: object) -> object:
+    if isinstance(new, dict):
+        known = old if isinstance(old, dict) else {}
+        return {name: _typed(item, known.get(name)) for name, item in new.items()}
+    if isinstance(new, list):
+        olds = chain(old, repeat(old[-1])) if old and isinstance(old, list) else repeat(None)
+        return list(map(_typed, new, olds))
+    if isinstance(old, Decimal) and type(new) is int:
+        return Decimal(new)
+    if not isinstance(new, Decimal):
+        return new
+    near = float(new)
+    if isinstance(old, float):
+        is_float = Decimal(repr(near)) == new
+    else:
+        spellings = (repr(near), encoding.as_json(near))
+        is_float = not isinstance(old, Decimal) and str(new) in spellings
+    return near if is_float else Decimal(str(new))
 
 
 class State:

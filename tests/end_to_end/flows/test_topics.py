@@ -301,3 +301,11 @@ def test_what_a_cycle_emits_while_its_topic_is_removed_is_asked_about_and_never_
         assert [item["id"] for item in stack.get("triggers", **wanted)["items"]] == [event]
     assert stack.post("triggers/erase", json={"ids": [event]})["count"] == 1
     assert counts(stack, "late") == []
+
+
+def test_a_state_that_is_put_keeps_its_digits(stack):
+    given = b'{"price":19.90,"long":0.12345678901234567890123,"id":%d,"half":0.5}' % 10**30
+    assert stack.admin("PUT", "flows/counts/state?key=digits", content=given).content == given
+    assert stack.admin("GET", "flows/counts/state?key=digits").content == given
+    for bad in (b"{", b"[1.5]", b'{"a":1e99999999999999999999}', b"[" * 5000, b"\xff"):
+        assert stack.admin("PUT", "flows/counts/state?key=digits", content=bad).status_code == 400

@@ -1,6 +1,7 @@
 """Serves the routes that show and change a key's `ctx.state`. A runner does both."""
 
 import asyncio
+import contextlib
 import time
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from tidegate.project import selectors
 from tidegate.steps import state, values
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.store import signals
-from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, json_body, named
+from tidegate_gateway.api.backend import AnyRequest, Backend, Gateway, named
 from tidegate_gateway.http.problems import HttpError
 
 Key = Annotated[str | None, QueryParameter(description="The key's value; none for the shared one")]
@@ -23,7 +24,7 @@ Key = Annotated[str | None, QueryParameter(description="The key's value; none fo
 _OWNER_SECONDS = 15
 
 
-async def _ask(gateway: Gateway, name: str, value: str | None, new: bytes | None) -> Response[Any]:
+async def _ask(gateway: Gateway, name: str, value: str | None, new: bytes | None) -> bytes:
     catalog = await gateway.service.catalog.catch_up()
     flow = named(catalog.flows, "flow", name)
     source = catalog.webhook_of(flow)
@@ -38,7 +39,10 @@ async def _ask(gateway: Gateway, name: str, value: str | None, new: bytes | None
             raise HttpError(400, f"key: {error}") from None
     number = keys.hashed(value)[0] % source.definition.lanes if value and source else 0
     key = keys.of_value(value) if value else keys.NONE
-    answer = await _from_a_runner(gateway, StateRequest(Lane(name, flow.id, number), key, new))
+    return await _from_a_runner(gateway, StateRequest(Lane(name, flow.id, number), key, new))
+
+
+def _shown(answer: bytes) -> Response[Any]:
     try:
         shown = encoding.as_json(state.unpack(answer, {}))
     except BadInput as error:
@@ -76,7 +80,7 @@ async def _from_a_runner(gateway: Gateway, request: StateRequest) -> bytes:
 async def get_state(
     gateway: Backend, name: FromPath[str], key: Key = None
 ) -> Response[dict[str, Any]]:
-    return await _ask(gateway, name, key, None)
+    return _shown(await _ask(gateway, name, key, None))
 
 
 @put("/{name:str}/state", summary="Replace a key's ctx.state, between its cycles")
@@ -86,18 +90,26 @@ async def put_state(
     catalog = await gateway.service.catalog.catch_up()
     flow = named(catalog.flows, "flow", name).definition
     hidden = values.secrets_in(values.pick(catalog.variables, flow, gateway.secrets))
+    present = {}
+    # A state that can no longer be read must still be replaceable.
+    with contextlib.suppress(BadInput):
+        present = state.unpack(await _ask(gateway, name, key, None), hidden)
     try:
-        new = state.pack(await json_body(request), hidden)
+        given = state.from_json((await request.body()).decode("utf-8-sig"), present)
+    except ValueError as error:
+        raise HttpError(400, f"the body is not valid JSON: {error}") from None
+    try:
+        new = state.pack(given, hidden)
     except NotKept as error:
         raise HttpError(400, error.about("the state")) from None
-    return await _ask(gateway, name, key, new)
+    return _shown(await _ask(gateway, name, key, new))
 
 
 @delete("/{name:str}/state", status_code=200, summary="Empty a key's ctx.state, between its cycles")
 async def delete_state(
     gateway: Backend, name: FromPath[str], key: Key = None
 ) -> Response[dict[str, Any]]:
-    return await _ask(gateway, name, key, b"")
+    return _shown(await _ask(gateway, name, key, b""))
 
 
 router = Router("/flows", route_handlers=[get_state, put_state, delete_state], tags=["flows"])
