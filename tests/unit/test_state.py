@@ -2,8 +2,12 @@
 
 from decimal import Decimal
 
+import pytest
+
+from tidegate import Permanent
 from tidegate.bodies import encoding
 from tidegate.steps import state
+from tidegate.steps.journal import Journal, Storage
 
 
 def test_a_state_that_is_shown_and_put_back_has_the_same_types_and_digits():
@@ -16,3 +20,15 @@ def test_a_fraction_is_a_float_only_if_that_changes_nothing():
     given = '{"a": 0.5, "b": 19.90, "c": 1.50, "d": 0.10000000000000000001, "e": 1e400}'
     wanted = [0.5, Decimal("19.90"), 1.5, Decimal("0.10000000000000000001"), Decimal("1e400")]
     assert repr(list(state.from_json(given, {"c": 1.0, "d": 1.0}).values())) == repr(wanted)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda kept: kept.get()["seen"].append(2), lambda kept: kept.replace({})]
+)
+def test_a_call_that_a_retry_leaves_out_may_read_the_state_but_not_change_it(change):
+    kept = state.State(state.pack({"seen": [1]}, {}), {})
+    journal = Journal({}, {}, Storage(), print)
+    assert journal.once("reads", lambda: kept.get()["seen"]) == [1]
+    with pytest.raises(Permanent, match="which a retry would leave out"):
+        journal.once("changes", change, kept)
+    assert kept.packed() is None

@@ -3,7 +3,6 @@
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from contextvars import ContextVar
 from functools import cached_property
 from typing import IO
 
@@ -15,7 +14,7 @@ from tidegate.basics.ids import new_id
 from tidegate.basics.units import KIB, MIB
 from tidegate.model.events import Emitted
 from tidegate.project import secrets
-from tidegate.steps import json_values, learned_secrets
+from tidegate.steps import json_values, learned_secrets, once_calls
 from tidegate.steps.errors import BadInput, NotKept
 
 MAX_EVENTS, MAX_CHAIN = 100_000, 100
@@ -25,8 +24,6 @@ _OVERHEAD = 150
 _MAX_ID = 255
 _part = msgspec.json.Decoder(list[Emitted])
 _adding = threading.Lock()
-# A call that comes from the journal does not run, and so would not emit.
-within_once = ContextVar("within_once", default=False)
 
 
 def weight(events: list[Emitted]) -> int:
@@ -70,7 +67,7 @@ class Emits:
                 f'there is no topic "{str(topic)[:70]}"{suggest(str(topic), self._topics)}'
             )
         about = f'the event for "{topic}"'
-        if within_once.get():
+        if once_calls.current.get():
             raise BadInput(f"{about} is emitted within ctx.once, which a retry would leave out")
         if self._depth >= MAX_CHAIN:
             raise BadInput(f"{about} would make a chain of more than {MAX_CHAIN}, which is a loop")

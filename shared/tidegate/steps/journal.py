@@ -2,8 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
@@ -12,8 +11,8 @@ from msgspec.structs import replace
 
 from tidegate.basics.units import KIB
 from tidegate.model import events
-from tidegate.steps import journal_entries
-from tidegate.steps.emits import weight, within_once
+from tidegate.steps import journal_entries, once_calls
+from tidegate.steps.emits import weight
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.steps.journal_entries import Entry
 
@@ -131,7 +130,7 @@ class Journal:
         if iscoroutinefunction(call):
             return self._once_async(key, call)
         self.storage.wait()
-        with _calling():
+        with once_calls.calling():
             result = call()
         if isinstance(result, Awaitable):
             return self._once_async(key, lambda: result)
@@ -139,7 +138,7 @@ class Journal:
 
     async def _once_async(self, key: str, call: Callable[[], Awaitable[Any]]) -> Any:
         await self.storage.caught_up()
-        with _calling():
+        with once_calls.calling():
             result = await call()
         return self._note_call(key, result, awaited=True)
 
@@ -154,15 +153,6 @@ class Journal:
 
 # A step may call `ctx.once` from several threads.
 _changing = threading.Lock()
-
-
-@contextmanager
-def _calling() -> Iterator[None]:
-    token = within_once.set(True)
-    try:
-        yield
-    finally:
-        within_once.reset(token)
 
 
 def _weight(entry: tuple[str, bytes]) -> int:

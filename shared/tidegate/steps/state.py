@@ -10,7 +10,7 @@ import msgspec
 
 from tidegate.basics.units import KIB
 from tidegate.bodies import encoding
-from tidegate.steps import journal_entries
+from tidegate.steps import journal_entries, once_calls
 from tidegate.steps.errors import BadInput, NotKept
 
 MAX_STATE = 256 * KIB
@@ -84,10 +84,13 @@ class State:
     def get(self) -> dict[str, Any]:
         if self._value is None:
             self._value = unpack(self._need_key(), self._hidden)
-        return self._value
+        call = once_calls.current.get()
+        return call.lend(self._value) if call else self._value
 
     def replace(self, value: dict[str, Any]) -> None:
         self._need_key()
+        if once_calls.current.get():
+            raise BadInput(once_calls.CHANGES_STATE)
         if not isinstance(value, dict):
             raise BadInput("ctx.state must be a dict")
         self._value = value
