@@ -67,7 +67,7 @@ class QueueState(NamedTuple):
     paused: Mapping[WaitedIn, int] = MappingProxyType({})
     # These triggers have been woken for a flow that leaves, and are of no use to its successor.
     woken: Sequence[Discard] = ()
-    # The change removes these flows, which have saved a `ctx.state`.
+    # These flows have saved a `ctx.state`, and the change removes them or gives them a new key.
     with_state: Sequence[str] = ()
     # These flows leave failed triggers with a journal, which no other flow can use.
     with_journals: Collection[str] = ()
@@ -139,6 +139,19 @@ def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     return [w for w in kept if w.definition.order != wanted.sources[w.name].order]
 
 
+def with_a_new_key(catalog: Catalog, wanted: Project) -> set[str]:
+    """Names the flows that stay, and whose deliveries get their key from other selectors."""
+    names, sources = set(), wanted.sources
+    for name in catalog.flows.keys() & wanted.flows.keys():
+        old, new = (
+            catalog.webhook_of(catalog.flows[name]),
+            sources.get(wanted.flows[name].source or ""),
+        )
+        if old and new and old.definition.key_selectors != new.key_selectors:
+            names.add(name)
+    return names
+
+
 def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     """Returns the webhooks that wait for a flow, and that the change leaves to pauses alone."""
     unfed = wanted.retained - {flow.source for flow in wanted.flows.values()}
@@ -158,9 +171,14 @@ def emitters(catalog: Catalog, wanted: Project) -> Iterator[tuple[str, AppliedFl
 def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
     """Says what else the change would lose or repeat."""
     for name in state.with_state:
+        fate = "is deleted with it and does not follow a new name"
+        if name in wanted.flows:
+            fate = (
+                "stays under the values of its old `key`, where the new one may miss or mistake it"
+            )
         yield (
-            f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
-            f"new name; note what you need with `tidegate state {name}`, then pass --force"
+            f'flow "{name}" has saved `ctx.state`, which {fate}; note what you need with '
+            f"`tidegate state {name}`, then pass --force"
         )
     for name in sorted(state.with_journals):
         yield (

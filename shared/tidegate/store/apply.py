@@ -205,9 +205,10 @@ class Applier:
         paused = {one: count for one, count in counts if count}
         # The queues are read after the pauses, so that a trigger that wakes meanwhile is seen.
         begun = [await partly_done.look(self._log, catalog, self._paused, *one) for one in changed]
-        saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if removes else {}
+        stranding = removes | changes.with_a_new_key(catalog, wanted)
+        saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if stranding else {}
         savers = set(map(subjects.queue_owner, saved))
-        with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
+        with_state = [name for name in sorted(stranding) if catalog.flows[name].id in savers]
         facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
         gone_topics = catalog.topics.keys() - wanted.topics.keys()
         # A cycle that commits meanwhile is seen in the outbox, which is therefore read later.

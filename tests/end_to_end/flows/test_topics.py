@@ -271,11 +271,14 @@ def test_the_command_adds_an_event_and_the_client_reads_from_the_oldest(stack):
     assert oldest["id"] == published(stack, "told")[0]["id"]
 
 
-def test_a_flow_with_state_is_not_renamed_by_accident(stack, partner):
+def test_a_flow_with_state_gets_no_new_name_or_key_by_accident(stack, partner):
     stack.settled(stack.send("tells", {"state": {"cursor": 7}, "times": 0}))
     renamed = toml(partner.url).replace("[flows.tells]", "[flows.says]")
     assert '"tells" has saved `ctx.state`' in stack.apply(renamed, ok=False)
     stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
+    hook = 'path = "tells"\n'
+    rekeyed = toml(partner.url).replace(hook, f"{hook}{KEY}\n")
+    assert "its old `key`" in stack.apply(rekeyed, ok=False)
     stack.write(toml(partner.url))
     assert stack.get("flows/tells/state")["cursor"] == 7
 
