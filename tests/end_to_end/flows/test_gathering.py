@@ -233,14 +233,13 @@ def test_a_batch_that_is_replayed_from_the_start_gets_new_keys(stack, partner):
     assert len(set(keys)) == len(keys) > 1
 
 
-def test_a_batch_s_journal_outlasts_retention_while_it_is_parked_and_while_its_replay_waits(
+def test_a_parked_batch_s_journal_outlasts_retention_and_is_erased_with_a_replay(
     project,
 ):
     steps = ('{ python = "shop:charge" }', '{ python = "shop:fail_while", args.name = "down" }')
     toml = '[policies]\npayload_retention = "1s"\nhistory_retention = "2s"\n' + flow("clock")
-    stack = with_shop_steps(
-        project(toml + gathers("kept", "batch.size = 2", *steps, more=PARK))
-    ).up()
+    kept = gathers("kept", "batch.size = 2", *steps, more=PARK)
+    stack = with_shop_steps(project(toml + kept)).up()
 
     def outlast_retention():
         passing = stack.settled(stack.send("clock"))["id"]
@@ -251,9 +250,16 @@ def test_a_batch_s_journal_outlasts_retention_while_it_is_parked_and_while_its_r
     stack.post("flows/kept/deactivate")
     last = replay(stack, ids)[-1]
     outlast_retention()
-    stack.post("flows/kept/activate")
-    until(lambda: stack.journal("receipts", id=last))
-    assert len(stack.journal("paid")) == 2
+    with while_there_is(stack, "down"):
+        stack.post("flows/kept/activate")
+        until(lambda: stack.get(f"triggers/{last}")["status"] == "ERROR")
+    assert stack.journal("receipts", id=last) and len(stack.journal("paid")) == 2
+
+    until(lambda: stack.admin("GET", f"triggers/{ids[0]}").status_code == 404)
+    stack.apply(toml.replace('"1s"', '"1h"').replace('"2s"', '"1h"') + kept)
+    assert stored_events(stack.nats, "TIDEGATE_RUNS", "StepsJournalled")
+    stack.post("triggers/erase", json={"ids": [last]})
+    assert not stored_events(stack.nats, "TIDEGATE_RUNS", "StepsJournalled")
 
 
 def test_a_trigger_that_was_parked_before_its_flow_made_batches_keeps_its_journal(project):

@@ -1,6 +1,8 @@
 """Stores an erasure, and waits until its triggers' content is in no file any more."""
 
 import asyncio
+import contextlib
+from itertools import product
 from typing import NamedTuple
 
 from tidegate.model import subjects
@@ -8,11 +10,13 @@ from tidegate.model.events import TriggersErased
 from tidegate.replies import Passed
 from tidegate.store import streams
 from tidegate.store.log import Log
+from tidegate.store.objects import Gone
+from tidegate_gateway.actions.replays import stored_trigger
 from tidegate_gateway.http.problems import HttpError
 from tidegate_gateway.projection import to_erase, triggers
 from tidegate_gateway.projection.reader import Projection
 from tidegate_gateway.projection.snapshot import Snapshot
-from tidegate_gateway.projection.triggers import Found
+from tidegate_gateway.projection.triggers import Found, Whereabouts
 
 # The shipped proxy waits 90 s for an answer.
 _PATIENCE_SECONDS, _POLL_SECONDS = 75, 0.05
@@ -32,9 +36,19 @@ class Stored(NamedTuple):
 
 async def forget_journals(log: Log, projection: Projection, chosen: list[Found]) -> None:
     """A discard can let the rest of a batch run at once, which must not go on from its journal."""
-    for batch in await projection.search(lambda view: to_erase.batches(view, chosen)):
-        subject = subjects.kept_journal(batch.flow_id, batch.seq)
-        async for entry in log.read_all(streams.RUNS, subject):
+    batches, flows = await projection.search(
+        lambda view: (to_erase.batches(view, chosen), view.catalog.flows)
+    )
+    journals = {(batch.flow_id, batch.seq) for batch in batches}
+    # A replay can outlast the history of the batch whose journal it goes on from.
+    for found in (found for found in chosen if found.status.replay_of):
+        with contextlib.suppress(Gone):
+            where = Whereabouts(found.status.id, found.seqs, found.parked_by())
+            if parked := (await stored_trigger(log, where)).parked_batch:
+                ids = (flows[run.flow].id for run in found.status.runs if run.flow in flows)
+                journals.update(product(ids, parked.journals))
+    for flow_id, seq in journals:
+        async for entry in log.read_all(streams.RUNS, subjects.kept_journal(flow_id, seq)):
             await log.delete(streams.RUNS, entry.seq, erase=True)
 
 

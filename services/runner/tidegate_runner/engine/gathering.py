@@ -160,7 +160,8 @@ class Gathering:
         skipped = outcomes.of(seq, trigger, Status.SKIPPED, now, now) if may_skip else None
         # A time in the future is from a wrong clock.
         at = min(trigger.received_at, now)
-        pile.append(Arrival(seq, trigger.size, role, at, skipped, trigger.parked_batch))
+        parked = None if may_skip else trigger.parked_batch
+        pile.append(Arrival(seq, trigger.size, role, at, skipped, parked))
         self._counts[pile.use] += 1
         pile.bytes += trigger.size
         pile.gathered += role is Role.GATHERED
