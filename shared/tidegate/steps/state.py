@@ -1,9 +1,9 @@
 """Holds a key's `ctx.state` during one cycle. Like a journal, it is packed without secrets."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from decimal import Decimal
-from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -36,24 +36,38 @@ def unpack(data: bytes, hidden: Mapping[str, str]) -> dict[str, Any]:
         raise BadInput("the state has a number that was a secret; replace the state") from None
 
 
-def from_json(text: str, present: dict[str, Any]) -> object:
-    """Reads an operator's state without changing any number's value. Raises ValueError.
+def from_json(text: str, stored: bytes, hidden: Mapping[str, str]) -> object:
+    """Reads an operator's state so that what was shown and is put back stays as it was.
 
     JSON cannot tell a float from a Decimal, so a number takes the type of the one that it replaces.
+    Raises ValueError.
     """
+    old = shown = None
+    # A state that can no longer be read must still be replaceable.
+    with contextlib.suppress(BadInput):
+        old = unpack(stored, hidden)
+        shown = unpack(stored, {})
     try:
-        return _typed(msgspec.json.Decoder(float_hook=encoding.Digits).decode(text), present)
+        return _restored(msgspec.json.Decoder(float_hook=encoding.Digits).decode(text), old, shown)
     except (ArithmeticError, RecursionError):
         raise ValueError("it has a number out of range, or is nested too deep") from None
 
 
-def _typed(new: object, old: object) -> object:
+def _part(of: object, place: str | int) -> object:
+    """An item past the end of a list is taken to be like the last."""
+    if isinstance(of, list) and of and isinstance(place, int):
+        return of[min(place, len(of) - 1)]
+    return of.get(place) if isinstance(of, dict) else None
+
+
+def _restored(new: object, old: object, shown: object) -> object:
     if isinstance(new, dict):
-        known = old if isinstance(old, dict) else {}
-        return {name: _typed(item, known.get(name)) for name, item in new.items()}
+        return {n: _restored(item, _part(old, n), _part(shown, n)) for n, item in new.items()}
     if isinstance(new, list):
-        olds = chain(old, repeat(old[-1])) if old and isinstance(old, list) else repeat(None)
-        return list(map(_typed, new, olds))
+        return [_restored(item, _part(old, n), _part(shown, n)) for n, item in enumerate(new)]
+    if isinstance(new, str):
+        # The two differ where a secret was masked.
+        return old if new == shown else new
     if isinstance(old, Decimal) and type(new) is int:
         return Decimal(new)
     if not isinstance(new, Decimal):

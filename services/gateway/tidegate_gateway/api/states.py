@@ -1,7 +1,6 @@
 """Serves the routes that show and change a key's `ctx.state`. A runner does both."""
 
 import asyncio
-import contextlib
 import time
 from typing import Annotated, Any
 
@@ -90,12 +89,9 @@ async def put_state(
     catalog = await gateway.service.catalog.catch_up()
     flow = named(catalog.flows, "flow", name).definition
     hidden = values.secrets_in(values.pick(catalog.variables, flow, gateway.secrets))
-    present = {}
-    # A state that can no longer be read must still be replaceable.
-    with contextlib.suppress(BadInput):
-        present = state.unpack(await _ask(gateway, name, key, None), hidden)
+    stored = await _ask(gateway, name, key, None)
     try:
-        given = state.from_json((await request.body()).decode("utf-8-sig"), present)
+        given = state.from_json((await request.body()).decode("utf-8-sig"), stored, hidden)
     except ValueError as error:
         raise HttpError(400, f"the body is not valid JSON: {error}") from None
     try:
