@@ -13,8 +13,9 @@ from tidegate.basics.ids import short_id
 from tidegate.model import subjects
 from tidegate.model.catalog import Catalog, own_queues
 from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
+from tidegate.model.step_changes import StepChanges
 from tidegate.project import checks, flat_table
-from tidegate.project.definitions import Flow, Project, Record
+from tidegate.project.definitions import Project, Record
 from tidegate.project.flat_table import same
 
 
@@ -36,6 +37,17 @@ class WaitedIn(NamedTuple):
     step: str | None = None
 
 
+class PartlyDone(NamedTuple):
+    """Says what a change to a flow's steps does to the triggers that have done some of them."""
+
+    flow: str
+    # They may repeat these steps, or leave them out.
+    steps: set[str]
+    # They would go on after these pauses, which are removed. Those in a queue can be dropped.
+    pauses: set[str]
+    woken: list[Discard]
+
+
 class QueueState(NamedTuple):
     """Describes the queues that a change detaches flows from."""
 
@@ -55,12 +67,15 @@ class QueueState(NamedTuple):
     paused: Mapping[WaitedIn, int] = MappingProxyType({})
     # These triggers have been woken for a flow that leaves, and are of no use to its successor.
     woken: Sequence[Discard] = ()
-    # The change removes these flows, which have saved a `ctx.state`.
+    # These flows have saved a `ctx.state`, and the change removes them or gives them a new key.
     with_state: Sequence[str] = ()
     # These flows leave failed triggers with a journal, which no other flow can use.
     with_journals: Collection[str] = ()
     # The change removes these topics, for which committed events are still on their way.
     awaiting_events: Collection[str] = ()
+    # Each pair names a topic that the change removes, and a flow in a cycle that may emit to it.
+    emitting: Collection[tuple[str, str]] = ()
+    partly_done: Sequence[PartlyDone] = ()
 
 
 def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
@@ -108,10 +123,33 @@ def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
     return removed
 
 
+def changed_steps(catalog: Catalog, wanted: Project) -> list[tuple[AppliedFlow, StepChanges]]:
+    """Returns the flows whose steps change in a way that can matter to a partly done trigger."""
+    changed = (
+        (flow, StepChanges(flow.definition, new))
+        for name, flow in catalog.flows.items()
+        if (new := wanted.flows.get(name)) and new.steps != flow.definition.steps
+    )
+    return [(flow, steps) for flow, steps in changed if steps.matter]
+
+
 def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     """Returns the webhooks whose triggers the change shares out among lanes in another way."""
     kept = (w for name, w in catalog.webhooks.items() if name in wanted.sources)
     return [w for w in kept if w.definition.order != wanted.sources[w.name].order]
+
+
+def with_a_new_key(catalog: Catalog, wanted: Project) -> set[str]:
+    """Names the flows that stay, and whose deliveries get their key from other selectors."""
+    names, sources = set(), wanted.sources
+    for name in catalog.flows.keys() & wanted.flows.keys():
+        old, new = (
+            catalog.webhook_of(catalog.flows[name]),
+            sources.get(wanted.flows[name].source or ""),
+        )
+        if old and new and old.definition.key_selectors != new.key_selectors:
+            names.add(name)
+    return names
 
 
 def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
@@ -120,20 +158,53 @@ def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
     return [w for name, w in catalog.webhooks.items() if name in unfed and catalog.is_unattached(w)]
 
 
+def emitters(catalog: Catalog, wanted: Project) -> Iterator[tuple[str, AppliedFlow]]:
+    """Pairs each topic that is taken away from its flows with the flows that may emit to it."""
+    for name in sorted(catalog.topics.keys() - wanted.topics.keys()):
+        if catalog.attached(catalog.topics[name]) or name in catalog.awaited:
+            for flow in catalog.flows.values():
+                steps = flow.definition.steps
+                if any(step.python or (step.emit and step.emit.topic == name) for step in steps):
+                    yield name, flow
+
+
 def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
     """Says what else the change would lose or repeat."""
     for name in state.with_state:
+        fate = "is deleted with it and does not follow a new name"
+        if name in wanted.flows:
+            fate = (
+                "stays under the values of its old `key`, where the new one may miss or mistake it"
+            )
         yield (
-            f'flow "{name}" has saved `ctx.state`, which is deleted with it and does not follow a '
-            f"new name; note what you need with `tidegate state {name}`, then pass --force"
+            f'flow "{name}" has saved `ctx.state`, which {fate}; note what you need with '
+            f"`tidegate state {name}`, then pass --force"
         )
     for name in sorted(state.with_journals):
         yield (
             f'flow "{name}" has failed triggers that are partly done, and the next flow would do '
             "those steps again; retry or discard them first, or pass --force"
         )
+    for name, steps, pauses, _ in state.partly_done:
+        if pause := min(pauses, default=None):
+            yield (
+                f'flow "{name}" has triggers that are under way to or from the pause "{pause}", '
+                "which this change removes, and they would run every step that they have not done; "
+                "let them finish, drop those in its queue with --discard-waiting, or pass --force"
+            )
+        if step := min(steps, default=None):
+            yield (
+                f'flow "{name}" has partly done triggers that may repeat or leave out the step '
+                f'"{step}", which this change renames or moves; keep name = "{step}" on that step '
+                "and keep its place, let them finish, or pass --force"
+            )
     for name in sorted(state.awaiting_events):
         yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'
+    for name, flow in sorted(dict(sorted(state.emitting)).items()):
+        yield (
+            f'flow "{flow}" is in a cycle that may emit to topic "{name}", where no flow would '
+            "take the event any more; let the cycle end, or pass --force"
+        )
     for webhook in only_awaited(catalog, wanted):
         if any((None, queue) in state.waiting for queue in catalog.webhook_queues(webhook)):
             yield (
@@ -162,6 +233,8 @@ def decide(
     kept = rekeyed if force and not discard_waiting else set()
     discards = [*_discards(catalog, wanted, state, gone, shuffled - kept), *state.woken]
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
+    if discard_waiting:
+        discards += (discard for one in state.partly_done for discard in one.woken)
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
         reasons.append(
@@ -196,6 +269,12 @@ def decide(
     )
 
 
+def rescheduled(catalog: Catalog, event: DefinitionsChanged) -> list[AppliedFlow]:
+    """Returns the flows, as they were, whose schedule the event changes or takes away."""
+    pairs = ((catalog.flows.get(name), new) for name, new in event.flows.items() if new)
+    return [old for old, new in pairs if old and old.scheduled_at not in (None, new.scheduled_at)]
+
+
 def _pause_is_used(place: WaitedIn, count: int) -> str:
     where, keep = f'for a delivery to "{place.owner}"', "it until they have woken"
     if place.step:
@@ -205,15 +284,6 @@ def _pause_is_used(place: WaitedIn, count: int) -> str:
         f"triggers ({count:,}) are paused {where}, which this change removes; keep {keep}, or "
         "drop them with --discard-waiting"
     )
-
-
-def renamed_steps(old: Flow, new: Flow) -> list[str]:
-    """Returns the journalled steps that are gone, if others have come that may be the same."""
-    before, after = (
-        {n for n, step in zip(f.identities, f.steps, strict=True) if f.journals(step)}
-        for f in (old, new)
-    )
-    return sorted(before - set(new.identities)) if after - set(old.identities) else []
 
 
 def _difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:

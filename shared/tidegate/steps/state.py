@@ -1,11 +1,16 @@
 """Holds a key's `ctx.state` during one cycle. Like a journal, it is packed without secrets."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from tidegate.basics.units import KIB
-from tidegate.steps import journal_entries
+from tidegate.bodies import encoding
+from tidegate.steps import journal_entries, once_calls
 from tidegate.steps.errors import BadInput, NotKept
 
 MAX_STATE = 256 * KIB
@@ -31,6 +36,51 @@ def unpack(data: bytes, hidden: Mapping[str, str]) -> dict[str, Any]:
         raise BadInput("the state has a number that was a secret; replace the state") from None
 
 
+def from_json(text: str, stored: bytes, hidden: Mapping[str, str]) -> object:
+    """Reads an operator's state so that what was shown and is put back stays as it was.
+
+    JSON cannot tell a float from a Decimal, so a number takes the type of the one that it replaces.
+    Raises ValueError.
+    """
+    old = shown = None
+    # A state that can no longer be read must still be replaceable.
+    with contextlib.suppress(BadInput):
+        old = unpack(stored, hidden)
+        shown = unpack(stored, {})
+    try:
+        return _restored(msgspec.json.Decoder(float_hook=encoding.Digits).decode(text), old, shown)
+    except (ArithmeticError, RecursionError):
+        raise ValueError("it has a number out of range, or is nested too deep") from None
+
+
+def _part(of: object, place: str | int) -> object:
+    """An item past the end of a list is taken to be like the last."""
+    if isinstance(of, list) and of and isinstance(place, int):
+        return of[min(place, len(of) - 1)]
+    return of.get(place) if isinstance(of, dict) else None
+
+
+def _restored(new: object, old: object, shown: object) -> object:
+    if isinstance(new, dict):
+        return {n: _restored(item, _part(old, n), _part(shown, n)) for n, item in new.items()}
+    if isinstance(new, list):
+        return [_restored(item, _part(old, n), _part(shown, n)) for n, item in enumerate(new)]
+    if isinstance(new, str):
+        # The two differ where a secret was masked.
+        return old if new == shown else new
+    if isinstance(old, Decimal) and type(new) is int:
+        return Decimal(new)
+    if not isinstance(new, Decimal):
+        return new
+    near = float(new)
+    if isinstance(old, float):
+        is_float = Decimal(repr(near)) == new
+    else:
+        spellings = (repr(near), encoding.as_json(near))
+        is_float = not isinstance(old, Decimal) and str(new) in spellings
+    return near if is_float else Decimal(str(new))
+
+
 class State:
     def __init__(self, stored: bytes | None, hidden: Mapping[str, str]) -> None:
         """`stored` is None where cycles have no key, and so no state."""
@@ -48,10 +98,13 @@ class State:
     def get(self) -> dict[str, Any]:
         if self._value is None:
             self._value = unpack(self._need_key(), self._hidden)
-        return self._value
+        call = once_calls.current.get()
+        return call.lend(self._value) if call else self._value
 
     def replace(self, value: dict[str, Any]) -> None:
         self._need_key()
+        if once_calls.current.get():
+            raise BadInput(once_calls.CHANGES_STATE)
         if not isinstance(value, dict):
             raise BadInput("ctx.state must be a dict")
         self._value = value

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import datetime
+from itertools import compress
 
 from msgspec.structs import replace
 
 from tidegate.basics import wall_clock
+from tidegate.basics.batches import in_batches
 from tidegate.basics.errors import Invalid
 from tidegate.model import changes, subjects
 from tidegate.model.catalog import Catalog
@@ -17,11 +19,11 @@ from tidegate.model.subjects import Lane
 from tidegate.project import checks, local_values, tokens
 from tidegate.project.definitions import DELIVERIES, Project
 from tidegate.project.secrets import Secrets
-from tidegate.store import lanes, outbox, parking, pauses, streams
+from tidegate.store import lanes, outbox, parking, partly_done, pauses, streams, ticks
 from tidegate.store.live_catalog import LiveCatalog
 from tidegate.store.log import Log
 from tidegate.store.open_pauses import OpenPauses
-from tidegate.store.waiting import delayed, first_within, woken_for
+from tidegate.store.waiting import delayed, first_within, with_a_past
 
 _READS_AT_ONCE = 64
 _PAUSE_REMOVED = "an apply removed what it was paused for"
@@ -92,17 +94,18 @@ class Applier:
     ) -> list[Change]:
         made: list[Change] = []
         removed: list[WaitedIn] = []
+        rescheduled: list[tuple[Catalog, AppliedFlow, datetime]] = []
 
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
             wanted, filed, unlike = await asyncio.to_thread(want, catalog)
-            state = await self._queue_state(catalog, wanted)
+            state, now = await self._queue_state(catalog, wanted), wall_clock.now()
             event = await asyncio.to_thread(
                 changes.decide,
                 catalog,
                 wanted,
                 state,
-                wall_clock.now(),
+                now,
                 force=force,
                 discard_waiting=discard_waiting,
                 objections=changes.foreign(catalog, file, wanted) if file else (),
@@ -114,10 +117,15 @@ class Applier:
             made[:] = changes.compare(catalog.project, wanted)
             if file:
                 event = replace(event, by="file", filed=filed, file=unlike)
-            return None if dry_run else event
+            if dry_run:
+                return None
+            rescheduled[:] = ((catalog, flow, now) for flow in changes.rescheduled(catalog, event))
+            return event
 
         await self._catalog.change(decide)
         await self._drop_paused(removed)
+        for some in in_batches(rescheduled, lambda _: 0, _READS_AT_ONCE):
+            await asyncio.gather(*(ticks.skip_missed(self._log, *one) for one in some))
         return made
 
     async def _drop_paused(self, removed: list[WaitedIn]) -> None:
@@ -171,9 +179,11 @@ class Applier:
                     if promised and await first_within(self._log, queue, left):
                         waiting.add((flow.name, queue))
                         if has_woken and subjects.queue_kind(queue) == "webhook":
-                            table = ledger.keys.get(queue, {})
-                            read = catalog.read(flow, head.state, queue)
-                            woken.extend(await woken_for(self._log, flow, queue, left, read, table))
+                            async for seq, one in with_a_past(
+                                self._log, catalog, flow, ledger, queue
+                            ):
+                                if one.woken_at:
+                                    woken.append(Discard(queue, seq - 1, seq, flow.name, flow.id))
 
         await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
         for webhook in (*whole, *changes.only_awaited(catalog, wanted)):
@@ -186,15 +196,28 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        if removed := changes.removed_pauses(catalog, wanted):
+        removed = changes.removed_pauses(catalog, wanted)
+        changed = await asyncio.to_thread(changes.changed_steps, catalog, wanted)
+        if removed or any(steps.kept_pauses for _, steps in changed):
             await pauses.up_to_date(self._log, self._paused)
             await self._paused.forget_purged()
         counts = ((one, sum(map(len, self._paused.within(one).values()))) for one in removed)
         paused = {one: count for one, count in counts if count}
-        saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if removes else {}
+        # The queues are read after the pauses, so that a trigger that wakes meanwhile is seen.
+        begun = [await partly_done.look(self._log, catalog, self._paused, *one) for one in changed]
+        stranding = removes | changes.with_a_new_key(catalog, wanted)
+        saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if stranding else {}
         savers = set(map(subjects.queue_owner, saved))
-        with_state = [name for name in sorted(removes) if catalog.flows[name].id in savers]
+        with_state = [name for name in sorted(stranding) if catalog.flows[name].id in savers]
         facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
         gone_topics = catalog.topics.keys() - wanted.topics.keys()
+        # A cycle that commits meanwhile is seen in the outbox, which is therefore read later.
+        emitters = list(changes.emitters(catalog, wanted))
+        busy = await asyncio.gather(*(self._is_in_a_cycle(catalog, flow) for _, flow in emitters))
+        emitting = [(topic, flow.name) for topic, flow in compress(emitters, busy)]
         awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()
-        return QueueState(end, waiting, places, *facts, awaiting)
+        return QueueState(end, waiting, places, *facts, awaiting, emitting, begun)
+
+    async def _is_in_a_cycle(self, catalog: Catalog, flow: AppliedFlow) -> bool:
+        async with self._reads:
+            return any([(await lanes.ledger(self._log, lane)).runs for lane in catalog.lanes(flow)])

@@ -271,10 +271,44 @@ def test_the_command_adds_an_event_and_the_client_reads_from_the_oldest(stack):
     assert oldest["id"] == published(stack, "told")[0]["id"]
 
 
-def test_a_flow_with_state_is_not_renamed_by_accident(stack, partner):
+def test_a_flow_with_state_gets_no_new_name_or_key_by_accident(stack, partner):
     stack.settled(stack.send("tells", {"state": {"cursor": 7}, "times": 0}))
     renamed = toml(partner.url).replace("[flows.tells]", "[flows.says]")
     assert '"tells" has saved `ctx.state`' in stack.apply(renamed, ok=False)
     stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
+    hook = 'path = "tells"\n'
+    rekeyed = toml(partner.url).replace(hook, f"{hook}{KEY}\n")
+    assert "its old `key`" in stack.apply(rekeyed, ok=False)
     stack.write(toml(partner.url))
     assert stack.get("flows/tells/state")["cursor"] == 7
+
+
+def test_what_a_cycle_emits_while_its_topic_is_removed_is_asked_about_and_never_lost(project):
+    counts_only = flow("counts", webhook=KEY, steps=COUNT)
+    topic = '[topics.counted]\nlabels.key = "json:key"\n'
+    taker = '[flows.takes]\ntopic = "counted"\nsteps = [{ python = "shop:mark" }]\n'
+    stack = with_shop_steps(project(counts_only + topic + taker)).up()
+    (stack.folder / "slow").touch()
+    cause = stack.send("counts", {"key": "late", "hang": "slow"})
+    until(lambda: stack.journal("hanging", id=cause))
+    assert 'may emit to topic "counted"' in stack.apply(counts_only, ok=False)
+    stack.apply(counts_only, "--force")
+    (stack.folder / "slow").unlink()
+
+    (event,) = emitted(stack, cause)
+    status = stack.settled(event)
+    assert (status["status"], status["reason"]) == ("SKIPPED", "its topic was removed")
+    assert stack.admin("GET", f"triggers/{event}/payload").json() == {"key": "late", "n": 1}
+    assert counts(stack, "late") == [1]
+    for wanted in ({"status": "SKIPPED"}, {"label": "key:late"}):
+        assert [item["id"] for item in stack.get("triggers", **wanted)["items"]] == [event]
+    assert stack.post("triggers/erase", json={"ids": [event]})["count"] == 1
+    assert counts(stack, "late") == []
+
+
+def test_a_state_that_is_put_keeps_its_digits(stack):
+    given = b'{"price":19.90,"long":0.12345678901234567890123,"id":%d,"half":0.5}' % 10**30
+    assert stack.admin("PUT", "flows/counts/state?key=digits", content=given).content == given
+    assert stack.admin("GET", "flows/counts/state?key=digits").content == given
+    for bad in (b"{", b"[1.5]", b'{"a":1e99999999999999999999}', b"[" * 5000, b"\xff"):
+        assert stack.admin("PUT", "flows/counts/state?key=digits", content=bad).status_code == 400

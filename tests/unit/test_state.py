@@ -1,0 +1,38 @@
+"""What a key's state keeps."""
+
+from decimal import Decimal
+
+import pytest
+
+from tidegate import Permanent
+from tidegate.bodies import encoding
+from tidegate.steps import state
+from tidegate.steps.journal import Journal, Storage
+
+
+def test_a_state_that_is_shown_and_put_back_has_the_same_types_digits_and_secrets():
+    kept = {"sums": [Decimal("19.95"), Decimal(5), Decimal("19.90")], "at": 1e-7, "id": 10**30}
+    hidden = {"token": "0123456789-secret"}
+    kept["next"] = f"/page/2?token={hidden['token']}"
+    stored = state.pack(kept, hidden)
+    put = state.from_json(encoding.as_json(state.unpack(stored, {})), stored, hidden)
+    assert repr(state.unpack(state.pack(put, hidden), hidden)) == repr(kept)
+
+
+def test_a_fraction_is_a_float_only_if_that_changes_nothing():
+    given = '{"a": 0.5, "b": 19.90, "c": 1.50, "d": 0.10000000000000000001, "e": 1e400}'
+    wanted = [0.5, Decimal("19.90"), 1.5, Decimal("0.10000000000000000001"), Decimal("1e400")]
+    put = state.from_json(given, state.pack({"c": 1.0, "d": 1.0}, {}), {})
+    assert repr(list(put.values())) == repr(wanted)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda kept: kept.get()["seen"].append(2), lambda kept: kept.replace({})]
+)
+def test_a_call_that_a_retry_leaves_out_may_read_the_state_but_not_change_it(change):
+    kept = state.State(state.pack({"seen": [1]}, {}), {})
+    journal = Journal({}, {}, Storage(), print)
+    assert journal.once("reads", lambda: kept.get()["seen"]) == [1]
+    with pytest.raises(Permanent, match="which a retry would leave out"):
+        journal.once("changes", change, kept)
+    assert kept.packed() is None
