@@ -17,7 +17,10 @@ POST = "POST https://erp.example/a"
         ([FIRST], [SECOND, FIRST], None, {POST}),
         ([FIRST, SECOND], [SECOND], None, {POST}),
         ([FIRST, NAP], [NAP, OTHER], "nap", {POST}),
+        ([FIRST, FIRST], [SECOND, FIRST, FIRST], None, {POST}),
         ([FIRST], [SECOND], None, set()),
+        ([FIRST, FIRST], [SECOND, FIRST], None, set()),
+        ([FIRST, SECOND], [SECOND, SECOND], None, set()),
         ([FIRST], [OTHER, FIRST, SECOND], None, set()),
         ([FIRST, OTHER], [OTHER], None, set()),
         ([FIRST], [Step(name=POST, http=OTHER.http)], None, set()),
@@ -30,3 +33,11 @@ def test_a_step_that_is_done_is_at_risk_if_its_identity_is_lost_or_passed_on(
     changes = StepChanges(Flow(old), Flow(new))
     assert changes.at_risk([POST], pause) == risks
     assert changes.matter or not risks
+
+
+def test_a_step_that_keeps_its_name_may_become_like_another():
+    old, new = (
+        Flow([Step(name="first", sleep=first), Step(name="then", sleep=then)])
+        for first, then in [("1d", "3d"), ("3d", "7d")]
+    )
+    assert not StepChanges(old, new).matter

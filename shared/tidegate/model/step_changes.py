@@ -17,11 +17,13 @@ class StepChanges:
         self.kept_pauses = old.pauses & new.pauses
         self._gone, self._come = before.keys() - after.keys(), after.keys() - before.keys()
         # Equal steps are numbered, so adding or removing one can give its identity to another.
+        left = [step for identity, step in before.items() if after.get(identity) != step]
+        arrived = [step for identity, step in after.items() if before.get(identity) != step]
         self._shifted = {
             identity
-            for identity in before.keys() & after.keys()
+            for identity in (before.keys() & after.keys()) - self._named
             if before[identity] != after[identity]
-            and (before[identity] in after.values() or after[identity] in before.values())
+            and (before[identity] in arrived or after[identity] in left)
         }
 
     @property
