@@ -99,7 +99,11 @@ class Applier:
         async def decide(catalog: Catalog) -> DefinitionsChanged | None:
             # This work runs in threads, so that thousands of flows hold up no sender.
             wanted, filed, unlike = await asyncio.to_thread(want, catalog)
-            state, now = await self._queue_state(catalog, wanted), wall_clock.now()
+            # Partly done triggers can be many, and `force` by itself keeps them as they are.
+            state = await self._queue_state(
+                catalog, wanted, heeds_steps=discard_waiting or not force
+            )
+            now = wall_clock.now()
             event = await asyncio.to_thread(
                 changes.decide,
                 catalog,
@@ -134,7 +138,9 @@ class Applier:
             for flow_id, seqs in self._paused.within(place).items():
                 await pauses.discard(self._log, self._paused, flow_id, seqs, _PAUSE_REMOVED)
 
-    async def _queue_state(self, catalog: Catalog, wanted: Project) -> QueueState:
+    async def _queue_state(
+        self, catalog: Catalog, wanted: Project, *, heeds_steps: bool
+    ) -> QueueState:
         whole = changes.reordered(catalog, wanted)
         whole += (w for name, w in catalog.webhooks.items() if name not in wanted.sources)
         flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
@@ -197,7 +203,9 @@ class Applier:
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
         removed = changes.removed_pauses(catalog, wanted)
-        changed = await asyncio.to_thread(changes.changed_steps, catalog, wanted)
+        changed = (
+            await asyncio.to_thread(changes.changed_steps, catalog, wanted) if heeds_steps else []
+        )
         if removed or any(steps.kept_pauses for _, steps in changed):
             await pauses.up_to_date(self._log, self._paused)
             await self._paused.forget_purged()
