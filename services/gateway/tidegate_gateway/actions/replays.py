@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -178,7 +178,9 @@ class Replay:
         stored: list[TriggerReceived] = []
         try:
             for start in range(0, len(copies), _MOST_AT_ONCE):
-                stored += await self._append(copies[start : start + _MOST_AT_ONCE])
+                # Each is noted at once, so that a later refusal does not erase its body.
+                async for part in self._append(copies[start : start + _MOST_AT_ONCE]):
+                    stored += part
         except NotDone:
             with contextlib.suppress(Unavailable):
                 for copy in copies[len(stored) :]:
@@ -192,7 +194,7 @@ class Replay:
                 await parking.end_parking(self._log, flow_id, one.id, Status.ERROR, reason)
             self.new_ids.setdefault(one.id, []).append(fresh.trigger_id)
 
-    async def _append(self, copies: list[_Copy]) -> list[TriggerReceived]:
+    async def _append(self, copies: list[_Copy]) -> AsyncIterator[list[TriggerReceived]]:
         log, now = self._log, wall_clock.now()
         fresh = [replace(copy.trigger, received_at=now) for copy in copies]
         messages = [
@@ -202,8 +204,11 @@ class Replay:
         try:
             await (log.store_batch(messages) if len(messages) > 1 else log.store(*messages[0]))
         except RepeatInBatch:
-            return [trigger for copy in copies for trigger in await self._append([copy])]
+            for copy in copies:
+                async for part in self._append([copy]):
+                    yield part
         except Duplicate as repeat:
             await self._objects.erase(fresh[0].trigger_id)
-            return [await trigger_at(log, repeat.seq)]
-        return fresh
+            yield [await trigger_at(log, repeat.seq)]
+        else:
+            yield fresh
