@@ -1,5 +1,6 @@
 """What a key's state keeps."""
 
+import asyncio
 from decimal import Decimal
 
 import pytest
@@ -14,6 +15,7 @@ def test_a_state_that_is_shown_and_put_back_has_the_same_types_digits_and_secret
     kept = {"sums": [Decimal("19.95"), Decimal(5), Decimal("19.90")], "at": 1e-7, "id": 10**30}
     hidden = {"token": "0123456789-secret"}
     kept["next"] = f"/page/2?token={hidden['token']}"
+    kept["seen"] = {kept["next"]: "today"}
     stored = state.pack(kept, hidden)
     put = state.from_json(encoding.as_json(state.unpack(stored, {})), stored, hidden)
     assert repr(state.unpack(state.pack(put, hidden), hidden)) == repr(kept)
@@ -35,4 +37,16 @@ def test_a_call_that_a_retry_leaves_out_may_read_the_state_but_not_change_it(cha
     assert journal.once("reads", lambda: kept.get()["seen"]) == [1]
     with pytest.raises(Permanent, match="which a retry would leave out"):
         journal.once("changes", change, kept)
-    assert kept.packed() is None
+    # The step has caught the error, and its cycle must fail all the same.
+    with pytest.raises(Permanent, match="which a retry would leave out"):
+        kept.packed()
+
+
+async def test_a_change_to_the_state_is_noticed_in_the_tasks_that_such_a_call_starts():
+    kept, journal = state.State(b"", {}), Journal({}, {}, Storage(), print)
+
+    async def change():
+        kept.get()["seen"] = 1
+
+    with pytest.raises(Permanent, match="which a retry would leave out"):
+        await journal.once("changes", lambda: asyncio.gather(change()))

@@ -15,6 +15,7 @@ from tidegate.steps import journal_entries, once_calls
 from tidegate.steps.emits import weight
 from tidegate.steps.errors import BadInput, NotKept
 from tidegate.steps.journal_entries import Entry
+from tidegate.steps.once_calls import OnceCall
 
 MAX_RESULT = 256 * KIB
 # A journal travels in one event of 1 MiB, in base64 and beside its trigger's body.
@@ -128,17 +129,20 @@ class Journal:
             self._log(f"{_shown(key)} was done before; its result comes from the journal")
             return _ready(found[1]) if found[0].awaited or iscoroutinefunction(call) else found[1]
         if iscoroutinefunction(call):
-            return self._once_async(key, call)
+            return self._once_async(key, call, OnceCall())
         self.storage.wait()
-        with once_calls.calling():
+        with once_calls.calling(begun := OnceCall()):
             result = call()
         if isinstance(result, Awaitable):
-            return self._once_async(key, lambda: result)
+            # The tasks that it has started, as by `gather`, still belong to that call.
+            return self._once_async(key, lambda: result, begun)
         return self._note_call(key, result, awaited=False)
 
-    async def _once_async(self, key: str, call: Callable[[], Awaitable[Any]]) -> Any:
+    async def _once_async(
+        self, key: str, call: Callable[[], Awaitable[Any]], begun: OnceCall
+    ) -> Any:
         await self.storage.caught_up()
-        with once_calls.calling():
+        with once_calls.calling(begun):
             result = await call()
         return self._note_call(key, result, awaited=True)
 

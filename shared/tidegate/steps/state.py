@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -60,14 +60,25 @@ def _part(of: object, place: str | int) -> object:
     return of.get(place) if isinstance(of, dict) else None
 
 
+def _unmasked_names(old: object, shown: object) -> dict[str, str]:
+    """Names that look the same once masked are shown as one, and can no longer be paired."""
+    if isinstance(old, dict) and isinstance(shown, dict) and len(old) == len(shown):
+        return dict(zip(shown, old, strict=True))
+    return {}
+
+
 def _restored(new: object, old: object, shown: object) -> object:
     if isinstance(new, dict):
-        return {n: _restored(item, _part(old, n), _part(shown, n)) for n, item in new.items()}
+        names = {n: n for n in new} | _unmasked_names(old, shown)
+        return {
+            names[n]: _restored(item, _part(old, names[n]), _part(shown, n))
+            for n, item in new.items()
+        }
     if isinstance(new, list):
         return [_restored(item, _part(old, n), _part(shown, n)) for n, item in enumerate(new)]
     if isinstance(new, str):
         # The two differ where a secret was masked.
-        return old if new == shown else new
+        return old if new == shown and isinstance(old, str) else new
     if isinstance(old, Decimal) and type(new) is int:
         return Decimal(new)
     if not isinstance(new, Decimal):
@@ -87,6 +98,12 @@ class State:
         self.stored = stored
         self._hidden = hidden
         self._value: dict[str, Any] | None = None
+        self._is_refused = False
+
+    def _refuse(self) -> NoReturn:
+        """The change is lost, so the cycle must fail even if the step catches this."""
+        self._is_refused = True
+        raise BadInput("ctx.state is changed within ctx.once, which a retry would leave out")
 
     def _need_key(self) -> bytes:
         if self.stored is None:
@@ -99,18 +116,20 @@ class State:
         if self._value is None:
             self._value = unpack(self._need_key(), self._hidden)
         call = once_calls.current.get()
-        return call.lend(self._value) if call else self._value
+        return call.lend(self._value, self._refuse) if call else self._value
 
     def replace(self, value: dict[str, Any]) -> None:
         self._need_key()
         if once_calls.current.get():
-            raise BadInput(once_calls.CHANGES_STATE)
+            self._refuse()
         if not isinstance(value, dict):
             raise BadInput("ctx.state must be a dict")
         self._value = value
 
     def packed(self) -> bytes | None:
         """Returns None if it is as it was stored."""
+        if self._is_refused:
+            self._refuse()
         try:
             packed = None if self._value is None else pack(self._value, self._hidden)
         except NotKept as error:
