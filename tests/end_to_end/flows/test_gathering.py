@@ -242,7 +242,7 @@ def test_a_parked_batch_s_journal_outlasts_retention_and_is_erased_with_a_replay
     stack = with_shop_steps(project(toml + kept)).up()
 
     def outlast_retention():
-        passing = stack.settled(stack.send("clock"))["id"]
+        passing = stack.send("clock")
         until(lambda: stack.admin("GET", f"triggers/{passing}").status_code == 404)
 
     ids = parked(stack, "kept", [{"key": 1}] * 2)

@@ -194,8 +194,9 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
 
     def processes(service):
         # A gateway's own child looks like a gateway for a moment, so only those of `up` count.
-        children = psutil.Process(stack.process.pid).children()
-        return [one for one in children if one.cmdline()[-2:] == ["tidegate_cli.serve", service]]
+        found = psutil.process_iter(["ppid", "cmdline"], ad_value=[])
+        own = (one for one in found if one.info["ppid"] == stack.process.pid)
+        return [one for one in own if one.info["cmdline"][-2:] == ["tidegate_cli.serve", service]]
 
     def listening():
         ports = ((one, c) for one in processes("gateway") for c in one.net_connections())
