@@ -50,6 +50,10 @@ def _is_cut(old: bytes, new: bytes) -> bool:
     return len(is_now) < len(was) or ends_early or (old.endswith(b"\n") and new[-1:] != b"\n")
 
 
+def _matters(path: str) -> bool:
+    return path.endswith((".py", ".toml", environment.FILE)) or Path(path).is_dir()
+
+
 class SavedChanges:
     def __init__(self, folder: Path) -> None:
         """Make it before the file is first read, so that no save falls between the two."""
@@ -63,9 +67,8 @@ class SavedChanges:
             # A recursive watch would also cover virtual environments and the busy data folder.
             saves = awatch(
                 *folders,
-                watch_filter=lambda _change, path: (
-                    path.endswith((".py", ".toml", environment.FILE)) or Path(path).is_dir()
-                ),
+                # With a filter, a busy log file in the folder would keep it from ever timing out.
+                watch_filter=None,
                 debounce=300,
                 step=40,
                 recursive=False,
@@ -76,8 +79,9 @@ class SavedChanges:
             try:
                 async with contextlib.aclosing(saves):
                     is_new = True
-                    async for changes in saves:
-                        is_saved = any(Path(path).is_file() for _, path in changes)
+                    async for noticed in saves:
+                        changes = [Path(path) for _, path in noticed if _matters(path)]
+                        is_saved = any(path.is_file() for path in changes)
                         await self._look(
                             client, is_touched=is_new or bool(changes), is_saved=is_saved
                         )

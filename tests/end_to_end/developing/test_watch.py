@@ -58,6 +58,13 @@ def test_a_change_to_the_env_file_reloads_the_code_and_tries_a_refused_save_agai
     save(stack, "own.py", f"# {reads!r}\n\n\n" + STEP.format("plain"))
 
 
+def test_a_log_file_that_keeps_growing_in_the_folder_holds_up_no_change(stack):
+    before = stack.output().count("Applied in")
+    (stack.folder / ".env").write_text("A=2")
+    with (stack.folder / "busy.log").open("ab", buffering=0) as log:
+        until(lambda: log.write(b".") and stack.output().count("Applied in") > before)
+
+
 def test_a_half_saved_file_harms_nothing_even_if_it_is_valid(stack):
     save(stack, "own.py", STEP.format("whole"))
     save(stack, "own.py", STEP.rpartition("    ctx")[0], "own.py looks half saved")
