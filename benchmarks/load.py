@@ -40,13 +40,14 @@ def posting(body):
 
 
 def in_turn(requests):
-    """Posts each pair of a path and a body in turn."""
-    pairs = ",\n".join(f'{{"{path}", [==[{body}]==]}}' for path, body in requests)
+    """Posts each pair of a path and a body of one line in turn."""
+    # They make one text, since a Lua function may have only 65,536 constants.
+    lines = "\n".join(f"{path} {body}" for path, body in requests)
     return f"""{posting("")}
-        requests, n = {{{pairs}}}, 0
+        requests, n = {{}}, 0
         init = function()
-          for i, pair in ipairs(requests) do
-            requests[i] = wrk.format(nil, pair[1], nil, pair[2])
+          for path, body in string.gmatch([==[{lines}]==], "(%S+) ([^\\n]*)") do
+            requests[#requests + 1] = wrk.format(nil, path, nil, body)
           end
         end
         request = function()
