@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tidegate.basics import wall_clock
+from tidegate.basics.batches import in_batches
 from tidegate.basics.ids import new_id
 from tidegate.basics.statuses import Status
 from tidegate.model import keys
@@ -177,9 +178,9 @@ class Replay:
         """A batch's members are stored together, so that no delivery comes between them."""
         stored: list[TriggerReceived] = []
         try:
-            for start in range(0, len(copies), _MOST_AT_ONCE):
+            for some in in_batches(copies, lambda _: 0, _MOST_AT_ONCE):
                 # Each is noted at once, so that a later refusal does not erase its body.
-                async for part in self._append(copies[start : start + _MOST_AT_ONCE]):
+                async for part in self._append(some):
                     stored += part
         except NotDone:
             with contextlib.suppress(Unavailable):
