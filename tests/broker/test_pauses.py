@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.harness.contexts import NOON, QUEUE, received
 from tidegate.basics.statuses import Status
 from tidegate.model import keys, outcomes, subjects
-from tidegate.model.changes import WaitedIn
+from tidegate.model.affected import WaitedIn
 from tidegate.model.events import Awaited, Pause, TriggerPaused
 from tidegate.store import pauses, streams
 from tidegate.store.errors import Conflict, NotDone

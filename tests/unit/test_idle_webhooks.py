@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from tests.harness.contexts import NOON
 from tests.harness.stack import flow
-from tidegate.model import changes
+from tidegate.model import affected, changes
 from tidegate.model.catalog import Catalog
 from tidegate.model.catalog_fold import evolve
 from tidegate.model.events import FlowActivated, FlowDeactivated, WebhookDeactivated, WebhookDeleted
@@ -17,7 +17,7 @@ HOOK = '[webhooks.a]\npath = "a"\npublic = true\n'
 
 def applied(catalog, toml, now):
     places = {name: {} for name in catalog.flows}
-    wanted, backlog = project_file.parse(toml), changes.QueueState(0, (), places)
+    wanted, backlog = project_file.parse(toml), affected.QueueState(0, (), places)
     return then(
         catalog, changes.decide(catalog, wanted, backlog, now, force=False, discard_waiting=False)
     )

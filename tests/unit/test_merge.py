@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tidegate.model import changes
+from tidegate.model import affected, changes, objections
 from tidegate.model.catalog import Catalog
 from tidegate.model.catalog_fold import evolve
 from tidegate.model.changes import NeedsConsent
@@ -35,7 +35,7 @@ class History:
         self.catalog = evolve(self.catalog, event, self.catalog.revision + 1)
 
     def write(self, wanted, **more):
-        backlog = changes.QueueState(0, (), {name: {} for name in self.catalog.flows})
+        backlog = affected.QueueState(0, (), {name: {} for name in self.catalog.flows})
         event = changes.decide(self.catalog, wanted, backlog, NOW, force=True, discard_waiting=True)
         self.add(replace(event, **more))
 
@@ -177,7 +177,7 @@ def test_a_flow_made_through_the_api_does_not_excuse_an_empty_file():
     history = History(flow())
     history.write(project_file.parse(flow() + flow(name="made")))
     empty = project_file.parse("")
-    assert changes.foreign(history.catalog, empty, merge(history.catalog, empty, False).project)
+    assert objections.foreign(history.catalog, empty, merge(history.catalog, empty, False).project)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tidegate.basics.errors import Invalid
-from tidegate.model import changes
+from tidegate.model import affected, changes
 from tidegate.model.catalog import Catalog
 from tidegate.model.catalog_fold import evolve
 from tidegate.project import conversion, project_file
@@ -248,7 +248,7 @@ def test_applying_again_every_day_never_moves_a_weekly_run():
     catalog, due = Catalog(), set()
     for day in range(6):
         toml = f'[flows.a]\nsteps = [{{ python = "a:v{day}" }}]\nschedule.every = "7d"'
-        now, backlog = NOW + timedelta(days=day), changes.QueueState(0, {}, {})
+        now, backlog = NOW + timedelta(days=day), affected.QueueState(0, {}, {})
         event = changes.decide(
             catalog, project_file.parse(toml), backlog, now, force=False, discard_waiting=False
         )

@@ -1,19 +1,23 @@
 """Decides what an apply or an edit changes. `store.apply` reads the queues' state for it."""
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.basics.ids import short_id
 from tidegate.model import subjects
+from tidegate.model.affected import (
+    QueueState,
+    leaving,
+    reordered,
+)
 from tidegate.model.catalog import Catalog, own_queues
 from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
-from tidegate.model.step_changes import StepChanges
+from tidegate.model.objections import losses, pause_is_used
 from tidegate.project import checks, flat_table
 from tidegate.project.definitions import Project, Record
 from tidegate.project.flat_table import same
@@ -29,68 +33,6 @@ class Change(Record, frozen=True):
     fields: list[str] = []
 
 
-class WaitedIn(NamedTuple):
-    """Stands for one pause of a flow, or for all pauses that wait for one webhook."""
-
-    owner: str
-    owner_id: str
-    step: str | None = None
-
-
-class PartlyDone(NamedTuple):
-    """Says what a change to a flow's steps does to the triggers that have done some of them."""
-
-    flow: str
-    # They may repeat these steps, or leave them out.
-    steps: set[str]
-    # They would go on after these pauses, which are removed. Those in a queue can be dropped.
-    pauses: set[str]
-    woken: list[Discard]
-
-
-class QueueState(NamedTuple):
-    """Describes the queues that a change detaches flows from."""
-
-    # This is the last sequence of the trigger stream.
-    end: int
-    # Each pair names a flow, or None for no flow, and a queue in which triggers wait for it.
-    waiting: Collection[tuple[str | None, str]]
-    # Each flow that the change affects has its places here, by its name.
-    places: Mapping[str, Places]
-    # These affected flows are in a cycle for one of a webhook's triggers.
-    running: Collection[str] = ()
-    # An affected flow is listed here if one of its runs has set the last run time.
-    last_runtimes: Mapping[str, datetime] = MappingProxyType({})
-    # A flow that has gone past triggers which still wait has the last one that it finished here.
-    ahead: Mapping[str, Places] = MappingProxyType({})
-    # This many triggers are paused in each of these, which the change removes.
-    paused: Mapping[WaitedIn, int] = MappingProxyType({})
-    # These triggers have been woken for a flow that leaves, and are of no use to its successor.
-    woken: Sequence[Discard] = ()
-    # These flows have saved a `ctx.state`, and the change removes them or gives them a new key.
-    with_state: Sequence[str] = ()
-    # These flows leave failed triggers with a journal, which no other flow can use.
-    with_journals: Collection[str] = ()
-    # The change removes these topics, for which committed events are still on their way.
-    awaiting_events: Collection[str] = ()
-    # Each pair names a topic that the change removes, and a flow in a cycle that may emit to it.
-    emitting: Collection[tuple[str, str]] = ()
-    partly_done: Sequence[PartlyDone] = ()
-
-
-def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
-    """Returns an objection if the file is probably empty by mistake, or another project's."""
-    if catalog.flows.keys() & file.flows or catalog.webhooks.keys() & file.sources:
-        return []
-    flows = len(catalog.flows.keys() - wanted.flows)
-    webhooks = len(catalog.webhooks.keys() - wanted.sources)
-    objection = (
-        "the file has none of the flows and webhooks in force, and would remove them "
-        f"(flows: {flows}, webhooks: {webhooks}); if it is the right file, pass --force"
-    )
-    return [objection] if flows or webhooks else []
-
-
 def compare(before: Project, after: Project) -> list[Change]:
     old, new = flat_table.of(before), flat_table.of(after)
     changes = [Change(key, "removed") for key in old if key not in new]
@@ -102,115 +44,6 @@ def compare(before: Project, after: Project) -> list[Change]:
             differing = [f for f in fields if not same(getattr(item, f), getattr(old[key], f))]
             changes.append(Change(key, "changed", differing))
     return changes
-
-
-def leaving(catalog: Catalog, wanted: Project) -> list[AppliedFlow]:
-    """Returns the flows that the change removes or takes off their webhook."""
-    return [
-        flow
-        for name, flow in catalog.flows.items()
-        if name not in wanted.flows or wanted.flows[name].source != flow.definition.source
-    ]
-
-
-def removed_pauses(catalog: Catalog, wanted: Project) -> list[WaitedIn]:
-    gone_hooks = (w for name, w in catalog.webhooks.items() if name not in wanted.sources)
-    removed = [WaitedIn(w.name, w.id) for w in gone_hooks if w.definition.key]
-    for name, flow in catalog.flows.items():
-        if (new := wanted.flows.get(name)) != flow.definition:
-            gone = flow.definition.pauses - (new.pauses if new else set())
-            removed += [WaitedIn(name, flow.id, pause) for pause in sorted(gone)]
-    return removed
-
-
-def changed_steps(catalog: Catalog, wanted: Project) -> list[tuple[AppliedFlow, StepChanges]]:
-    """Returns the flows whose steps change in a way that can matter to a partly done trigger."""
-    changed = (
-        (flow, StepChanges(flow.definition, new))
-        for name, flow in catalog.flows.items()
-        if (new := wanted.flows.get(name)) and new.steps != flow.definition.steps
-    )
-    return [(flow, steps) for flow, steps in changed if steps.matter]
-
-
-def reordered(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
-    """Returns the webhooks whose triggers the change shares out among lanes in another way."""
-    kept = (w for name, w in catalog.webhooks.items() if name in wanted.sources)
-    return [w for w in kept if w.definition.order != wanted.sources[w.name].order]
-
-
-def with_a_new_key(catalog: Catalog, wanted: Project) -> set[str]:
-    """Names the flows that stay, and whose deliveries get their key from other selectors."""
-    names, sources = set(), wanted.sources
-    for name in catalog.flows.keys() & wanted.flows.keys():
-        old, new = (
-            catalog.webhook_of(catalog.flows[name]),
-            sources.get(wanted.flows[name].source or ""),
-        )
-        if old and new and old.definition.key_selectors != new.key_selectors:
-            names.add(name)
-    return names
-
-
-def only_awaited(catalog: Catalog, wanted: Project) -> list[AppliedWebhook]:
-    """Returns the webhooks that wait for a flow, and that the change leaves to pauses alone."""
-    unfed = wanted.retained - {flow.source for flow in wanted.flows.values()}
-    return [w for name, w in catalog.webhooks.items() if name in unfed and catalog.is_unattached(w)]
-
-
-def emitters(catalog: Catalog, wanted: Project) -> Iterator[tuple[str, AppliedFlow]]:
-    """Pairs each topic that is taken away from its flows with the flows that may emit to it."""
-    for name in sorted(catalog.topics.keys() - wanted.topics.keys()):
-        if catalog.attached(catalog.topics[name]) or name in catalog.awaited:
-            for flow in catalog.flows.values():
-                steps = flow.definition.steps
-                if any(step.python or (step.emit and step.emit.topic == name) for step in steps):
-                    yield name, flow
-
-
-def _losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
-    """Says what else the change would lose or repeat."""
-    for name in state.with_state:
-        fate = "is deleted with it and does not follow a new name"
-        if name in wanted.flows:
-            fate = (
-                "stays under the values of its old `key`, where the new one may miss or mistake it"
-            )
-        yield (
-            f'flow "{name}" has saved `ctx.state`, which {fate}; note what you need with '
-            f"`tidegate state {name}`, then pass --force"
-        )
-    for name in sorted(state.with_journals):
-        yield (
-            f'flow "{name}" has failed triggers that are partly done, and the next flow would do '
-            "those steps again; retry or discard them first, or pass --force"
-        )
-    for name, steps, pauses, _ in state.partly_done:
-        if pause := min(pauses, default=None):
-            yield (
-                f'flow "{name}" has triggers that are under way to or from the pause "{pause}", '
-                "which this change removes, and they would run every step that they have not done; "
-                "let them finish, drop those in its queue with --discard-waiting, or pass --force"
-            )
-        if step := min(steps, default=None):
-            yield (
-                f'flow "{name}" has partly done triggers that may repeat or leave out the step '
-                f'"{step}", which this change renames or moves; keep name = "{step}" on that step '
-                "and keep its place, let them finish, or pass --force"
-            )
-    for name in sorted(state.awaiting_events):
-        yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'
-    for name, flow in sorted(dict(sorted(state.emitting)).items()):
-        yield (
-            f'flow "{flow}" is in a cycle that may emit to topic "{name}", where no flow would '
-            "take the event any more; let the cycle end, or pass --force"
-        )
-    for webhook in only_awaited(catalog, wanted):
-        if any((None, queue) in state.waiting for queue in catalog.webhook_queues(webhook)):
-            yield (
-                f'deliveries to "{webhook.name}" wait for a flow, and none would ever run them '
-                "once a `wait_for` names it; attach a flow as well, or pass --force"
-            )
 
 
 def decide(
@@ -249,8 +82,8 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    reasons += () if force or discard_waiting else _losses(catalog, wanted, state)
-    reasons += (_pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
+    reasons += () if force or discard_waiting else losses(catalog, wanted, state)
+    reasons += (pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))
     ids = _url_ids(catalog, wanted)
@@ -266,23 +99,6 @@ def decide(
         flows=_difference(catalog.flows, flows),
         last_runtimes={n: at for n, at in state.last_runtimes.items() if n not in flows},
         discards=[d for d in discards if d.until is None or d.until > d.after],
-    )
-
-
-def rescheduled(catalog: Catalog, event: DefinitionsChanged) -> list[AppliedFlow]:
-    """Returns the flows, as they were, whose schedule the event changes or takes away."""
-    pairs = ((catalog.flows.get(name), new) for name, new in event.flows.items() if new)
-    return [old for old, new in pairs if old and old.scheduled_at not in (None, new.scheduled_at)]
-
-
-def _pause_is_used(place: WaitedIn, count: int) -> str:
-    where, keep = f'for a delivery to "{place.owner}"', "it until they have woken"
-    if place.step:
-        where = f'in the step "{place.step}" of flow "{place.owner}"'
-        keep = f'a pause with name = "{place.step}" for them'
-    return (
-        f"triggers ({count:,}) are paused {where}, which this change removes; keep {keep}, or "
-        "drop them with --discard-waiting"
     )
 
 

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from tidegate.basics import wall_clock
 from tidegate.basics.batches import in_batches
 from tidegate.basics.errors import Invalid
-from tidegate.model import changes, subjects
+from tidegate.model import affected, changes, objections, subjects
+from tidegate.model.affected import QueueState, WaitedIn
 from tidegate.model.catalog import Catalog
-from tidegate.model.changes import Change, QueueState, WaitedIn
+from tidegate.model.changes import Change
 from tidegate.model.events import AppliedFlow, DefinitionsChanged, Discard, Places
 from tidegate.model.merge import Merged, merge
 from tidegate.model.subjects import Lane
@@ -65,7 +66,7 @@ class Applier:
             catalog = await self._catalog.catch_up()
             wanted = (await asyncio.to_thread(want, catalog)).project
             # Another project's file is refused below, with a better error than "code is missing".
-            if force or not changes.foreign(catalog, file, wanted):
+            if force or not objections.foreign(catalog, file, wanted):
                 await try_out(wanted)
         return await self._write(want, file, force, discard_waiting, dry_run)
 
@@ -112,10 +113,10 @@ class Applier:
                 now,
                 force=force,
                 discard_waiting=discard_waiting,
-                objections=changes.foreign(catalog, file, wanted) if file else (),
+                objections=objections.foreign(catalog, file, wanted) if file else (),
             )
             if discard_waiting and not dry_run:
-                removed[:] = changes.removed_pauses(catalog, wanted)
+                removed[:] = affected.removed_pauses(catalog, wanted)
                 # Were this left until afterwards, a crash would let these triggers go on.
                 await self._drop_paused(removed)
             made[:] = changes.compare(catalog.project, wanted)
@@ -123,7 +124,7 @@ class Applier:
                 event = replace(event, by="file", filed=filed, file=unlike)
             if dry_run:
                 return None
-            rescheduled[:] = ((catalog, flow, now) for flow in changes.rescheduled(catalog, event))
+            rescheduled[:] = ((catalog, flow, now) for flow in affected.rescheduled(catalog, event))
             return event
 
         await self._catalog.change(decide)
@@ -141,9 +142,9 @@ class Applier:
     async def _queue_state(
         self, catalog: Catalog, wanted: Project, *, heeds_steps: bool
     ) -> QueueState:
-        whole = changes.reordered(catalog, wanted)
+        whole = affected.reordered(catalog, wanted)
         whole += (w for name, w in catalog.webhooks.items() if name not in wanted.sources)
-        flows = {flow.name: flow for flow in changes.leaving(catalog, wanted)}
+        flows = {flow.name: flow for flow in affected.leaving(catalog, wanted)}
         flows |= {flow.name: flow for webhook in whole for flow in catalog.attached(webhook)}
         # The end is read first, so that every trigger up to it is seen before it can be dropped.
         end = await self._log.end(streams.TRIGGERS)
@@ -192,7 +193,7 @@ class Applier:
                                     woken.append(Discard(queue, seq - 1, seq, flow.name, flow.id))
 
         await asyncio.gather(*(look(f, lane) for f in flows.values() for lane in catalog.lanes(f)))
-        for webhook in (*whole, *changes.only_awaited(catalog, wanted)):
+        for webhook in (*whole, *affected.only_awaited(catalog, wanted)):
             for queue in () if catalog.attached(webhook) else catalog.webhook_queues(webhook):
                 if await first_within(self._log, queue, catalog.unclaimed(webhook, queue)):
                     waiting.add((None, queue))
@@ -202,9 +203,9 @@ class Applier:
             async for entry in find(self._log, catalog):
                 owner = catalog.flows_by_id[subjects.queue_owner(entry.subject)]
                 waiting.add((owner.name, entry.subject.rpartition(".")[0]))
-        removed = changes.removed_pauses(catalog, wanted)
+        removed = affected.removed_pauses(catalog, wanted)
         changed = (
-            await asyncio.to_thread(changes.changed_steps, catalog, wanted) if heeds_steps else []
+            await asyncio.to_thread(affected.changed_steps, catalog, wanted) if heeds_steps else []
         )
         if removed or any(steps.kept_pauses for _, steps in changed):
             await pauses.up_to_date(self._log, self._paused)
@@ -213,14 +214,14 @@ class Applier:
         paused = {one: count for one, count in counts if count}
         # The queues are read after the pauses, so that a trigger that wakes meanwhile is seen.
         begun = [await partly_done.look(self._log, catalog, self._paused, *one) for one in changed]
-        stranding = removes | changes.with_a_new_key(catalog, wanted)
+        stranding = removes | affected.with_a_new_key(catalog, wanted)
         saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if stranding else {}
         savers = set(map(subjects.queue_owner, saved))
         with_state = [name for name in sorted(stranding) if catalog.flows[name].id in savers]
         facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
         gone_topics = catalog.topics.keys() - wanted.topics.keys()
         # A cycle that commits meanwhile is seen in the outbox, which is therefore read later.
-        emitters = list(changes.emitters(catalog, wanted))
+        emitters = list(affected.emitters(catalog, wanted))
         busy = await asyncio.gather(*(self._is_in_a_cycle(catalog, flow) for _, flow in emitters))
         emitting = [(topic, flow.name) for topic, flow in compress(emitters, busy)]
         awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()

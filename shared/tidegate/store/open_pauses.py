@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidegate.model import keys, subjects
-from tidegate.model.changes import WaitedIn
+from tidegate.model.affected import WaitedIn
 from tidegate.model.cloudevents import Unreadable
 from tidegate.model.events import PausesEnded, TriggerEvent, TriggerPaused
 from tidegate.store import streams

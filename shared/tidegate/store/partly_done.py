@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tidegate.basics import ranges
 from tidegate.model import subjects
+from tidegate.model.affected import PartlyDone, WaitedIn
 from tidegate.model.catalog import Catalog
-from tidegate.model.changes import PartlyDone, WaitedIn
 from tidegate.model.events import (
     AppliedFlow,
     Discard,
