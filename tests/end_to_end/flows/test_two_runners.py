@@ -16,11 +16,22 @@ def two_runners(stack, broker):
     return {runner.pid: runner for runner in runners}
 
 
+def send_until_both_have_run(stack, flows, body=None):
+    """A runner keeps a lane while work keeps coming, so each burst is left to finish."""
+
+    def both_have_run():
+        ids = [stack.send(name, body) for name in flows]
+        assert {stack.settled(i)["status"] for i in ids} == {"SUCCESS"}
+        return len({psutil.Process(start["pid"]).ppid() for start in stack.journal("start")}) == 2
+
+    until(both_have_run, 60)
+
+
 def test_competing_runners_keep_the_order_and_one_takes_over_from_the_other(project, broker):
     stack = project(flow("orders"))
     runners = two_runners(stack, broker)
+    send_until_both_have_run(stack, ["orders"] * 5)
     with Senders(stack.url, "orders") as senders:
-        until(lambda: len({psutil.Process(s["pid"]).ppid() for s in stack.journal("start")}) == 2)
         slow = stack.send("orders", {"sleep": 2})
         worker = until(lambda: stack.journal("start", id=slow))[0]["pid"]
     runners[psutil.Process(worker).ppid()].kill()
@@ -62,13 +73,7 @@ def test_a_runner_that_has_just_started_is_not_taken_for_dead(project, broker):
     # Until then the first runner takes no one for dead.
     stack.settled(stack.send("f0", {"sleep": 12.5}))
     stack.serve("runner", broker, "--data", stack.folder / "newcomer")
-
-    def both_have_run():
-        ids = [stack.send(f"f{n}", {"sleep": 0.1}) for n in range(4) for _ in range(2)]
-        assert {stack.settled(i)["status"] for i in ids} == {"SUCCESS"}
-        return len({psutil.Process(start["pid"]).ppid() for start in stack.journal("start")}) == 2
-
-    until(both_have_run)
+    send_until_both_have_run(stack, [f"f{n}" for n in range(4)] * 2, {"sleep": 0.1})
     assert not stack.get("runs", status="CANCELLED")["items"]
 
 
