@@ -7,13 +7,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy, MultiDict, MultiDictProxy
+from propcache import cached_property
 
 from tidegate.basics import wall_clock
 from tidegate.basics.errors import suggest

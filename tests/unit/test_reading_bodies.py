@@ -2,7 +2,9 @@
 
 import io
 import json
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from urllib.parse import parse_qsl, quote_plus
 
@@ -228,3 +230,29 @@ def test_forged_graph_items_take_no_memory(item):
     delivery = signatures.Delivery({}, b'{"value":[%s]}' % b",".join([item] * 100_000), "", 0)
     key, peak = peak_of(lambda: signatures.matching_key(Verify("graph", ""), [b"key"], delivery))
     assert (key, peak < len(delivery.body)) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body", "selector"),
+    [(JSON, b'{"id": "7"}', "json:id"), (FORM, b"id=7", "parameter:id")],
+)
+def test_a_body_that_is_slow_to_read_holds_up_no_other(content_type, body, selector):
+    reading, let_go = threading.Event(), threading.Event()
+
+    class Slow(io.BytesIO):
+        def read(self, *size):
+            reading.set()
+            let_go.wait()
+            return super().read(*size)
+
+    def select(file):
+        return selectors.Request([("content-type", content_type)], "", file).read(selector)
+
+    with ThreadPoolExecutor(2) as threads:
+        slow = threads.submit(select, Slow(body))
+        try:
+            assert reading.wait(10)
+            assert threads.submit(select, io.BytesIO(body)).result(10) == "7"
+        finally:
+            let_go.set()
+    assert slow.result() == "7"

@@ -87,13 +87,14 @@ def _child(value: Raw, key: str) -> Raw:
 
 
 def _scan(decoder: "msgspec.json.Decoder[Any]", data: bytes | Raw) -> Any:
-    began = time.thread_time()
+    # Reading this clock is a system call, which costs more than scanning a small body.
+    began = time.thread_time() if len(data) > MIB else None
     try:
         return decoder.decode(data)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     finally:
-        if len(data) > MIB and threading.current_thread() is not threading.main_thread():
+        if began is not None and threading.current_thread() is not threading.main_thread():
             # The scan held the GIL, so the event loop now gets as much time as the scan took.
             time.sleep(time.thread_time() - began)
 

@@ -4,11 +4,11 @@ import graphlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import asdict
+from propcache import cached_property
 
 from tidegate.basics import ranges, times
 from tidegate.basics.ranges import Range

@@ -5,10 +5,11 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import IO, NamedTuple
 
 import msgspec
+from propcache import cached_property
 
 from tidegate.basics.errors import suggest
 from tidegate.bodies import charsets, forms

@@ -3,11 +3,11 @@
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import IO
 
 import msgspec
 from msgspec import Raw
+from propcache import cached_property
 
 from tidegate.basics.errors import suggest
 from tidegate.basics.ids import new_id

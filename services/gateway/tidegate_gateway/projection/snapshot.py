@@ -3,10 +3,10 @@
 import sqlite3
 from collections.abc import Callable, Collection, Hashable, Iterator
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
+from propcache import cached_property
 
 from tidegate.basics import ids, ranges, units, wall_clock
 from tidegate.basics.ranges import END, Range

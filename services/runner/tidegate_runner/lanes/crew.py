@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Coroutine
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import msgspec
+from propcache import cached_property
 
 from tidegate.basics import wall_clock
 from tidegate.model.events import LaneState, RunStarted

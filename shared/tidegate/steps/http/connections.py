@@ -7,7 +7,7 @@ import os
 import ssl
 import zlib
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -15,6 +15,7 @@ import certifi
 from aiohttp import ClientSession
 from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict, CIMultiDictProxy
+from propcache import cached_property
 
 from tidegate.basics.units import KIB, MIB
 from tidegate.bodies import forms
