@@ -218,14 +218,27 @@ class Applier:
         saved = await self._log.counts(streams.RUNS, subjects.ALL_STATES) if stranding else {}
         savers = set(map(subjects.queue_owner, saved))
         with_state = [name for name in sorted(stranding) if catalog.flows[name].id in savers]
-        facts = (running, last_runtimes, ahead, paused, woken, with_state, with_journals)
         gone_topics = catalog.topics.keys() - wanted.topics.keys()
         # A cycle that commits meanwhile is seen in the outbox, which is therefore read later.
         emitters = list(affected.emitters(catalog, wanted))
         busy = await asyncio.gather(*(self._is_in_a_cycle(catalog, flow) for _, flow in emitters))
         emitting = [(topic, flow.name) for topic, flow in compress(emitters, busy)]
         awaiting = gone_topics & await outbox.topics_awaited(self._log) if gone_topics else ()
-        return QueueState(end, waiting, places, *facts, awaiting, emitting, begun)
+        return QueueState(
+            end,
+            waiting,
+            places,
+            running=running,
+            last_runtimes=last_runtimes,
+            ahead=ahead,
+            paused=paused,
+            woken=woken,
+            with_state=with_state,
+            with_journals=with_journals,
+            awaiting_events=awaiting,
+            emitting=emitting,
+            partly_done=begun,
+        )
 
     async def _is_in_a_cycle(self, catalog: Catalog, flow: AppliedFlow) -> bool:
         async with self._reads:
