@@ -1,6 +1,7 @@
 """Commands that run Tidegate."""
 
 import os
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,7 @@ import typer
 
 from tidegate.basics import lean_imports
 from tidegate.basics.errors import CannotStart
-from tidegate.service.settings import Settings
+from tidegate.service.settings import SERVICES, Settings
 from tidegate_cli.commands import options
 from tidegate_cli.serve import run
 
@@ -66,8 +67,8 @@ def up(
     lean_imports.load(nats)
     from tidegate_cli.up.main import Wishes, up
 
-    copies = {"gateway": gateways, "runner": runners}
-    up(_settings(context), Wishes(force, discard_waiting, watch, copies))
+    copies = dict.fromkeys(SERVICES, 1) | {"gateway": gateways, "runner": runners}
+    up(replace(_settings(context), copies=copies), Wishes(force, discard_waiting, watch))
 
 
 @commands.command()

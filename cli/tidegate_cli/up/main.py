@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,20 +33,10 @@ class Wishes(NamedTuple):
     force: bool
     discard_waiting: bool
     watch: bool
-    # A service that is not named here runs once.
-    copies: Mapping[str, int]
-
-    def processes(self, *services: str) -> dict[str, str]:
-        """Returns the name of each process of these services, with its service."""
-        return {
-            f"{service} {number}" if number > 1 else service: service
-            for service in services
-            for number in range(1, self.copies.get(service, 1) + 1)
-        }
 
 
 def up(settings: Settings, wishes: Wishes) -> None:
-    settings, watcher = replace(settings, shares_port=wishes.copies["gateway"] > 1), None
+    watcher = None
     if wishes.watch:
         # Only a developer's `up` needs the libraries behind this.
         from tidegate_cli.up.watcher import Watcher
@@ -78,7 +68,7 @@ def up(settings: Settings, wishes: Wishes) -> None:
         env_file=str(settings.env_file) if settings.env_file else None,
     )
     with discovery.announce(settings.data, running):
-        asyncio.run(_Up(settings, wishes, file, embedded, watcher).run(lock))
+        asyncio.run(_Up(settings, file, embedded, watcher).run(lock))
 
 
 def _local_host(settings: Settings) -> str:
@@ -104,14 +94,12 @@ class _Up:
     def __init__(
         self,
         settings: Settings,
-        wishes: Wishes,
         file: StartFile,
         embedded: EmbeddedBroker | None,
         watcher: "Watcher | None",
     ) -> None:
         self._watcher = watcher
         self._settings = settings
-        self._processes = wishes.processes
         self._file = file
         self._embedded = embedded
         default_store = embedded and embedded_broker.default_max_store(embedded.folder)
@@ -150,6 +138,14 @@ class _Up:
             await self._connection.close()
             await supervisor.stop("broker")
             supervisor.close()
+
+    def _processes(self, *services: str) -> dict[str, str]:
+        """Returns the name of each process of these services, with its service."""
+        return {
+            f"{service} {number}" if number > 1 else service: service
+            for service in services
+            for number in range(1, self._settings.copies[service] + 1)
+        }
 
     def _say_stopping(self) -> None:
         text = (

@@ -24,8 +24,6 @@ class Settings:
     env_file: Path | None = None
     host: str = "127.0.0.1"
     port: int = 8080
-    # Other gateways of the same `up` listen on that port too.
-    shares_port: bool = False
     public_url: str | None = None
     health_port: int | None = None
     workers: int = 32
@@ -38,6 +36,12 @@ class Settings:
     replicas: int | None = None
     nats_monitor: str | None = None
     accept_unsynced: bool = False
+    # `up` keeps this many processes of each service running. Under `serve` it is empty.
+    copies: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def shares_port(self) -> bool:
+        return self.copies.get("gateway", 1) > 1
 
     def folder(self, *names: str) -> Path:
         """Returns a folder within the data folder. If it is new, only this user may read it."""

@@ -217,6 +217,12 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     assert "already in use" in project(flow("other")).cli(
         "up", "--port", stack.port, "--gateways", 2, ok=False
     )
+    (frozen, _) = processes("runner")
+    frozen.suspend()
+    (short,) = (one for one in stack.get("doctor")["items"] if one["what"].startswith("runner:"))
+    frozen.resume()
+    assert (short["level"], short["what"]) == ("warning", "runner: 1 of 2 running")
+    assert "output of `up`" in short["advice"]
     (victim, _) = processes("gateway")
     victim.kill()
     until(lambda: not psutil.pid_exists(victim.pid))

@@ -19,6 +19,7 @@ from tidegate.project import local_values
 from tidegate.project.definitions import longest_wait
 from tidegate.replies import Finding, Page
 from tidegate.service import process_starts
+from tidegate.service.settings import SERVICES
 from tidegate.store import run_counts, streams
 from tidegate.store.errors import Unavailable
 from tidegate.store.log import Log
@@ -77,15 +78,13 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
         if used > 0.8:
             what = f"the store for {name} is {used:.0%} full"
             yield Finding("problem" if used > _NEARLY_FULL else "warning", what, _MAKE_ROOM)
-    running = [report.service for report in await process_reports.take(log)]
-    for service, effect in _EFFECT_IF_MISSING.items():
-        if service in running:
-            yield Finding("ok", f"{service}: {running.count(service)} running")
-        else:
-            advice = f"start `tidegate serve {service}`, or read its log"
-            yield Finding("problem", f"no {service} is running, so {effect}", advice)
+    running = [report.service for report in await process_reports.take(gateway.service)]
+    copies = gateway.service.settings.copies
+    services = {name: _service(name, running.count(name), copies.get(name)) for name in SERVICES}
+    for service in services.values():
+        yield service
     for name, waiting in (await outboxes.of_all(log, catalog)).items():
-        if finding := _outbox(name, waiting, "queue" in running, max(stores.values())):
+        if finding := _outbox(name, waiting, services["queue"], max(stores.values())):
             yield finding
     # These two send no reports. Each gateway has a projector, and each copy of the log a broker.
     running += ["projector"] * running.count("gateway")
@@ -106,13 +105,24 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
             yield Finding("problem", "the plan's monthly runs are used up", advice)
 
 
-def _outbox(flow: str, waiting: outboxes.Waiting, has_relay: bool, used: float) -> Finding | None:
+def _service(name: str, running: int, under_up: int | None) -> Finding:
+    if running >= (under_up or 1):
+        return Finding("ok", f"{name}: {running} running")
+    advice = f"start `tidegate serve {name}`, or read its log"
+    if under_up:
+        advice = "read the output of `up`, which replaces a process that ends or hangs for a minute"
+    if running:
+        return Finding("warning", f"{name}: {running} of {under_up} running", advice)
+    return Finding("problem", f"no {name} is running, so {_EFFECT_IF_MISSING[name]}", advice)
+
+
+def _outbox(flow: str, waiting: outboxes.Waiting, relay: Finding, used: float) -> Finding | None:
     if not waiting.events:
         return None
     count = f"{'' if waiting.is_exact else 'at least '}{waiting.events:,}"
     what = f"flow {flow} has emitted events that wait for their topics: {count}"
-    if not has_relay:
-        return Finding("problem", what, "start `tidegate serve queue`; none is lost")
+    if relay.level == "problem":
+        return Finding("problem", what, f"{relay.advice}; none is lost")
     if used > _NEARLY_FULL:
         return Finding("problem", what, f"{_MAKE_ROOM}; none is lost")
     if waiting.oldest_seconds > _LONG_IN_OUTBOX:

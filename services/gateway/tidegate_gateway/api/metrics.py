@@ -110,7 +110,7 @@ async def scrape(gateway: Backend) -> Response[bytes]:
         families.append(_gauge("store_used_ratio", "1 is full.", "store", await store_use(log)))
         name, lag = "tidegate_projection_lag_events", await gateway.projection.lag()
         families.append(GaugeMetricFamily(name, "Events to project.", lag))
-        reports = await process_reports.take(log)
+        reports = await process_reports.take(gateway.service)
         families += _of_outboxes(await outboxes.of_all(log, gateway.service.catalog.current))
     families.append(GaugeMetricFamily("tidegate_broker_up", "1 if it answers.", bool(reports)))
     with contextlib.suppress(Behind, sqlite3.DatabaseError):
