@@ -24,18 +24,15 @@ class Backlog(NamedTuple):
 
 
 def of(view: Snapshot, flow: AppliedFlow) -> Backlog:
-    waiting, held, oldest = (
-        unfinished.count(view, flow),
-        unfinished.held(view, flow),
-        wall_clock.seconds(),
-    )
+    waiting, held = unfinished.count(view, flow), unfinished.held(view, flow)
+    oldest = now = wall_clock.seconds()
     running = {seq for _, seq in view.running(flow.id)}
     left_out = running | {key.first for key in held}
     for lane, queue in view.queues(flow) if waiting else ():
         for seq in _first_waiting(view, flow, lane, queue, left_out):
             query = "SELECT max(received_at, coalesce(due_at, 0)) FROM triggers WHERE seq = ?"
             oldest = min([oldest, *(row[0] for row in view.db.execute(query, (seq,)))])
-    age, retrying = wall_clock.seconds() - oldest if waiting else 0, unfinished.retrying(view, flow)
+    age, retrying = now - oldest, unfinished.retrying(view, flow)
     saturated = retrying > 0 and any(waits.is_saturated(view, flow, *q) for q in view.queues(flow))
     inactive_because = view.why_inactive(flow)
     return Backlog(waiting, age, inactive_because, len(running), len(held), retrying, saturated)
