@@ -151,8 +151,9 @@ def test_an_unreadable_event_holds_up_only_its_own_lane(project):
     until(lambda: lane in (stack.get(f"triggers/{refund}")["waitingFor"] or ""))
     assert stack.settled(before)["status"] == "SUCCESS"
     assert stack.settled(stack.send("stock"))["status"] == "SUCCESS"
-    assert stack.findings().count("cannot be read") == 2
-    assert stack.http.get("/readyz").json() == {"status": "ok", "heldUp": "cannot start a run"}
+    until(lambda: stack.findings().count("cannot be read") == 2)
+    held_up = {"status": "ok", "heldUp": "cannot start a run"}
+    until(lambda: stack.http.get("/readyz").json() == held_up)
     stack.cli("discard", "strange")
     assert stack.settled(behind)["status"] == "SUCCESS"
     assert "process_restarting" not in stack.output()

@@ -44,9 +44,10 @@ def test_a_full_disk_is_named_everywhere_and_work_resumes_unaided(project, disk)
     with full(disk):
         (stack.folder / "hold").unlink()
         until(lambda: NO_SPACE in stack.http.get("/readyz").text)
-        assert stack.http.get("/readyz").status_code == 503
-        assert f"problem: the broker cannot write to its disk: {NO_SPACE}" in stack.findings()
-        assert NO_SPACE in stack.get(f"triggers/{waiting}")["waitingFor"]
+        until(lambda: stack.http.get("/readyz").status_code == 503)
+        problem = f"problem: the broker cannot write to its disk: {NO_SPACE}"
+        until(lambda: problem in stack.findings())
+        until(lambda: NO_SPACE in stack.get(f"triggers/{waiting}")["waitingFor"])
         assert NO_SPACE in stack.output()
         refused = stack.http.post("/hooks/orders", content=b"{}" + b" " * 50_000)
         assert (refused.status_code, NO_SPACE in refused.text) == (503, True)

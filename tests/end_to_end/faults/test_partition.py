@@ -1,7 +1,7 @@
 import contextlib
-import json
 import time
-import urllib.request
+
+import httpx
 
 from tests.harness.brokers import Cluster
 from tests.harness.stack import flow
@@ -9,21 +9,24 @@ from tests.harness.waiting import until
 
 
 def clients(node):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{node.monitor}/connz") as reply:
-        return json.load(reply)["num_connections"]
+    return httpx.get(f"{node.monitor}/connz", trust_env=False).json()["num_connections"]
+
+
+def has_a_leader(node):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{node.monitor}/healthz", trust_env=False).is_success
 
 
 def test_services_leave_a_node_that_is_cut_off_from_its_peers(project, tmp_path):
     with contextlib.closing(Cluster(tmp_path, linked=True)) as cluster:
         stack, node = project(flow("orders")), cluster.nodes[0]
+        until(lambda: all(map(has_a_leader, cluster.nodes)), 60)
         # Each service starts on this node, which tells it of the others.
         node.monitor, own = cluster.monitor, node.monitor
         stack.serve_all(node)
         node.monitor = own
         assert stack.settled(stack.send("orders"))["status"] == "SUCCESS"
-        assert "node" not in stack.findings()
-        assert clients(node) == 5
+        until(lambda: "node" not in stack.findings() and clients(node) == 5)
         with cluster.cut_off(node):
             began = time.monotonic()
             until(lambda: stack.http.get("/readyz").status_code == 503)

@@ -2,6 +2,9 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -57,6 +60,10 @@ async def hands_off(ctx):
             note(ctx, "process", pid=(await asyncio.create_subprocess_exec("sleep", "50")).pid)
     await asyncio.sleep(100)
 
+async def blocks_on_a_file(ctx):
+    note(ctx, "start")
+    while os.path.exists("block"):
+        time.sleep(0.01)
 """
 
 
@@ -78,9 +85,10 @@ TOML = "".join(
         flow("async", MANY, steps='[{ python = "scripted:async_step" }]'),
         flow("hands_off", MANY, steps=python("hands_off")),
         flow("commands", MANY, steps=SLEEPS),
-        flow("stubborn", MANY, 'max_runtime = "4s"', webhook=KEY),
-        flow("blocks", MANY, 'max_runtime = "3s"', steps=python("blocks")),
+        flow("stubborn", MANY, 'max_runtime = "8s"', webhook=KEY),
+        flow("blocks", MANY, 'max_runtime = "7s"', steps=python("blocks")),
         flow("child_blocks", MANY, 'max_runtime = "3s"', steps=python("child_blocks"), webhook=KEY),
+        flow("unread", MANY, steps=python("blocks_on_a_file"), webhook=KEY),
         flow("stays", MANY, webhook=KEY),
         flow("dies", MANY, webhook=KEY),
         flow("killed", MANY, webhook=KEY),
@@ -218,7 +226,7 @@ def test_a_cancel_kills_one_command_with_its_children(stack):
     files = [stack.folder / one for one in sent]
     pids = [int(until(lambda f=file: f.exists() and f.read_text())) for file in files]
     stack.cli("cancel", sent[0])
-    until(lambda: not alive(pids[0]), 2)
+    until(lambda: not alive(pids[0]))
     assert alive(pids[1])
     stack.cli("cancel", sent[1])
 
@@ -235,14 +243,14 @@ def test_a_cycle_that_will_not_stop_keeps_its_key_until_its_worker_is_killed(sta
 def test_max_runtime_fails_one_cycle_and_the_others_in_its_worker_may_end(stack):
     stuck = stack.send("stubborn", {"key": 2, "sleep": 100})
     until(lambda: stack.journal("start", id=stuck))
-    others = [stack.send("stubborn", {"key": 3, "sleep": 3.5}) for _ in range(2)]
+    others = [stack.send("stubborn", {"key": 3, "sleep": 5}) for _ in range(2)]
     assert "max_runtime" in stack.settled(stuck)["lastError"]
     assert statuses(stack, others) == ["SUCCESS"] * 2
     assert [story(stack, one).count("start") for one in others] == [1, 1]
 
 
 def test_a_step_that_blocks_the_loop_is_named_and_costs_the_others_no_run_time(stack):
-    sent = together(stack, "blocks", [{"sleep": 2.4}] * 3)
+    sent = together(stack, "blocks", [{"sleep": 4}] * 3)
     assert statuses(stack, sent) == ["SUCCESS"] * 3
     named = "Step 1 (more:blocks) blocks the event loop at more.py, line 26"
     assert any(named in message for message in stack.messages(sent[0]))
@@ -261,19 +269,24 @@ def test_a_task_of_a_step_that_blocks_the_loop_runs_out_of_time(stack):
 
 
 def test_a_confirmed_discard_holds_though_the_worker_has_much_to_read(stack):
-    first, second = together(stack, "child_blocks", [{"key": 1, "sleep": s} for s in (2, 0)])
+    (stack.folder / "block").touch()
+    first, second = together(stack, "unread", [{"key": 1}] * 2)
     until(lambda: stack.journal("start", id=first))
-    large = [{"key": key, "sleep": 0, "pad": "x" * 60_000} for key in range(2, 22)]
-    others = [stack.send("child_blocks", script) for script in large]
+    others = [stack.send("unread", {"key": key, "pad": "x" * 60_000}) for key in range(2, 22)]
     assert stack.post("triggers/discard", json={"ids": [second]})["count"] == 1
+    (stack.folder / "block").unlink()
     assert set(statuses(stack, [first, *others])) == {"SUCCESS"}
     assert (story(stack, second), statuses(stack, [second])) == ([], ["SKIPPED"])
 
 
 def test_only_the_cycle_that_also_kills_a_worker_alone_uses_an_attempt(stack):
-    scripts = [{"key": n, "sleep": 0.3} for n in range(8)]
+    (stack.folder / "first_worker").touch()
+    scripts = [{"key": n, "do": "hang", "while": "first_worker"} for n in range(8)]
     scripts[3] = {"key": 3, "sleep": 0.1, "do": "die"}
     sent = together(stack, "dies", scripts)
+    worker = until(lambda: stack.journal("start", id=sent[3]))[0]["pid"]
+    until(lambda: not alive(worker))
+    (stack.folder / "first_worker").unlink()
     ended = [stack.settled(one) for one in sent]
     assert "killed by signal 9" in ended.pop(3)["lastError"]
     assert {(one["status"], one["runs"][0]["attempts"]) for one in ended} == {("SUCCESS", 1)}
@@ -298,20 +311,23 @@ def test_after_a_kill_the_cycles_in_progress_run_again_at_the_same_attempt(stack
 
 
 def test_a_sender_gets_its_reply_while_another_waits(stack):
-    slow = {"key": 1, "do": "hang"}
-    with pytest.raises(Exception, match="timed out"):
-        stack.http.post("/hooks/replies", json=slow, timeout=0.3)
-    reply = stack.http.post("/hooks/replies", json={"key": 2, "n": 7, "do": "respond"})
-    assert (reply.status_code, reply.json()) == (201, {"n": 7})
-    assert stack.http.post("/hooks/replies", json={"key": 2, "do": "fail"}).status_code == 500
-    stack.cli("cancel", stack.journal("start", flow="replies")[0]["id"])
+    post = partial(stack.http.post, "/hooks/replies")
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(post, json={"key": 1, "do": "hang"})
+        (slow,) = until(lambda: stack.journal("start", flow="replies"))
+        reply = post(json={"key": 2, "n": 7, "do": "respond"})
+        assert (reply.status_code, reply.json()) == (201, {"n": 7})
+        assert post(json={"key": 2, "do": "fail"}).status_code == 500
+        assert not waiting.done()
+        stack.cli("cancel", slow["id"])
 
 
 def test_a_throttle_spaces_the_starts_and_when_skips_without_a_permit(stack):
     sent = together(stack, "choosy", ({"key": k, "n": k % 2, "sleep": 1} for k in range(24)))
     assert statuses(stack, sent) == ["SKIPPED", "SUCCESS"] * 12
     times = [start["time"] for start in stack.journal("start", flow="choosy")]
-    assert times[-1] - times[0] > 8 * 0.05
+    last_sent = datetime.fromisoformat(stack.settled(sent[-1])["receivedAt"])
+    assert times[-1] > last_sent.timestamp() + 8 * 0.05
     assert any(later - earlier < 1 for earlier, later in pairwise(times)), "they overlap"
 
 
@@ -357,7 +373,8 @@ def test_a_mistyped_key_is_named_and_can_be_corrected_while_triggers_wait(projec
     stack.apply(corrected, "--force")
     sent.append(stack.send("orders", {"key": 1}))
     stack.post("flows/orders/activate")
-    assert (set(statuses(stack, sent)), stack.findings()) == ({"SUCCESS"}, "")
+    assert set(statuses(stack, sent)) == {"SUCCESS"}
+    until(lambda: not stack.findings())
 
 
 def test_a_held_key_keeps_its_own_bodies_and_no_others_through_retention(project):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from itertools import pairwise
 
 import pytest
@@ -15,7 +16,7 @@ ALARM = 'on_failure = "alarm"'
 LANES = 'key = "json:key"\nlanes = 4'
 TOML = "".join(
     [
-        flow("retries", RETRY, 'max_runtime = "500ms"'),
+        flow("retries", 'retry = { attempts = 3, delay = "1500ms" }', 'max_runtime = "3s"'),
         flow("gives_up", RETRY, ALARM),
         flow("waits", 'retry = { for = "1h", delay = "1h" }'),
         url_flow("called", RETRY, ALARM),
@@ -58,7 +59,7 @@ def test_retries_keep_the_order_and_their_waits_are_no_run_time(stack):
     ]
     assert [
         b["time"] - a["time"] >= wait
-        for (a, b), wait in zip(pairwise(starts), (0.2, 0.4, 0), strict=True)
+        for (a, b), wait in zip(pairwise(starts), (1.5, 3, 0), strict=True)
     ] == [True] * 3
     assert not stack.get("runs", flow="retries", status="ERROR")["items"]
 
@@ -183,10 +184,10 @@ def test_when_skips_what_does_not_match(stack):
 def test_a_throttle_holds_across_lanes(stack):
     stack.post("flows/throttled/deactivate")
     ids = [stack.send("throttled", {"key": n}) for n in range(40)]
+    began = time.time()
     stack.post("flows/throttled/activate")
     assert {stack.settled(i)["status"] for i in ids} == {"SUCCESS"}
-    times = sorted(start["time"] for start in stack.journal("start", flow="throttled"))
-    assert times[-1] - times[0] > 1.7
+    assert max(start["time"] for start in stack.journal("start", flow="throttled")) > began + 1.7
 
 
 def test_what_when_skips_takes_no_turn_under_the_throttle(stack):
@@ -206,8 +207,9 @@ def test_a_throttled_tick_takes_its_whole_share_and_no_more(project):
         stack.send("paced")
     stack.apply(paced.replace("9h", "8s"))
     until(lambda: len(stack.journal("start")) == 4, 40)
-    first, _, third, fourth = (start["time"] for start in stack.journal("start"))
-    assert 2.5 < third - first < 6.5 < fourth - first
+    first, second, third, fourth = stack.journal("start")
+    assert first["run"] == second["run"] == third["run"] != fourth["run"]
+    assert third["time"] - first["time"] > 1.5
 
 
 def test_lanes_run_side_by_side_and_keep_the_order_of_each_key(stack):

@@ -111,7 +111,7 @@ def test_a_delivery_counts_from_the_trigger_on_or_from_the_lookback(stack):
 
 
 def test_a_paused_trigger_holds_no_key_and_wakes_at_its_time(stack):
-    wakes_at = datetime.now(UTC) + timedelta(seconds=1.5)
+    wakes_at = datetime.now(UTC) + timedelta(seconds=5)
     slow = stack.send("naps", {"for": wakes_at.isoformat()})
     quick = stack.send("naps", {"for": "1ms"})
     assert [stack.settled(one)["status"] for one in (slow, quick)] == ["SUCCESS"] * 2

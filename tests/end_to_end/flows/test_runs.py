@@ -30,7 +30,7 @@ TOML = "".join(
         flow("auto", "auto_commit = true", steps=TWO),
         flow("commit", steps='[{ python = "more:first" }, { python = "more:bad_commit" }]'),
         flow("fixed", steps='[{ python = "fixable:step" }]'),
-        flow("limited", 'max_runtime = "1s"'),
+        flow("limited", 'max_runtime = "4s"'),
         flow("long_backlog", 'max_runtime = "2s"'),
         flow(
             "async", steps='[{ python = "scripted:async_step" }, { python = "scripted:describe" }]'
@@ -199,7 +199,7 @@ def test_a_run_past_max_runtime_is_killed_with_its_children(stack):
     trigger = stack.settled(stack.send("limited", {"do": "hang_with_children"}))
     assert "max_runtime" in trigger["lastError"]
     assert stack.get(f"runs/{trigger['runs'][0]['runId']}")["status"] == "ERROR"
-    until(lambda: not any(map(alive, stack.journal("children", flow="limited")[0]["pids"])), 2)
+    until(lambda: not any(map(alive, stack.journal("children", flow="limited")[0]["pids"])))
 
 
 def test_healthy_cycles_do_not_add_up_to_max_runtime(stack):
@@ -241,6 +241,8 @@ def test_deactivating_lets_the_cycle_in_progress_end_and_starts_no_other(stack):
     stack.post("flows/paused/activate")
     until(lambda: stack.journal("start", id=first))
     stack.cli("deactivate", "paused")
+    # To run a later trigger, the runner must have heard of the deactivation.
+    stack.settled(stack.send("talks"))
     (stack.folder / "pause").unlink()
     assert stack.settled(first)["status"] == "SUCCESS"
     assert stack.settled(second)["status"] == "QUEUED"

@@ -113,7 +113,8 @@ def stack(module_project):
 
 def test_one_tick_waits_behind_a_long_run_and_the_rest_are_skipped(stack):
     (stack.folder / "hold").touch()
-    stack.apply(scheduled("slow", EACH_SECOND, steps='[{ python = "more:slow" }]'), "--force")
+    slow = scheduled("slow", EACH_SECOND, steps='[{ python = "more:slow" }]')
+    stack.apply(slow + flow("other"), "--force")
     until(
         lambda: (
             stack.journal("start", flow="slow")
@@ -130,6 +131,8 @@ def test_one_tick_waits_behind_a_long_run_and_the_rest_are_skipped(stack):
 
     (waiting,) = stack.get("triggers", flow="slow", status="QUEUED")["items"]
     stack.post("flows/slow/deactivate")
+    # To run a later trigger, the runner must have heard of the deactivation.
+    stack.settled(stack.send("other"))
     (stack.folder / "hold").unlink()
     stack.post("flows/slow/activate")
     assert stack.settled(waiting["id"])["reason"] == "the flow was inactive"
@@ -162,7 +165,9 @@ def test_a_scheduled_webhook_flow_takes_max_cycles_a_tick_and_stops_after_three_
     idle_ticks = partial(stored_events, stack.nats, "TIDEGATE_RUNS", "TriggersSkipped")
     until(lambda: any(event["data"]["flow"] == "batched" for event in idle_ticks()))
     assert not stack.get("runs", flow="batched")["items"]
-    assert not stack.get("triggers", flow="batched", status="SKIPPED")["items"]
+    skipped = stack.get("triggers", flow="batched", status="SKIPPED")["items"]
+    # A tick is rightly skipped if the runner is a second late for the one before.
+    assert all("still waiting" in tick["reason"] for tick in skipped)
     stack.post("flows/batched/deactivate")
     (stack.folder / "down").touch()
     ids = [stack.send("batched") for _ in range(4)]

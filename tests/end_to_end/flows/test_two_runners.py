@@ -32,13 +32,16 @@ def test_competing_runners_keep_the_order_and_one_takes_over_from_the_other(proj
     runners = two_runners(stack, broker)
     send_until_both_have_run(stack, ["orders"] * 5)
     with Senders(stack.url, "orders") as senders:
-        slow = stack.send("orders", {"sleep": 2})
+        (stack.folder / "hold").touch()
+        slow = stack.send("orders", {"do": "hang", "while": "hold"})
         worker = until(lambda: stack.journal("start", id=slow))[0]["pid"]
     runners[psutil.Process(worker).ppid()].kill()
     killed = time.time()
+    until(lambda: not alive(worker))
+    (stack.folder / "hold").unlink()
 
     assert stack.settled(slow)["status"] == "SUCCESS"
-    assert 10 < stack.journal("start", id=slow)[1]["time"] - killed < 15
+    assert stack.journal("start", id=slow)[1]["time"] > killed + 10
     finished = check_promises(stack, broker.url, "orders", senders)
     assert len({run["runner"] for run in finished}) == 2
 

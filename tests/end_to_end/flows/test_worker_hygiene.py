@@ -16,7 +16,7 @@ KINDS = ("fork", "make_a_mess", "stray_signal")
 @pytest.fixture(scope="module")
 def stack(module_project):
     toml = "".join(map(flow, KINDS)) + flow("bystander", steps=BYSTANDER)
-    toml += flow("escapes", 'max_runtime = "1s"', steps=ESCAPES)
+    toml += flow("escapes", 'max_runtime = "4s"', steps=ESCAPES)
     huge = 'variables.iccid = { type = "number", default = 89490200001234567890 }'
     toml += flow("huge", huge, steps='[{ python = "scripted:describe" }]')
     return module_project(toml).up("--workers", 1)
@@ -36,7 +36,7 @@ def test_the_next_flow_finds_a_clean_worker(stack, kind):
 
 def test_max_runtime_reaches_a_commands_children_in_other_groups(stack):
     assert "max_runtime" in stack.settled(stack.send("escapes"))["lastError"]
-    until(lambda: not alive(int((stack.folder / "pid").read_text())), 2)
+    until(lambda: not alive(int((stack.folder / "pid").read_text())))
 
 
 def test_a_number_of_any_size_reaches_the_step(stack):

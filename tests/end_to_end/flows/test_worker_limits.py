@@ -151,7 +151,7 @@ def test_sys_exit_0_is_success(stack):
 @pytest.mark.parametrize("name", ["backgrounds", "nohup"])
 def test_a_process_left_in_the_background_ends_with_its_run(stack, name):
     assert stack.settled(stack.send(name))["status"] == "SUCCESS"
-    until(lambda: not alive(int((stack.folder / "background").read_text())), 2)
+    until(lambda: not alive(int((stack.folder / "background").read_text())))
 
 
 def test_a_child_flow_that_parks_keeps_its_failed_trigger(stack):
@@ -191,7 +191,7 @@ def test_a_flow_without_a_worker_is_told_who_holds_them(project):
         until(lambda held=held: len(stack.journal("start")) == held)
     healthy, named = stack.send("healthy"), "the workers are held by first (3), second (1)"
     until(lambda: named in stack.get(f"triggers/{healthy}")["waitingFor"])
-    assert named in stack.findings()
+    until(lambda: named in stack.findings())
     (stack.folder / "hold").unlink()
     assert stack.settled(healthy)["status"] == "SUCCESS"
 

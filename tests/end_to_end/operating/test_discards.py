@@ -16,10 +16,14 @@ def test_what_is_reported_as_discarded_never_runs(project):
     stack, total = project(flow("orders")).up(), 0
     for _ in range(4):
         stack.post("flows/orders/deactivate")
-        sent = [stack.send("orders", {"sleep": 0.01}) for _ in range(150)]
+        (stack.folder / "hold").touch()
+        # The discard is to meet cycles in full flow, but must find some left however late it is.
+        scripts = [{"sleep": 0.01}] * 140 + [{"do": "hang", "while": "hold"}] * 10
+        sent = [stack.send("orders", script) for script in scripts]
         stack.post("flows/orders/activate")
         until(lambda sent=sent: stack.journal("start", id=sent[3]))
         answer = stack.post("triggers/discard", json={"flow": "orders", "status": "QUEUED"})
+        (stack.folder / "hold").unlink()
         discarded, total = {item["id"] for item in answer["items"]}, total + len(sent)
         total += bool(stack.settled(stack.send("orders")))
         assert discarded

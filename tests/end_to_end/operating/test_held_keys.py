@@ -86,7 +86,8 @@ def test_a_retry_ends_the_wait_for_the_next_attempt(stack, client):
 
 
 def test_requests_at_once_cause_one_attempt_while_other_keys_keep_a_run_open(stack, client):
-    trigger_id = hold(stack, "busy", "ada")
+    # Each attempt lasts long enough for all the requests to come during it.
+    trigger_id = hold(stack, "busy", "ada", sleep=3)
 
     def others():
         for n in range(60):
@@ -169,7 +170,7 @@ def test_what_waits_behind_a_key_is_counted_and_a_discard_frees_it(stack, client
 
     assert 'tidegate_held_keys{flow="counted"} 2.0' in metrics(stack)
     (oldest,) = (x for x in metrics(stack) if 'oldest_waiting_seconds{flow="counted"}' in x)
-    assert float(oldest.split()[1]) < 0.05
+    assert float(oldest.split()[1]) == 0
     (finding,) = (f for f in client.doctor() if "counted" in f.what)
     assert (finding.level, finding.what) == ("warning", "flow counted has held keys: 2")
     assert "tidegate held counted" in finding.advice

@@ -121,6 +121,7 @@ def can_export(pid):
 
 
 def test_the_doctor_has_no_advice_for_a_healthy_installation(stack):
+    until(lambda: not stack.findings())
     lines = stack.cli("doctor").splitlines()
     assert {line.split()[0] for line in lines} == {"ok"}, lines
     assert all(any(f"{name}: 1 running" in line for line in lines) for name in SERVICES)
@@ -160,10 +161,10 @@ def test_accepted_refused_and_run_time_are_counted(stack):
 
 def test_a_late_tick_is_measured(stack):
     scheduler = psutil.Process(stack.services["scheduler"].pid)
-    due = int(time.time()) + 2
+    scheduler.suspend()
+    due = int(time.time()) + 4
     schedule = {"every": "1h", "nextRun": datetime.fromtimestamp(due, UTC).isoformat()}
     assert stack.admin("PUT", "flows/called/schedule", json=schedule).status_code == 200
-    scheduler.suspend()
     until(lambda: time.time() > due + 1)
     scheduler.resume()
     until(lambda: value(scrape(stack), "schedule_lateness_seconds_count") == 1)

@@ -254,9 +254,9 @@ def test_a_policy_that_keeps_failing_warns_once(project, broker):
 
 def test_all_five_policies_end_to_end_with_short_periods(project):
     policies = (
-        '[policies]\npayload_retention = "1s"\nhistory_retention = "4s"\ndedupe_window = "1s"\n'
+        '[policies]\npayload_retention = "1s"\nhistory_retention = "8s"\ndedupe_window = "1s"\n'
     )
-    policies += 'unattached = "3s"\ninactive = "1s"\ndelete_after = "1s"\n'
+    policies += 'unattached = "7s"\ninactive = "1s"\ndelete_after = "1s"\n'
     stack = project(policies).up()
     toml = (
         policies

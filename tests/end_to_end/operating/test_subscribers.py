@@ -233,18 +233,21 @@ def test_the_events_of_schedules_and_retention_fit_too(stack):
     periods = ("payload_retention", "history_retention", "unattached", "delete_after")
     with_shop_steps(stack).apply(PROJECT + TELLING)
     stack.settled(stack.send("tells", {"state": {"a": 2}}))
-    stack.apply(
+    brief = (
         'plan = "tiny"\nplans.tiny.monthly_runs = 1\n'
         + PROJECT
         + TELLING
-        + '[flows.slow]\nschedule = { every = "1s" }\nsteps = [{ command = ["sleep", "2.2"] }]\n'
+        + '[flows.slow]\nschedule = { every = "1s" }\nsteps = [{ command = ["sleep", "6"] }]\n'
         + flow("drains", 'schedule = { every = "1s" }')
         + "[policies]\n"
         + "".join(f'{key} = "2s"\n' for key in periods)
     )
     with Client(stack.url, ADMIN_TOKEN) as client:
         events, missing = client.events(after="0"), set(OF_SCHEDULES_AND_RETENTION)
-        deadline = time.monotonic() + 30
+        # The feed is opened first, since events are soon purged.
+        missing.discard(next(events)[1]["type"])
+        stack.apply(brief)
+        deadline = time.monotonic() + 40
         while missing:
             assert time.monotonic() < deadline, missing
             _, event = next(events)

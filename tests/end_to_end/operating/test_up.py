@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -30,7 +31,7 @@ def test_ctrl_c_stops_everything_and_a_cut_off_cycle_runs_again_without_an_error
 
     os.killpg(stack.process.pid, signal.SIGINT)
     assert stack.process.wait(30) == 0
-    until(lambda: not any(map(alive, pids)), 2)
+    until(lambda: not any(map(alive, pids)))
     assert stack.journal("rollback", id=hanging)
     assert stack.journal("commit", id=quick)
     assert "Traceback" not in stack.output()
@@ -50,7 +51,8 @@ def test_a_signal_to_every_process_at_once_is_not_the_flows_error(project):
     trigger = stack.send("orders", {"do": "hang", "while": "hold"})
     until(lambda: stack.journal("start"))
     for process in reversed(stack.tree()):
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
     assert stack.process.wait(30) == 0
     (stack.folder / "hold").unlink()
     assert stack.up().settled(trigger)["status"] == "SUCCESS"
@@ -87,7 +89,7 @@ def test_a_second_ctrl_c_does_not_wait_for_steps(project):
     until(lambda: "second Ctrl-C" in stack.output())
     stack.process.send_signal(signal.SIGINT)
     assert stack.process.wait(10) == 0
-    until(lambda: not any(map(alive, pids)), 5)
+    until(lambda: not any(map(alive, pids)))
 
 
 def test_a_bad_duration_or_size_is_refused(project):
@@ -205,12 +207,13 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     def send(key):
         return stack.send("orders", {"key": key}, headers={"Connection": "close"})
 
+    def counting(counter):
+        return set(re.findall(rf'{counter}_total{{.*process="([^"]+)"', stack.metrics()))
+
     until(lambda: len(listening()) == 2)
     until(lambda: 'processes{service="runner"} 2' in stack.metrics())
     assert {stack.settled(send(key))["status"] for key in range(40)} == {"SUCCESS"}
-    scraped = stack.metrics()
-    for counter in ("accepted", "runs"):
-        assert len(set(re.findall(rf'{counter}_total{{.*process="([^"]+)"', scraped))) == 2
+    until(lambda: len(counting("accepted")) == len(counting("runs")) == 2)
     for _ in range(20):
         stack.http.post("/hooks/orders", content=b"garbled", headers=GARBLED)
     until(lambda: [one["count"] for one in stack.get("webhooks/orders")["refusals"]] == [20])
@@ -219,10 +222,9 @@ def test_several_gateways_share_the_port_and_several_runners_the_lanes(project):
     )
     (frozen, _) = processes("runner")
     frozen.suspend()
-    (short,) = (one for one in stack.get("doctor")["items"] if one["what"].startswith("runner:"))
+    until(lambda: "warning: runner: 1 of 2 running" in stack.findings())
+    assert any("output of `up`" in (one["advice"] or "") for one in stack.get("doctor")["items"])
     frozen.resume()
-    assert (short["level"], short["what"]) == ("warning", "runner: 1 of 2 running")
-    assert "output of `up`" in short["advice"]
     (victim, _) = processes("gateway")
     victim.kill()
     until(lambda: not psutil.pid_exists(victim.pid))

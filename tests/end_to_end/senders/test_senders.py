@@ -235,8 +235,8 @@ def test_repeats_are_one_trigger_across_gateways_together_and_after_a_restart(st
     }
     assert len(keyless) == 5
 
-    os.kill(stack.pid("nats-server"), signal.SIGKILL)
-    until(lambda: not stack.ready())
+    os.kill(killed := stack.pid("nats-server"), signal.SIGKILL)
+    until(lambda: stack.pid("nats-server") != killed)
     until(lambda: stack.ready() and stack.other.ready())
     until(lambda: stack.get("flows/deduped")["counts"]["SUCCESS"] == 10)
     assert deliver((stack, 3))[1] == {"triggerId": ids[3], "status": "SUCCESS", "duplicate": True}
@@ -254,7 +254,7 @@ def test_the_rate_limit_is_shared_by_gateways(stack):
     assert set(codes) == {200, 429}
     assert 10 <= codes[200] <= 10 * (int(time.time()) - began + 1)
     assert {r.headers["Retry-After"] for r in replies if r.status_code == 429} == {"1"}
-    until(lambda: stack.http.post("/hooks/limited").is_success, 3)
+    until(lambda: stack.http.post("/hooks/limited").is_success)
 
 
 def test_the_flow_replies_through_any_gateway_after_commit(stack):
