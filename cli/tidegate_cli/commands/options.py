@@ -116,7 +116,7 @@ HealthPort = Annotated[
 LogFormat = Annotated[Literal["text", "json"], flag("log-format", "How processes write their log.")]
 Force = Annotated[
     bool,
-    flag("force", "Let the file win over edits through the API, or replace the whole project."),
+    flag("force", "Apply it though that undoes edits, loses state or repeats steps."),
 ]
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")

@@ -10,14 +10,10 @@ from msgspec.structs import replace
 from tidegate.basics.errors import Fault, Invalid
 from tidegate.basics.ids import short_id
 from tidegate.model import subjects
-from tidegate.model.affected import (
-    QueueState,
-    leaving,
-    reordered,
-)
+from tidegate.model.affected import QueueState, leaving, reordered
 from tidegate.model.catalog import Catalog, own_queues
 from tidegate.model.events import AppliedFlow, AppliedWebhook, DefinitionsChanged, Discard, Places
-from tidegate.model.objections import losses, pause_is_used
+from tidegate.model.objections import harms, pause_is_used, under_way
 from tidegate.project import checks, flat_table
 from tidegate.project.definitions import Project, Record
 from tidegate.project.flat_table import same
@@ -82,7 +78,8 @@ def decide(
             f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    reasons += () if force or discard_waiting else losses(catalog, wanted, state)
+    reasons += () if force else harms(wanted, state, _handing_on(catalog, wanted, gone, shuffled))
+    reasons += () if force or discard_waiting else under_way(catalog, wanted, state)
     reasons += (pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:
         raise NeedsConsent(". Also, ".join(reasons))
@@ -250,12 +247,22 @@ def _waits_for_a_successor(
     catalog: Catalog, wanted: Project, webhook: AppliedWebhook, gone: set[str]
 ) -> bool:
     """Tells whether the triggers that the webhook's flows leave are kept for its next flow."""
-    if _keeps_a_flow(catalog, webhook, gone):
+    if webhook.name not in wanted.sources or _keeps_a_flow(catalog, webhook, gone):
         return False
     fed = (flow.source for flow in wanted.flows.values())
     return (
         not catalog.attached(webhook) or webhook.name not in wanted.retained or webhook.name in fed
     )
+
+
+def _handing_on(catalog: Catalog, wanted: Project, gone: set[str], shuffled: set[str]) -> set[str]:
+    """Names the flows whose triggers are kept for a successor."""
+    return {
+        flow.name
+        for name, webhook in catalog.webhooks.items()
+        if name not in shuffled and _waits_for_a_successor(catalog, wanted, webhook, gone)
+        for flow in catalog.attached(webhook)
+    }
 
 
 def _passed(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> list[Discard]:

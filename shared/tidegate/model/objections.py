@@ -20,8 +20,8 @@ def foreign(catalog: Catalog, file: Project, wanted: Project) -> list[str]:
     return [objection] if flows or webhooks else []
 
 
-def losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
-    """Says what else the change would lose or repeat."""
+def harms(wanted: Project, state: QueueState, handing_on: set[str]) -> Iterator[str]:
+    """Says what the change would lose or repeat, even if what it strands is dropped."""
     for name in state.with_state:
         fate = "is deleted with it and does not follow a new name"
         if name in wanted.flows:
@@ -32,23 +32,28 @@ def losses(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str
             f'flow "{name}" has saved `ctx.state`, which {fate}; note what you need with '
             f"`tidegate state {name}`, then pass --force"
         )
-    for name in sorted(state.with_journals):
+    for name in sorted(handing_on.intersection(state.with_journals)):
         yield (
             f'flow "{name}" has failed triggers that are partly done, and the next flow would do '
             "those steps again; retry or discard them first, or pass --force"
         )
-    for name, steps, pauses, _ in state.partly_done:
-        if pause := min(pauses, default=None):
-            yield (
-                f'flow "{name}" has triggers that are under way to or from the pause "{pause}", '
-                "which this change removes, and they would run every step that they have not done; "
-                "let them finish, drop those in its queue with --discard-waiting, or pass --force"
-            )
+    for name, steps, _, _ in state.partly_done:
         if step := min(steps, default=None):
             yield (
                 f'flow "{name}" has partly done triggers that may repeat or leave out the step '
                 f'"{step}", which this change renames or moves; keep name = "{step}" on that step '
                 "and keep its place, let them finish, or pass --force"
+            )
+
+
+def under_way(catalog: Catalog, wanted: Project, state: QueueState) -> Iterator[str]:
+    """Says what is on its way to something that the change takes away. Either flag consents."""
+    for name, _, pauses, _ in state.partly_done:
+        if pause := min(pauses, default=None):
+            yield (
+                f'flow "{name}" has triggers that are under way to or from the pause "{pause}", '
+                "which this change removes, and they would run every step that they have not done; "
+                "let them finish, drop those in its queue with --discard-waiting, or pass --force"
             )
     for name in sorted(state.awaiting_events):
         yield f'events are on their way to topic "{name}"; let them arrive, or pass --force'

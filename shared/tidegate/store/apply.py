@@ -71,7 +71,11 @@ class Applier:
         return await self._write(want, file, force, discard_waiting, dry_run)
 
     async def edit(
-        self, change: Callable[[Project], Project], discard_waiting: bool = False
+        self,
+        change: Callable[[Project], Project],
+        *,
+        force: bool = False,
+        discard_waiting: bool = False,
     ) -> None:
         """Applies an edit from the API to the newest definitions, again after each conflict."""
 
@@ -83,7 +87,7 @@ class Applier:
                 raise Invalid(faults)
             return Merged(edited, {})
 
-        await self._write(want, None, False, discard_waiting, dry_run=False)
+        await self._write(want, None, force, discard_waiting, dry_run=False)
 
     async def _write(
         self,

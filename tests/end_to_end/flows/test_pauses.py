@@ -229,13 +229,16 @@ def test_apply_asks_before_a_partly_done_trigger_repeats_or_misses_a_step(projec
 
     def objection(name, old, new):
         changed = tomllib.loads("".join((flows | {name: flows[name].replace(old, new)}).values()))
-        return (
-            stack.admin("POST", "apply", params={"dryRun": True}, json=changed).json().get("detail")
-        )
+        # Dropping what a change strands is no consent to repeating steps.
+        flags = {"dryRun": True, "discardWaiting": True}
+        return stack.admin("POST", "apply", params=flags, json=changed).json().get("detail")
 
     for name in flows:
         assert 'the step "done"' in until(partial(objection, name, '"done"', '"made"'))
         assert objection(name, '"last"', '"final"') is None
+    handed_on = objection("held", "[flows.held]", "[flows.holds]")
+    assert "the next flow would do those steps again" in handed_on
+    assert objection("held", flows["held"], "") is None
     moved = (f'{{ sleep = "1d" }}, {down}', f'{down}, {{ sleep = "1d" }}')
     assert 'the step "last"' in objection("asleep", *moved)
     stack.post("flows/parked/deactivate")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from litestar import Response, Router, delete, get, post, put
-from litestar.params import FromPath, QueryParameter
+from litestar.params import FromPath, FromQuery, QueryParameter
 from msgspec.structs import replace
 
 from tidegate.basics import wall_clock
@@ -120,6 +120,7 @@ async def put_flow(
     gateway: Backend,
     request: AnyRequest,
     name: FromPath[str],
+    force: FromQuery[bool] = False,
     discard_waiting: DiscardWaiting = False,
     if_match: IfMatch = None,
 ) -> Response[FlowStatus]:
@@ -129,7 +130,7 @@ async def put_flow(
         etags.check(if_match, "the flow", *filter(None, [project.flows.get(name)]))
         return replace(project, flows=project.flows | {name: flow})
 
-    await gateway.applier.edit(with_it, discard_waiting)
+    await gateway.applier.edit(with_it, force=force, discard_waiting=discard_waiting)
     return _tagged(await status_of(gateway, request, name))
 
 
@@ -137,6 +138,7 @@ async def put_flow(
 async def delete_flow(
     gateway: Backend,
     name: FromPath[str],
+    force: FromQuery[bool] = False,
     discard_waiting: DiscardWaiting = False,
     if_match: IfMatch = None,
 ) -> None:
@@ -144,7 +146,7 @@ async def delete_flow(
         etags.check(if_match, "the flow", named(project.flows, "flow", name))
         return replace(project, flows={n: flow for n, flow in project.flows.items() if n != name})
 
-    await gateway.applier.edit(without, discard_waiting)
+    await gateway.applier.edit(without, force=force, discard_waiting=discard_waiting)
 
 
 async def edit_flow(gateway: Gateway, name: str, change: Callable[[Flow], Flow]) -> None:
