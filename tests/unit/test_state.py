@@ -21,6 +21,12 @@ def test_a_state_that_is_shown_and_put_back_has_the_same_types_digits_and_secret
     assert repr(state.unpack(state.pack(put, hidden), hidden)) == repr(kept)
 
 
+def test_a_whole_number_takes_the_type_of_the_one_it_replaces_if_that_holds_it():
+    stored = state.pack({"a": 1.0, "b": Decimal("1.5"), "c": 1, "d": 1.0}, {})
+    put = state.from_json('{"a": 2, "b": 2, "c": 2, "d": 9007199254740993}', stored, {})
+    assert repr(list(put.values())) == repr([2.0, Decimal(2), 2, 2**53 + 1])
+
+
 def test_a_fraction_is_a_float_only_if_that_changes_nothing():
     given = '{"a": 0.5, "b": 19.90, "c": 1.50, "d": 0.10000000000000000001, "e": 1e400}'
     wanted = [0.5, Decimal("19.90"), 1.5, Decimal("0.10000000000000000001"), Decimal("1e400")]

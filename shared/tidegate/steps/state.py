@@ -81,6 +81,8 @@ def _restored(new: object, old: object, shown: object) -> object:
         return old if new == shown and isinstance(old, str) else new
     if isinstance(old, Decimal) and type(new) is int:
         return Decimal(new)
+    if isinstance(old, float) and type(new) is int and abs(new) <= 2**53:
+        return float(new)
     if not isinstance(new, Decimal):
         return new
     near = float(new)
