@@ -12,11 +12,10 @@ from tidegate.basics.errors import Invalid
 from tidegate.client import ApiError, AsyncClient
 from tidegate.model.stop_reasons import is_failure
 from tidegate.project import environment, project_file, python_files
+from tidegate.project.half_saved import CUT_SECONDS, is_cut
 from tidegate.project.python_files import Sources
 from tidegate_cli import show, step_code
 
-# A file that looks half saved gets this long to become whole, before it is taken as meant.
-CUT_SECONDS = 5.0
 # The services take a changed `.env` once it has stood for a moment.
 _ENV_SECONDS = 0.25
 _FILE, _ENV = os.fsencode(project_file.NAME), os.fsencode(environment.FILE)
@@ -37,17 +36,7 @@ def read(folder: Path) -> Sources:
 
 def cut_short(before: Sources, now: Sources) -> list[str]:
     """Names the files that have lost their end. Such a file may be valid, and yet lack steps."""
-    return [os.fsdecode(name) for name, old in before.items() if _is_cut(old, now.get(name, old))]
-
-
-def _is_cut(old: bytes, new: bytes) -> bool:
-    """The save may hold an edit as well, so it need not be a start of the old file."""
-    was, is_now = old.rstrip().splitlines(), new.rstrip().splitlines()
-    if was[-1:] == is_now[-1:]:
-        return len(is_now) < len(was) and was[: len(is_now)] == is_now
-    # An edit above the cut may have added lines, but the file then ends in one of its old lines.
-    ends_early = bool(is_now) and is_now[-1] in was[:-1] and was[-1] not in is_now
-    return len(is_now) < len(was) or ends_early or (old.endswith(b"\n") and new[-1:] != b"\n")
+    return [os.fsdecode(name) for name, old in before.items() if is_cut(old, now.get(name, old))]
 
 
 def _matters(path: str) -> bool:
@@ -121,6 +110,8 @@ class SavedChanges:
             await _try_again(client)
         except (Invalid, ApiError) as error:
             show.say(f"Not applied, so the last good version runs on:\n{error}")
+            if files.get(_ENV) != self._applied.get(_ENV):
+                show.say(f"Steps get what {environment.FILE} holds now all the same.")
             if isinstance(error, ApiError) and error.status in (0, 503):
                 self._due = time.monotonic() + CUT_SECONDS
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from tidegate.basics.units import MIB
 from tidegate.bodies import forms
+from tidegate.project.half_saved import CUT_SECONDS, is_cut
 
 FILE = ".env"
 _MAX_SIZE = MIB
 # A file that changed more recently than this may be half saved, so the earlier values stand.
-_SETTLE_SECONDS, _LOSS_SECONDS = 0.2, 5.0
+_SETTLE_SECONDS = 0.2
 _SINGLE_QUOTED = re.compile(r"=\s*'")
 _NAMED = re.compile(r"^\W*(?:\w+[ \t]+)?(\w+)\s*[=:]")
 
@@ -35,6 +36,7 @@ class _Content(NamedTuple):
     values: Values = {}
     # If this is set, the whole file is unreadable and could hold any name.
     fault: Unreadable | None = None
+    saved: bytes = b""
 
 
 class Environment:
@@ -70,10 +72,10 @@ class Environment:
         if (version := _version(self._file)) != self._newest.version or self._newest.fault:
             self._newest = _read(self._file, version, version[0] if version else now)
         # A file that is being written anew is missing or short for a while.
-        has_lost = self._in_force.values.keys() - self._newest.values.keys()
-        patience = _LOSS_SECONDS if has_lost else _SETTLE_SECONDS
-        if is_first or abs(now - self._newest.saved_at) >= patience:
-            self._in_force = self._newest
+        old, new = self._in_force, self._newest
+        has_lost = old.values.keys() - new.values.keys() or is_cut(old.saved, new.saved)
+        if is_first or abs(now - new.saved_at) >= (CUT_SECONDS if has_lost else _SETTLE_SECONDS):
+            self._in_force = new
 
 
 def _version(file: Path) -> _Version:
@@ -101,7 +103,8 @@ def _read(file: Path, version: _Version, saved_at: float) -> _Content:
         fault = "is not UTF-8; save it as UTF-8" if "\0" in text else "is larger than 1 MiB"
     if fault:
         return _Content(version, saved_at, {}, Unreadable(f"{file} {fault}"))
-    return _Content(version, saved_at, parse(text, file.name) if text else {})
+    values = parse(text, file.name) if text else {}
+    return _Content(version, saved_at, values, saved=text.encode(errors="surrogateescape"))
 
 
 def parse(text: str, label: str) -> Values:

@@ -58,6 +58,12 @@ def test_a_change_to_the_env_file_reloads_the_code_and_tries_a_refused_save_agai
     save(stack, "own.py", f"# {reads!r}\n\n\n" + STEP.format("plain"))
 
 
+def test_a_refused_save_does_not_claim_to_hold_back_the_env_file(stack):
+    save(stack, "tidegate.toml", TOML + "oops\n", "Not applied")
+    save(stack, ".env", "A=3", "Steps get what .env holds now")
+    save(stack, "tidegate.toml", TOML + "# mended\n")
+
+
 def test_a_log_file_that_keeps_growing_in_the_folder_holds_up_no_change(stack):
     before = stack.output().count("Applied in")
     (stack.folder / ".env").write_text("A=2")
