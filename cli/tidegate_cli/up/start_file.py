@@ -22,6 +22,10 @@ _REFUSED = f"{project_file.NAME} was refused, so the definitions from before are
 _LONGEST_CAUSE = 2000
 
 
+def _python_steps(catalog: Catalog) -> int:
+    return sum(bool(s.python) for flow in catalog.flows.values() for s in flow.definition.steps)
+
+
 class StartFile:
     def __init__(self, settings: Settings, *, force: bool, discard_waiting: bool) -> None:
         """Raises Invalid for a faulty file only if there is no earlier log to fall back on."""
@@ -68,14 +72,15 @@ class StartFile:
         if missing := self._missing_code(catalog):
             self.lacks_the_code = True
             cause += f". No runner is started, since this may be the wrong folder: {missing}"
+        elif _python_steps(catalog):
+            cause += ". Steps run with the Python code that is in the folder now"
         self._holdup.set(Trouble(_REFUSED, cause, "mend that, then `tidegate apply`"))
         return catalog, f"NOT APPLIED: {cause}"
 
     def _missing_code(self, catalog: Catalog) -> Fault | None:
         """Gives a fault if all the code seems missing, as a runner would fail every trigger."""
         faults = list(step_code.missing(catalog.project, self._folder))
-        steps = (step for flow in catalog.flows.values() for step in flow.definition.steps)
-        return faults[0] if faults and len(faults) >= sum(bool(s.python) for s in steps) else None
+        return faults[0] if faults and len(faults) >= _python_steps(catalog) else None
 
     async def until_in_force(self, log: Log, catalog: Catalog) -> None:
         """If the file was refused, keeps reporting that and returns once a file is applied."""

@@ -172,7 +172,7 @@ def test_a_refused_file_leaves_the_stored_definitions_running_and_is_reported(pr
         stack.stop()
         stack.write(file)
         stack.up().send("orders")
-        assert re.search(f"NOT APPLIED: .*{cause}", stack.output())
+        assert re.search(f"NOT APPLIED: .*{cause}.*code that is in the folder now", stack.output())
         until(lambda cause=cause: re.search(f"was refused.*{cause}", stack.findings()))
     stack.apply(keyed)
     until(lambda: "refused" not in stack.findings())
