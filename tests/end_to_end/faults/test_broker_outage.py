@@ -210,9 +210,10 @@ def test_a_long_poll_outlasts_a_moment_in_which_status_cannot_be_had(project, br
     stack.settled(stack.send("orders"))
     os.kill(projector := stack.pid("projection.projector"), signal.SIGSTOP)
     path = f"triggers/{stack.send('orders')}"
-    broker.kill()
     with contextlib.closing(HTTPConnection("127.0.0.1", stack.port, timeout=60)) as poll:
         try:
+            assert "status does not follow the log" in stack.findings()
+            broker.kill()
             poll.request(
                 "GET", f"/api/{path}?wait=50", headers={"Authorization": f"Bearer {ADMIN_TOKEN}"}
             )

@@ -96,7 +96,10 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
             yield Finding("problem", what, "its log has the cause")
     async for finding in _replicas(log):
         yield finding
-    if (lag := await gateway.projection.lag()) > _LARGE_LAG:
+    if await gateway.projection.stands_still():
+        advice = "triggers run meanwhile. If it lasts, kill the projector, which is started again"
+        yield Finding("warning", "status does not follow the log", advice)
+    elif (lag := await gateway.projection.lag()) > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
     if (plan := catalog.general.plan_for()) and plan.monthly_runs is not None and not plan.metered:
         counter = await run_counts.load(log, times.month(wall_clock.now(), catalog.timezone)[0])
@@ -110,7 +113,7 @@ def _service(name: str, running: int, under_up: int | None) -> Finding:
         return Finding("ok", f"{name}: {running} running")
     advice = f"start `tidegate serve {name}`, or read its log"
     if under_up:
-        advice = "read the output of `up`, which replaces a process that ends or hangs for a minute"
+        advice = "the output of `up` says why. It replaces one that ends or hangs for a minute"
     if running:
         return Finding("warning", f"{name}: {running} of {under_up} running", advice)
     return Finding("problem", f"no {name} is running, so {_EFFECT_IF_MISSING[name]}", advice)
@@ -257,7 +260,7 @@ async def _webhooks(gateway: Gateway) -> AsyncIterator[Finding]:
 
 def _settings(gateway: Gateway) -> Iterator[Finding]:
     for fault in local_values.faults(gateway.service.catalog.current.project, gateway.secrets):
-        yield Finding("problem", str(fault), "give the gateway that secret")
+        yield Finding("problem", str(fault), "put that right where the gateway reads it")
     if gateway.service.settings.accept_unsynced:
         what = "the broker is not checked to sync, so a power cut can lose triggers"
         yield Finding("warning", what, "set `sync_interval: always` and drop --accept-unsynced")

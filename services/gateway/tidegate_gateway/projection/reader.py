@@ -130,6 +130,12 @@ class Projection:
         ends = await self._ends()
         return sum(max(end - read, 0) for end, read in zip(ends, self.positions(), strict=False))
 
+    async def stands_still(self) -> bool:
+        """Tells whether the projector has events to read, and reads none for a while."""
+        before = self.positions()[:2]
+        has_work = before[0] >= 0 and await self.lag() > 0
+        return has_work and not await self.catch_up() and self.positions()[:2] == before
+
     async def changed(self, since: tuple[int, ...]) -> None:
         while await self._tick() == since and not self._service.stopping.is_set():
             pass
