@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from datetime import datetime
 from itertools import pairwise
 
 import pytest
@@ -206,10 +207,10 @@ def test_a_throttled_tick_takes_its_whole_share_and_no_more(project):
     for _ in range(4):
         stack.send("paced")
     stack.apply(paced.replace("9h", "8s"))
+    first_tick = datetime.fromisoformat(stack.get("flows/paced")["nextRun"]).timestamp()
     until(lambda: len(stack.journal("start")) == 4, 40)
-    first, second, third, fourth = stack.journal("start")
-    assert first["run"] == second["run"] == third["run"] != fourth["run"]
-    assert third["time"] - first["time"] > 1.5
+    *_, third, fourth = (start["time"] - first_tick for start in stack.journal("start"))
+    assert 2.5 < third < 8 <= fourth
 
 
 def test_lanes_run_side_by_side_and_keep_the_order_of_each_key(stack):
