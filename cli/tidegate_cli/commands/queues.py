@@ -37,7 +37,7 @@ def replay(
     """Run finished or parked triggers again, as new triggers."""
     call, found = _dry_run(partial(connect.client().replay, from_start=from_start), ids, filters)
     if found.count and not yes and (found.question or not ids):
-        _confirm(f"Replay {found.count} triggers{' from the start' * from_start}?", found, filters)
+        _confirm(f"Replay {_counted(found)}{' from the start' * from_start}?", found, filters)
     again = bool(found.question)
     _report("Replayed", _in_batches(partial(call, again=again), found, "Replaying"), json)
 
@@ -59,7 +59,7 @@ def discard(
         choices = ", ".join(f"--flow {name}" for name in found.flows)
         raise ApiError(409, f"{found.question}\nChoose with {choices} or --all-flows.")
     if found.count and not (yes or ids):
-        _confirm(f"Discard {found.count} triggers?", found, filters)
+        _confirm(f"Discard {_counted(found)}?", found, filters)
     _report("Discarded", _in_batches(call, found, "Discarding"), json)
 
 
@@ -74,7 +74,7 @@ def retry(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
         return show.as_json(trigger) if json else show.say(how)
     call, found = _dry_run(client.retry_many, ids, filters)
     if found.count and not (yes or ids):
-        _confirm(f"Retry {found.count} triggers?", found, filters)
+        _confirm(f"Retry {_counted(found)}?", found, filters)
     return _report("Retried", _in_batches(call, found, "Retrying"), json)
 
 
@@ -87,7 +87,7 @@ def erase(filters: Filters, ids: Ids = None, yes: Yes = False, json: options.Jso
     if not (found.count or json):
         show.complain("Nothing matches. A label must match exactly, in letter case too.")
     if found.count and not yes:
-        question = f"Erase {found.count} triggers, replays and alarms included, for good?"
+        question = f"Erase {_counted(found)}, replays and alarms included, for good?"
         _confirm(question, found, filters)
     # Exactly those that were counted, and at once, as each erasure goes through the whole log.
     with progress.shown(f"Erasing {found.count:,} triggers"):
@@ -105,13 +105,19 @@ def _dry_run(act: Call, ids: list[str] | None, filters: Filters) -> tuple[Call, 
         return call, call(ids=ids or None, dry_run=True)
 
 
-def _spelled(value: object) -> str:
-    return " and ".join(value) if isinstance(value, list) else str(value)
+def _counted(found: Handled) -> str:
+    return f"{found.count} trigger{'s' * (found.count != 1)}"
+
+
+def _spelled(name: str, value: object) -> str:
+    if value is True:
+        return name
+    return f"{name} {' and '.join(value) if isinstance(value, list) else value}"
 
 
 def _confirm(question: str, found: Handled, filters: Filters) -> None:
     lines = [question]
-    if given := [f"{name} {_spelled(value)}" for name, value in filters.items()]:
+    if given := [_spelled(name, value) for name, value in filters.items()]:
         lines.append(f"Filter: {', '.join(given)}")
     lines += [f"For: {', '.join(found.flows) or 'no flow yet'}", found.question or ""]
     show.complain("\n".join(filter(None, lines)))

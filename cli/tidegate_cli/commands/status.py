@@ -85,6 +85,7 @@ def state(
     ] = None,
     new: Annotated[str | None, typer.Option("--set", metavar="JSON", help="Replace it.")] = None,
     delete: Annotated[bool, typer.Option("--delete", help="Empty it.")] = False,
+    _json: Annotated[bool, typer.Option("--json", help="It prints JSON in any case.")] = False,
 ) -> None:
     """Show or change what a flow keeps in ctx.state."""
     client = connect.client()

@@ -202,6 +202,7 @@ def test_a_state_is_changed_between_its_key_s_cycles(stack):
     emitted(stack, stack.send("counts", {"key": 7}))
     assert counts(stack, 7) == [1, 101]
     assert json.loads(stack.cli("state", "counts", "--key", "8", "--set", '{"n": 6}')) == {"n": 6}
+    assert json.loads(stack.cli("state", "counts", "--key", "8", "--json")) == {"n": 6}
     assert stack.admin("DELETE", "flows/counts/state?key=7").json() == {}
     assert stack.get("flows/counts/state", key="7") == {}
     as_reader = stack.http.get(
@@ -274,7 +275,9 @@ def test_the_command_adds_an_event_and_the_client_reads_from_the_oldest(stack):
 def test_a_flow_with_state_gets_no_new_name_or_key_by_accident(stack, partner):
     stack.settled(stack.send("tells", {"state": {"cursor": 7}, "times": 0}))
     renamed = toml(partner.url).replace("[flows.tells]", "[flows.says]")
-    assert '"tells" has saved `ctx.state`' in stack.apply(renamed, ok=False)
+    for flags in ([], ["--discard-waiting"]):
+        assert '"tells" has saved `ctx.state`' in stack.apply(renamed, *flags, ok=False)
+    assert "`ctx.state`" in stack.admin("DELETE", "flows/tells?discardWaiting=true").text
     stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
     hook = 'path = "tells"\n'
     rekeyed = toml(partner.url).replace(hook, f"{hook}{KEY}\n")

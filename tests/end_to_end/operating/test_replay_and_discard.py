@@ -67,7 +67,7 @@ def asked(stack, *arguments):
     with subprocess.Popen(
         [*TIDEGATE, *arguments], cwd=stack.folder, env=stack.env, text=True, **pipes
     ) as process:
-        question = f"{arguments[0].capitalize()} 1 triggers?"
+        question = f"{arguments[0].capitalize()} 1 trigger?"
         assert process.stderr.read(len(question)) == question
         yield lambda: process.communicate("y\n", timeout=60)[0]
 

@@ -188,7 +188,7 @@ class Pool:
                 loadout, self._warden, self._lock, self._memory_limit
             )
         except OSError as error:
-            logger.error("worker_not_started", error=str(error))
+            logger.error("worker_not_started", error=repr(error))
             await asyncio.sleep(1)
             return
         worker.on_untied = self._on_untied
