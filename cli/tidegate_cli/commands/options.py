@@ -116,7 +116,7 @@ HealthPort = Annotated[
 LogFormat = Annotated[Literal["text", "json"], flag("log-format", "How processes write their log.")]
 Force = Annotated[
     bool,
-    flag("force", "Apply it though that undoes edits, loses state or repeats steps."),
+    flag("force", "Allow undoing edits, replacing the project, losing state or repeating steps."),
 ]
 DiscardWaiting = Annotated[
     bool, flag("discard-waiting", "Drop waiting triggers that the change would strand.")

@@ -64,6 +64,9 @@ def decide(
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
     if discard_waiting:
         discards += (discard for one in state.partly_done for discard in one.woken)
+    handing_on = _handing_on(catalog, wanted, gone, shuffled)
+    # A successor would run such a cycle's trigger again, whatever else is dropped.
+    running = handing_on.intersection(state.running) if discard_waiting else state.running
     reasons = [] if force else list(objections)
     if stranded and not discard_waiting:
         reasons.append(
@@ -73,12 +76,12 @@ def decide(
         if shuffled:
             reasons[-1] += ". A new `key` or `lanes` cannot keep their order"
             reasons[-1] += "; with --force, new triggers may pass them" if rekeyed else ""
-    elif state.running and not (force or discard_waiting):
+    elif running and not force:
         reasons.append(
-            f'flow "{min(state.running)}" is in a cycle, which this change would run twice '
+            f'flow "{min(running)}" is in a cycle, which this change would run twice '
             "or out of order; deactivate it and let the cycle end, or pass --force"
         )
-    reasons += () if force else harms(wanted, state, _handing_on(catalog, wanted, gone, shuffled))
+    reasons += () if force else harms(wanted, state, handing_on)
     reasons += () if force or discard_waiting else under_way(catalog, wanted, state)
     reasons += (pause_is_used(*one) for one in state.paused.items() if not discard_waiting)
     if reasons:

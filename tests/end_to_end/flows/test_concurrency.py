@@ -93,7 +93,7 @@ TOML = "".join(
         flow("dies", MANY, webhook=KEY),
         flow("killed", MANY, webhook=KEY),
         flow("replies", MANY, webhook=f'{KEY}\nreply = "flow"'),
-        flow("choosy", MANY, 'throttle = "20/s"', 'when = { "json:n" = 1 }', webhook=KEY),
+        flow("choosy", MANY, 'throttle = "4/s"', 'when = { "json:n" = 1 }', webhook=KEY),
         flow("parent", MANY, steps='[{ flow = "child", wait = true }]'),
         flow("leaves", MANY, webhook=KEY),
         '[flows.child]\nsteps = [{ python = "scripted:step" }]\n',
@@ -327,7 +327,7 @@ def test_a_throttle_spaces_the_starts_and_when_skips_without_a_permit(stack):
     assert statuses(stack, sent) == ["SKIPPED", "SUCCESS"] * 12
     times = [start["time"] for start in stack.journal("start", flow="choosy")]
     last_sent = datetime.fromisoformat(stack.settled(sent[-1])["receivedAt"])
-    assert times[-1] > last_sent.timestamp() + 8 * 0.05
+    assert times[-1] > last_sent.timestamp() + 8 * 0.25
     assert any(later - earlier < 1 for earlier, later in pairwise(times)), "they overlap"
 
 
@@ -355,6 +355,7 @@ def test_a_failure_keeps_no_key_waiting_for_a_fresh_worker_when_there_is_none(pr
 def test_a_successor_never_runs_what_has_passed_a_held_key(stack):
     held, passed = (stack.send("leaves", s) for s in ({"key": 1, "do": "fail"}, {"key": 2}))
     assert statuses(stack, [held, passed]) == ["QUEUED", "SUCCESS"]
+    until(lambda: not stack.get("runs", flow="leaves", status="RUNNING")["items"])
     renamed = TOML.replace("[flows.leaves]", "[flows.follows]")
     assert "triggers still wait" in stack.apply(renamed, "--force", ok=False)
     stack.apply(renamed, "--discard-waiting")

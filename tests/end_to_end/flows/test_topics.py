@@ -277,13 +277,21 @@ def test_a_flow_with_state_gets_no_new_name_or_key_by_accident(stack, partner):
     renamed = toml(partner.url).replace("[flows.tells]", "[flows.says]")
     for flags in ([], ["--discard-waiting"]):
         assert '"tells" has saved `ctx.state`' in stack.apply(renamed, *flags, ok=False)
-    assert "`ctx.state`" in stack.admin("DELETE", "flows/tells?discardWaiting=true").text
     stack.apply(renamed, "--force", "--discard-waiting", "--dry-run")
     hook = 'path = "tells"\n'
     rekeyed = toml(partner.url).replace(hook, f"{hook}{KEY}\n")
     assert "its old `key`" in stack.apply(rekeyed, ok=False)
     stack.write(toml(partner.url))
     assert stack.get("flows/tells/state")["cursor"] == 7
+
+
+def test_the_api_deletes_a_flow_with_state_only_by_force(project):
+    tells = flow("tells", steps='[{ python = "shop:tell" }]')
+    stack = with_shop_steps(project(f"[topics.told]\n{tells}")).up()
+    stack.settled(stack.send("tells", {"state": {"cursor": 7}, "times": 0}))
+    until(lambda: not stack.get("runs", flow="tells", status="RUNNING")["items"])
+    assert "`ctx.state`" in stack.admin("DELETE", "flows/tells?discardWaiting=true").text
+    assert stack.admin("DELETE", "flows/tells?force=true").status_code == 204
 
 
 def test_what_a_cycle_emits_while_its_topic_is_removed_is_asked_about_and_never_lost(project):

@@ -92,7 +92,7 @@ def restore(stack):
     stack.post("apply?force=true&discardWaiting=true", json=stack.project)
     # An unchanged file undoes no edit.
     for name, definition in stack.project["flows"].items():
-        reply = stack.admin("PUT", f"flows/{name}?discardWaiting=true", json=definition)
+        reply = stack.admin("PUT", f"flows/{name}?force=true&discardWaiting=true", json=definition)
         assert reply.status_code == 200, reply.text
 
 

@@ -153,7 +153,8 @@ def test_a_second_gateway_knows_new_addresses_and_triggers_at_once(stack):
 def test_a_flow_is_not_renamed_in_the_middle_of_a_cycle(stack):
     stack.apply(HOOK + attached("before"))
     run = stack.running(stack.send("in", {"do": "hang"}))
-    assert "is in a cycle" in stack.apply(HOOK + attached("after"), ok=False)
+    for flags in ([], ["--discard-waiting"]):
+        assert "is in a cycle" in stack.apply(HOOK + attached("after"), *flags, ok=False)
     stack.post(f"runs/{run}/cancel")
     stack.cli("apply")
 
