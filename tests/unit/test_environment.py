@@ -102,7 +102,7 @@ def test_a_change_shows_and_a_file_that_is_being_saved_does_not(tmp_path, monkey
     found = Environment(tmp_path)
     saves = [("SHOP_KEY=old", 0), ("SHOP_KEY=ne", 0), ("", 4), ("SHOP_KEY=new", 1), ("", 6)]
     assert [seen_after(*save) for save in saves] == ["old", "old", "old", "new", None]
-    assert seen_after("SHOP_KEY=back\n", 1) == "back"
+    assert seen_after("SHOP_KEY=back", 1) == "back"
     assert seen_after("SHOP_KEY=ba", 4) == "back"
     file.unlink()
     for wanted in ("back", None):

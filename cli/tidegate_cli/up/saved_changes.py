@@ -110,8 +110,8 @@ class SavedChanges:
             await _try_again(client)
         except (Invalid, ApiError) as error:
             show.say(f"Not applied, so the last good version runs on:\n{error}")
-            if files.get(_ENV) != self._applied.get(_ENV):
-                show.say(f"Steps get what {environment.FILE} holds now all the same.")
+            if _ENV in files and files[_ENV] != self._applied.get(_ENV, b""):
+                show.say(f"That does not hold back the change to {environment.FILE}.")
             if isinstance(error, ApiError) and error.status in (0, 503):
                 self._due = time.monotonic() + CUT_SECONDS
 

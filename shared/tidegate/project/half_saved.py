@@ -6,6 +6,8 @@ CUT_SECONDS = 5.0
 
 def is_cut(old: bytes, new: bytes) -> bool:
     """The save may hold an edit as well, so it need not be a start of the old file."""
+    if old.rstrip().startswith(new) and new != old.rstrip() and new[-1:] != b"\n":
+        return True
     was, is_now = old.rstrip().splitlines(), new.rstrip().splitlines()
     if was[-1:] == is_now[-1:]:
         return len(is_now) < len(was) and was[: len(is_now)] == is_now

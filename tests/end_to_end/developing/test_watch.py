@@ -60,7 +60,7 @@ def test_a_change_to_the_env_file_reloads_the_code_and_tries_a_refused_save_agai
 
 def test_a_refused_save_does_not_claim_to_hold_back_the_env_file(stack):
     save(stack, "tidegate.toml", TOML + "oops\n", "Not applied")
-    save(stack, ".env", "A=3", "Steps get what .env holds now")
+    save(stack, ".env", "A=3", "does not hold back the change to .env")
     save(stack, "tidegate.toml", TOML + "# mended\n")
 
 
