@@ -111,8 +111,8 @@ def _unapplied(client: "Client", project: Project) -> list[Finding]:
         changed = [change.key for change in client.apply(project, dry_run=True).changes]
     except ApiError as error:
         if error.status in (0, 503):
-            # That says nothing about the file, and the other findings name the cause.
-            return []
+            what = f"the file is not compared with what is in force: {error}"
+            return [Finding("warning", what, "ask again once that has passed")]
         what = f"the file cannot be applied as it is: {error}"
         return [Finding("warning", what, "see `tidegate apply --help`")]
     what = f"the file has changes that are not applied: {', '.join(changed[:10])}"

@@ -22,7 +22,7 @@ from tidegate.store import streams
 
 
 def refused(url, path, body):
-    reply = httpx.post(url + path, content=body, timeout=10, trust_env=False)
+    reply = httpx.post(url + path, content=body, timeout=6, trust_env=False)
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
 
 

@@ -97,7 +97,7 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
     async for finding in _replicas(log):
         yield finding
     if await gateway.projection.stands_still():
-        advice = "triggers run meanwhile. If it lasts, kill the projector, which is started again"
+        advice = "triggers run meanwhile. After an erasure, wait; else kill the projector"
         yield Finding("warning", "status does not follow the log", advice)
     elif (lag := await gateway.projection.lag()) > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
