@@ -60,11 +60,16 @@ def decide(
     # In one lane a new key misplaces nothing. It only loses the order between old and new triggers.
     rekeyed = {n for n in shuffled if catalog.webhooks[n].lanes == wanted.sources[n].lanes == 1}
     kept = rekeyed if force and not discard_waiting else set()
-    discards = [*_discards(catalog, wanted, state, gone, shuffled - kept), *state.woken]
+    emptied = (shuffled - kept) | (catalog.webhooks.keys() - wanted.sources.keys())
+    staying = (w for name, w in catalog.webhooks.items() if name not in emptied)
+    vacated = {w.name for w in staying if _waits_for_a_successor(catalog, wanted, w, gone)}
+    discards = [*_discards(catalog, wanted, state, gone, emptied, vacated), *state.woken]
     stranded = [_owner(catalog, d) for d in discards if (d.flow, d.queue) in state.waiting]
     if discard_waiting:
         discards += (discard for one in state.partly_done for discard in one.woken)
-    handing_on = _handing_on(catalog, wanted, gone, shuffled)
+    handing_on = {
+        flow.name for name in vacated for flow in catalog.attached(catalog.webhooks[name])
+    }
     # A successor would run such a cycle's trigger again, whatever else is dropped.
     running = handing_on.intersection(state.running) if discard_waiting else state.running
     reasons = [] if force else list(objections)
@@ -221,16 +226,21 @@ def _addresses(
 
 
 def _discards(
-    catalog: Catalog, wanted: Project, state: QueueState, gone: set[str], shuffled: set[str]
+    catalog: Catalog,
+    wanted: Project,
+    state: QueueState,
+    gone: set[str],
+    emptied: set[str],
+    vacated: set[str],
 ) -> list[Discard]:
-    """Lists what no flow will take. A webhook that only loses its last flow keeps its triggers."""
+    """Lists what no flow will take. A `vacated` webhook keeps its triggers for its next flow."""
     discards = []
     for webhook in catalog.webhooks.values():
-        removed = webhook.name not in wanted.sources
-        whole, until = removed or webhook.name in shuffled, None if removed else state.end
-        if not whole and _waits_for_a_successor(catalog, wanted, webhook, gone):
+        if webhook.name in vacated:
             discards += _passed(catalog, webhook, state)
             continue
+        whole = webhook.name in emptied
+        until = state.end if webhook.name in wanted.sources else None
         flows = [flow for flow in catalog.attached(webhook) if whole or flow.name in gone]
         for queue in catalog.webhook_queues(webhook):
             starts = [(flow, state.places[flow.name].get(queue, 0)) for flow in flows]
@@ -250,22 +260,12 @@ def _waits_for_a_successor(
     catalog: Catalog, wanted: Project, webhook: AppliedWebhook, gone: set[str]
 ) -> bool:
     """Tells whether the triggers that the webhook's flows leave are kept for its next flow."""
-    if webhook.name not in wanted.sources or _keeps_a_flow(catalog, webhook, gone):
+    if _keeps_a_flow(catalog, webhook, gone):
         return False
     fed = (flow.source for flow in wanted.flows.values())
     return (
         not catalog.attached(webhook) or webhook.name not in wanted.retained or webhook.name in fed
     )
-
-
-def _handing_on(catalog: Catalog, wanted: Project, gone: set[str], shuffled: set[str]) -> set[str]:
-    """Names the flows whose triggers are kept for a successor."""
-    return {
-        flow.name
-        for name, webhook in catalog.webhooks.items()
-        if name not in shuffled and _waits_for_a_successor(catalog, wanted, webhook, gone)
-        for flow in catalog.attached(webhook)
-    }
 
 
 def _passed(catalog: Catalog, webhook: AppliedWebhook, state: QueueState) -> list[Discard]:
