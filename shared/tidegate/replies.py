@@ -39,6 +39,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_temporary(self) -> bool:
+        """Tells whether the gateway or its broker was away, so that the call itself may be fine."""
+        return self.status in (0, 503)
+
 
 class LogLine(Reply):
     time: datetime

@@ -37,7 +37,7 @@ def _poll(client: "Client", trigger_id: str) -> TriggerDetail:
         try:
             return client.trigger(trigger_id, wait=_LOG_POLL_SECONDS)
         except ApiError as error:
-            if error.status not in (0, 503) or time.monotonic() > deadline:
+            if not error.is_temporary or time.monotonic() > deadline:
                 raise
             time.sleep(0.5)
 

@@ -110,7 +110,7 @@ def _unapplied(client: "Client", project: Project) -> list[Finding]:
     try:
         changed = [change.key for change in client.apply(project, dry_run=True).changes]
     except ApiError as error:
-        if error.status in (0, 503):
+        if error.is_temporary:
             what = f"the file is not compared with what is in force: {error}"
             return [Finding("warning", what, "ask again once that has passed")]
         what = f"the file cannot be applied as it is: {error}"

@@ -112,7 +112,7 @@ class SavedChanges:
             show.say(f"Not applied, so the last good version runs on:\n{error}")
             if _ENV in files and files[_ENV] != self._applied.get(_ENV, b""):
                 show.say(f"That does not hold back the change to {environment.FILE}.")
-            if isinstance(error, ApiError) and error.status in (0, 503):
+            if isinstance(error, ApiError) and error.is_temporary:
                 self._due = time.monotonic() + CUT_SECONDS
 
 
