@@ -71,8 +71,10 @@ class Environment:
         is_first, self._looked_at = self._looked_at is None, now
         if (version := _version(self._file)) != self._newest.version or self._newest.fault:
             self._newest = _read(self._file, version, version[0] if version else now)
-        # A file that is being written anew is missing or short for a while.
         old, new = self._in_force, self._newest
+        if new is old:
+            return
+        # A file that is being written anew is missing or short for a while.
         has_lost = old.values.keys() - new.values.keys() or is_cut(old.saved, new.saved)
         if is_first or abs(now - new.saved_at) >= (CUT_SECONDS if has_lost else _SETTLE_SECONDS):
             self._in_force = new

@@ -96,10 +96,11 @@ async def _broker(gateway: Gateway) -> AsyncIterator[Finding]:
             yield Finding("problem", what, "its log has the cause")
     async for finding in _replicas(log):
         yield finding
-    if await gateway.projection.stands_still():
+    lag = await gateway.projection.lag()
+    if lag and await gateway.projection.stands_still():
         advice = "triggers run meanwhile. After an erasure, wait; else kill the projector"
         yield Finding("warning", "status does not follow the log", advice)
-    elif (lag := await gateway.projection.lag()) > _LARGE_LAG:
+    elif lag > _LARGE_LAG:
         yield Finding("warning", f"status is {lag} events behind the log", _IF_IT_LASTS)
     if (plan := catalog.general.plan_for()) and plan.monthly_runs is not None and not plan.metered:
         counter = await run_counts.load(log, times.month(wall_clock.now(), catalog.timezone)[0])

@@ -133,8 +133,7 @@ class Projection:
     async def stands_still(self) -> bool:
         """Tells whether the projector has events to read, and reads none for a while."""
         before = self.positions()[:2]
-        has_work = before[0] >= 0 and await self.lag() > 0
-        return has_work and not await self.catch_up() and self.positions()[:2] == before
+        return before[0] >= 0 and not await self.catch_up() and self.positions()[:2] == before
 
     async def changed(self, since: tuple[int, ...]) -> None:
         while await self._tick() == since and not self._service.stopping.is_set():
